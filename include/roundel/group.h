@@ -1,0 +1,138 @@
+#pragma once
+
+#include <chrono>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "roundel/export.h"
+#include "roundel/request.h"
+#include "roundel/tensor.h"
+
+namespace roundel {
+
+class Engine;
+class ProcessSet;
+struct Operation;
+
+/// An operation in flight. It completes whether or not anybody waits for it.
+class ROUNDEL_API Pending {
+ public:
+  Pending() = default;
+  Pending(std::shared_ptr<Engine> engine, std::shared_ptr<Operation> operation);
+  Pending(const Pending&) = delete;
+  Pending& operator=(const Pending&) = delete;
+  Pending(Pending&&) noexcept = default;
+  Pending& operator=(Pending&& other) noexcept;
+  /// Waits, unless detached, so that the engine never outlives the buffers it was lent.
+  ~Pending();
+
+  /// True once the operation has succeeded or failed. Never blocks.
+  [[nodiscard]] bool done() const;
+
+  /// Drives the engine on this thread until the operation ends. Returns its result, which leaves
+  /// this handle empty, or throws its error.
+  Result wait();
+
+  /// Like `wait`, but gives up after about `patience` and throws nothing. Returns `done()`.
+  bool wait_for(std::chrono::nanoseconds patience);
+
+  /// Lets the operation finish by itself. The caller keeps its buffers valid until `on_done` runs.
+  void detach();
+
+ private:
+  std::shared_ptr<Engine> engine_;
+  std::shared_ptr<Operation> operation_;
+};
+
+struct Options {
+  std::string name{};
+};
+
+struct ReduceOptions {
+  std::string name{};
+  ReduceOp op = ReduceOp::kAverage;
+  double prescale = 1.0;
+  double postscale = 1.0;
+  Compression compression = Compression::kNone;
+};
+
+struct BroadcastOptions {
+  std::string name{};
+  /// Numbered within the whole job.
+  int root = 0;
+};
+
+/// A set of ranks that run collectives together: a cheap handle that any thread may use.
+///
+/// Every collective takes a list of tensors and treats it as one grouped operation. A call that is
+/// wrong by itself throws UsageError at once, and the other members get a MismatchError.
+class ROUNDEL_API Group {
+ public:
+  Group(std::shared_ptr<Engine> engine, std::shared_ptr<ProcessSet> set);
+
+  /// 0 for the whole job. An id is never given out twice by one runtime.
+  [[nodiscard]] int id() const;
+  /// The members, numbered within the whole job, in ascending order.
+  [[nodiscard]] const std::vector<int>& ranks() const;
+  [[nodiscard]] int size() const;
+  [[nodiscard]] bool included() const;
+  /// This rank's index in `ranks()`. Throws UsageError if it is not a member.
+  [[nodiscard]] int rank() const;
+
+  /// Reduces in place. Every member ends with the same bits.
+  void allreduce(std::vector<TensorView> tensors, ReduceOptions options = {}) const;
+  [[nodiscard]] Pending allreduce_async(std::vector<TensorView> tensors,
+                                        ReduceOptions options = {}) const;
+
+  /// Overwrites the tensors with the root's.
+  void broadcast(std::vector<TensorView> tensors, BroadcastOptions options = {}) const;
+  [[nodiscard]] Pending broadcast_async(std::vector<TensorView> tensors,
+                                        BroadcastOptions options = {}) const;
+
+  /// Concatenates the members' tensors on axis 0, whose length may differ between them.
+  [[nodiscard]] Result allgather(std::vector<ConstTensorView> tensors, Options options = {}) const;
+  [[nodiscard]] Pending allgather_async(std::vector<ConstTensorView> tensors,
+                                        Options options = {}) const;
+
+  /// Sends `splits[t][m]` consecutive rows of tensor t to member m; no splits means equal parts.
+  [[nodiscard]] Result alltoall(std::vector<ConstTensorView> tensors,
+                                std::vector<Splits> splits = {}, Options options = {}) const;
+  [[nodiscard]] Pending alltoall_async(std::vector<ConstTensorView> tensors,
+                                       std::vector<Splits> splits = {}, Options options = {}) const;
+
+  /// Reduces, and leaves `splits[t][m]` consecutive rows of tensor t with member m. With no splits
+  /// the shares are as even as possible, the lower ranks getting the extra rows.
+  [[nodiscard]] Result reducescatter(std::vector<ConstTensorView> tensors,
+                                     std::vector<Splits> splits = {},
+                                     ReduceOptions options = {}) const;
+  [[nodiscard]] Pending reducescatter_async(std::vector<ConstTensorView> tensors,
+                                            std::vector<Splits> splits = {},
+                                            ReduceOptions options = {}) const;
+
+  void barrier() const;
+  [[nodiscard]] Pending barrier_async() const;
+
+  /// Says that this rank has run out of work, and feeds zeros into the others' allreduces until all
+  /// have joined. Returns the rank that joined last.
+  int join() const;  // NOLINT(modernize-use-nodiscard): most callers only want the effect.
+  [[nodiscard]] Pending join_async() const;
+
+  /// Runs a request to its end on this thread.
+  Result run(Request request) const;  // NOLINT(modernize-use-nodiscard): empty when in place.
+  /// Hands a request to the progress thread.
+  [[nodiscard]] Pending start(Request request) const;
+  /// Works on a request on this thread for about `patience`, then leaves what remains to the
+  /// progress thread. When the peers are on time this saves two thread switches over `start`.
+  [[nodiscard]] Pending attempt(Request request, std::chrono::nanoseconds patience) const;
+
+  /// Stands in for an operation that this rank cannot submit, so that the members who did submit it
+  /// get a MismatchError with `reason` and do not wait for ever. Does not block.
+  void decline(Collective collective, std::string name, std::string reason) const;
+
+ private:
+  std::shared_ptr<Engine> engine_;
+  std::shared_ptr<ProcessSet> set_;
+};
+
+}  // namespace roundel

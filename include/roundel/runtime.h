@@ -1,0 +1,58 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "roundel/config.h"
+#include "roundel/export.h"
+#include "roundel/group.h"
+
+namespace roundel {
+
+/// One rank's membership of a job. Any thread may use it, and a process may hold several.
+class ROUNDEL_API Runtime {
+ public:
+  /// Blocks until every rank of the job has arrived, or throws PeerLostError.
+  explicit Runtime(const Config& config = Config::from_environment());
+  explicit Runtime(std::shared_ptr<Engine> engine);
+  Runtime(const Runtime&) = delete;
+  Runtime& operator=(const Runtime&) = delete;
+  Runtime(Runtime&&) = delete;
+  Runtime& operator=(Runtime&&) = delete;
+  ~Runtime();
+
+  [[nodiscard]] const Placement& placement() const;
+  /// False if the configuration or the system rules out reading a peer's memory directly.
+  [[nodiscard]] bool direct_read_enabled() const;
+
+  /// The group of all ranks.
+  [[nodiscard]] const Group& world() const { return world_; }
+  [[nodiscard]] std::optional<Group> find_process_set(int id) const;
+
+  /// Every rank of the job makes these two calls, member or not, in the same order.
+  Group add_process_set(std::vector<int> ranks);
+  void remove_process_set(const Group& group);
+
+  /// Leaves the job without waiting for anybody. This rank's unfinished operations fail with
+  /// ShutdownError, and those of other ranks that need it fail with PeerLostError.
+  void shutdown();
+
+ private:
+  std::shared_ptr<Engine> engine_;
+  Group world_;
+};
+
+// The process-wide runtime, which all framework adapters in a process share.
+
+/// Starts it from the environment, unless it is running. May follow `shutdown()`.
+ROUNDEL_API std::shared_ptr<Runtime> init();
+ROUNDEL_API void shutdown();
+ROUNDEL_API bool is_initialized();
+/// Throws NotInitializedError unless it is running.
+ROUNDEL_API std::shared_ptr<Runtime> current_runtime();
+
+ROUNDEL_API std::string_view version();
+
+}  // namespace roundel
