@@ -1,0 +1,18 @@
+#pragma once
+
+#include <optional>
+
+#include <CLI/CLI.hpp>
+
+#include "cli/subcommands.h"
+
+namespace roundel::cli {
+
+/// Parses the flags at the front of `arguments` into `app`. Returns the rest untouched, from the
+/// first positional argument or from after "--"; or nothing, if it has printed the help.
+///
+/// Flags may have underscores for hyphens, and a long one may have a single dash, as in "-np".
+/// Throws UsageError.
+std::optional<Arguments> parse_flags(CLI::App& app, Arguments arguments);
+
+}  // namespace roundel::cli

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <span>
+#include <string>
+
+namespace roundel::cli {
+
+using Arguments = std::span<const std::string>;
+
+// Each takes the arguments after its name and returns the exit status, or throws.
+
+int run(Arguments arguments);
+
+}  // namespace roundel::cli

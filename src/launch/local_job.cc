@@ -1,0 +1,78 @@
+#include "launch/local_job.h"
+
+#include <gnu/libc-version.h>
+#include <sys/random.h>
+#include <sys/utsname.h>
+
+#include <array>
+#include <cstdint>
+
+#include <fmt/format.h>
+
+#include "core/config.h"
+#include "launch/cpu_quota.h"
+#include "launch/placement.h"
+#include "launch/rank_environment.h"
+
+namespace roundel::launch {
+namespace {
+
+std::string new_job_id() {
+  std::array<std::uint64_t, 2> bits{};
+  check_system_call(getrandom(bits.data(), sizeof bits, 0), "draw a job id");
+  return fmt::format("{:016x}{:016x}", bits[0], bits[1]);
+}
+
+std::string hostname() {
+  utsname system{};
+  check_system_call(uname(&system), "read the host name");
+  return system.nodename;
+}
+
+void print_plan(const std::vector<ProcessSpec>& ranks, const Domain& machine,
+                const std::optional<std::string>& unbound, const Environment::Variables& tuning) {
+  fmt::print(stderr, "roundel: -np {} on {}, CPUs {}\n", ranks.size(), hostname(),
+             format_cpus(machine.cpus));
+  if (unbound) {
+    fmt::print(stderr, "roundel: ranks are not bound: {}\n", *unbound);
+  } else {
+    for (std::size_t rank = 0; rank < ranks.size(); ++rank) {
+      fmt::print(stderr, "roundel: rank {} is bound to CPUs {}\n", rank,
+                 format_cpus(ranks[rank].cpus));
+    }
+  }
+  for (const auto& [name, value] : tuning) fmt::print(stderr, "roundel: {}={}\n", name, value);
+}
+
+}  // namespace
+
+ExitStatus run(const LocalJob& job, const Environment& environment) {
+  const std::string program = find_program(job.command.at(0), environment);
+  const Domain machine = usable_topology();
+  const CpuShares shares = divide_cpus(machine, job.ranks, cpu_quota());
+  const auto unbound = job.bind ? reason_not_to_bind(environment, shares) : "--no-bind was given";
+  const auto tuning = tuning_variables(environment, shares.threads, gnu_get_libc_version());
+  const std::string job_id = new_job_id();
+
+  std::vector<ProcessSpec> ranks;
+  for (int rank = 0; rank < job.ranks; ++rank) {
+    const Placement placement{
+        .rank = rank, .size = job.ranks, .local_rank = rank, .local_size = job.ranks};
+    auto variables = identity_variables(placement, job_id, hostname());
+    // insert() keeps what is there, so the earlier source wins.
+    for (const auto* source : {&job.settings, &tuning, &environment.variables()}) {
+      variables.insert(source->begin(), source->end());
+    }
+    ranks.push_back({.program = program,
+                     .arguments = job.command,
+                     .variables = std::move(variables),
+                     .cpus = unbound ? CpuList() : shares.cpus[rank]});
+  }
+  // A malformed setting is reported once, here, and not by every rank.
+  validate(parse_config(Environment(ranks.front().variables)));
+
+  if (job.verbose) print_plan(ranks, machine, unbound, tuning);
+  return supervise(ranks, job.output);
+}
+
+}  // namespace roundel::launch

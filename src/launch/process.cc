@@ -1,0 +1,215 @@
+#include "launch/process.h"
+
+#include <fcntl.h>
+#include <sched.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+#include <charconv>
+#include <csignal>
+#include <cstdint>
+#include <filesystem>
+#include <fstream>
+#include <map>
+#include <set>
+#include <sstream>
+#include <system_error>
+
+#include <fmt/format.h>
+
+#include "roundel/errors.h"
+
+namespace roundel::launch {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// The entries of a folder under /proc whose names are numbers.
+std::vector<int> numbers_in(const fs::path& folder) {
+  std::vector<int> numbers;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
+    const std::string name = entry.path().filename();
+    int number = 0;
+    if (std::from_chars(name.data(), name.data() + name.size(), number).ec == std::errc()) {
+      numbers.push_back(number);
+    }
+  }
+  return numbers;
+}
+
+bool is_file(const fs::path& path) {
+  std::error_code ignored;
+  return fs::is_regular_file(path, ignored);
+}
+
+bool is_program(const fs::path& path) { return is_file(path) && access(path.c_str(), X_OK) == 0; }
+
+std::vector<char*> null_terminated(std::vector<std::string>& strings) {
+  std::vector<char*> pointers;
+  pointers.reserve(strings.size() + 1);
+  for (std::string& text : strings) pointers.push_back(text.data());
+  pointers.push_back(nullptr);
+  return pointers;
+}
+
+/// Consecutive sets serve as one large one, for machines with more than CPU_SETSIZE CPUs.
+std::vector<cpu_set_t> cpu_mask(const CpuList& cpus) {
+  std::vector<cpu_set_t> mask(cpus.empty() ? 0 : cpus.back() / CPU_SETSIZE + 1);
+  for (const int cpu : cpus) CPU_SET(cpu % CPU_SETSIZE, &mask[cpu / CPU_SETSIZE]);
+  return mask;
+}
+
+// The system call, because glibc's sigaction() refuses the two signals that it uses itself, which
+// its posix_spawn() leaves ignored. All zeros is the default action in every layout.
+void reset_signals() {
+  constexpr std::array<std::uint64_t, 8> kDefaultAction{};
+  for (int signal = 1; signal < NSIG; ++signal) {
+    syscall(SYS_rt_sigaction, signal, kDefaultAction.data(), nullptr, NSIG / 8);
+  }
+  sigset_t none;
+  sigemptyset(&none);
+  pthread_sigmask(SIG_SETMASK, &none, nullptr);
+}
+
+/// What a child reports if it does not become the program.
+struct StartFailure {
+  enum class Step : std::uint8_t { kPrepare, kBind, kExecute } step;
+  int error;
+};
+
+[[noreturn]] void throw_start_failure(const ProcessSpec& spec, StartFailure failure) {
+  std::string reason = std::generic_category().message(failure.error);
+  if (failure.step == StartFailure::Step::kPrepare) {
+    throw Error(fmt::format("cannot prepare a process: {}", reason));
+  }
+  if (failure.step == StartFailure::Step::kBind) {
+    throw Error(fmt::format("cannot bind a process to CPUs {}: {}; try --no-bind",
+                            format_cpus(spec.cpus), reason));
+  }
+  if (failure.error == ENOENT) reason = "the interpreter that it names does not exist";
+  if (failure.error == ENOEXEC) reason = "it is neither a program nor a script with a #! line";
+  throw UsageError(fmt::format("cannot run '{}': {}", spec.program, reason));
+}
+
+}  // namespace
+
+Pipe make_pipe() {
+  std::array<int, 2> ends{};
+  check_system_call(pipe2(ends.data(), O_CLOEXEC), "create a pipe");
+  return {.read = FileDescriptor(ends[0]), .write = FileDescriptor(ends[1])};
+}
+
+std::string find_program(const std::string& name, const Environment& environment) {
+  const auto refusal = [&](std::string_view reason) {
+    return UsageError(fmt::format("cannot run '{}': {}", name, reason));
+  };
+  if (name.find('/') != std::string::npos) {
+    if (is_program(name)) return name;
+    if (access(name.c_str(), F_OK) != 0) throw refusal(std::generic_category().message(errno));
+    throw refusal(is_file(name) ? "it is not executable" : "it is not a file");
+  }
+  const auto path = environment.get("PATH");
+  std::istringstream folders((path ? path->value : "/usr/local/bin:/usr/bin:/bin") + ":");
+  bool found_unusable = false;
+  for (std::string folder; std::getline(folders, folder, ':');) {
+    const fs::path candidate = fs::path(folder.empty() ? "." : folder) / name;
+    if (is_program(candidate)) return candidate;
+    found_unusable = found_unusable || is_file(candidate);
+  }
+  if (found_unusable) throw refusal("it is not executable");
+  if (!is_file(name)) throw refusal("command not found");
+  throw refusal(
+      "command not found; put ./ or an interpreter, such as python, before a file's name");
+}
+
+ProcessTree::ProcessTree() {
+  check_system_call(prctl(PR_SET_CHILD_SUBREAPER, 1), "adopt orphaned processes");
+  for (const int descriptor : numbers_in("/proc/self/fd")) {
+    if (descriptor > STDERR_FILENO) fcntl(descriptor, F_SETFD, FD_CLOEXEC);
+  }
+  // Each child costs up to four descriptors, and the usual soft limit is 1024.
+  check_system_call(getrlimit(RLIMIT_NOFILE, &original_file_limit_), "read the open file limit");
+  rlimit raised = original_file_limit_;
+  raised.rlim_cur = raised.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &raised);
+}
+
+pid_t ProcessTree::spawn(const ProcessSpec& spec, StandardStreams streams) const {
+  std::vector<std::string> arguments = spec.arguments;
+  std::vector<std::string> assignments;
+  assignments.reserve(spec.variables.size());
+  for (const auto& [name, value] : spec.variables) {
+    assignments.push_back(fmt::format("{}={}", name, value));
+  }
+  const std::vector<char*> argv = null_terminated(arguments);
+  const std::vector<char*> envp = null_terminated(assignments);
+  const std::vector<cpu_set_t> mask = cpu_mask(spec.cpus);
+  const pid_t parent = getpid();
+  Pipe report = make_pipe();
+
+  // Runs in the copy of a process that has threads, so it makes system calls only.
+  const auto become_program = [&] {
+    if (setsid() < 0 || prctl(PR_SET_PDEATHSIG, SIGKILL) < 0 || getppid() != parent ||
+        dup2(streams.input, STDIN_FILENO) < 0 || dup2(streams.output, STDOUT_FILENO) < 0 ||
+        dup2(streams.error, STDERR_FILENO) < 0) {
+      return StartFailure::Step::kPrepare;
+    }
+    if (!mask.empty() && sched_setaffinity(0, mask.size() * sizeof(cpu_set_t), mask.data()) < 0) {
+      return StartFailure::Step::kBind;
+    }
+    setrlimit(RLIMIT_NOFILE, &original_file_limit_);
+    reset_signals();
+    execve(spec.program.c_str(), argv.data(), envp.data());
+    return StartFailure::Step::kExecute;
+  };
+
+  const pid_t child = check_system_call(fork(), "start a process");
+  StartFailure failure{};
+  if (child == 0) {
+    failure = {.step = become_program(), .error = errno};
+    [[maybe_unused]] const ssize_t written = write(report.write.get(), &failure, sizeof failure);
+    _exit(1);
+  }
+  report.write.close();
+  if (read(report.read.get(), &failure, sizeof failure) > 0) throw_start_failure(spec, failure);
+  return child;
+}
+
+// Signals go to process groups, which also reaches a process that is forked meanwhile. No stranger
+// can be in such a group, because each lies in a session that a descendant began.
+void ProcessTree::signal_all(int signal) {
+  struct Process {
+    pid_t id;
+    pid_t group;
+  };
+  std::multimap<pid_t, Process> by_parent;
+  for (const pid_t id : numbers_in("/proc")) {
+    // "id (name) state parent group ...", where the name may hold any character.
+    std::string stat;
+    std::getline(std::ifstream(fmt::format("/proc/{}/stat", id)), stat, '\0');
+    std::istringstream fields(stat.substr(stat.rfind(')') + 1));
+    char state = 0;
+    pid_t parent = 0;
+    pid_t group = 0;
+    if (fields >> state >> parent >> group) by_parent.emplace(parent, Process{id, group});
+  }
+
+  std::set<pid_t> groups;
+  for (std::vector<pid_t> parents{getpid()}; !parents.empty();) {
+    const auto child = by_parent.extract(parents.back());
+    if (child.empty()) {
+      parents.pop_back();
+    } else {
+      parents.push_back(child.mapped().id);
+      groups.insert(child.mapped().group);
+    }
+  }
+  for (const pid_t group : groups) {
+    if (group > 1 && group != getpgrp()) kill(-group, signal);
+  }
+}
+
+}  // namespace roundel::launch

@@ -1,0 +1,114 @@
+#include "launch/signals.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <string_view>
+#include <utility>
+
+#include <fmt/format.h>
+
+#include "roundel/errors.h"
+
+namespace roundel::launch {
+namespace {
+
+// sigabbrev_np() would need glibc 2.32.
+constexpr auto kSignalNames = std::to_array<std::pair<int, std::string_view>>(
+    {{SIGHUP, "HUP"},   {SIGINT, "INT"},       {SIGQUIT, "QUIT"}, {SIGILL, "ILL"},
+     {SIGTRAP, "TRAP"}, {SIGABRT, "ABRT"},     {SIGBUS, "BUS"},   {SIGFPE, "FPE"},
+     {SIGKILL, "KILL"}, {SIGUSR1, "USR1"},     {SIGSEGV, "SEGV"}, {SIGUSR2, "USR2"},
+     {SIGPIPE, "PIPE"}, {SIGALRM, "ALRM"},     {SIGTERM, "TERM"}, {SIGXCPU, "XCPU"},
+     {SIGXFSZ, "XFSZ"}, {SIGVTALRM, "VTALRM"}, {SIGPROF, "PROF"}, {SIGIO, "IO"},
+     {SIGPWR, "PWR"},   {SIGSYS, "SYS"}});
+
+bool is_ignored(int signal) {
+  struct sigaction action{};
+  return sigaction(signal, nullptr, &action) == 0 && action.sa_handler == SIG_IGN;
+}
+
+/// Otherwise a descriptor opened later would take the number of a closed stream.
+void open_missing_standard_streams() {
+  for (const int descriptor : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
+    if (fcntl(descriptor, F_GETFD) < 0)
+      check_system_call(open("/dev/null", O_RDWR), "open /dev/null");
+  }
+}
+
+/// Stops as Ctrl-Z would, and returns when continued; at once, if there is no shell to do that.
+void suspend() {
+  sigset_t stop;
+  sigemptyset(&stop);
+  sigaddset(&stop, SIGTSTP);
+  raise(SIGTSTP);
+  pthread_sigmask(SIG_UNBLOCK, &stop, nullptr);
+  pthread_sigmask(SIG_BLOCK, &stop, nullptr);
+}
+
+int relay_until_exit(const SignalQueue& signals, pid_t child) {
+  int status = 0;
+  while (check_system_call(waitpid(child, &status, WNOHANG), "wait for the supervisor") == 0) {
+    pollfd readable{.fd = signals.descriptor(), .events = POLLIN, .revents = 0};
+    poll(&readable, 1, -1);
+    while (const auto info = signals.take()) {
+      const auto signal = static_cast<int>(info->ssi_signo);
+      if (signal == SIGCHLD || signal == SIGCONT) continue;
+      kill(child, signal);
+      if (signal == SIGTSTP) {
+        suspend();
+        kill(child, SIGCONT);
+      }
+    }
+  }
+  if (WIFEXITED(status)) return WEXITSTATUS(status);
+  throw Error(fmt::format("the job's supervisor was killed by {}", signal_name(WTERMSIG(status))));
+}
+
+}  // namespace
+
+std::string signal_name(int signal) {
+  const auto* found =
+      std::ranges::find_if(kSignalNames, [&](const auto& entry) { return entry.first == signal; });
+  return found == kSignalNames.end() ? fmt::format("signal {}", signal)
+                                     : fmt::format("SIG{}", found->second);
+}
+
+SignalQueue::SignalQueue() {
+  std::signal(SIGCHLD, SIG_DFL);  // While it is ignored, exit statuses are thrown away.
+  std::signal(SIGPIPE, SIG_IGN);  // These two turn into errors of write().
+  std::signal(SIGXFSZ, SIG_IGN);
+  sigset_t signals;
+  sigemptyset(&signals);
+  for (const int signal : {SIGCHLD, SIGCONT, kOrphanedSignal}) sigaddset(&signals, signal);
+  for (const int signal : {SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGTSTP}) {
+    if (!is_ignored(signal)) sigaddset(&signals, signal);
+  }
+  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+  descriptor_ = FileDescriptor(
+      check_system_call(signalfd(-1, &signals, SFD_CLOEXEC | SFD_NONBLOCK), "create a signalfd"));
+}
+
+std::optional<signalfd_siginfo> SignalQueue::take() const {
+  signalfd_siginfo info{};
+  if (read(descriptor_.get(), &info, sizeof info) <= 0) return std::nullopt;
+  return info;
+}
+
+int run_guarded(const std::function<int(const SignalQueue&)>& body) {
+  open_missing_standard_streams();
+  const SignalQueue signals;  // After the fork, each process reads its own signals from it.
+  const pid_t parent = getpid();
+  const pid_t child = check_system_call(fork(), "start the supervisor");
+  if (child != 0) return relay_until_exit(signals, child);
+
+  setsid();
+  prctl(PR_SET_PDEATHSIG, kOrphanedSignal);
+  _exit(getppid() == parent ? body(signals) : 1);
+}
+
+}  // namespace roundel::launch
