@@ -10,7 +10,7 @@ namespace roundel::launch {
 /// keeps its ending; every other byte passes unchanged.
 class LinePrefixer {
  public:
-  static constexpr std::size_t kMaxLineBytes = std::size_t{1} << 20;
+  static constexpr std::size_t kMaxLineBytes = std::size_t{1} << 20U;
 
   /// A line longer than `max_line_bytes` comes out as several.
   explicit LinePrefixer(std::size_t max_line_bytes = kMaxLineBytes)

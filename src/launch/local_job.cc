@@ -57,16 +57,22 @@ ExitStatus run(const LocalJob& job, const Environment& environment) {
   std::vector<ProcessSpec> ranks;
   for (int rank = 0; rank < job.ranks; ++rank) {
     const Placement placement{
-        .rank = rank, .size = job.ranks, .local_rank = rank, .local_size = job.ranks};
+        .rank = rank,
+        .size = job.ranks,
+        .local_rank = rank,
+        .local_size = job.ranks,
+    };
     auto variables = identity_variables(placement, job_id, hostname());
     // insert() keeps what is there, so the earlier source wins.
     for (const auto* source : {&job.settings, &tuning, &environment.variables()}) {
       variables.insert(source->begin(), source->end());
     }
-    ranks.push_back({.program = program,
-                     .arguments = job.command,
-                     .variables = std::move(variables),
-                     .cpus = unbound ? CpuList() : shares.cpus[rank]});
+    ranks.push_back({
+        .program = program,
+        .arguments = job.command,
+        .variables = std::move(variables),
+        .cpus = unbound ? CpuList() : shares.cpus[rank],
+    });
   }
   // A malformed setting is reported once, here, and not by every rank.
   validate(parse_config(Environment(ranks.front().variables)));

@@ -18,8 +18,8 @@
 namespace roundel::launch {
 namespace {
 
-constexpr std::size_t kReadBytes = std::size_t{64} << 10;
-constexpr std::size_t kMaxBacklogBytes = std::size_t{1} << 20;
+constexpr std::size_t kReadBytes = std::size_t{64} << 10U;
+constexpr std::size_t kMaxBacklogBytes = std::size_t{1} << 20U;
 constexpr std::array kStreams{Stream::kStdout, Stream::kStderr};
 
 std::string_view name_of(Stream stream) { return stream == Stream::kStdout ? "stdout" : "stderr"; }

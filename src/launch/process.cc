@@ -194,7 +194,8 @@ void ProcessTree::signal_all(int signal) {
     char state = 0;
     pid_t parent = 0;
     pid_t group = 0;
-    if (fields >> state >> parent >> group) by_parent.emplace(parent, Process{id, group});
+    if (fields >> state >> parent >> group)
+      by_parent.emplace(parent, Process{.id = id, .group = group});
   }
 
   std::set<pid_t> groups;

@@ -14,7 +14,11 @@ namespace {
 using Variables = Environment::Variables;
 
 constexpr std::array<std::string_view, 4> kThreadCounts{
-    "OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "TF_NUM_INTRAOP_THREADS"};
+    "OMP_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "TF_NUM_INTRAOP_THREADS",
+};
 
 /// OpenMP allows a list, whose first number is for the outermost level.
 std::optional<int> thread_count(const Environment& user, std::string_view variable) {
@@ -76,18 +80,18 @@ void add_allocator_settings(const Environment& user, int threads, const std::str
       !user.get("MALLOC_MMAP_MAX_")) {
     // Earlier versions ignore a threshold above 32 MiB.
     if (strverscmp(glibc_version.c_str(), "2.35") >= 0) {
-      variables.emplace("MALLOC_MMAP_THRESHOLD_", std::to_string(1ULL << 30));
+      variables.emplace("MALLOC_MMAP_THRESHOLD_", std::to_string(1ULL << 30U));
     } else {
       variables.emplace("MALLOC_MMAP_MAX_", "0");
     }
   }
   if (!tunable("trim_threshold")) {
-    variables.emplace("MALLOC_TRIM_THRESHOLD_", std::to_string(4ULL << 30));
+    variables.emplace("MALLOC_TRIM_THRESHOLD_", std::to_string(4ULL << 30U));
   }
   // Other threads than the main one allocate from heaps of 64 MiB, which are unmapped once empty
   // unless the pad is as large, and which no larger block fits. On one core, where threads do not
   // compete for the allocator's lock, they can all use the main heap.
-  if (!tunable("top_pad")) variables.emplace("MALLOC_TOP_PAD_", std::to_string(64 << 20));
+  if (!tunable("top_pad")) variables.emplace("MALLOC_TOP_PAD_", std::to_string(64U << 20U));
   if (threads == 1 && !tunable("arena_max")) variables.emplace("MALLOC_ARENA_MAX", "1");
 }
 

@@ -9,6 +9,7 @@
 #include <chrono>
 #include <map>
 #include <optional>
+#include <tuple>
 
 #include <fmt/format.h>
 
@@ -48,9 +49,12 @@ class Supervisor {
     for (int rank = 0; rank < std::ssize(ranks); ++rank) {
       const FileDescriptor output = output_.connect(rank, Stream::kStdout);
       const FileDescriptor error = output_.connect(rank, Stream::kStderr);
-      const pid_t id = tree_.spawn(ranks[rank], {.input = rank == 0 ? STDIN_FILENO : nothing.get(),
-                                                 .output = output.get(),
-                                                 .error = error.get()});
+      const pid_t id =
+          tree_.spawn(ranks[rank], {
+                                       .input = rank == 0 ? STDIN_FILENO : nothing.get(),
+                                       .output = output.get(),
+                                       .error = error.get(),
+                                   });
       running_.emplace(id, rank);
     }
   }
@@ -177,11 +181,13 @@ class Supervisor {
     const auto rank = running_.extract(id);
     if (!rank.empty() && status != 0 && !outcome_known_ && interrupt_ == 0) {
       const int signal = WIFSIGNALED(status) ? WTERMSIG(status) : 0;
-      failures_.push_back({.rank = rank.mapped(),
-                           .exit_code = signal != 0 ? 128 + signal : WEXITSTATUS(status),
-                           .signal = signal,
-                           .exited_at = Clock::now(),
-                           .last_stderr = output_.last_stderr(rank.mapped())});
+      failures_.push_back({
+          .rank = rank.mapped(),
+          .exit_code = signal != 0 ? 128 + signal : WEXITSTATUS(status),
+          .signal = signal,
+          .exited_at = Clock::now(),
+          .last_stderr = output_.last_stderr(rank.mapped()),
+      });
     }
     return true;
   }
@@ -211,7 +217,7 @@ ExitStatus supervise(const std::vector<ProcessSpec>& ranks, const OutputOptions&
 }
 
 ExitStatus report_error(const std::exception& error) {
-  write_all(STDERR_FILENO, fmt::format("roundel: {}\n", error.what()));
+  std::ignore = write_all(STDERR_FILENO, fmt::format("roundel: {}\n", error.what()));
   return dynamic_cast<const UsageError*>(&error) != nullptr ? kBadUsage : kFailure;
 }
 
