@@ -37,6 +37,7 @@ target_link_libraries(roundel_settings INTERFACE fmt::fmt Threads::Threads)
 add_custom_target(installed)
 
 add_subdirectory(src)
+include(cmake/Install.cmake)
 
 if(ROUNDEL_BUILD_TESTS)
   enable_testing()

@@ -3,6 +3,7 @@
 #include <chrono>
 #include <memory>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "roundel/export.h"
@@ -81,34 +82,36 @@ class ROUNDEL_API Group {
   [[nodiscard]] int rank() const;
 
   /// Reduces in place. Every member ends with the same bits.
-  void allreduce(std::vector<TensorView> tensors, ReduceOptions options = {}) const;
+  void allreduce(std::vector<TensorView> tensors, const ReduceOptions& options = {}) const;
   [[nodiscard]] Pending allreduce_async(std::vector<TensorView> tensors,
-                                        ReduceOptions options = {}) const;
+                                        const ReduceOptions& options = {}) const;
 
   /// Overwrites the tensors with the root's.
-  void broadcast(std::vector<TensorView> tensors, BroadcastOptions options = {}) const;
+  void broadcast(std::vector<TensorView> tensors, const BroadcastOptions& options = {}) const;
   [[nodiscard]] Pending broadcast_async(std::vector<TensorView> tensors,
-                                        BroadcastOptions options = {}) const;
+                                        const BroadcastOptions& options = {}) const;
 
   /// Concatenates the members' tensors on axis 0, whose length may differ between them.
-  [[nodiscard]] Result allgather(std::vector<ConstTensorView> tensors, Options options = {}) const;
+  [[nodiscard]] Result allgather(std::vector<ConstTensorView> tensors,
+                                 const Options& options = {}) const;
   [[nodiscard]] Pending allgather_async(std::vector<ConstTensorView> tensors,
-                                        Options options = {}) const;
+                                        const Options& options = {}) const;
 
   /// Sends `splits[t][m]` consecutive rows of tensor t to member m; no splits means equal parts.
   [[nodiscard]] Result alltoall(std::vector<ConstTensorView> tensors,
-                                std::vector<Splits> splits = {}, Options options = {}) const;
+                                std::vector<Splits> splits = {}, const Options& options = {}) const;
   [[nodiscard]] Pending alltoall_async(std::vector<ConstTensorView> tensors,
-                                       std::vector<Splits> splits = {}, Options options = {}) const;
+                                       std::vector<Splits> splits = {},
+                                       const Options& options = {}) const;
 
   /// Reduces, and leaves `splits[t][m]` consecutive rows of tensor t with member m. With no splits
   /// the shares are as even as possible, the lower ranks getting the extra rows.
   [[nodiscard]] Result reducescatter(std::vector<ConstTensorView> tensors,
                                      std::vector<Splits> splits = {},
-                                     ReduceOptions options = {}) const;
+                                     const ReduceOptions& options = {}) const;
   [[nodiscard]] Pending reducescatter_async(std::vector<ConstTensorView> tensors,
                                             std::vector<Splits> splits = {},
-                                            ReduceOptions options = {}) const;
+                                            const ReduceOptions& options = {}) const;
 
   void barrier() const;
   [[nodiscard]] Pending barrier_async() const;
@@ -128,7 +131,7 @@ class ROUNDEL_API Group {
 
   /// Stands in for an operation that this rank cannot submit, so that the members who did submit it
   /// get a MismatchError with `reason` and do not wait for ever. Does not block.
-  void decline(Collective collective, std::string name, std::string reason) const;
+  void decline(Collective collective, std::string name, std::string_view reason) const;
 
  private:
   std::shared_ptr<Engine> engine_;

@@ -24,8 +24,6 @@ class ROUNDEL_API Runtime {
   ~Runtime();
 
   [[nodiscard]] const Placement& placement() const;
-  /// False if the configuration or the system rules out reading a peer's memory directly.
-  [[nodiscard]] bool direct_read_enabled() const;
 
   /// The group of all ranks.
   [[nodiscard]] const Group& world() const { return world_; }

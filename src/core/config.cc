@@ -5,8 +5,10 @@
 #include <cctype>
 #include <charconv>
 #include <cmath>
+#include <limits>
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "roundel/errors.h"
 
@@ -34,9 +36,9 @@ Number parse_number(const Setting& setting, Number least, Number most) {
   const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
   if (error != std::errc() || end != text.data() + text.size() ||
       !(value >= least && value <= most)) {
-    throw UsageError(fmt::format("{}='{}' must be a {} from {} to {}", setting.variable,
-                                 setting.value,
-                                 std::is_integral_v<Number> ? "whole number" : "number", least, most));
+    throw UsageError(
+        fmt::format("{}='{}' must be a {} from {} to {}", setting.variable, setting.value,
+                    std::is_integral_v<Number> ? "whole number" : "number", least, most));
   }
   return value;
 }

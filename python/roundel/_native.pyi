@@ -1,0 +1,60 @@
+import enum
+from collections.abc import Sequence
+from typing import Any
+
+class Collective(enum.Enum):
+    ALLREDUCE = 0
+    ALLGATHER = 1
+    BROADCAST = 2
+    ALLTOALL = 3
+    REDUCESCATTER = 4
+    BARRIER = 5
+    JOIN = 6
+
+class Placement:
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
+    cross_rank: int
+    cross_size: int
+
+class Group:
+    id: int
+    ranks: list[int]
+    included: bool
+    rank: int
+    def decline(self, collective: Collective, name: str, reason: str) -> None: ...
+
+class Form:
+    def __init__(
+        self,
+        collective: Collective,
+        *,
+        in_place: bool = False,
+        grouped: bool = False,
+        blocking: bool = True,
+    ) -> None: ...
+
+class Handle:
+    def done(self) -> bool: ...
+    def wait(self) -> Any: ...
+
+def call(
+    group: Group,
+    form: Form,
+    tensors: object = None,
+    name: object = None,
+    op: object = None,
+    prescale: object = None,
+    postscale: object = None,
+    compression: object = None,
+    root: object = None,
+    splits: object = None,
+) -> Any: ...
+def version() -> str: ...
+def init() -> Placement: ...
+def shutdown() -> None: ...
+def world() -> Group: ...
+def add_process_set(ranks: Sequence[int]) -> Group: ...
+def remove_process_set(group: Group) -> None: ...

@@ -1,0 +1,111 @@
+"""Subsets of the job's ranks that run collectives among themselves."""
+
+import operator
+from collections.abc import Iterable
+
+from roundel import _native
+from roundel.errors import NotInitializedError, UsageError
+
+
+class ProcessSet:
+    """A set of ranks, usable once `init` or `add_process_set` has registered it."""
+
+    def __init__(self, ranks_or_comm: Iterable[int]) -> None:
+        try:
+            self.ranks = sorted(operator.index(rank) for rank in ranks_or_comm)
+        except TypeError:
+            raise UsageError(
+                f"a process set takes a list of ranks, not {ranks_or_comm!r}"
+            ) from None
+        self.process_set_id: int | None = None
+        self.mpi_comm = None
+
+    @property
+    def group(self) -> _native.Group:
+        """The engine's handle for this set."""
+        try:
+            return _groups[self.process_set_id]
+        except KeyError:
+            _require_initialized()
+            raise UsageError(f"{self} is not registered; pass it to add_process_set") from None
+
+    def size(self) -> int | None:
+        """The number of members, or None if the set is not registered."""
+        return None if self.process_set_id is None else len(self.group.ranks)
+
+    def rank(self) -> int | None:
+        """This rank's index among the members, or None if the set is not registered."""
+        return None if self.process_set_id is None else self.group.rank
+
+    def included(self) -> bool | None:
+        """Whether this rank is a member, or None if the set is not registered."""
+        return None if self.process_set_id is None else self.group.included
+
+    def __repr__(self) -> str:
+        return f"ProcessSet(process_set_id={self.process_set_id}, ranks={self.ranks})"
+
+
+global_process_set = ProcessSet([])
+global_process_set.process_set_id = 0
+
+# By id. Handles are kept out of the sets, so that a set can be copied or pickled with its owner.
+_groups: dict[int | None, _native.Group] = {}
+_registered: list[ProcessSet] = []
+
+
+def _require_initialized() -> None:
+    if not _groups:
+        raise NotInitializedError
+
+
+def _attach(process_set: ProcessSet, group: _native.Group) -> None:
+    process_set.process_set_id = group.id
+    _groups[group.id] = group
+    _registered.append(process_set)
+
+
+def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
+    """Registers a set. Every rank of the job calls this, member or not, in the same order."""
+    _require_initialized()
+    if not isinstance(process_set, ProcessSet):
+        process_set = ProcessSet(process_set)
+    _attach(process_set, _native.add_process_set(process_set.ranks))
+    return process_set
+
+
+def remove_process_set(process_set: ProcessSet) -> bool:
+    """Undoes `add_process_set`, and is called in the same way.
+
+    Returns False for the global set and for one that is not registered.
+    """
+    _require_initialized()
+    removed = process_set.process_set_id
+    if removed == 0 or removed not in _groups:
+        return False
+    _native.remove_process_set(process_set.group)
+    del _groups[removed]
+    for holder in (process_set, *_registered):
+        if holder.process_set_id == removed:
+            holder.process_set_id = None
+    _registered[:] = [each for each in _registered if each.process_set_id is not None]
+    return True
+
+
+def register_initial(process_sets: list[ProcessSet]) -> None:
+    """Registers the global set, and those of `process_sets` that an earlier `init` has not."""
+    _groups[0] = _native.world()
+    global_process_set.ranks = _groups[0].ranks
+    for process_set in process_sets:
+        twins = [group for group in _groups.values() if group.ranks == process_set.ranks]
+        if twins and twins[0].id != 0:
+            _attach(process_set, twins[0])
+        elif process_set is not global_process_set:
+            add_process_set(process_set)
+
+
+def forget_all() -> None:
+    """Unregisters every set, as the runtime shuts down."""
+    for process_set in _registered:
+        process_set.process_set_id = None
+    _registered.clear()
+    _groups.clear()

@@ -1,0 +1,93 @@
+"""Joining and leaving the job, and this process's place in it."""
+
+import atexit
+from collections.abc import Iterable
+
+from roundel import _native
+from roundel.errors import NotInitializedError, UsageError
+from roundel.process_sets import ProcessSet, forget_all, register_initial
+
+_placement: _native.Placement | None = None
+
+
+def init(
+    comm: object = None, process_sets: Iterable[ProcessSet | Iterable[int]] | str | None = None
+) -> None:
+    """Joins the job, waiting for its other ranks. With no launcher this is rank 0 of 1.
+
+    `process_sets` lists sets to register at once. Sets can always be added later, so "dynamic" is
+    accepted and changes nothing. Calling `init` again is harmless, also after `shutdown`.
+    """
+    global _placement
+    if comm is not None and comm != []:
+        raise UsageError("init(comm=...) is not supported; use a ProcessSet for a subset of ranks")
+    initial_sets = _parse_process_sets(process_sets)
+    _placement = _native.init()
+    register_initial(initial_sets)
+
+
+def _parse_process_sets(
+    given: Iterable[ProcessSet | Iterable[int]] | str | None,
+) -> list[ProcessSet]:
+    if given is None or (isinstance(given, str) and given.lower() == "dynamic"):
+        return []
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        raise UsageError(f'process_sets must be a list of ProcessSet or "dynamic", not {given!r}')
+    sets = [each if isinstance(each, ProcessSet) else ProcessSet(each) for each in given]
+    if len({tuple(each.ranks) for each in sets}) < len(sets):
+        raise UsageError(f"process_sets lists the same ranks twice: {[s.ranks for s in sets]}")
+    return sets
+
+
+@atexit.register
+def shutdown() -> None:
+    """Leaves the job. Operations that still need this rank fail, here and on the others."""
+    global _placement
+    _placement = None
+    forget_all()
+    _native.shutdown()
+
+
+def is_initialized() -> bool:
+    return _placement is not None
+
+
+def _placed() -> _native.Placement:
+    if _placement is None:
+        raise NotInitializedError
+    return _placement
+
+
+def rank() -> int:
+    """This process's number in the job, from 0."""
+    return _placed().rank
+
+
+def size() -> int:
+    """The number of ranks in the job."""
+    return _placed().size
+
+
+def local_rank() -> int:
+    """This process's number on its host."""
+    return _placed().local_rank
+
+
+def local_size() -> int:
+    """The number of ranks on this host."""
+    return _placed().local_size
+
+
+def cross_rank() -> int:
+    """This host's number among those that have a process with this local rank."""
+    return _placed().cross_rank
+
+
+def cross_size() -> int:
+    """The number of hosts that have a process with this local rank."""
+    return _placed().cross_size
+
+
+def is_homogeneous() -> bool:
+    """Whether every host runs the same number of ranks."""
+    return local_size() * cross_size() == size()

@@ -1,0 +1,10 @@
+nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
+  call.cc
+  errors.cc
+  module.cc
+  numpy.cc)
+target_link_libraries(_native PRIVATE roundel roundel_settings)
+set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN/lib")
+
+install(TARGETS _native LIBRARY DESTINATION .)
+add_dependencies(installed _native)

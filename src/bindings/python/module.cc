@@ -1,0 +1,65 @@
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings/python/call.h"
+#include "bindings/python/errors.h"
+#include "bindings/python/numpy.h"
+#include "roundel/roundel.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace roundel::python {
+namespace {
+
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+void bind_runtime(nb::module_& module) {
+  nb::class_<Placement>(module, "Placement")
+      .def_ro("rank", &Placement::rank)
+      .def_ro("size", &Placement::size)
+      .def_ro("local_rank", &Placement::local_rank)
+      .def_ro("local_size", &Placement::local_size)
+      .def_ro("cross_rank", &Placement::cross_rank)
+      .def_ro("cross_size", &Placement::cross_size);
+
+  nb::class_<Group>(module, "Group")
+      .def_prop_ro("id", &Group::id)
+      .def_prop_ro("ranks", &Group::ranks)
+      .def_prop_ro("included", &Group::included)
+      .def_prop_ro("rank", &Group::rank)
+      .def("decline", &Group::decline, "collective"_a, "name"_a, "reason"_a);
+
+  module.def("version", &version);
+  module.def("init", [] { return init()->placement(); }, WithoutGil());
+  module.def("shutdown", [] {
+    {
+      const nb::gil_scoped_release released;
+      shutdown();
+    }
+    release_abandoned_calls();
+  });
+  module.def("world", [] { return current_runtime()->world(); });
+  module.def(
+      "add_process_set",
+      [](std::vector<int> ranks) { return current_runtime()->add_process_set(std::move(ranks)); },
+      "ranks"_a, WithoutGil());
+  module.def(
+      "remove_process_set",
+      [](const Group& group) { current_runtime()->remove_process_set(group); }, "group"_a,
+      WithoutGil());
+}
+
+}  // namespace
+}  // namespace roundel::python
+
+NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param): nanobind's signature.
+  // Frameworks keep arrays alive past the interpreter's end, which is not ours to report.
+  nb::set_leak_warnings(false);
+  roundel::python::translate_errors();
+  roundel::python::bind_numpy(module);
+  roundel::python::bind_call(module);
+  roundel::python::bind_runtime(module);
+}

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "roundel/config.h"
+
+namespace roundel {
+
+class Log {
+ public:
+  explicit Log(const Config& config) : threshold_(config.log_level), rank_(config.placement.rank) {}
+
+  /// Writes one line to standard error, unless `level` is below the configured one.
+  void write(LogLevel level, std::string_view message) const;
+
+ private:
+  LogLevel threshold_;
+  int rank_;
+};
+
+/// A user's text in single quotes, with control characters escaped so that it cannot forge a line.
+std::string quote(std::string_view text);
+
+}  // namespace roundel

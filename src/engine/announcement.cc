@@ -1,0 +1,153 @@
+#include "engine/announcement.h"
+
+#include <algorithm>
+#include <bit>
+#include <chrono>
+
+#include "core/arithmetic.h"
+#include "core/log.h"
+#include "engine/operands.h"
+
+namespace roundel {
+namespace {
+
+// A signature's first byte is the collective, plus this.
+constexpr int kDeclinedFlag = 0x40;
+
+void put_list(std::string& message, std::span<const std::int64_t> numbers) {
+  put_number(message, numbers.size());
+  for (const std::int64_t number : numbers) put_number(message, number);
+}
+
+void read_list(Reader& message, std::vector<std::int64_t>& numbers) {
+  for (std::size_t left = message.number(); left > 0; --left) {
+    numbers.push_back(message.number<std::int64_t>());
+  }
+}
+
+// The usual factor, 1, takes one byte.
+constexpr auto kBitsOfOne = std::bit_cast<std::uint64_t>(1.0);
+
+void put_factor(std::string& message, double factor) {
+  put_number(message, std::bit_cast<std::uint64_t>(factor == 0.0 ? 0.0 : factor) ^ kBitsOfOne);
+}
+
+double read_factor(Reader& message) {
+  return std::bit_cast<double>(message.number<std::uint64_t>() ^ kBitsOfOne);
+}
+
+std::string signature_of(const Request& request) {
+  const Collective collective = request.collective;
+  std::string signature;
+  put_number(signature, collective);
+  if (reduces(collective)) {
+    put_number(signature, request.op);
+    put_number(signature, request.compression);
+    put_factor(signature, request.prescale);
+    put_factor(signature, request.postscale);
+  }
+  if (collective == Collective::kBroadcast) put_number(signature, request.root);
+  if (collective == Collective::kAllgather) put_number(signature, request.skip_joined);
+  for (const Operand& operand : request.operands) {
+    put_number(signature, operand.dtype);
+    put_list(signature, std::span(operand.shape).subspan(has_uneven_rows(collective) ? 1 : 0));
+    if (collective == Collective::kReducescatter) put_list(signature, operand.splits);
+  }
+  return signature;
+}
+
+void pack_if_small(const Request& request, std::size_t members, std::string& detail) {
+  if (request.op == ReduceOp::kAdasum) return;
+  // Every member reduces all of it, so the more members, the less it pays.
+  const std::size_t limit = std::clamp(2 * kMaxEagerBytes / members, kCacheLine, kMaxEagerBytes);
+  Stream stream;
+  for (const Operand& operand : request.operands) {
+    stream.append(reduction_piece(request, operand));
+    if (stream.bytes() > limit) return;
+  }
+  detail.resize(stream.bytes());
+  stream.pack({0, kMaxEagerBytes}, reinterpret_cast<std::byte*>(detail.data()));
+}
+
+std::string detail_of(const Request& request, std::size_t members) {
+  std::string detail;
+  switch (request.collective) {
+    case Collective::kAllreduce:
+      pack_if_small(request, members, detail);
+      break;
+    case Collective::kAllgather:
+      for (const Operand& operand : request.operands) put_number(detail, operand.shape[0]);
+      break;
+    case Collective::kAlltoall:
+      for (const Operand& operand : request.operands) {
+        for (std::size_t member = 0; member < members; ++member) {
+          put_number(detail, rows_for(operand, member, members));
+        }
+      }
+      break;
+    case Collective::kJoin:
+      put_number(detail, std::chrono::steady_clock::now().time_since_epoch().count());
+      break;
+    default:
+      break;
+  }
+  return detail;
+}
+
+std::string write(const Announcement& announcement) {
+  std::string message;
+  put_text(message, announcement.signature);
+  put_text(message, announcement.name);
+  put_text(message, announcement.detail);
+  return message;
+}
+
+}  // namespace
+
+Announcement Announcement::read(Reader& message) {
+  return {.signature = message.text(), .name = message.text(), .detail = message.text()};
+}
+
+Collective Announcement::collective() const {
+  return static_cast<Collective>(signature[0] & ~kDeclinedFlag);
+}
+
+bool Announcement::declined() const { return (signature[0] & kDeclinedFlag) != 0; }
+
+Request Announcement::request() const {
+  Request request{.collective = collective(), .name = std::string(name)};
+  Reader fields(signature.substr(1));
+  if (reduces(request.collective)) {
+    request.op = fields.number<ReduceOp>();
+    request.compression = fields.number<Compression>();
+    request.prescale = read_factor(fields);
+    request.postscale = read_factor(fields);
+  }
+  if (request.collective == Collective::kBroadcast) request.root = fields.number<int>();
+  if (request.collective == Collective::kAllgather) request.skip_joined = fields.number<bool>();
+  while (!fields.rest().empty()) {
+    Operand& operand = request.operands.emplace_back();
+    operand.dtype = fields.number<DType>();
+    if (has_uneven_rows(request.collective)) operand.shape.push_back(-1);
+    read_list(fields, operand.shape);
+    if (request.collective == Collective::kReducescatter) read_list(fields, operand.splits);
+  }
+  return request;
+}
+
+std::string announce(const Request& request, std::size_t members) {
+  return write({signature_of(request), request.name, detail_of(request, members)});
+}
+
+std::string announce_declined(Collective collective, std::string_view name,
+                              std::string_view reason) {
+  const auto signature = static_cast<char>(static_cast<int>(collective) | kDeclinedFlag);
+  return write({{&signature, 1}, name, reason});
+}
+
+std::string describe(Collective collective, std::string_view name) {
+  std::string text(to_string(collective));
+  return name.empty() ? text : text + " " + quote(name);
+}
+
+}  // namespace roundel

@@ -1,0 +1,56 @@
+#pragma once
+
+// The primitives of the engine's messages. Numbers are little-endian base 128, so that the
+// announcement of a typical small operation fits in one cache line.
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "roundel/errors.h"
+
+namespace roundel {
+
+template <typename Number>
+void put_number(std::string& message, Number number) {
+  auto rest = static_cast<std::uint64_t>(number);
+  for (; rest >= 0x80; rest >>= 7) message.push_back(static_cast<char>(rest | 0x80));
+  message.push_back(static_cast<char>(rest));
+}
+
+inline void put_text(std::string& message, std::string_view text) {
+  put_number(message, text.size());
+  message.append(text);
+}
+
+class Reader {
+ public:
+  explicit Reader(std::string_view message) : rest_(message) {}
+
+  [[nodiscard]] std::string_view rest() const { return rest_; }
+
+  template <typename Number = std::size_t>
+  Number number() {
+    std::uint64_t value = 0;
+    for (int shift = 0; shift < 64; shift += 7) {
+      const auto byte = static_cast<std::uint8_t>(take(1)[0]);
+      value |= std::uint64_t{byte & 0x7FU} << shift;
+      if (byte < 0x80) break;
+    }
+    return static_cast<Number>(value);
+  }
+
+  std::string_view text() { return take(number()); }
+
+ private:
+  std::string_view take(std::size_t bytes) {
+    if (bytes > rest_.size()) throw Error("a message between ranks is cut short");
+    const std::string_view taken = rest_.substr(0, bytes);
+    rest_.remove_prefix(bytes);
+    return taken;
+  }
+
+  std::string_view rest_;
+};
+
+}  // namespace roundel

@@ -1,0 +1,325 @@
+#include "engine/engine.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include <fmt/core.h>
+
+#include "engine/operands.h"
+#include "engine/validation.h"
+#include "roundel/errors.h"
+
+namespace roundel {
+namespace {
+
+using namespace std::chrono_literals;
+
+// Waking from sleep costs tens of microseconds, so a caller, who has nothing else to do, first
+// spins and then yields. The progress thread shares its core with the computation, and only spins.
+constexpr auto kSpinTime = 30us;
+constexpr auto kYieldTime = 1ms;
+// Reading the clock costs as much as a poll; a peer that is on time answers within this many.
+constexpr int kPollsBeforeClock = 32;
+constexpr auto kLongestSleep = 250ms;
+
+void relax_processor() {
+#ifdef __x86_64__
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+void provide_outputs(Operation& operation, const Membership& membership) {
+  Request& request = operation.request;
+  if (has_uneven_rows(request.collective)) return;
+  for (std::size_t index = 0; index < request.operands.size(); ++index) {
+    Operand& operand = request.operands[index];
+    if (operand.output != nullptr) continue;
+    operand.output = operation.allocate(
+        index, request.collective == Collective::kReducescatter
+                   ? with_rows(operand.shape, rows_for(operand, membership.self, membership.size()))
+                   : operand.shape);
+  }
+}
+
+}  // namespace
+
+/// Keeps the progress thread out of the way while it lasts.
+class Engine::Loan {
+ public:
+  explicit Loan(Engine& engine) : engine_(engine) { ++engine_.borrowers_; }
+  Loan(const Loan&) = delete;
+  Loan& operator=(const Loan&) = delete;
+  ~Loan() {
+    --engine_.borrowers_;
+    if (engine_.unfinished_ > 0) engine_.call_progress_thread();
+  }
+
+ private:
+  Engine& engine_;
+};
+
+Engine::Engine(Config config, std::unique_ptr<Transport> transport)
+    : config_(std::move(config)),
+      log_(config_),
+      transport_(std::move(transport)),
+      may_spin_(!transport_->oversubscribed()) {
+  std::vector<int> everybody(config_.placement.size);
+  std::iota(everybody.begin(), everybody.end(), 0);
+  open_set(std::move(everybody));
+  progress_thread_ = start_background_thread("roundel-engine", [this] { run_progress_thread(); });
+}
+
+void Engine::require_own_process() const {
+  if (!in_forked_child()) return;
+  throw UsageError(fmt::format("this process was forked from rank {} and cannot communicate for it",
+                               config_.placement.rank));
+}
+
+std::shared_ptr<ProcessSet> Engine::open_set(std::vector<int> ranks) {
+  const std::scoped_lock lock(drive_mutex_, sets_mutex_);
+  if (stopping_) throw ShutdownError("this rank has shut down");
+  const int id = next_set_id_++;
+  std::unique_ptr<Channel> channel = transport_->open_channel(ranks);
+  return sets_.emplace_back(std::make_shared<ProcessSet>(
+      id, std::move(ranks), config_.placement.rank, std::move(channel), config_.staging_bytes));
+}
+
+void Engine::close_set(const ProcessSet& set) {
+  Operations finished;
+  {
+    const std::scoped_lock lock(drive_mutex_, sets_mutex_);
+    const auto found = std::ranges::find(sets_, set.id(), &ProcessSet::id);
+    if (found == sets_.end()) return;
+    (*found)->close(
+        std::make_exception_ptr(UsageError(fmt::format("process set {} was removed", set.id()))),
+        finished);
+    sets_.erase(found);
+  }
+  complete(finished);
+}
+
+std::vector<std::shared_ptr<ProcessSet>> Engine::sets() const {
+  const std::scoped_lock lock(sets_mutex_);
+  return sets_;
+}
+
+std::shared_ptr<ProcessSet> Engine::find_set(int id) const {
+  const std::scoped_lock lock(sets_mutex_);
+  const auto found = std::ranges::find(sets_, id, &ProcessSet::id);
+  return found == sets_.end() ? nullptr : *found;
+}
+
+std::shared_ptr<Operation> Engine::prepare(ProcessSet& set, Request request) {
+  require_own_process();
+  const Membership& membership = set.membership();
+  if (request.collective > Collective::kJoin) {
+    throw UsageError(fmt::format("{} is not a collective", static_cast<int>(request.collective)));
+  }
+  if (const auto fault = find_fault(request, membership)) {
+    request.name.resize(std::min(request.name.size(), kMaxNameBytes));
+    decline(set, request.collective, request.name, *fault);
+    throw UsageError(fmt::format("{}: {}", describe(request.collective, request.name), *fault));
+  }
+
+  auto operation = std::make_shared<Operation>();
+  operation->request = std::move(request);
+  try {
+    provide_outputs(*operation, membership);
+  } catch (...) {
+    decline(set, operation->request.collective, operation->request.name,
+            "its output could not be allocated");
+    throw;
+  }
+  operation->announcement = announce(operation->request, membership.size());
+  return operation;
+}
+
+void Engine::submit(ProcessSet& set, const std::shared_ptr<Operation>& operation) {
+  ++unfinished_;
+  try {
+    set.enqueue(operation);
+  } catch (...) {
+    --unfinished_;
+    throw;
+  }
+}
+
+std::shared_ptr<Operation> Engine::start(ProcessSet& set, Request request) {
+  std::shared_ptr<Operation> operation = prepare(set, std::move(request));
+  submit(set, operation);
+  call_progress_thread();
+  return operation;
+}
+
+std::shared_ptr<Operation> Engine::attempt(ProcessSet& set, Request request, Duration patience) {
+  std::shared_ptr<Operation> operation = prepare(set, std::move(request));
+  const Loan loan(*this);
+  submit(set, operation);
+  drive(*operation, patience);
+  return operation;
+}
+
+void Engine::wait_for(const Operation& operation, Duration patience) {
+  if (operation.done || in_forked_child()) return;
+  const Loan loan(*this);
+  drive(operation, patience);
+}
+
+void Engine::decline(ProcessSet& set, Collective collective, std::string name,
+                     std::string_view reason) {
+  if (!set.included() || in_forked_child()) return;
+  auto operation = std::make_shared<Operation>();
+  operation->declined = true;
+  operation->announcement = announce_declined(collective, name, reason);
+  operation->request = {.collective = collective, .name = std::move(name)};
+  const Loan loan(*this);
+  try {
+    submit(set, operation);
+  } catch (const Error&) {
+    return;  // The set is closed, so nobody can be waiting on it.
+  }
+  // The caller is about to throw and may well exit, so the reason is sent at once if it can be.
+  try_poll();
+}
+
+void Engine::drive(const Operation& operation, Duration patience) {
+  const auto done = [&] { return operation.done.load(); };
+  std::optional<Clock::time_point> waiting_since;
+  Clock::time_point idle_since;
+  for (int idle_polls = 0; !done();) {
+    if (try_poll()) {
+      idle_polls = 0;
+      // A transfer that is moving is not a wait, however long it takes.
+      if (operation.transferring.load(std::memory_order_relaxed)) waiting_since.reset();
+      continue;
+    }
+    const int polls_before_clock = may_spin_ ? kPollsBeforeClock : 0;
+    if (idle_polls++ < polls_before_clock) continue;
+
+    const Clock::time_point now = Clock::now();
+    if (idle_polls == polls_before_clock + 1) idle_since = now;
+    if (!waiting_since) waiting_since = now;
+    const Duration left = patience - (now - *waiting_since);
+    if (left <= 0ns) return;
+    if (may_spin_ && now - idle_since < kSpinTime) {
+      relax_processor();
+    } else if (may_spin_ && now - idle_since < kYieldTime) {
+      std::this_thread::yield();
+    } else {
+      sleep(left, done);
+    }
+  }
+}
+
+void Engine::call_progress_thread() {
+  if (borrowers_ == 0) {
+    // Taking the mutex ensures that the thread is not between its check and its wait.
+    {
+      const std::scoped_lock lock(idle_mutex_);
+    }
+    work_available_.notify_one();
+  }
+  transport_->wake();
+}
+
+void Engine::run_progress_thread() {
+  const auto not_needed = [this] { return stopping_ || unfinished_ == 0 || borrowers_ > 0; };
+  while (!stopping_) {
+    {
+      std::unique_lock lock(idle_mutex_);
+      work_available_.wait(lock, [&] { return stopping_ || !not_needed(); });
+    }
+    for (Clock::time_point idle_since = Clock::now(); !not_needed();) {
+      if (try_poll()) {
+        idle_since = Clock::now();
+      } else if (may_spin_ && Clock::now() - idle_since < kSpinTime) {
+        relax_processor();
+      } else {
+        sleep(kForever, not_needed);
+      }
+    }
+  }
+}
+
+bool Engine::try_poll() {
+  std::unique_lock driving(drive_mutex_, std::try_to_lock);
+  return driving && poll(std::move(driving));
+}
+
+bool Engine::poll(std::unique_lock<std::mutex> driving) {
+  Operations finished;
+  bool advanced = false;
+  for (const std::shared_ptr<ProcessSet>& set : sets_) {
+    try {
+      advanced |= set->advance(finished);
+    } catch (const PeerLostError&) {
+      set->close(std::current_exception(), finished);
+    } catch (...) {
+      // This rank has fallen out of step, and its peers would wait for it for ever.
+      transport_->leave();
+      set->close(std::current_exception(), finished);
+    }
+  }
+  driving.unlock();
+  complete(finished);
+  return advanced || !finished.empty();
+}
+
+template <typename Stop>
+void Engine::sleep(Duration limit, Stop stop) {
+  report_stalls();
+  transport_->sleep(std::min<Duration>(limit, kLongestSleep),
+                    [&] { return !poll(std::unique_lock(drive_mutex_)) && !stop(); });
+}
+
+void Engine::report_stalls() {
+  const std::unique_lock driving(drive_mutex_, std::try_to_lock);
+  const Clock::time_point now = Clock::now();
+  if (!driving || config_.stall_warning == 0ms || now < next_stall_check_) return;
+  next_stall_check_ = now + kLongestSleep;
+  for (const std::shared_ptr<ProcessSet>& set : sets_) {
+    if (const auto report = set->report_stall(now, config_.stall_warning)) {
+      log_.write(LogLevel::kWarning, *report);
+    }
+  }
+}
+
+void Engine::complete(const Operations& finished) {
+  if (finished.empty()) return;
+  unfinished_ -= finished.size();
+  for (const std::shared_ptr<Operation>& operation : finished) {
+    Request& request = operation->request;
+    if (request.on_done) request.on_done(operation->result, operation->error);
+    // The callbacks may own buffers, or the handle that owns this operation.
+    request.on_done = nullptr;
+    request.allocate = nullptr;
+    operation->done = true;
+  }
+  transport_->wake();
+}
+
+void Engine::shutdown() {
+  if (in_forked_child()) return;
+  std::call_once(stopped_, [this] {
+    stopping_ = true;
+    {
+      const std::scoped_lock lock(idle_mutex_);
+    }
+    work_available_.notify_one();
+    transport_->wake();
+    progress_thread_.join();
+
+    Operations finished;
+    {
+      const std::scoped_lock driving(drive_mutex_);
+      transport_->leave();
+      const auto reason = std::make_exception_ptr(ShutdownError("this rank has shut down"));
+      for (const std::shared_ptr<ProcessSet>& set : sets_) set->close(reason, finished);
+    }
+    complete(finished);
+  });
+}
+
+}  // namespace roundel

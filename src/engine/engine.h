@@ -1,0 +1,97 @@
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "core/log.h"
+#include "core/process.h"
+#include "engine/operation.h"
+#include "engine/process_set.h"
+#include "roundel/config.h"
+#include "transport/transport.h"
+
+namespace roundel {
+
+/// Decides which thread does the work.
+///
+/// A thread that waits for an operation *borrows* the engine: it polls every process set itself, so
+/// a blocking call involves no other thread. The progress thread polls only while something is
+/// unfinished and nobody is borrowing. A poll never waits, so threads can take turns at any point.
+class Engine {
+ public:
+  using Duration = std::chrono::nanoseconds;
+  static constexpr Duration kForever = Duration::max();
+
+  Engine(Config config, std::unique_ptr<Transport> transport);
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
+  ~Engine() { shutdown(); }
+
+  [[nodiscard]] const Config& config() const { return config_; }
+  [[nodiscard]] bool in_forked_child() const { return fork_detector_.in_forked_child(); }
+  /// Throws UsageError in a forked child, which must not speak in its parent's name.
+  void require_own_process() const;
+
+  /// Every rank opens the same sets in the same order. Set 0, of all ranks, is open from the start.
+  std::shared_ptr<ProcessSet> open_set(std::vector<int> ranks);
+  void close_set(const ProcessSet& set);
+  [[nodiscard]] std::vector<std::shared_ptr<ProcessSet>> sets() const;
+  [[nodiscard]] std::shared_ptr<ProcessSet> find_set(int id) const;
+
+  /// Submits a request and leaves it to the progress thread.
+  std::shared_ptr<Operation> start(ProcessSet& set, Request request);
+  /// Submits a request, then does as `wait_for`.
+  std::shared_ptr<Operation> attempt(ProcessSet& set, Request request, Duration patience);
+  void wait_for(const Operation& operation, Duration patience);
+  void decline(ProcessSet& set, Collective collective, std::string name, std::string_view reason);
+
+  void shutdown();
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  class Loan;
+
+  /// Validates a request and provides its outputs. Declines it, and throws, if that fails.
+  std::shared_ptr<Operation> prepare(ProcessSet& set, Request request);
+  void submit(ProcessSet& set, const std::shared_ptr<Operation>& operation);
+  void drive(const Operation& operation, Duration patience);
+  void run_progress_thread();
+  void call_progress_thread();
+
+  /// Returns whether anything advanced. Gives up the lock before it calls back.
+  bool poll(std::unique_lock<std::mutex> driving);
+  bool try_poll();
+  template <typename Stop>
+  void sleep(Duration limit, Stop stop);
+  void report_stalls();
+  void complete(const Operations& finished);
+
+  const Config config_;
+  const Log log_;
+  const ForkDetector fork_detector_;
+  const std::unique_ptr<Transport> transport_;
+  const bool may_spin_;
+
+  /// Held during a poll. Changing `sets_` takes both mutexes, so reading it takes either.
+  std::mutex drive_mutex_;
+  mutable std::mutex sets_mutex_;
+  std::vector<std::shared_ptr<ProcessSet>> sets_;
+  int next_set_id_ = 0;                 // Guarded by drive_mutex_.
+  Clock::time_point next_stall_check_;  // Guarded by drive_mutex_.
+
+  std::atomic<std::size_t> unfinished_ = 0;
+  std::atomic<int> borrowers_ = 0;
+  std::atomic<bool> stopping_ = false;
+  std::once_flag stopped_;
+  std::mutex idle_mutex_;
+  std::condition_variable work_available_;
+  std::thread progress_thread_;
+};
+
+}  // namespace roundel

@@ -1,0 +1,226 @@
+#include "engine/executor.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "engine/agreement.h"
+#include "engine/operands.h"
+#include "roundel/errors.h"
+
+namespace roundel {
+namespace {
+
+const Announcement& first_present(const Match& match) {
+  return *std::ranges::find_if(match.members, &Announcement::present);
+}
+
+std::size_t row_bytes(const Operand& operand) {
+  return row_elements(operand.shape) * size_of(operand.dtype);
+}
+
+Piece bytes_piece(const void* input, void* output, std::size_t bytes) {
+  return {.input = static_cast<const std::byte*>(input),
+          .output = static_cast<std::byte*>(output),
+          .count = bytes};
+}
+
+std::vector<Reader> details_of(const Match& match) {
+  std::vector<Reader> details;
+  details.reserve(match.members.size());
+  for (const Announcement& member : match.members) details.emplace_back(member.detail);
+  return details;
+}
+
+std::size_t latest_to_join(const Match& match) {
+  return std::ranges::max_element(
+             match.members, {},
+             [](const Announcement& member) { return Reader(member.detail).number(); }) -
+         match.members.begin();
+}
+
+}  // namespace
+
+Executor::Executor(Channel& channel, const Membership& membership, std::size_t staging_bytes)
+    : channel_(channel),
+      membership_(membership),
+      staging_bytes_(staging_bytes),
+      outgoing_(membership.size()),
+      incoming_(membership.size()),
+      blocks_(membership.size()) {}
+
+bool Executor::settle(const Match& match) {
+  if (const auto disagreement = find_disagreement(match.members, membership_.ranks)) {
+    if (match.own != nullptr) {
+      match.own->error = std::make_exception_ptr(MismatchError(*disagreement));
+    }
+    return true;
+  }
+  const Announcement& announcement = first_present(match);
+  switch (announcement.collective()) {
+    case Collective::kAllreduce:
+      if (announcement.detail.empty()) return false;
+      if (match.own != nullptr) reduce_announced(match);
+      return true;
+    case Collective::kJoin:
+      match.own->result.last_joined = membership_.ranks[latest_to_join(match)];
+      return true;
+    case Collective::kBarrier:
+      return true;
+    default:
+      return false;
+  }
+}
+
+void Executor::reduce_announced(const Match& match) {
+  for (std::size_t member = 0; member < blocks_.size(); ++member) {
+    const Announcement& theirs = match.members[member];
+    // Peers' blocks are only read, since the result is not shared.
+    blocks_[member] = theirs.present()
+                          ? reinterpret_cast<std::byte*>(const_cast<char*>(theirs.detail.data()))
+                          : zeros_.data();
+  }
+  blocks_[membership_.self] = scratch_.data();
+  stream_.clear();
+  append_reduction(match.own->request, stream_);
+  stream_.reduce({0, kMaxEagerBytes}, blocks_, membership_.self, /*share=*/false);
+}
+
+bool Executor::can_fuse(const Match& match) {
+  const Announcement& announcement = first_present(match);
+  if (announcement.collective() != Collective::kAllreduce) return false;
+  return (match.own != nullptr ? match.own->request.op : announcement.request().op) !=
+         ReduceOp::kAdasum;
+}
+
+Operation& Executor::operation_for(const Match& match) {
+  if (match.own != nullptr) return *match.own;
+  stand_in_ = std::make_unique<Operation>();
+  stand_in_->request = first_present(match).request();
+  stand_in_->request.allocate = [](std::size_t, const Shape&) { return nullptr; };
+  return *stand_in_;
+}
+
+Task Executor::transfer(std::span<const Match* const> batch) {
+  const Match& match = *batch.front();
+  if (can_fuse(match)) {
+    stream_.clear();
+    for (const Match* each : batch) append_reduction(operation_for(*each).request, stream_);
+    return channel_.allreduce(stream_);
+  }
+
+  for (Stream& stream : outgoing_) stream.clear();
+  for (Stream& stream : incoming_) stream.clear();
+  Operation& operation = operation_for(match);
+  switch (operation.request.collective) {
+    case Collective::kAllreduce:
+      return adasum(operation.request);
+    case Collective::kReducescatter:
+      return reducescatter(operation.request);
+    case Collective::kBroadcast:
+      return broadcast(operation.request);
+    case Collective::kAllgather:
+      return allgather(match, operation);
+    default:
+      return alltoall(match, operation);
+  }
+}
+
+Task Executor::adasum(const Request& request) {
+  if (!adasum_) adasum_.emplace(channel_, membership_.size(), membership_.self, staging_bytes_);
+  Adasum& algorithm = *adasum_;
+  for (const Operand& operand : request.operands) {
+    co_await algorithm.reduce(reduction_piece(request, operand));
+  }
+}
+
+Task Executor::reducescatter(const Request& request) {
+  for (const Operand& operand : request.operands) {
+    Piece whole = reduction_piece(request, operand);
+    std::byte* const output = std::exchange(whole.output, nullptr);
+    std::size_t first = 0;
+    for (std::size_t member = 0; member < membership_.size(); ++member) {
+      Piece share =
+          slice(whole, first,
+                rows_for(operand, member, membership_.size()) * row_elements(operand.shape));
+      if (member == membership_.self) share.output = output;
+      outgoing_[member].append(share);
+      first += share.count;
+    }
+  }
+  return channel_.reducescatter(outgoing_);
+}
+
+// A broadcast is an allgather to which only the root contributes.
+Task Executor::broadcast(const Request& request) {
+  const std::vector<int>& ranks = membership_.ranks;
+  Stream& block = incoming_[std::ranges::find(ranks, request.root) - ranks.begin()];
+  for (const Operand& operand : request.operands) {
+    block.append(bytes_piece(operand.input, operand.output,
+                             element_count(operand.shape) * size_of(operand.dtype)));
+  }
+  return channel_.allgather(incoming_, {block.bytes(), request.operands.size(), true});
+}
+
+void Executor::expect_rows(Operation& operation, std::size_t operand, const Splits& rows,
+                           const std::byte* own_rows) {
+  const Operand& tensor = operation.request.operands[operand];
+  std::byte* output = nullptr;
+  try {
+    const std::size_t total = std::reduce(rows.begin(), rows.end());
+    output = static_cast<std::byte*>(operation.allocate(operand, with_rows(tensor.shape, total)));
+  } catch (...) {
+    // The peers are committed by now, so this rank still sends, and drops what it receives.
+    operation.error = std::current_exception();
+  }
+  for (std::size_t member = 0; member < rows.size(); ++member) {
+    const std::size_t bytes = static_cast<std::size_t>(rows[member]) * row_bytes(tensor);
+    incoming_[member].append(
+        bytes_piece(member == membership_.self ? own_rows : nullptr, output, bytes));
+    if (output != nullptr) output += bytes;
+  }
+}
+
+Task Executor::allgather(const Match& match, Operation& operation) {
+  const std::vector<Operand>& operands = operation.request.operands;
+  std::vector<Reader> details = details_of(match);
+  Splits rows(membership_.size());
+  for (std::size_t index = 0; index < operands.size(); ++index) {
+    for (std::size_t member = 0; member < rows.size(); ++member) {
+      rows[member] = match.members[member].present() ? details[member].number<std::int64_t>() : 0;
+    }
+    expect_rows(operation, index, rows, static_cast<const std::byte*>(operands[index].input));
+  }
+  const std::size_t longest = std::ranges::max_element(incoming_, {}, &Stream::bytes)->bytes();
+  return channel_.allgather(incoming_, {longest, operands.size(), true});
+}
+
+Task Executor::alltoall(const Match& match, Operation& operation) {
+  const std::vector<Operand>& operands = operation.request.operands;
+  const std::size_t members = membership_.size();
+  std::vector<Reader> details = details_of(match);
+  std::vector<std::size_t> bytes_between(members * members);
+  for (std::size_t index = 0; index < operands.size(); ++index) {
+    const Operand& operand = operands[index];
+    const std::size_t row = row_bytes(operand);
+    Splits& received = operation.result.received_splits.emplace_back(members);
+    for (std::size_t from = 0; from < members; ++from) {
+      for (std::size_t to = 0; to < members; ++to) {
+        const std::size_t rows = details[from].number();
+        if (to == membership_.self) received[from] = static_cast<std::int64_t>(rows);
+        if (to != from) bytes_between[from * members + to] += rows * row;
+      }
+    }
+
+    const auto* input = static_cast<const std::byte*>(operand.input);
+    for (std::size_t to = 0; to < members; ++to) {
+      const std::size_t bytes = rows_for(operand, to, members) * row;
+      if (to == membership_.self) expect_rows(operation, index, received, input);
+      outgoing_[to].append(bytes_piece(input, nullptr, bytes));
+      input += bytes;
+    }
+  }
+  return channel_.alltoall(outgoing_, incoming_,
+                           {std::ranges::max(bytes_between), operands.size(), true});
+}
+
+}  // namespace roundel

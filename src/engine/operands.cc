@@ -1,0 +1,51 @@
+#include "engine/operands.h"
+
+#include "core/arithmetic.h"
+
+namespace roundel {
+
+std::size_t row_elements(const Shape& shape) {
+  std::size_t count = 1;
+  for (std::size_t axis = 1; axis < shape.size(); ++axis) {
+    count *= static_cast<std::size_t>(shape[axis]);
+  }
+  return count;
+}
+
+Shape with_rows(Shape shape, std::size_t rows) {
+  shape[0] = static_cast<std::int64_t>(rows);
+  return shape;
+}
+
+std::size_t rows_for(const Operand& operand, std::size_t member, std::size_t members) {
+  if (!operand.splits.empty()) return static_cast<std::size_t>(operand.splits[member]);
+  const auto rows = static_cast<std::size_t>(operand.shape[0]);
+  return share_begin(rows, members, member + 1) - share_begin(rows, members, member);
+}
+
+Piece reduction_piece(const Request& request, const Operand& operand) {
+  DType wire = operand.dtype;
+  if (request.compression != Compression::kNone &&
+      (wire == DType::kFloat32 || wire == DType::kFloat64)) {
+    wire = request.compression == Compression::kFloat16 ? DType::kFloat16 : DType::kBfloat16;
+  }
+  return {.input = static_cast<const std::byte*>(operand.input),
+          .output = static_cast<std::byte*>(operand.output),
+          .count = element_count(operand.shape),
+          .dtype = operand.dtype,
+          .wire = wire,
+          .reduction = {request.op, request.prescale, request.postscale}};
+}
+
+void append_reduction(const Request& request, Stream& stream) {
+  for (const Operand& operand : request.operands) stream.append(reduction_piece(request, operand));
+}
+
+Piece slice(Piece piece, std::size_t first, std::size_t count) {
+  if (piece.input != nullptr) piece.input += first * size_of(piece.dtype);
+  if (piece.output != nullptr) piece.output += first * size_of(piece.dtype);
+  piece.count = count;
+  return piece;
+}
+
+}  // namespace roundel

@@ -1,0 +1,37 @@
+#pragma once
+
+// How a request's operands are cut into rows and laid out as streams.
+
+#include <cstddef>
+
+#include "roundel/request.h"
+#include "transport/stream.h"
+
+namespace roundel {
+
+/// True where the length of axis 0 may differ between members.
+constexpr bool has_uneven_rows(Collective collective) {
+  return collective == Collective::kAllgather || collective == Collective::kAlltoall;
+}
+
+constexpr bool reduces(Collective collective) {
+  return collective == Collective::kAllreduce || collective == Collective::kReducescatter;
+}
+
+/// The elements in one row of axis 0.
+std::size_t row_elements(const Shape& shape);
+
+Shape with_rows(Shape shape, std::size_t rows);
+
+/// The rows of an alltoall or reducescatter operand that are meant for `member`.
+std::size_t rows_for(const Operand& operand, std::size_t member, std::size_t members);
+
+/// The whole operand, as the request wants it compressed and reduced.
+Piece reduction_piece(const Request& request, const Operand& operand);
+
+void append_reduction(const Request& request, Stream& stream);
+
+/// Elements [first, first + count) of a piece.
+Piece slice(Piece piece, std::size_t first, std::size_t count);
+
+}  // namespace roundel

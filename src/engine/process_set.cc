@@ -1,0 +1,197 @@
+#include "engine/process_set.h"
+
+#include <algorithm>
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include "roundel/errors.h"
+
+namespace roundel {
+namespace {
+
+bool holds_name(const Operation& operation) {
+  return !operation.declined && !operation.request.name.empty();
+}
+
+bool is_join(const Operation& operation) {
+  return !operation.declined && operation.request.collective == Collective::kJoin;
+}
+
+/// Says which operation a lost peer has ruined.
+std::exception_ptr blame(const std::exception_ptr& reason, const Request& request) {
+  try {
+    std::rethrow_exception(reason);
+  } catch (const PeerLostError& lost) {
+    return std::make_exception_ptr(PeerLostError(
+        lost.rank(), fmt::format("{} cannot complete: {}",
+                                 describe(request.collective, request.name), lost.what())));
+  } catch (...) {
+    return reason;
+  }
+}
+
+}  // namespace
+
+ProcessSet::Link::Link(std::unique_ptr<Channel> opened, const Membership& membership,
+                       std::size_t staging_bytes)
+    : channel(std::move(opened)),
+      matcher(membership.size(), membership.self),
+      executor(*channel, membership, staging_bytes) {}
+
+ProcessSet::ProcessSet(int id, std::vector<int> ranks, int rank, std::unique_ptr<Channel> channel,
+                       std::size_t staging_bytes)
+    : id_(id), rank_(rank), membership_{std::move(ranks)}, inbox_(membership_.size()) {
+  membership_.self = std::ranges::find(membership_.ranks, rank) - membership_.ranks.begin();
+  if (channel) link_ = std::make_unique<Link>(std::move(channel), membership_, staging_bytes);
+}
+
+const Membership& ProcessSet::membership() const {
+  if (!included()) {
+    throw UsageError(fmt::format("rank {} is not in process set {}, which has the ranks {}", rank_,
+                                 id_, ranks()));
+  }
+  return membership_;
+}
+
+void ProcessSet::enqueue(std::shared_ptr<Operation> operation) {
+  const Request& request = operation->request;
+  const std::scoped_lock lock(mutex_);
+  if (closed_) std::rethrow_exception(blame(closed_, request));
+  if (holds_name(*operation) && !names_.insert(request.name).second) {
+    throw UsageError(fmt::format("{}: an operation of that name is still in flight on this rank",
+                                 describe(request.collective, request.name)));
+  }
+  submitted_.push_back(std::move(operation));
+  has_submissions_ = true;
+}
+
+void ProcessSet::take_submissions() {
+  const std::scoped_lock lock(mutex_);
+  has_submissions_.store(false, std::memory_order_relaxed);
+  for (std::shared_ptr<Operation>& operation : submitted_) {
+    operation->slot = unfinished_.size();
+    unannounced_.push_back(operation.get());
+    unfinished_.push_back(std::move(operation));
+  }
+  submitted_.clear();
+}
+
+void ProcessSet::write_announcements() {
+  outbox_.clear();
+  announcing_.clear();
+  for (; !unannounced_.empty() && !joining_; unannounced_.pop_front()) {
+    Operation* operation = unannounced_.front();
+    outbox_ += operation->announcement;
+    announcing_.push_back(operation);
+    joining_ = is_join(*operation);
+  }
+}
+
+bool ProcessSet::advance(Operations& finished) {
+  if (!link_) return false;
+  if (has_submissions_) take_submissions();
+  const std::uint64_t before = link_->channel->activity();
+  if (!link_->round) {
+    if (unfinished_.empty()) return false;
+    write_announcements();
+    if (announcing_.empty() && !link_->channel->exchange_wanted()) return false;
+    link_->round = run_round(*link_);
+  }
+
+  const bool round_over = link_->round.poll();
+  if (round_over) link_->round = {};
+  const bool advanced = round_over || !finished_.empty() || link_->channel->activity() != before;
+  std::ranges::move(finished_, std::back_inserter(finished));
+  finished_.clear();
+  return advanced;
+}
+
+Task ProcessSet::run_round(Link& link) {
+  co_await link.channel->exchange(outbox_, inbox_);
+  ready_.clear();
+  link.matcher.add_round(inbox_, announcing_, ready_);
+
+  // Operations end in the order of their matches, so a barrier ends after all that preceded it.
+  for (std::size_t next = 0; next < ready_.size();) {
+    const std::size_t end = plan_batch(link.executor, next);
+    if (!batch_.empty()) co_await link.executor.transfer(batch_);
+    for (; next < end; ++next) {
+      if (ready_[next].own != nullptr) finish(*ready_[next].own);
+    }
+    // Lets those operations be handed back before another, perhaps long, transfer begins.
+    if (next < ready_.size() && !finished_.empty()) co_await next_poll();
+  }
+}
+
+std::size_t ProcessSet::plan_batch(Executor& executor, std::size_t begin) {
+  batch_.clear();
+  for (std::size_t index = begin; index < ready_.size(); ++index) {
+    const Match& match = ready_[index];
+    if (executor.settle(match)) continue;
+    const bool fuses = Executor::can_fuse(match);
+    if (!fuses && !batch_.empty()) return index;
+    batch_.push_back(&match);
+    if (match.own != nullptr) match.own->transferring.store(true, std::memory_order_relaxed);
+    if (!fuses) return index + 1;
+  }
+  return ready_.size();
+}
+
+void ProcessSet::finish(Operation& operation) {
+  if (is_join(operation)) joining_ = false;
+  if (holds_name(operation)) {
+    const std::scoped_lock lock(mutex_);
+    names_.erase(operation.request.name);
+  }
+  unfinished_.back()->slot = operation.slot;
+  std::swap(unfinished_[operation.slot], unfinished_.back());
+  finished_.push_back(std::move(unfinished_.back()));
+  unfinished_.pop_back();
+}
+
+void ProcessSet::close(const std::exception_ptr& reason, Operations& finished) {
+  {
+    const std::scoped_lock lock(mutex_);
+    closed_ = reason;
+    names_.clear();
+  }
+  take_submissions();
+  link_.reset();
+  unannounced_.clear();
+  for (const auto& operation : unfinished_) operation->error = blame(reason, operation->request);
+  std::ranges::move(finished_, std::back_inserter(finished));
+  std::ranges::move(unfinished_, std::back_inserter(finished));
+  finished_.clear();
+  unfinished_.clear();
+}
+
+std::optional<std::string> ProcessSet::report_stall(std::chrono::steady_clock::time_point now,
+                                                    std::chrono::milliseconds threshold) {
+  std::vector<const Operation*> stalled;
+  for (const auto& operation : unfinished_) {
+    // A join is meant to wait, and nobody waits for a declined operation.
+    if (operation->stall_reported || operation->declined || is_join(*operation)) continue;
+    const auto since = operation->waiting_since.value_or(now);
+    operation->waiting_since = since;
+    if (now - since < threshold) continue;
+    operation->stall_reported = true;
+    stalled.push_back(operation.get());
+  }
+  if (stalled.empty()) return std::nullopt;
+
+  std::vector<std::size_t> late = link_->matcher.missing(*stalled.front());
+  // During a round, members that have not answered may hold back the news of those that have.
+  if (link_->round) late = link_->channel->awaited();
+  std::vector<int> late_ranks;
+  late_ranks.reserve(late.size());
+  for (const std::size_t member : late) late_ranks.push_back(ranks()[member]);
+
+  const Request& request = stalled.front()->request;
+  return fmt::format("{}{} has waited {} s. Missing ranks: {}",
+                     describe(request.collective, request.name),
+                     stalled.size() > 1 ? fmt::format(" (with {} more)", stalled.size() - 1) : "",
+                     std::chrono::duration<double>(threshold).count(), fmt::join(late_ranks, ", "));
+}
+
+}  // namespace roundel

@@ -1,0 +1,97 @@
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <deque>
+#include <exception>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <unordered_set>
+#include <vector>
+
+#include "engine/executor.h"
+#include "engine/matcher.h"
+#include "engine/membership.h"
+#include "engine/operation.h"
+#include "transport/transport.h"
+
+namespace roundel {
+
+/// One process set's operations on this rank, from submission to completion.
+///
+/// Members work in *rounds*: each tells all the others what it has newly submitted, then all run
+/// what that has made ready. A member starts a round when it has news, and answers another's when
+/// it has anything unfinished. One with nothing unfinished is never disturbed, since no operation
+/// can complete without it anyway.
+class ProcessSet {
+ public:
+  /// `channel` is null if `rank` is not among `ranks`.
+  ProcessSet(int id, std::vector<int> ranks, int rank, std::unique_ptr<Channel> channel,
+             std::size_t staging_bytes);
+
+  // For any thread.
+
+  [[nodiscard]] int id() const { return id_; }
+  [[nodiscard]] const std::vector<int>& ranks() const { return membership_.ranks; }
+  [[nodiscard]] bool included() const { return membership_.self < membership_.size(); }
+  /// Throws UsageError unless `included()`.
+  [[nodiscard]] const Membership& membership() const;
+  /// Throws UsageError if the name is in flight, or whatever the set was closed with.
+  void enqueue(std::shared_ptr<Operation> operation);
+
+  // For the thread that drives the engine. What ends, well or badly, is added to `finished`.
+
+  /// Does all that can be done without waiting. Returns whether that was anything.
+  bool advance(Operations& finished);
+  /// Fails everything that is unfinished, or is submitted later, with `reason`.
+  void close(const std::exception_ptr& reason, Operations& finished);
+  /// Describes, once, operations that have been waiting for `threshold`.
+  std::optional<std::string> report_stall(std::chrono::steady_clock::time_point now,
+                                          std::chrono::milliseconds threshold);
+
+ private:
+  struct Link {
+    Link(std::unique_ptr<Channel> opened, const Membership& membership, std::size_t staging_bytes);
+
+    std::unique_ptr<Channel> channel;
+    Matcher matcher;
+    Executor executor;
+    /// Declared last, so that it is abandoned before what it uses goes away.
+    Task round;
+  };
+
+  void take_submissions();
+  void write_announcements();
+  Task run_round(Link& link);
+  /// Settles matches from `begin` on, and leaves in `batch_` the next that need one transfer.
+  /// Returns the end of the matches that are over once that has run.
+  std::size_t plan_batch(Executor& executor, std::size_t begin);
+  void finish(Operation& operation);
+
+  int id_;
+  int rank_;
+  Membership membership_;
+
+  std::mutex mutex_;
+  Operations submitted_;                        // Guarded by mutex_.
+  std::unordered_set<std::string_view> names_;  // Guarded by mutex_.
+  std::exception_ptr closed_;                   // Guarded by mutex_.
+  std::atomic<bool> has_submissions_ = false;
+
+  Operations unfinished_;
+  Operations finished_;
+  std::deque<Operation*> unannounced_;
+  /// While a join is pending this rank stands in for everything, so it must announce nothing.
+  bool joining_ = false;
+  std::vector<Operation*> announcing_;
+  std::string outbox_;
+  std::vector<std::string> inbox_;
+  std::vector<Match> ready_;
+  std::vector<const Match*> batch_;
+  std::unique_ptr<Link> link_;
+};
+
+}  // namespace roundel

@@ -1,0 +1,142 @@
+#include "roundel/runtime.h"
+
+#include <algorithm>
+#include <mutex>
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include "core/config.h"
+#include "engine/engine.h"
+#include "roundel/errors.h"
+#include "transport/shm/shm_transport.h"
+
+namespace roundel {
+namespace {
+
+std::shared_ptr<Engine> start_engine(const Config& config) {
+  validate(config);
+  return std::make_shared<Engine>(config, shm::make_transport(config, shm::meet(config)));
+}
+
+constexpr std::string_view kChangeOfSets = "roundel.process_sets";
+
+/// Throws MismatchError on every rank unless all describe the same change.
+void agree_on(const Group& world, const std::string& change) {
+  const std::array length{static_cast<std::int64_t>(change.size())};
+  const Result gathered =
+      world.allgather({view(length), view(change)}, {.name = std::string(kChangeOfSets)});
+  const std::span<const char> text = gathered.outputs[1].values<const char>();
+  std::string_view rest(text.data(), text.size());
+  std::vector<std::string_view> changes;
+  for (const std::int64_t bytes : gathered.outputs[0].values<std::int64_t>()) {
+    changes.push_back(rest.substr(0, bytes));
+    rest.remove_prefix(bytes);
+    if (changes.back() == changes.front()) continue;
+    throw MismatchError(fmt::format("the ranks disagree on process sets: rank 0 {}, rank {} {}",
+                                    changes.front(), changes.size() - 1, changes.back()));
+  }
+}
+
+/// Never destroyed: framework threads may still use it while the process exits.
+struct ProcessWide {
+  static ProcessWide& get() {
+    static auto* const kState = new ProcessWide;
+    return *kState;
+  }
+
+  std::shared_ptr<Runtime> load() {
+    const std::scoped_lock lock(pointer_mutex);
+    return runtime;
+  }
+  std::shared_ptr<Runtime> exchange(std::shared_ptr<Runtime> replacement) {
+    const std::scoped_lock lock(pointer_mutex);
+    return std::exchange(runtime, std::move(replacement));
+  }
+
+  /// Held throughout `init` and `shutdown`, which may take long.
+  std::mutex lifecycle_mutex;
+  std::mutex pointer_mutex;
+  std::shared_ptr<Runtime> runtime;
+};
+
+}  // namespace
+
+Runtime::Runtime(const Config& config) : Runtime(start_engine(config)) {}
+
+Runtime::Runtime(std::shared_ptr<Engine> engine)
+    : engine_(std::move(engine)), world_(engine_, engine_->find_set(0)) {}
+
+Runtime::~Runtime() { shutdown(); }
+
+const Placement& Runtime::placement() const { return engine_->config().placement; }
+
+std::optional<Group> Runtime::find_process_set(int id) const {
+  if (id == 0) return world_;
+  std::shared_ptr<ProcessSet> set = engine_->find_set(id);
+  if (!set) return std::nullopt;
+  return Group(engine_, std::move(set));
+}
+
+// Both changes are agreed on before they are judged, so that every rank gets the same verdict.
+
+Group Runtime::add_process_set(std::vector<int> ranks) {
+  std::ranges::sort(ranks);
+  agree_on(world_, fmt::format("adds {}", ranks));
+  if (ranks.empty() || ranks.front() < 0 || ranks.back() >= world_.size() ||
+      std::ranges::adjacent_find(ranks) != ranks.end()) {
+    throw UsageError(
+        fmt::format("a process set needs one or more different ranks from 0 to {}, not {}",
+                    world_.size() - 1, ranks));
+  }
+  for (const std::shared_ptr<ProcessSet>& set : engine_->sets()) {
+    if (set->ranks() != ranks) continue;
+    throw UsageError(fmt::format("the ranks {} already form process set {}", ranks, set->id()));
+  }
+  return {engine_, engine_->open_set(std::move(ranks))};
+}
+
+void Runtime::remove_process_set(const Group& group) {
+  agree_on(world_, fmt::format("removes set {}", group.id()));
+  if (group.id() == 0) throw UsageError("the set of all ranks cannot be removed");
+  const std::shared_ptr<ProcessSet> set = engine_->find_set(group.id());
+  if (!set) throw UsageError(fmt::format("process set {} was removed", group.id()));
+  // After the barrier no member is in the middle of a transfer that another has finished.
+  if (set->included()) Group(engine_, set).run({Collective::kBarrier, std::string(kChangeOfSets)});
+  engine_->close_set(*set);
+}
+
+void Runtime::shutdown() {
+  if (engine_->in_forked_child()) {
+    // The engine's threads do not exist here and its memory is the parent's, so it must never be
+    // destroyed.
+    static auto* const kAbandoned = new std::vector<std::shared_ptr<Engine>>;
+    kAbandoned->push_back(engine_);
+  }
+  engine_->shutdown();
+}
+
+std::shared_ptr<Runtime> init() {
+  ProcessWide& state = ProcessWide::get();
+  const std::scoped_lock lock(state.lifecycle_mutex);
+  if (!state.load()) state.exchange(std::make_shared<Runtime>());
+  return state.load();
+}
+
+void shutdown() {
+  ProcessWide& state = ProcessWide::get();
+  const std::scoped_lock lock(state.lifecycle_mutex);
+  if (const std::shared_ptr<Runtime> runtime = state.exchange(nullptr)) runtime->shutdown();
+}
+
+bool is_initialized() { return ProcessWide::get().load() != nullptr; }
+
+std::shared_ptr<Runtime> current_runtime() {
+  std::shared_ptr<Runtime> runtime = ProcessWide::get().load();
+  if (!runtime) throw NotInitializedError("Roundel has not been initialized; call init() first");
+  return runtime;
+}
+
+std::string_view version() { return ROUNDEL_VERSION; }
+
+}  // namespace roundel

@@ -1,0 +1,187 @@
+#include "engine/validation.h"
+
+#include <algorithm>
+#include <cmath>
+#include <span>
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include "engine/operands.h"
+
+namespace roundel {
+namespace {
+
+using Fault = std::optional<std::string>;
+
+// Far above any memory, and low enough that sums over all members and operands cannot overflow.
+constexpr std::uint64_t kMaxTensorBytes = std::uint64_t{1} << 48;
+
+Fault check_options(const Request& request, const Membership& membership) {
+  const Collective collective = request.collective;
+  if (request.name.size() > kMaxNameBytes) {
+    return fmt::format("the name has {} bytes, above the limit of {}", request.name.size(),
+                       kMaxNameBytes);
+  }
+  if (request.operands.size() > kMaxOperands) {
+    return fmt::format("{} tensors in one group is above the limit of {}", request.operands.size(),
+                       kMaxOperands);
+  }
+  if (collective >= Collective::kBarrier && !request.operands.empty()) return "it takes no tensors";
+  if (collective == Collective::kBroadcast &&
+      !std::ranges::binary_search(membership.ranks, request.root)) {
+    return fmt::format("the root, rank {}, is not among the ranks {}", request.root,
+                       membership.ranks);
+  }
+  if (!reduces(collective)) return {};
+  if (request.op > ReduceOp::kProduct) {
+    return fmt::format("{} is not a reduce op", static_cast<int>(request.op));
+  }
+  if (request.compression > Compression::kBfloat16) {
+    return fmt::format("{} is not a compression", static_cast<int>(request.compression));
+  }
+  if (!std::isfinite(request.prescale) || !std::isfinite(request.postscale)) {
+    return fmt::format("the scale factors must be finite, not {} and {}", request.prescale,
+                       request.postscale);
+  }
+  if (collective == Collective::kReducescatter && request.op == ReduceOp::kAdasum) {
+    return "Adasum is for allreduce only";
+  }
+  return {};
+}
+
+Fault check_tensor(const Operand& operand) {
+  if (operand.dtype > DType::kFloat64) {
+    return fmt::format("{} is not a dtype", static_cast<int>(operand.dtype));
+  }
+  if (operand.shape.size() > kMaxAxes) {
+    return fmt::format("{} axes is above the limit of {}", operand.shape.size(), kMaxAxes);
+  }
+  std::uint64_t bytes = size_of(operand.dtype);
+  for (const std::int64_t length : operand.shape) {
+    if (length < 0) return fmt::format("the shape {} has a negative length", operand.shape);
+    if (__builtin_mul_overflow(bytes, std::max<std::int64_t>(length, 1), &bytes) ||
+        bytes > kMaxTensorBytes) {
+      return fmt::format("the shape {} is above the limit of 2^48 bytes", operand.shape);
+    }
+  }
+  if (operand.input == nullptr && element_count(operand.shape) > 0) return "the input is null";
+  return {};
+}
+
+Fault check_reduction(const Request& request, DType dtype) {
+  if (request.op == ReduceOp::kAdasum && !is_floating(dtype)) {
+    return fmt::format("Adasum needs floating-point values, not {}", to_string(dtype));
+  }
+  if (dtype == DType::kBool &&
+      (request.op == ReduceOp::kAverage || request.prescale != 1.0 || request.postscale != 1.0)) {
+    return "bool can be neither averaged nor scaled; use Max for any, or Min for all";
+  }
+  return {};
+}
+
+Fault check_splits(Collective collective, const Operand& operand, std::size_t members) {
+  const Splits& splits = operand.splits;
+  const std::int64_t rows = operand.shape[0];
+  if (splits.empty()) {
+    if (collective != Collective::kAlltoall || static_cast<std::size_t>(rows) % members == 0) {
+      return {};
+    }
+    return fmt::format("{} rows do not divide among {} ranks; pass splits", rows, members);
+  }
+  if (splits.size() != members) {
+    return fmt::format("there are {} splits for {} ranks", splits.size(), members);
+  }
+  std::int64_t left = rows;
+  for (const std::int64_t split : splits) {
+    if (split < 0) return fmt::format("the splits {} include a negative one", splits);
+    if (split > left) return fmt::format("the splits {} add up to more than {} rows", splits, rows);
+    left -= split;
+  }
+  if (collective == Collective::kReducescatter && left != 0) {
+    return fmt::format("the splits {} add up to fewer than {} rows", splits, rows);
+  }
+  return {};
+}
+
+Fault check_operand(const Request& request, const Operand& operand, std::size_t members) {
+  const Collective collective = request.collective;
+  if (Fault fault = check_tensor(operand)) return fault;
+  if (reduces(collective)) {
+    if (Fault fault = check_reduction(request, operand.dtype)) return fault;
+  }
+  const bool has_splits =
+      collective == Collective::kAlltoall || collective == Collective::kReducescatter;
+  if ((has_splits || collective == Collective::kAllgather) && operand.shape.empty()) {
+    return "a scalar has no axis 0 to work along; give it the shape [1]";
+  }
+  if (has_uneven_rows(collective) && operand.output != nullptr) {
+    return "the output's size depends on the other ranks, so it cannot be given in advance";
+  }
+  if (has_splits) return check_splits(collective, operand, members);
+  if (!operand.splits.empty()) return "only alltoall and reducescatter take splits";
+  return {};
+}
+
+struct Extent {
+  std::uintptr_t begin;
+  std::uintptr_t end;
+  std::size_t operand;
+  bool written;
+};
+
+/// Memory that is written while it is also read or written elsewhere would give a wrong result in
+/// silence: tied weights, for one, would be reduced twice.
+Fault check_overlap(const Request& request, const Membership& membership) {
+  const bool scatters = request.collective == Collective::kReducescatter;
+  const auto in_place = [&](const Operand& each) { return !scatters && each.output == each.input; };
+  // A broadcast in place writes the same values however often it reaches a tensor.
+  if ((request.operands.size() == 1 || request.collective == Collective::kBroadcast) &&
+      std::ranges::all_of(request.operands, in_place)) {
+    return {};
+  }
+
+  std::vector<Extent> extents;
+  const auto add = [&](const void* data, std::size_t bytes, std::size_t operand, bool written) {
+    const auto begin = reinterpret_cast<std::uintptr_t>(data);
+    if (data != nullptr && bytes > 0) extents.push_back({begin, begin + bytes, operand, written});
+  };
+  for (std::size_t index = 0; index < request.operands.size(); ++index) {
+    const Operand& operand = request.operands[index];
+    const std::size_t count = element_count(operand.shape);
+    const std::size_t kept = scatters ? rows_for(operand, membership.self, membership.size()) *
+                                            row_elements(operand.shape)
+                                      : count;
+    add(operand.output, kept * size_of(operand.dtype), index, true);
+    if (!in_place(operand)) add(operand.input, count * size_of(operand.dtype), index, false);
+  }
+  std::ranges::sort(extents, {}, &Extent::begin);
+
+  Extent furthest{};
+  Extent furthest_written{};
+  for (const Extent& extent : extents) {
+    const Extent& rival = extent.written ? furthest : furthest_written;
+    if (extent.begin < rival.end) {
+      if (rival.operand == extent.operand) return "an output overlaps its input";
+      const auto [first, second] = std::minmax(rival.operand, extent.operand);
+      return fmt::format("tensors {} and {} share memory that would be overwritten", first, second);
+    }
+    if (extent.end > furthest.end) furthest = extent;
+    if (extent.written && extent.end > furthest_written.end) furthest_written = extent;
+  }
+  return {};
+}
+
+}  // namespace
+
+std::optional<std::string> find_fault(const Request& request, const Membership& membership) {
+  if (Fault fault = check_options(request, membership)) return fault;
+  for (std::size_t index = 0; index < request.operands.size(); ++index) {
+    if (Fault fault = check_operand(request, request.operands[index], membership.size())) {
+      return request.operands.size() == 1 ? fault : fmt::format("tensor {}: {}", index, *fault);
+    }
+  }
+  return check_overlap(request, membership);
+}
+
+}  // namespace roundel

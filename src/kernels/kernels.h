@@ -1,0 +1,43 @@
+#pragma once
+
+// Element-wise work on raw memory. No pointer need be aligned. Results depend on the values alone:
+// not on the instruction set, the thread's floating-point mode, or how a tensor is cut into calls.
+
+#include <cstddef>
+#include <span>
+
+#include "roundel/dtype.h"
+#include "roundel/request.h"
+
+namespace roundel::kernels {
+
+using Sources = std::span<const std::byte* const>;
+using Destinations = std::span<std::byte* const>;
+
+struct Reduction {
+  /// Any but Adasum. Average divides by the number of sources.
+  ReduceOp op = ReduceOp::kSum;
+  double prescale = 1.0;
+  double postscale = 1.0;
+};
+
+/// Writes postscale * op(prescale * sources), folded in order, to every destination. A destination
+/// may be one of the sources. 16-bit floats are accumulated in float32 and rounded once.
+void reduce(const Reduction& reduction, DType dtype, Sources sources, Destinations destinations,
+            std::size_t count);
+
+/// Converts between two different floating types, through float32, rounding to nearest even.
+void convert(DType from, const std::byte* source, DType to, std::byte* destination,
+             std::size_t count, double scale = 1.0);
+
+/// Copies around the cache, which is faster when the destination would not fit in it anyway.
+void stream_copy(const std::byte* source, std::byte* destination, std::size_t bytes);
+
+/// Adds the dot product of sources i and j to `gram[i * sources.size() + j]`, for j <= i.
+void accumulate_gram(DType dtype, Sources sources, std::size_t count, std::span<double> gram);
+
+/// Writes the sum of weights[i] * sources[i], accumulated in float64.
+void weighted_sum(DType dtype, Sources sources, std::span<const double> weights,
+                  std::byte* destination, std::size_t count);
+
+}  // namespace roundel::kernels

@@ -1,0 +1,212 @@
+#include "transport/shm/rendezvous.h"
+
+#include <poll.h>
+#include <sched.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+#include <optional>
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include "core/log.h"
+#include "roundel/errors.h"
+#include "transport/shm/unix_socket.h"
+
+namespace roundel::shm {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+/// Changes with the layout of shared memory or of any message.
+constexpr std::uint64_t kProtocol = 1;
+
+/// Each rank sends this to each lower one, which answers with its own. Later protocols keep the
+/// fields up to `protocol`, and the size, so that they can be told apart.
+struct Greeting {
+  std::array<char, 256> job_id{};
+  std::int32_t rank = 0;
+  std::int32_t size = 0;
+  std::uint64_t protocol = kProtocol;
+  std::uint64_t staging_bytes = 0;
+  std::uint64_t direct_read = 0;
+  cpu_set_t processors{};
+};
+
+class Rendezvous {
+ public:
+  explicit Rendezvous(const Config& config)
+      : config_(config), rank_(config.placement.rank), greetings_(config.placement.size) {
+    Greeting& own = greetings_[rank_].emplace();
+    config.job_id.copy(own.job_id.data(), own.job_id.size());
+    own.rank = rank_;
+    own.size = config.placement.size;
+    own.staging_bytes = config.staging_bytes;
+    own.direct_read = static_cast<std::uint64_t>(config.direct_read);
+    if (sched_getaffinity(0, sizeof own.processors, &own.processors) != 0) {
+      // The machine has more processors than the mask has bits.
+      for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) CPU_SET(cpu, &own.processors);
+    }
+    meeting_.peers.resize(greetings_.size());
+    if (rank_ == 0) meeting_.memory = SharedFile::create();
+  }
+
+  Meeting run() && {
+    if (greetings_.size() > 1) wait_for_all();
+    cpu_set_t processors{};
+    for (const std::optional<Greeting>& greeting : greetings_) {
+      if (!greeting) continue;
+      check_settings(*greeting);
+      CPU_OR(&processors, &processors, &greeting->processors);
+    }
+    meeting_.processors = CPU_COUNT(&processors);
+    return std::move(meeting_);
+  }
+
+ private:
+  [[nodiscard]] const Greeting& own() const {
+    return *greetings_[rank_];  // NOLINT(bugprone-unchecked-optional-access): set on construction.
+  }
+
+  [[nodiscard]] std::vector<int> missing() const {
+    std::vector<int> ranks;
+    for (int rank = 0; rank < own().size; ++rank) {
+      if (!greetings_[rank]) ranks.push_back(rank);
+    }
+    return ranks;
+  }
+
+  void wait_for_all() {
+    const PrivateDescriptor listener = listen_at(socket_name(config_.job_id, rank_));
+    if (!listener.is_open()) {
+      throw UsageError(fmt::format("another process is already rank {} of job {}", rank_,
+                                   quote(config_.job_id)));
+    }
+    const Clock::time_point deadline = Clock::now() + config_.start_timeout;
+    // Nothing signals that a socket has appeared, so calls to lower ranks are repeated.
+    for (int pause_ms = 1; !missing().empty(); pause_ms = std::min(2 * pause_ms, 20)) {
+      if (Clock::now() > deadline) time_out();
+      call_lower_ranks();
+      wait_for_traffic(listener, pause_ms);
+      while (std::optional<Peer> caller = accept_same_user(listener)) {
+        callers_.push_back(std::move(*caller));
+      }
+      for (Peer& caller : callers_) answer(caller);
+      std::erase_if(callers_, [](const Peer& caller) { return !caller.socket.is_open(); });
+      for (int rank = 0; rank < rank_; ++rank) read_answer(rank);
+    }
+  }
+
+  [[noreturn]] void time_out() const {
+    const std::vector<int> ranks = missing();
+    throw PeerLostError(
+        ranks.front(),
+        fmt::format("rank{} {} of {} did not call init() within {} s; if start-up is just slow, "
+                    "raise ROUNDEL_START_TIMEOUT",
+                    ranks.size() > 1 ? "s" : "", fmt::join(ranks, ", "), own().size,
+                    std::chrono::duration<double>(config_.start_timeout).count()));
+  }
+
+  void call_lower_ranks() {
+    for (int rank = 0; rank < rank_; ++rank) {
+      if (meeting_.peers[rank].socket.is_open()) continue;
+      std::optional<Peer> peer = connect_to_same_user(socket_name(config_.job_id, rank));
+      if (peer && send_packet(peer->socket, std::as_bytes(std::span(&own(), 1)), -1)) {
+        meeting_.peers[rank] = std::move(*peer);
+      }
+    }
+  }
+
+  void wait_for_traffic(const PrivateDescriptor& listener, int milliseconds) const {
+    std::vector<pollfd> watched{{listener.get(), POLLIN, 0}};
+    for (const Peer& caller : callers_) watched.push_back({caller.socket.get(), POLLIN, 0});
+    for (const int rank : missing())
+      watched.push_back({meeting_.peers[rank].socket.get(), POLLIN, 0});
+    poll(watched.data(), watched.size(), milliseconds);
+  }
+
+  /// Closes the socket if the other side did, or sent anything but a greeting for this job.
+  std::optional<Greeting> receive_greeting(Peer& peer, FileDescriptor& attachment) const {
+    Greeting greeting;
+    const Receipt receipt =
+        receive_packet(peer.socket, std::as_writable_bytes(std::span(&greeting, 1)), attachment);
+    if (receipt == Receipt::kWhole && greeting.job_id == own().job_id) return greeting;
+    if (receipt != Receipt::kNothingYet) peer.socket.close();
+    return std::nullopt;
+  }
+
+  void answer(Peer& caller) {
+    FileDescriptor unused;
+    const std::optional<Greeting> greeting = receive_greeting(caller, unused);
+    if (!greeting) return;
+    const int rank = greeting->rank;
+    const bool in_range = rank > rank_ && rank < own().size;
+    // A rank that is known already has shut down and started again. It keeps calling until this one
+    // has done so too.
+    const bool repeated = in_range && greetings_[rank];
+    if (repeated || !send_packet(caller.socket, std::as_bytes(std::span(&own(), 1)),
+                                 rank_ == 0 ? meeting_.memory->descriptor() : -1)) {
+      return caller.socket.close();
+    }
+    require_same("the job's size", *greeting, own().size, greeting->size);
+    if (!in_range) return caller.socket.close();
+    greetings_[rank] = greeting;
+    meeting_.peers[rank] = std::move(caller);
+  }
+
+  void read_answer(int rank) {
+    Peer& peer = meeting_.peers[rank];
+    if (greetings_[rank] || !peer.socket.is_open()) return;
+    FileDescriptor memory;
+    const std::optional<Greeting> greeting = receive_greeting(peer, memory);
+    if (!greeting) return;
+    require_same("the job's size", *greeting, own().size, greeting->size);
+    greetings_[rank] = greeting;
+    if (rank != 0) return;
+    if (!memory.is_open()) {
+      throw Error("cannot receive the job's shared memory; raise the limit on open files");
+    }
+    meeting_.memory = std::make_shared<SharedFile>(std::move(memory));
+  }
+
+  /// Checked only once all have met, so that every rank gets the error.
+  void check_settings(const Greeting& theirs) const {
+    constexpr std::array kDirectReadNames{"auto", "never", "always"};
+    require_same("Roundel's protocol version", theirs, own().protocol, theirs.protocol);
+    require_same("ROUNDEL_STAGING_BYTES", theirs, own().staging_bytes, theirs.staging_bytes);
+    require_same<std::string_view>("ROUNDEL_DIRECT_READ", theirs,
+                                   kDirectReadNames.at(own().direct_read),
+                                   kDirectReadNames.at(theirs.direct_read));
+  }
+
+  template <typename Value>
+  void require_same(std::string_view what, const Greeting& peer, Value ours, Value theirs) const {
+    if (ours == theirs) return;
+    throw MismatchError(fmt::format("the ranks disagree on {}: rank {} has {}, rank {} has {}",
+                                    what, rank_, ours, peer.rank, theirs));
+  }
+
+  const Config& config_;
+  int rank_;
+  std::vector<std::optional<Greeting>> greetings_;
+  /// Connected, but not yet identified.
+  std::vector<Peer> callers_;
+  Meeting meeting_;
+};
+
+}  // namespace
+
+Meeting meet(const Config& config) { return Rendezvous(config).run(); }
+
+std::string socket_name(const std::string& job_id, int rank) {
+  // FNV-1a. A name holds 107 bytes, which a job id may exceed; the greeting compares it whole.
+  std::uint64_t hash = 0xCBF29CE484222325;
+  for (const char letter : job_id)
+    hash = (hash ^ static_cast<unsigned char>(letter)) * 0x100000001B3;
+  return fmt::format("roundel-{}-{:016x}-{}", geteuid(), hash, rank);
+}
+
+}  // namespace roundel::shm

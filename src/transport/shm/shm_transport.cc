@@ -1,0 +1,125 @@
+#include "transport/shm/shm_transport.h"
+
+#include <algorithm>
+#include <fstream>
+
+#include "transport/shm/arena.h"
+#include "transport/shm/direct.h"
+#include "transport/shm/staged.h"
+
+namespace roundel::shm {
+namespace {
+
+// A direct read costs two more exchanges, a system call, and the pinning of each piece's pages.
+constexpr std::size_t kMinDirectBytes = std::size_t{64} << 10;
+constexpr std::size_t kMinDirectBytesPerPiece = std::size_t{16} << 10;
+
+/// The part of the last-level cache that each of `ranks` can count on. Not from sysconf, which adds
+/// up the caches of all dies although a core reaches only that of its own.
+std::size_t cache_share(int ranks) {
+  std::size_t kibibytes = 0;
+  std::ifstream("/sys/devices/system/cpu/cpu0/cache/index3/size") >> kibibytes;
+  constexpr std::size_t kTypical = std::size_t{16} << 20;
+  return (kibibytes > 0 ? kibibytes << 10 : kTypical) / static_cast<std::size_t>(ranks);
+}
+
+/// Chooses, alike on every member, how each collective runs.
+class ShmChannel final : public Channel {
+ public:
+  ShmChannel(const Config& config, std::shared_ptr<Host> host, std::vector<int> ranks,
+             const Layout& layout, std::size_t offset)
+      : policy_(config.direct_read),
+        cache_bytes_(cache_share(host->size())),
+        arena_(std::move(host), std::move(ranks), layout, offset),
+        staged_(arena_),
+        direct_(arena_, Log(config)) {}
+
+  Task exchange(std::string_view message, std::span<std::string> inbox) override {
+    return arena_.exchange(message, inbox);
+  }
+  [[nodiscard]] bool exchange_wanted() const override { return arena_.exchange_wanted(); }
+  [[nodiscard]] std::vector<std::size_t> awaited() const override { return arena_.awaited(); }
+  [[nodiscard]] std::uint64_t activity() const override { return arena_.activity(); }
+
+  // Reductions are always staged: the trays fuse the transfer with the arithmetic, whereas a direct
+  // read would have to land in a buffer first, and the result be read a second time.
+  Task allreduce(const Stream& stream) override { return staged_.allreduce(stream); }
+  Task reducescatter(std::span<const Stream> shares) override {
+    return staged_.reducescatter(shares);
+  }
+
+  Task allgather(std::span<const Stream> blocks, Traffic traffic) override {
+    const bool one_way = std::ranges::count(blocks, 0U, &Stream::bytes) + 1 == std::ssize(blocks);
+    return deliver(blocks.subspan(arena_.self(), 1), blocks, traffic, one_way);
+  }
+  Task alltoall(std::span<const Stream> outgoing, std::span<const Stream> incoming,
+                Traffic traffic) override {
+    return deliver(outgoing, incoming, traffic, /*one_way=*/false);
+  }
+
+ private:
+  /// Trays are at their best when both sides fill them, so only one-way traffic gains by reading
+  /// directly.
+  [[nodiscard]] bool prefers_direct(Traffic traffic, bool one_way) const {
+    if (policy_ == DirectRead::kNever || !traffic.verbatim || !direct_.works()) return false;
+    return policy_ == DirectRead::kAlways ||
+           (one_way &&
+            traffic.longest >= std::max(kMinDirectBytes, traffic.pieces * kMinDirectBytesPerPiece));
+  }
+
+  Task deliver(std::span<const Stream> outgoing, std::span<const Stream> incoming, Traffic traffic,
+               bool one_way) {
+    std::size_t touched = 0;
+    for (const Stream& stream : outgoing) touched += stream.bytes();
+    for (const Stream& stream : incoming) touched += stream.bytes();
+    const Stores stores = touched > cache_bytes_ ? Stores::kAroundCache : Stores::kCached;
+
+    if (prefers_direct(traffic, one_way)) {
+      co_await direct_.deliver(outgoing, incoming, stores);
+      if (direct_.works()) co_return;
+    }
+    co_await staged_.deliver(outgoing, incoming, traffic.longest, stores);
+  }
+
+  DirectRead policy_;
+  std::size_t cache_bytes_;
+  Arena arena_;
+  StagedCollectives staged_;
+  DirectDelivery direct_;
+};
+
+class ShmTransport final : public Transport {
+ public:
+  ShmTransport(const Config& config, Meeting meeting)
+      : config_(config),
+        host_(std::make_shared<Host>(config.placement.rank, std::move(meeting))),
+        next_offset_(host_->reserved_bytes()) {}
+
+  // Offsets are never reused, so a new arena is zero without anybody clearing it.
+  std::unique_ptr<Channel> open_channel(const std::vector<int>& ranks) override {
+    const Layout layout(ranks.size(), config_.staging_bytes);
+    const std::size_t offset = std::exchange(next_offset_, next_offset_ + layout.total_bytes);
+    if (!std::ranges::binary_search(ranks, host_->rank())) return nullptr;
+    return std::make_unique<ShmChannel>(config_, host_, ranks, layout, offset);
+  }
+
+  void sleep(std::chrono::nanoseconds timeout, const std::function<bool()>& still_idle) override {
+    host_->sleep(timeout, still_idle);
+  }
+  void wake() override { host_->ring(host_->rank()); }
+  [[nodiscard]] bool oversubscribed() const override { return host_->oversubscribed(); }
+  void leave() override { host_->leave(); }
+
+ private:
+  Config config_;
+  std::shared_ptr<Host> host_;
+  std::size_t next_offset_;
+};
+
+}  // namespace
+
+std::unique_ptr<Transport> make_transport(const Config& config, Meeting meeting) {
+  return std::make_unique<ShmTransport>(config, std::move(meeting));
+}
+
+}  // namespace roundel::shm

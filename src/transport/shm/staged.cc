@@ -1,0 +1,84 @@
+#include "transport/shm/staged.h"
+
+#include <algorithm>
+
+#include "core/arithmetic.h"
+
+namespace roundel::shm {
+
+StagedCollectives::StagedCollectives(Arena& arena)
+    : arena_(arena), scratch_(arena.lane_bytes()), blocks_(arena.size(), scratch_.data()) {}
+
+void StagedCollectives::reduce_trays(const Stream& stream, Window window, std::size_t lane,
+                                     bool share) {
+  for (const std::size_t peer : arena_.peers()) blocks_[peer] = arena_.tray(peer, lane);
+  stream.reduce(window, blocks_, arena_.self(), share);
+}
+
+// The stream is cut into chunks, and each chunk into one block for each member, its owner. Chunk c
+// uses lane c % 2 for three steps:
+//   step c:      every member packs each peer's block into the tray for that peer;
+//   step c + 1:  the owner reduces the trays, and leaves the result in them;
+//   step c + 2:  every member unpacks the results, just before packing chunk c + 2 over them.
+// A chunk is still in cache when its result arrives, so a tensor crosses the memory bus once in
+// each direction, however many members there are.
+Task StagedCollectives::allreduce(const Stream& stream) {
+  if (stream.bytes() == 0) co_return;
+  const std::size_t members = arena_.size();
+  const std::size_t chunks = divide_up(stream.bytes(), members * arena_.lane_bytes());
+  const std::size_t block = round_up(divide_up(stream.bytes(), chunks * members), kCacheLine);
+  const auto window = [=](std::size_t chunk, std::size_t owner) {
+    return Window{(chunk * members + owner) * block, block};
+  };
+
+  for (std::size_t step = 0;; ++step) {
+    for (const std::size_t peer : arena_.peers()) {
+      std::byte* const tray = arena_.tray(peer, step % 2);
+      if (step >= 2) stream.unpack(window(step - 2, peer), tray);
+      if (step < chunks) stream.pack(window(step, peer), tray);
+    }
+    if (step > chunks) break;
+    if (step >= 1) {
+      reduce_trays(stream, window(step - 1, arena_.self()), (step - 1) % 2, /*share=*/true);
+    }
+    arena_.finish_step();
+    co_await arena_.next_step();
+  }
+}
+
+Task StagedCollectives::reducescatter(std::span<const Stream> shares) {
+  const std::size_t longest = std::ranges::max_element(shares, {}, &Stream::bytes)->bytes();
+  for (Window window{0, arena_.lane_bytes()}; window.begin < longest;
+       window.begin += window.bytes) {
+    for (const std::size_t peer : arena_.peers()) shares[peer].pack(window, arena_.tray(peer));
+    arena_.finish_step();
+    co_await arena_.next_step();
+    reduce_trays(shares[arena_.self()], window, 0, /*share=*/false);
+  }
+}
+
+Task StagedCollectives::deliver(std::span<const Stream> outgoing, std::span<const Stream> incoming,
+                                std::size_t longest, Stores stores) {
+  // With one reader a tray is faster than a board; with more, a board saves writing it again.
+  const bool use_boards = outgoing.size() == 1 && arena_.size() > 2;
+  const Stream& own = incoming[arena_.self()];
+  Window window{0, arena_.lane_bytes()};
+  for (; window.begin < longest; window.begin += window.bytes) {
+    if (use_boards) {
+      outgoing[0].pack(window, arena_.own_board());
+    } else {
+      for (const std::size_t peer : arena_.peers()) {
+        outgoing[outgoing.size() == 1 ? 0 : peer].pack(window, arena_.tray(peer));
+      }
+    }
+    arena_.finish_step();
+    own.copy_through(window, stores);
+    co_await arena_.next_step();
+    for (const std::size_t peer : arena_.peers()) {
+      incoming[peer].unpack(window, use_boards ? arena_.board_of(peer) : arena_.tray(peer), stores);
+    }
+  }
+  own.copy_through({window.begin, round_up(own.bytes(), kCacheLine)}, stores);
+}
+
+}  // namespace roundel::shm

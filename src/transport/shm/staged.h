@@ -1,0 +1,32 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "core/task.h"
+#include "transport/shm/arena.h"
+#include "transport/stream.h"
+
+namespace roundel::shm {
+
+/// The collectives, streamed through an arena a few cache-sized blocks at a time. See Channel for
+/// what each computes, and Arena for steps, trays and boards.
+class StagedCollectives {
+ public:
+  explicit StagedCollectives(Arena& arena);
+
+  Task allreduce(const Stream& stream);
+  Task reducescatter(std::span<const Stream> shares);
+  /// Allgather if `outgoing` is a single stream, which then goes to everybody; otherwise alltoall.
+  Task deliver(std::span<const Stream> outgoing, std::span<const Stream> incoming,
+               std::size_t longest, Stores stores);
+
+ private:
+  void reduce_trays(const Stream& stream, Window window, std::size_t lane, bool share);
+
+  Arena& arena_;
+  std::vector<std::byte> scratch_;
+  std::vector<std::byte*> blocks_;
+};
+
+}  // namespace roundel::shm

@@ -1,0 +1,74 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <span>
+#include <vector>
+
+#include "kernels/kernels.h"
+#include "roundel/dtype.h"
+
+namespace roundel {
+
+/// A run of one tensor's elements.
+struct Piece {
+  /// Null stands for zeros.
+  const std::byte* input = nullptr;
+  /// Null discards the result.
+  std::byte* output = nullptr;
+  std::size_t count = 0;
+  DType dtype = DType::kUint8;
+  /// The type in which it travels. Where that is not `dtype`, the prescale is applied first, since
+  /// its purpose is to bring values into the narrower range.
+  DType wire = DType::kUint8;
+  kernels::Reduction reduction{};
+};
+
+/// The bytes [begin, begin + bytes) of a stream. It may reach past the end. Both numbers are
+/// multiples of 8, so that it never cuts an element in two.
+struct Window {
+  std::size_t begin = 0;
+  std::size_t bytes = 0;
+};
+
+enum class Stores : bool { kCached, kAroundCache };
+
+/// Lets a transport treat a list of tensors as one run of bytes, without gathering them anywhere.
+/// Each piece starts at a multiple of its element size on the wire.
+class Stream {
+ public:
+  struct Entry : Piece {
+    std::size_t offset = 0;
+  };
+
+  void clear();
+  void append(const Piece& piece);
+
+  [[nodiscard]] std::size_t bytes() const { return bytes_; }
+  /// The pieces that are not empty.
+  [[nodiscard]] std::span<const Entry> entries() const { return entries_; }
+
+  /// Writes the window's inputs, as they travel, to `block`.
+  void pack(Window window, std::byte* block) const;
+  /// Writes `block` to the window's outputs.
+  void unpack(Window window, const std::byte* block, Stores stores = Stores::kCached) const;
+  /// Copies the window's inputs to its outputs, where they are different memory.
+  void copy_through(Window window, Stores stores) const;
+
+  /// Reduces the members' packed blocks into the window's outputs.
+  ///
+  /// `blocks[self]` is scratch space: this rank's values are read from its inputs, where they lie.
+  /// With `share`, each peer's block is overwritten with the result, ready to be unpacked there.
+  void reduce(Window window, std::span<std::byte* const> blocks, std::size_t self,
+              bool share) const;
+
+ private:
+  /// Calls `body(part of a piece, its position in the window)` for all that the window covers.
+  template <typename Body>
+  void for_each_part(Window window, Body body) const;
+
+  std::vector<Entry> entries_;
+  std::size_t bytes_ = 0;
+};
+
+}  // namespace roundel

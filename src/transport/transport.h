@@ -1,0 +1,79 @@
+#pragma once
+
+// The seam between the engine, which decides what to run, and whatever moves the bytes.
+// A *member* is an index into a process set; a *rank* is a number within the whole job.
+
+#include <chrono>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "core/task.h"
+#include "transport/stream.h"
+
+namespace roundel {
+
+/// What every member knows, and passes alike, about an allgather or alltoall.
+struct Traffic {
+  /// The longest stream that any member sends to any other.
+  std::size_t longest = 0;
+  /// The most pieces that a stream may hold.
+  std::size_t pieces = 0;
+  /// No piece is converted or stands for zeros, so that tensors can be copied as they lie.
+  bool verbatim = false;
+};
+
+/// The communication of one process set.
+///
+/// All members run the same tasks in the same order, one at a time. Arguments must outlive the
+/// task. A task throws PeerLostError if it needs a rank that is gone, and the channel is then dead.
+class Channel {
+ public:
+  virtual ~Channel() = default;
+
+  /// Leaves every member's message, of any length, in `inbox[member]`.
+  virtual Task exchange(std::string_view message, std::span<std::string> inbox) = 0;
+  /// True if another member has begun the next exchange, or if that exchange is bound to fail.
+  [[nodiscard]] virtual bool exchange_wanted() const = 0;
+  /// The members that the running task is waiting for.
+  [[nodiscard]] virtual std::vector<std::size_t> awaited() const = 0;
+  /// Grows whenever a task gets anywhere.
+  [[nodiscard]] virtual std::uint64_t activity() const = 0;
+
+  /// Folds in member order, so that the bits depend on neither timing nor buffer sizes.
+  virtual Task allreduce(const Stream& stream) = 0;
+  /// `shares[m]` is reduced into the outputs that member m has for it.
+  virtual Task reducescatter(std::span<const Stream> shares) = 0;
+  /// Member m's inputs for `blocks[m]` reach every member's outputs for it, its own included.
+  virtual Task allgather(std::span<const Stream> blocks, Traffic traffic) = 0;
+  /// `outgoing[m]` goes to member m, and `incoming[m]` comes from it. A member's `incoming` entry
+  /// for itself is copied from its inputs to its outputs.
+  virtual Task alltoall(std::span<const Stream> outgoing, std::span<const Stream> incoming,
+                        Traffic traffic) = 0;
+};
+
+class Transport {
+ public:
+  virtual ~Transport() = default;
+
+  /// Every rank of the job calls this, in the same order. Those not in `ranks` get null.
+  virtual std::unique_ptr<Channel> open_channel(const std::vector<int>& ranks) = 0;
+
+  /// Sleeps until a peer acts, `wake` is called or the time is up; it may also return early.
+  /// `still_idle` has the last word, at a point after which no event can be missed.
+  virtual void sleep(std::chrono::nanoseconds timeout, const std::function<bool()>& still_idle) = 0;
+  /// Wakes this rank's sleepers.
+  virtual void wake() = 0;
+  /// True if the ranks outnumber their cores, so that spinning would only delay a peer.
+  [[nodiscard]] virtual bool oversubscribed() const = 0;
+
+  /// Tells the peers that this rank is gone. After it, no peer trusts what it reads from this
+  /// rank's memory, so buffers of unfinished operations may be freed.
+  virtual void leave() = 0;
+};
+
+}  // namespace roundel

@@ -1,0 +1,146 @@
+"""Starts real ranks under the real launcher, always with a time limit."""
+
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from multiprocessing.connection import Client, Connection, wait
+from pathlib import Path
+from socket import AF_UNIX, socket
+
+import cloudpickle
+
+import roundel
+
+ROOT = Path(__file__).resolve().parents[2]
+LAUNCHER = Path(roundel.__file__).parent / "bin" / "roundel"
+
+
+def environment(extra=None):
+    """This process's variables, such that a child imports the same roundel and this module."""
+    paths = [str(Path(roundel.__file__).parents[1]), str(Path(__file__).parent)]
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(paths), **(extra or {})}
+
+
+def launch(ranks, *command, env=None, timeout=120, cwd=None):
+    """Runs `roundel run -np ranks command...` to its end, and captures its output as text."""
+    return subprocess.run(
+        [LAUNCHER, "run", "-np", str(ranks), *map(str, command)],
+        env=environment(env),
+        cwd=cwd,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+        check=False,
+    )
+
+
+class RankError(AssertionError):
+    pass
+
+
+class Job:
+    """Ranks that stay up and run functions on request, so that many tests share one start-up.
+
+    After a failure the ranks may be out of step, so the next `run` gets fresh ones.
+    """
+
+    def __init__(self, ranks, env=None, timeout=120, python=sys.executable):
+        self.ranks = ranks
+        self._env = env
+        self._timeout = timeout
+        self._python = python
+        self._launcher = None
+        self._connections = []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self._stop(force=False)
+
+    def run(self, function, *args, **kwargs):
+        """Calls the function on every rank, after `roundel.init()`. Returns the results by rank."""
+        module = sys.modules.get(function.__module__)
+        if module is not None and Path(__file__).parent in Path(module.__file__).parents:
+            cloudpickle.register_pickle_by_value(module)
+        request = cloudpickle.dumps((function, args, kwargs))
+        try:
+            if self._launcher is None:
+                self._start()
+            for connection in self._connections:
+                connection.send_bytes(request)
+            return self._collect()
+        except BaseException:
+            self._stop(force=True)
+            raise
+
+    def _start(self):
+        with tempfile.TemporaryDirectory() as folder, socket(AF_UNIX) as listener:
+            address = f"{folder}/job"
+            listener.bind(address)
+            listener.listen(self.ranks)
+            listener.settimeout(self._timeout)
+            self._launcher = subprocess.Popen(
+                [LAUNCHER, "run", "-np", str(self.ranks), self._python, __file__, address],
+                env=environment(self._env),
+                stdin=subprocess.DEVNULL,
+            )
+            accepted = [Connection(listener.accept()[0].detach()) for _ in range(self.ranks)]
+        self._connections = sorted(accepted, key=Connection.recv)
+
+    def _collect(self):
+        deadline = time.monotonic() + self._timeout
+        results = {}
+        while waiting := [each for each in self._connections if each not in results]:
+            ready = wait(waiting, deadline - time.monotonic())
+            if not ready:
+                late = [self._connections.index(each) for each in waiting]
+                raise RankError(f"ranks {late} did not finish within {self._timeout} s")
+            for connection in ready:
+                rank = self._connections.index(connection)
+                try:
+                    succeeded, results[connection] = pickle.loads(connection.recv_bytes())
+                except (EOFError, ConnectionError):
+                    raise RankError(f"rank {rank} died; see the captured output") from None
+                if not succeeded:
+                    raise RankError(f"rank {rank} failed:\n{results[connection]}")
+        return [results[each] for each in self._connections]
+
+    def _stop(self, force):
+        launcher, self._launcher = self._launcher, None
+        if launcher is None:
+            return
+        try:
+            for connection in self._connections:
+                connection.close()
+            if not force:
+                assert launcher.wait(self._timeout) == 0, "the ranks did not exit cleanly"
+        finally:
+            launcher.kill()
+            launcher.wait()
+
+
+def serve(address):
+    connection = Client(address)
+    connection.send(int(os.environ["ROUNDEL_RANK"]))
+    while True:
+        try:
+            request = connection.recv_bytes()
+        except EOFError:
+            return
+        try:
+            roundel.init()
+            function, args, kwargs = pickle.loads(request)
+            reply = cloudpickle.dumps((True, function(*args, **kwargs)))
+        except BaseException:
+            reply = pickle.dumps((False, traceback.format_exc()))
+        connection.send_bytes(reply)
+
+
+if __name__ == "__main__":
+    serve(sys.argv[1])
