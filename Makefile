@@ -5,7 +5,9 @@ PYTHON ?= python3
 JOBS ?= $(shell nproc)
 
 ENV := $(CACHE)/dev
-ENV_STAMP := $(ENV)/installed-$(firstword $(shell cksum requirements-dev.txt))
+stamp = $(ENV)/installed-$(1)-$(firstword $(shell cksum requirements/$(1).txt))
+DEMO_ENV := $(call stamp,demo)
+DEV_ENV := $(call stamp,dev)
 PY := $(ENV)/bin/python
 
 export ROUNDEL_DEV_CACHE := $(CACHE)
@@ -25,12 +27,16 @@ CONFIGURE := cmake -S . -G Ninja --log-level=WARNING -DROUNDEL_BUILD_TESTS=ON -D
 packages:
 	@scripts/install-packages $(PACKAGES)
 
-$(ENV_STAMP): | packages
-	$(PYTHON) -m venv $(ENV)
-	$(PY) -m pip install --quiet -r requirements-dev.txt
+$(DEMO_ENV): | packages
+	test -x $(PY) || $(PYTHON) -m venv $(ENV)
+	$(PY) -m pip install --quiet -r requirements/demo.txt
 	touch $@
 
-build/release/build.ninja: $(ENV_STAMP)
+$(DEV_ENV): $(DEMO_ENV)
+	$(PY) -m pip install --quiet -r requirements/demo.txt -r requirements/dev.txt
+	touch $@
+
+build/release/build.ninja: | $(DEMO_ENV)
 	$(CONFIGURE) -B build/release -DROUNDEL_BUILD_PYTHON=ON -DPython_EXECUTABLE=$(PY)
 
 # Leaves a working package in python/: use it with PYTHONPATH=python.
