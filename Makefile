@@ -18,11 +18,16 @@ export CMAKE_CXX_COMPILER_LAUNCHER := ccache
 export PYTHONPATH := $(CURDIR)/python
 
 PACKAGES := ca-certificates ccache cmake g++ git ninja-build python3-dev python3-venv \
-	libcli11-dev libfmt-dev libhwloc-dev libhwy-dev libgmock-dev libgtest-dev librapidcheck-dev
+	libcli11-dev libfmt-dev libhwloc-dev libhwy-dev libgmock-dev libgtest-dev
 CONFIGURE := cmake -S . -G Ninja --log-level=WARNING -DROUNDEL_BUILD_TESTS=ON -DROUNDEL_WERROR=ON
+CTEST := ctest --output-on-failure --no-tests=error -j $(JOBS) --test-dir
+CPP_FILES := git ls-files -co --exclude-standard '*.cc' '*.h'
+COMMA := ,
 
 .NOTPARALLEL:
-.PHONY: build packages clean
+.PHONY: bench bench-peers build clean dataset demo format lint packages test test-cpp test-long \
+	test-python test-sanitizers wheel
+.DEFAULT_GOAL := build
 
 packages:
 	@scripts/install-packages $(PACKAGES)
@@ -43,6 +48,61 @@ build/release/build.ninja: | $(DEMO_ENV)
 build: packages build/release/build.ninja
 	cmake --build build/release -j $(JOBS) --target installed
 	cmake --install build/release --prefix python/roundel >/dev/null
+
+dataset:
+	@scripts/install-packages dataset-fashion-mnist || echo "Keras will download Fashion-MNIST instead."
+
+demo: build dataset
+	$(PY) -m roundel run -np 2 $(PY) examples/fashion_mnist.py
+
+# A self-contained wheel, in dist/.
+wheel: packages $(DEV_ENV)
+	rm -rf build/unrepaired dist
+	$(PY) -m pip wheel --quiet --no-deps --no-build-isolation -Cbuild-dir=build/wheel -w build/unrepaired .
+	PATH="$(ENV)/bin:$$PATH" auditwheel repair -w dist build/unrepaired/*.whl
+
+test: test-cpp test-sanitizers test-python
+
+test-cpp: build
+	cmake --build build/release -j $(JOBS)
+	$(CTEST) build/release
+
+# $(1): a build folder; $(2): the sanitizers. Older sanitizer runtimes cannot cope with the wide
+# address randomisation of newer kernels, so it is turned off where the system allows that.
+define sanitize
+$(CONFIGURE) -B $(1) -DCMAKE_BUILD_TYPE=Sanitize -DROUNDEL_SANITIZE=$(2)
+cmake --build $(1) -j $(JOBS) --target engine_tests launch_tests
+$(shell setarch -R true 2>/dev/null && echo setarch -R) $(CTEST) $(1)
+endef
+
+test-sanitizers: packages
+	$(call sanitize,build/thread,thread)
+	$(call sanitize,build/address,address$(COMMA)undefined)
+
+test-python: build dataset wheel
+	$(PY) -m pytest $(PYTEST_FLAGS)
+
+test-long: build dataset wheel
+	$(PY) -m pytest -m long $(PYTEST_FLAGS)
+
+lint: build $(DEV_ENV)
+	$(CPP_FILES) | xargs $(ENV)/bin/clang-format --dry-run --Werror
+	cmake --build build/release -j $(JOBS)
+	$(PY) scripts/clang-tidy-cached $(ENV)/bin/clang-tidy build/release $(CACHE)/clang-tidy
+	$(ENV)/bin/ruff check
+	$(ENV)/bin/ruff format --check
+	$(ENV)/bin/mypy --cache-dir $(CACHE)/mypy
+
+format: $(DEV_ENV)
+	$(CPP_FILES) | xargs $(ENV)/bin/clang-format -i
+	$(ENV)/bin/ruff format
+
+# Compares with whichever peers `make bench-peers` has installed.
+bench: build $(DEV_ENV)
+	$(PY) benchmarks/run.py $(BENCH_FLAGS)
+
+bench-peers:
+	scripts/install-peers
 
 clean:
 	rm -rf build dist python/roundel/bin python/roundel/include python/roundel/lib python/roundel/*.so

@@ -27,7 +27,6 @@ endif()
 
 if(ROUNDEL_BUILD_TESTS)
   roundel_find(GTest "libgtest-dev;libgmock-dev")
-  roundel_find(rapidcheck librapidcheck-dev)
 endif()
 
 if(ROUNDEL_BUILD_PYTHON)

@@ -1,0 +1,216 @@
+// Who makes progress, and in what order: threads, process sets, barriers and joins.
+
+#include <array>
+#include <atomic>
+#include <future>
+#include <latch>
+#include <thread>
+
+#include <fmt/core.h>
+
+#include "support/job.h"
+
+namespace roundel::test {
+namespace {
+
+using namespace std::chrono_literals;
+using testing::Each;
+using testing::ElementsAre;
+using testing::HasSubstr;
+
+const ReduceOptions kSum{.op = ReduceOp::kSum};
+
+TEST(Scheduling, AnOperationAndABarrierCompleteInOppositeOrders) {
+  run_job(2, [](Runtime& runtime, int rank) {
+    std::vector<int> values(1000, rank + 1);
+    if (rank == 1) runtime.world().barrier();
+    Pending sum = runtime.world().allreduce_async({view(values)}, kSum);
+    if (rank == 0) runtime.world().barrier();
+    sum.wait();
+    EXPECT_THAT(values, Each(3));
+  });
+}
+
+TEST(Scheduling, ABarrierHoldsEverybodyUntilTheLastArrives) {
+  std::atomic<int> arrived = 0;
+  run_job(4, [&](Runtime& runtime, int /*rank*/) {
+    for (int round = 1; round <= 100; ++round) {
+      ++arrived;
+      runtime.world().barrier();
+      ASSERT_GE(arrived, 4 * round);
+    }
+  });
+}
+
+TEST(Scheduling, TheProgressThreadNeedsNoFurtherCall) {
+  run_job(3, [](Runtime& runtime, int rank) {
+    std::vector<float> values(1000, static_cast<float>(rank));
+    std::promise<bool> succeeded;
+    std::future<bool> outcome = succeeded.get_future();
+    Pending pending = runtime.world().start(
+        {.operands = {{values.data(), values.data(), DType::kFloat32, {1000}}},
+         .on_done = [&](Result&, const std::exception_ptr& error) {
+           succeeded.set_value(!error);
+         }});
+    EXPECT_TRUE(outcome.get());
+    EXPECT_THAT(values, Each(1.0f));
+  });
+}
+
+TEST(Scheduling, AnImpatientCallerLeavesTheRestToTheProgressThread) {
+  std::latch gave_up(1);
+  run_job(2, [&](Runtime& runtime, int rank) {
+    if (rank == 1) {
+      gave_up.wait();
+      runtime.world().barrier();
+      return;
+    }
+    Pending barrier = runtime.world().attempt({.collective = Collective::kBarrier}, 1ms);
+    EXPECT_FALSE(barrier.wait_for(2ms));
+    gave_up.count_down();
+    while (!barrier.done()) std::this_thread::yield();
+    EXPECT_NO_THROW(barrier.wait());
+    EXPECT_THROW(barrier.wait(), UsageError);
+  });
+}
+
+TEST(Scheduling, ProcessSetsInACycleDoNotDeadlock) {
+  run_job(3, [](Runtime& runtime, int rank) {
+    const std::array sets{runtime.add_process_set({0, 1}), runtime.add_process_set({1, 2}),
+                          runtime.add_process_set({2, 0})};
+    for (int round = 0; round < 20; ++round) {
+      std::vector<int> with_next(2000, rank);
+      std::vector<int> with_previous(2000, rank);
+      Pending next = sets[rank].allreduce_async({view(with_next)}, kSum);
+      sets[(rank + 2) % 3].allreduce({view(with_previous)}, kSum);
+      next.wait();
+      ASSERT_THAT(with_next, Each(rank + (rank + 1) % 3));
+      ASSERT_THAT(with_previous, Each(rank + (rank + 2) % 3));
+    }
+  });
+}
+
+TEST(Scheduling, SeveralThreadsOfARankBlockAtOnce) {
+  run_job(2, [](Runtime& runtime, int rank) {
+    run_threads(4, [&](int thread) {
+      for (int round = 0; round < 200; ++round) {
+        std::vector<int> values(round % 2 == 0 ? 1 : 300, rank + round * thread);
+        runtime.world().allreduce({view(values)},
+                                  {fmt::format("thread {}", thread), ReduceOp::kSum});
+        ASSERT_THAT(values, Each(1 + 2 * round * thread));
+      }
+    });
+  });
+}
+
+TEST(Scheduling, OperationsWithoutNamesPairInCallOrder) {
+  run_job(3, [](Runtime& runtime, int rank) {
+    std::vector<std::array<int, 1>> values(300);
+    std::vector<Pending> pending;
+    for (int index = 0; index < 300; ++index) {
+      values[index] = {index};
+      pending.push_back(runtime.world().allreduce_async({view(values[index])}, kSum));
+      if (rank == 0) pending.back().wait();
+    }
+    pending.clear();
+    for (int index = 0; index < 300; ++index) ASSERT_EQ(values[index][0], 3 * index);
+  });
+}
+
+TEST(Scheduling, RemovingASetFinishesWhatMatchedAndFailsTheRest) {
+  run_job(3, [](Runtime& runtime, int rank) {
+    for (int id = 1; id <= 5; ++id) {
+      const Group pair = runtime.add_process_set({0, 1});
+      ASSERT_EQ(pair.id(), id);
+      std::vector<int> values(5000, 1);
+      Pending matched = rank < 2 ? pair.allreduce_async({view(values)}, kSum) : Pending();
+      Pending lonely = rank == 0 ? pair.allreduce_async({}, {.name = "lonely"}) : Pending();
+      runtime.remove_process_set(pair);
+      EXPECT_FALSE(runtime.find_process_set(id));
+      if (rank == 2) continue;
+      matched.wait();
+      EXPECT_THAT(values, Each(2));
+      EXPECT_THAT(error_of<UsageError>([&] { rank == 0 ? void(lonely.wait()) : pair.barrier(); }),
+                  HasSubstr("was removed"));
+    }
+  });
+}
+
+TEST(Join, JoinedRanksFeedZerosAndTheAverageStillDividesByAll) {
+  run_job(3, [](Runtime& runtime, int rank) {
+    for (int epoch = 0; epoch < 3; ++epoch) {
+      // Rank r has 2r steps, alternately small enough to ride in an announcement and not.
+      for (int step = 0; step < 2 * rank; ++step) {
+        std::vector<float> values(step % 2 == 0 ? 2 : 900, 3.0f);
+        runtime.world().allreduce({view(values)}, {.compression = static_cast<Compression>(epoch)});
+        ASSERT_THAT(values, Each(step < 2 ? 2.0f : 1.0f));
+      }
+      EXPECT_EQ(runtime.world().join(), 2);
+      EXPECT_EQ(sum_over(runtime.world(), 1), 3);
+    }
+  });
+}
+
+TEST(Join, OnlyAllreduceBarrierAndAForgivingAllgatherRunMeanwhile) {
+  run_job(2, [](Runtime& runtime, int rank) {
+    const Group& world = runtime.world();
+    if (rank == 0) {
+      std::array values{3.0f, 4.0f};
+      const auto refused = HasSubstr("rank 1 has called join()");
+      EXPECT_THAT(error_of<MismatchError>([&] { world.broadcast({view(values)}); }), refused);
+      EXPECT_THAT(error_of<MismatchError>([&] { return world.allgather({view(values)}); }),
+                  refused);
+      EXPECT_THAT(error_of<MismatchError>([&] { return world.alltoall({view(values)}); }), refused);
+      EXPECT_THAT(error_of<MismatchError>([&] { return world.reducescatter({view(values)}); }),
+                  refused);
+      world.barrier();
+      world.allreduce({view(values)}, {.op = ReduceOp::kAdasum});
+      const Result gathered =
+          world.run({.collective = Collective::kAllgather,
+                     .operands = {{values.data(), nullptr, DType::kFloat32, {2}}},
+                     .skip_joined = true});
+      EXPECT_THAT(gathered.outputs[0].values<float>(), ElementsAre(3.0f, 4.0f));
+    }
+    EXPECT_EQ(world.join(), 0);
+  });
+}
+
+TEST(Join, WhatWasSubmittedBeforeCountsAndWhatComesAfterWaits) {
+  run_job(2, [](Runtime& runtime, int rank) {
+    const Group& world = runtime.world();
+    if (rank == 1) {
+      EXPECT_EQ(sum_over(world, 1, "after"), 1);
+      EXPECT_EQ(sum_over(world, 1, "before"), 11);
+      world.join();
+      EXPECT_EQ(sum_over(world, 2, "after"), 22);
+      return;
+    }
+    std::array before{10};
+    std::array after{20};
+    Pending first = world.allreduce_async({view(before)}, {"before", ReduceOp::kSum});
+    const Pending joined = world.join_async();
+    world.allreduce({view(after)}, {"after", ReduceOp::kSum});
+    first.wait();
+    EXPECT_EQ(before[0], 11);
+    EXPECT_EQ(after[0], 22);
+  });
+}
+
+TEST(Adasum, AveragesParallelVectorsAndAddsOrthogonalOnes) {
+  run_job(4, [](Runtime& runtime, int rank) {
+    std::array parallel{1.0, 2.0};
+    std::array<double, 4> orthogonal{};
+    orthogonal[rank] = rank + 1;
+    // The first pair cancels, and must then count as zero, not as rounding noise.
+    const double sign = rank == 1 ? -1 : 1;
+    std::array cancelling = rank < 2 ? std::array{sign * 0.1, sign * 0.7} : std::array{5.0, 3.0};
+    runtime.world().allreduce({view(parallel), view(orthogonal), view(cancelling)},
+                              {.op = ReduceOp::kAdasum});
+    EXPECT_THAT(parallel, ElementsAre(1.0, 2.0));
+    EXPECT_THAT(orthogonal, ElementsAre(1.0, 2.0, 3.0, 4.0));
+    EXPECT_THAT(cancelling, testing::Pointwise(testing::DoubleNear(1e-12), {5.0, 3.0}));
+  });
+}
+
+}  // namespace
+}  // namespace roundel::test
