@@ -1,0 +1,153 @@
+"""Issues the library's ops, so that each meets its counterpart on the other ranks.
+
+TensorFlow runs a graph's ops in any order that their inputs allow, but keeps program order among
+ops that write to the same resource, also across nested functions, conditionals and loops. So each
+op takes a resource as a token, and there is one token for each name. Ops of one name, and all
+unnamed ops, then run in program order, which is how the engine pairs them, while differently named
+ops do not wait for each other. Nothing depends on what a rank has traced before.
+
+TensorFlow keeps no such order in TF1 graphs, or in the backward graph of a `tf.function` called
+under an eager tape, and a SavedModel cannot hold the tokens. There ops pair by their node's name.
+"""
+
+import functools
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar, cast
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.ops.resource_variable_ops import ResourceVariable
+from tensorflow.python.saved_model.save_context import in_save_context
+
+from roundel.basics import ProcessSet
+from roundel.errors import UsageError
+from roundel.tensorflow import _library
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def no_autograph(function: _Function) -> _Function:
+    """Spares `tf.function` the rewriting of code that never branches on a tensor."""
+    return cast(_Function, tf.autograph.experimental.do_not_convert(function))
+
+
+@dataclass(frozen=True)
+class Address:
+    """What an operation is paired by. An empty name means call order."""
+
+    process_set: int
+    name: str = ""
+    #: The name holds even in a graph whose ops pair by node.
+    exact: bool = False
+    #: Set for gradients: the backward graph of a loop or conditional can capture nothing new.
+    token: tf.Tensor | None = field(default=None, compare=False)
+
+    @classmethod
+    def of(
+        cls, process_set: ProcessSet, name: str | None = None, ignore_name_scope: bool = False
+    ) -> "Address":
+        if process_set.process_set_id is None:
+            raise UsageError(f"{process_set} is not registered: pass it to add_process_set first")
+        if not name:
+            return cls(process_set.process_set_id)
+        scope = "" if ignore_name_scope else tf.get_current_name_scope()
+        full_name = f"{scope}/{name}" if scope else name
+        return cls(process_set.process_set_id, full_name, ignore_name_scope)
+
+    @classmethod
+    def of_op(cls, op: tf.Operation) -> "Address":
+        name = tf.get_static_value(op.inputs[-2]).tobytes().decode()
+        token = None if op.get_attr("pair_by_node") else op.inputs[-1]
+        return cls(op.get_attr("process_set"), name, token=token)
+
+    def part(self, suffix: str) -> "Address":
+        """The address of another operation that belongs to this one."""
+        return replace(self, name=f"{self.name}.{suffix}") if self.name else self
+
+
+@functools.cache
+def _token(process_set: int = 0, name: str = "") -> tf.Variable:
+    # tf.Variable would ask tf.function, which allows new variables in a first trace only.
+    with tf.init_scope(), tf.device("CPU:0"):
+        return ResourceVariable(0, trainable=False, name="roundel_token")
+
+
+def _ordering_token(address: Address) -> tf.Tensor:
+    if address.token is not None:
+        return address.token
+    if not _library.has_async_kernels:
+        return _token().handle  # Ops that hold their thread must all wait for their turn.
+    return _token(address.process_set, address.name).handle
+
+
+def _key(name: str) -> tf.Tensor:
+    # An input and not an attribute, because eager mode keeps a kernel for each attribute value.
+    return tf.constant(np.frombuffer(name.encode(), np.uint8))
+
+
+_eager_key = functools.lru_cache(maxsize=1024)(_key)
+
+
+def _graph_keeps_program_order() -> bool:
+    graph = tf.compat.v1.get_default_graph()
+    while getattr(graph, "is_control_flow_graph", False):
+        graph = graph.outer_graph
+    return (
+        graph.experimental_acd_manager is not None
+        and tf.compat.v1.executing_eagerly_outside_functions()
+        and not in_save_context()
+    )
+
+
+def issue(collective: str, address: Address, *inputs: Any, **attrs: Any) -> Any:
+    """Runs a collective, or adds it to the graph being built."""
+    blocking = getattr(_library.wrappers, f"roundel_{collective}_blocking")
+    attrs["process_set"] = address.process_set
+    if tf.executing_eagerly():
+        key = _eager_key(address.name)
+        return blocking(*inputs, key, _token().handle, pair_by_node=False, **attrs)
+
+    if tf.__internal__.get_enclosing_xla_context() is not None:
+        raise NotImplementedError(
+            f"XLA cannot compile Roundel's {collective}: "
+            "call it outside the function that has jit_compile=True"
+        )
+    op = blocking
+    if _library.has_async_kernels:
+        op = getattr(_library.wrappers, f"roundel_{collective}")
+    if _graph_keeps_program_order():
+        token, pair_by_node = _ordering_token(address), False
+    else:
+        token = tf.raw_ops.VarHandleOp(dtype=tf.int32, shape=[], shared_name="roundel_token")
+        pair_by_node = not address.exact
+    node = f"Roundel{collective.title()}"
+    if address.name:
+        node += "_" + re.sub(r"\W", "_", address.name, flags=re.ASCII)
+    return op(*inputs, _key(address.name), token, pair_by_node=pair_by_node, name=node, **attrs)
+
+
+def size_op(process_set_id: int = 0, name: str | None = None) -> tf.Tensor:
+    """The number of ranks in a process set, as an int32 scalar read when the op runs."""
+    return _library.wrappers.roundel_size(process_set=process_set_id, name=name)
+
+
+def rank_op(name: str | None = None) -> tf.Tensor:
+    """`rank()` as an int32 scalar read when the op runs."""
+    return _library.wrappers.roundel_rank(name=name)
+
+
+def local_size_op(name: str | None = None) -> tf.Tensor:
+    """`local_size()` as an int32 scalar read when the op runs."""
+    return _library.wrappers.roundel_local_size(name=name)
+
+
+def local_rank_op(name: str | None = None) -> tf.Tensor:
+    """`local_rank()` as an int32 scalar read when the op runs."""
+    return _library.wrappers.roundel_local_rank(name=name)
+
+
+def process_set_included_op(process_set_id: int = 0, name: str | None = None) -> tf.Tensor:
+    """1 if this rank is in the process set, 0 if not, -1 before `init`, -3 for an unknown set."""
+    return _library.wrappers.roundel_included(process_set=process_set_id, name=name)

@@ -1,0 +1,29 @@
+#pragma once
+
+#include "bindings/tensorflow/c_api.h"
+#include "roundel/request.h"
+
+namespace roundel::tensorflow {
+
+/// A collective's inputs are its tensors, the splits if it is an alltoall, its name as bytes, and
+/// a token. Kernels never read the token: it is there for TensorFlow to order the ops by.
+constexpr int inputs_after_tensors(Collective collective) {
+  return collective == Collective::kAlltoall ? 3 : 2;
+}
+
+void* create_collective(Collective collective, TF_OpKernelConstruction* construction) noexcept;
+void delete_collective(void* kernel) noexcept;
+/// Runs the collective to its end on the calling thread.
+void run_collective(void* kernel, TF_OpKernelContext* context) noexcept;
+/// Works on the collective briefly, then frees the calling thread for other ops.
+void start_collective(void* kernel, TF_OpKernelContext* context,
+                      TF_AsyncOpKernelDoneCallback* done) noexcept;
+
+/// What the query op reports about this rank and a process set.
+enum class Query : std::uint8_t { kSize, kRank, kLocalSize, kLocalRank, kIncluded };
+
+void* create_query(Query query, TF_OpKernelConstruction* construction) noexcept;
+void delete_query(void* kernel) noexcept;
+void run_query(void* kernel, TF_OpKernelContext* context) noexcept;
+
+}  // namespace roundel::tensorflow

@@ -1,0 +1,158 @@
+"""DistributedGradientTape on three ranks."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from numpy.testing import assert_allclose, assert_array_equal
+
+import roundel.tensorflow as hvd
+
+
+def build_model(seed):
+    keras.utils.set_random_seed(seed)
+    layers = keras.layers
+    return keras.Sequential(
+        [
+            keras.Input((3,), dtype="int32"),
+            layers.Embedding(10, 4),
+            layers.Flatten(),
+            layers.Dense(8, activation="tanh"),
+            layers.Dense(1),
+        ]
+    )
+
+
+def train(model, shard, wrap, graph):
+    optimizer = keras.optimizers.SGD(0.1, momentum=0.9)
+
+    def step(x, y):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean((model(x) - y) ** 2)
+        gradients = wrap(tape).gradient(loss, model.trainable_weights)
+        optimizer.apply_gradients(zip(gradients, model.trainable_weights, strict=True))
+
+    step = tf.function(step, autograph=False) if graph else step
+    random = np.random.default_rng(0)
+    for _ in range(4):
+        x, y = random.integers(0, 10, (12, 3)), random.random((12, 1), np.float32)
+        step(x[shard], y[shard])
+    return np.concatenate([weight.ravel() for weight in model.get_weights()])
+
+
+@pytest.fixture(scope="module")
+def one_process():
+    return train(build_model(0), slice(None), lambda tape: tape, graph=False)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "graph", "options"),
+    [
+        (2, True, {}),
+        (3, True, {}),
+        (3, False, {}),
+        (3, True, {"sparse_as_dense": True, "groups": 2}),
+        (3, False, {"gradient_predivide_factor": 4.0, "groups": 50}),
+        (3, False, {"groups": "listed"}),
+    ],
+)
+def test_shards_train_like_one_process(job, one_process, ranks, graph, options):
+    def work():
+        members = hvd.global_process_set if ranks == 3 else hvd.add_process_set([0, 1])
+        weights = None
+        if members.included():
+            model = build_model(seed=hvd.rank())
+            hvd.broadcast_variables(model.weights, 0, process_set=members)
+            if options.get("groups") == "listed":
+                options["groups"] = [model.weights[3:], model.weights[1:2]]
+
+            def wrap(tape):
+                return hvd.DistributedGradientTape(tape, process_set=members, **options)
+
+            weights = train(model, slice(hvd.rank(), None, ranks), wrap, graph)
+        hvd.remove_process_set(members)
+        return weights
+
+    replicas = job.run(work)[:ranks]
+    assert len({weights.tobytes() for weights in replicas}) == 1
+    assert_allclose(replicas[0], one_process, atol=1e-5)
+
+
+def test_structures_missing_gradients_and_wrapping_first(job):
+    def check():
+        used, unused = tf.Variable(1.0), tf.Variable(1.0)
+        with hvd.DistributedGradientTape(tf.GradientTape(persistent=True), op=hvd.Sum) as tape:
+            loss = used * hvd.rank()
+        assert isinstance(tape, tf.GradientTape)
+        assert tape.gradient(loss, used) == 3
+        assert tape.gradient(loss, (unused, used), use_generic_names=True) == [None, 3]
+        assert tape.gradient(loss, {"w": used}, tf.constant(2.0)) == {"w": 6}
+        assert tape.gradient(loss, [unused], unconnected_gradients="zero") == [0]
+
+    job.run(check)
+
+
+def test_ranks_that_miss_different_gradients_get_an_error(job):
+    def check():
+        variables = [tf.Variable(1.0), tf.Variable(1.0)]
+        with tf.GradientTape() as tape:
+            loss = variables[hvd.rank() % 2] * 2
+        with pytest.raises(tf.errors.FailedPreconditionError):
+            hvd.DistributedGradientTape(tape).gradient(loss, variables)
+
+    job.run(check)
+
+
+@pytest.mark.parametrize(("scale", "divisor"), [(True, 3), (False, 1)])
+def test_local_sources_and_layers(job, scale, divisor):
+    def check():
+        factor = 3.0 * hvd.rank()
+        layer = keras.layers.Dense(1, use_bias=False)
+        own, shared = tf.Variable(1.0), tf.Variable(1.0)
+        tape = hvd.PartialDistributedGradientTape(
+            tf.GradientTape(), local_layers=layer, scale_local_gradients=scale
+        )
+        tape.register_local_source(own)
+        with tape:
+            loss = (layer(tf.ones([1, 1]))[0, 0] + own + shared) * factor
+        local, reduced = tape.get_local_and_global_gradients(loss, [shared, layer.kernel, own])
+        assert [id(v) for v, _ in local + reduced] == [id(layer.kernel), id(own), id(shared)]
+        assert_array_equal(
+            [tf.squeeze(g) for _, g in local + reduced], [factor / divisor] * 2 + [3]
+        )
+
+    job.run(check)
+
+
+def test_a_rank_outside_the_set_keeps_its_gradients(job):
+    def work():
+        pair, variable = hvd.add_process_set([1, 2]), tf.Variable(1.0)
+        with tf.GradientTape() as tape:
+            loss = variable * (hvd.rank() + 1)
+        gradient = hvd.DistributedGradientTape(tape, process_set=pair).gradient(loss, variable)
+        hvd.remove_process_set(pair)
+        return float(gradient)
+
+    assert job.run(work) == [1, 2.5, 2.5]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"groups": 0},
+        {"groups": [["kernel"]]},
+        {"gradient_predivide_factor": 2.0, "op": hvd.Sum},
+        {"gradient_predivide_factor": 0.0},
+        {"local_layers": ["dense"]},
+    ],
+)
+def test_bad_options_are_named(options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        hvd.PartialDistributedGradientTape(tf.GradientTape(), **options)
+
+
+def test_a_tape_is_wrapped_once():
+    with pytest.warns(DeprecationWarning, match="num_groups"):
+        tape = hvd.DistributedGradientTape(tf.GradientTape(), num_groups=2)
+    with pytest.raises(ValueError, match="already"):
+        hvd.DistributedGradientTape(tape)
