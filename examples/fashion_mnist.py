@@ -1,0 +1,107 @@
+"""Trains a small convolutional network on Fashion-MNIST, on any number of ranks.
+
+roundel run -np 2 python examples/fashion_mnist.py
+"""
+
+import argparse
+import gzip
+import time
+from pathlib import Path
+
+import keras
+import numpy as np
+from numpy.typing import NDArray
+
+import roundel.keras as hvd
+
+DEBIAN_DATASET = Path("/usr/share/datasets/fashion-mnist")
+BATCH_SIZE = 64  # On each rank.
+
+Split = tuple[NDArray[np.uint8], NDArray[np.uint8]]
+
+
+def read_split(name: str) -> Split:
+    def read(kind: str, header_bytes: int) -> NDArray[np.uint8]:
+        content = gzip.decompress((DEBIAN_DATASET / f"{name}-{kind}-ubyte.gz").read_bytes())
+        return np.frombuffer(content, np.uint8, offset=header_bytes)
+
+    return read("images-idx3", 16).reshape(-1, 28, 28), read("labels-idx1", 8)
+
+
+def load_dataset() -> tuple[Split, Split]:
+    if DEBIAN_DATASET.is_dir():
+        return read_split("train"), read_split("t10k")
+    # One rank downloads, so that several do not write the same cache.
+    download = keras.datasets.fashion_mnist.load_data() if hvd.rank() == 0 else None
+    train, test = hvd.broadcast_object(download, root_rank=0)
+    return train, test
+
+
+def build_model() -> keras.Model:
+    return keras.Sequential(
+        [
+            keras.Input((28, 28)),
+            keras.layers.Rescaling(1 / 255),
+            keras.layers.Reshape((28, 28, 1)),
+            keras.layers.Conv2D(32, 3, activation="relu"),
+            keras.layers.Conv2D(64, 3, activation="relu"),
+            keras.layers.MaxPooling2D(2),
+            keras.layers.Dropout(0.25),
+            keras.layers.Flatten(),
+            keras.layers.Dense(128, activation="relu"),
+            keras.layers.Dropout(0.5),
+            keras.layers.Dense(10, activation="softmax"),
+        ]
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Train on Fashion-MNIST.")
+    parser.add_argument("--epochs", type=int, default=3, help="passes over the training set")
+    parser.add_argument("--samples", type=int, help="use only so many training and test images")
+    args = parser.parse_args()
+
+    hvd.init()
+    rank, size = hvd.rank(), hvd.size()
+    if args.epochs < 1 or (args.samples is not None and args.samples < size):
+        parser.error("needs at least one epoch, and at least one sample for each rank")
+    train, test = load_dataset()
+
+    # Training shards have equal lengths, because every rank must take the same number of steps.
+    train_count = len(train[0][: args.samples]) // size * size
+    test_count = len(test[0][: args.samples])
+    images, labels = (array[rank:train_count:size] for array in train)
+    test_images, test_labels = (array[rank:test_count:size] for array in test)
+
+    model = build_model()
+    model.compile(
+        optimizer=hvd.DistributedOptimizer(keras.optimizers.Adam(0.001 * size)),
+        loss="sparse_categorical_crossentropy",
+        metrics=["accuracy"],
+    )
+    start = time.perf_counter()
+    model.fit(
+        images,
+        labels,
+        batch_size=BATCH_SIZE,
+        epochs=args.epochs,
+        callbacks=[
+            hvd.callbacks.BroadcastGlobalVariablesCallback(root_rank=0),
+            hvd.callbacks.MetricAverageCallback(),
+        ],
+        verbose=2 if rank == 0 else 0,
+    )
+    seconds = time.perf_counter() - start
+
+    predictions = model.predict(test_images, batch_size=BATCH_SIZE, verbose=0).argmax(axis=1)
+    correct = int(hvd.allreduce(np.sum(predictions == test_labels), op=hvd.Sum))
+    hvd.check_replicas(model)  # Raises on every rank if one bit differs.
+
+    if rank == 0:
+        print(f"Throughput: {args.epochs * train_count / seconds:.0f} images/s on {size} ranks")
+        print(f"Test accuracy: {correct / test_count:.4f} on {test_count} images")
+        print(f"Replicas: all {size} hold the same bits")
+
+
+if __name__ == "__main__":
+    main()

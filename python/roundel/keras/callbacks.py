@@ -1,0 +1,241 @@
+"""Callbacks for `Model.fit` on several ranks."""
+
+import numbers
+import warnings
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import keras
+import numpy as np
+
+import roundel
+from roundel.basics import rank, size
+from roundel.errors import UsageError
+from roundel.keras._backend import before_first_step, collectives
+from roundel.keras._reduction import optimizers_of
+
+__all__ = [
+    "BestModelCheckpoint",
+    "BroadcastGlobalVariablesCallback",
+    "LearningRateScheduleCallback",
+    "LearningRateWarmupCallback",
+    "MetricAverageCallback",
+]
+
+_Logs = dict[str, Any] | None
+
+
+class _Callback(keras.callbacks.Callback):  # type: ignore[misc]
+    """Gives type checkers a base class that they know."""
+
+
+def _note_unused(device: str) -> None:
+    if device:
+        warnings.warn("device has no effect: collectives run on the CPU", stacklevel=3)
+
+
+class BroadcastGlobalVariablesCallback(_Callback):
+    """Gives all ranks the weights and optimizer state of `root_rank` before a model's first step.
+
+    Random generators keep their own state, so that ranks draw different dropout masks.
+    """
+
+    def __init__(
+        self, root_rank: int, device: str = "", local_variables: Iterable[Any] | None = None
+    ) -> None:
+        super().__init__()
+        _note_unused(device)
+        self.root_rank = root_rank
+        self._local: list[keras.Variable] = []
+        self._served: weakref.WeakSet[keras.Model] = weakref.WeakSet()
+        for variable in local_variables or ():
+            self.register_local_var(variable)
+
+    def register_local_var(self, var: keras.Variable) -> None:
+        """Leaves a variable, and the optimizer's state for it, out of the broadcast."""
+        if not isinstance(var, keras.Variable):
+            raise UsageError(f"expected a Keras variable, not a {type(var).__name__}")
+        self._local.append(var)
+
+    def on_train_begin(self, logs: _Logs = None) -> None:
+        if not 0 <= self.root_rank < size():
+            raise UsageError(f"root_rank {self.root_rank} is not one of the {size()} ranks")
+        if size() > 1 and self.model not in self._served:
+            before_first_step(self.model, self._shared_variables, self._broadcast)
+
+    def _shared_variables(self) -> list[keras.Variable]:
+        # Keras links an optimizer's variable to the weight it serves only by its name.
+        local_state = tuple(variable.path.replace("/", "_") + "_" for variable in self._local)
+        state = [
+            variable
+            for optimizer in optimizers_of(self.model)
+            for variable in optimizer.variables
+            if not variable.name.startswith(local_state)
+        ]
+        local = {id(variable) for variable in self._local}
+        return [variable for variable in self.model.weights + state if id(variable) not in local]
+
+    def _broadcast(self) -> None:
+        collectives.broadcast_variables(self._shared_variables(), self.root_rank)
+        self._served.add(self.model)
+
+
+def _as_number(value: Any) -> Any:
+    """A float or an array of floats, or None for what cannot be averaged."""
+    if isinstance(value, numbers.Real):
+        return float(value)
+    if hasattr(value, "__array__") and (array := np.asarray(value)).dtype.kind in "biuf":
+        return array.astype(np.float64)
+    return None
+
+
+class MetricAverageCallback(_Callback):
+    """At the end of an epoch, replaces each metric by its mean over the ranks that logged it.
+
+    Put it before the callbacks that should see the means.
+    """
+
+    def __init__(self, device: str = "") -> None:
+        super().__init__()
+        _note_unused(device)
+
+    def on_epoch_end(self, epoch: int, logs: _Logs = None) -> None:
+        logs = {} if logs is None else logs
+        converted = {key: _as_number(value) for key, value in logs.items()}
+        own = {key: value for key, value in converted.items() if value is not None}
+        everyone = roundel.allgather_object(own)
+        for key in own:
+            values = [metrics[key] for metrics in everyone if key in metrics]
+            logs[key] = sum(values) / len(values)
+
+
+class LearningRateScheduleCallback(_Callback):
+    """Sets the learning rate to `initial_lr * multiplier(epoch)` from `start_epoch` until before
+    `end_epoch`. A number m as multiplier stands for `m ** (epoch - start_epoch)`.
+
+    With `staircase` the rate changes once an epoch; without, at each batch, with fractional epochs.
+    `momentum_correction` rescales the velocity of SGD and RMSprop, which has the old rate in it.
+    """
+
+    def __init__(
+        self,
+        initial_lr: float,
+        multiplier: float | Callable[[float], float],
+        start_epoch: int = 0,
+        end_epoch: float | None = None,
+        staircase: bool = True,
+        momentum_correction: bool = True,
+        steps_per_epoch: int | None = None,
+    ) -> None:
+        super().__init__()
+        if initial_lr is None:
+            raise UsageError("initial_lr is required")
+        self.initial_lr = initial_lr
+        self.multiplier: Callable[[float], float] = (
+            multiplier if callable(multiplier) else lambda e: multiplier ** (e - start_epoch)
+        )
+        self.start_epoch = start_epoch
+        self.end_epoch = end_epoch
+        self.staircase = staircase
+        self.momentum_correction = momentum_correction
+        self.steps_per_epoch = steps_per_epoch
+        self._epoch = 0
+
+    @property
+    def _steps(self) -> int:
+        steps = self.steps_per_epoch or self.params.get("steps")
+        if not steps:
+            raise UsageError(
+                f"{type(self).__name__} cannot tell how long an epoch is: pass steps_per_epoch"
+            )
+        return int(steps)
+
+    @property
+    def _learning_rate(self) -> float:
+        return float(keras.ops.convert_to_numpy(self.model.optimizer.learning_rate))
+
+    def on_epoch_begin(self, epoch: int, logs: _Logs = None) -> None:
+        self._epoch = epoch
+
+    def on_train_batch_begin(self, batch: int, logs: _Logs = None) -> None:
+        ended = self.end_epoch is not None and self._epoch >= self.end_epoch
+        if self._epoch < self.start_epoch or ended or (self.staircase and batch != 0):
+            return
+        epoch = self._epoch if self.staircase else self._epoch + batch / self._steps
+        old, new = self._learning_rate, self.initial_lr * self.multiplier(epoch)
+        self.model.optimizer.learning_rate = new
+        if self.momentum_correction and old not in (0, new):
+            for velocity in _velocities(self.model.optimizer):
+                velocity.assign(velocity * (new / old))
+
+    def on_epoch_end(self, epoch: int, logs: _Logs = None) -> None:
+        if logs is not None:
+            logs["lr"] = self._learning_rate
+
+
+def _velocities(optimizer: Any) -> list[keras.Variable]:
+    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+    if not isinstance(optimizer, keras.optimizers.SGD | keras.optimizers.RMSprop):
+        return []
+    return [each for each in optimizer.variables if each.name.endswith("_momentum")]
+
+
+class LearningRateWarmupCallback(LearningRateScheduleCallback):
+    """Raises the learning rate linearly from `initial_lr / size()` to `initial_lr`."""
+
+    def __init__(
+        self,
+        initial_lr: float,
+        warmup_epochs: float = 5,
+        momentum_correction: bool = True,
+        steps_per_epoch: int | None = None,
+        verbose: int = 0,
+    ) -> None:
+        def multiplier(epoch: float) -> float:
+            progress = min((epoch + 1 / self._steps) / warmup_epochs, 1.0)
+            return (1 + progress * (size() - 1)) / size()
+
+        super().__init__(
+            initial_lr,
+            multiplier,
+            end_epoch=warmup_epochs,
+            staircase=False,
+            momentum_correction=momentum_correction,
+            steps_per_epoch=steps_per_epoch,
+        )
+        self.verbose = verbose
+
+    def on_epoch_end(self, epoch: int, logs: _Logs = None) -> None:
+        super().on_epoch_end(epoch, logs)
+        if self.verbose and epoch + 1 == self.end_epoch and rank() == 0:
+            rate = self._learning_rate
+            print(f"\nEpoch {epoch + 1}: finished gradual learning rate warmup to {rate:g}.")
+
+
+class BestModelCheckpoint(keras.callbacks.ModelCheckpoint):  # type: ignore[misc]
+    """A `ModelCheckpoint` that keeps only the best model. Set its `filepath` before training."""
+
+    def __init__(
+        self,
+        monitor: str = "val_loss",
+        verbose: int = 0,
+        save_weights_only: bool = False,
+        mode: str = "auto",
+        save_freq: str | int = "epoch",
+    ) -> None:
+        super().__init__(
+            "unset.weights.h5" if save_weights_only else "unset.keras",  # Keras checks the suffix.
+            monitor=monitor,
+            verbose=verbose,
+            save_best_only=True,
+            save_weights_only=save_weights_only,
+            mode=mode,
+            save_freq=save_freq,
+        )
+        self.filepath: str | None = None
+
+    def on_train_begin(self, logs: _Logs = None) -> None:
+        if self.filepath is None:
+            raise UsageError("set the filepath of BestModelCheckpoint before training")
+        super().on_train_begin(logs)
