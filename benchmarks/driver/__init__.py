@@ -1,0 +1,1 @@
+"""The process that starts the contenders, gives them turns and writes the report."""

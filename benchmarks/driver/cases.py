@@ -1,0 +1,159 @@
+"""What is measured. A case returns its samples by label."""
+
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from driver.contenders import GLOO, HOROVOD, OPEN_MPI, ROUNDEL, STAGING, Contender
+from driver.jobs import BenchmarkError
+from driver.results import BARE, FLAT, LOCAL_ADD, alone
+from driver.session import Entry, Samples, Session
+
+KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+ALLREDUCE_SIZES = {
+    "4B": 4,
+    "1KiB": KIB,
+    "16KiB": 16 * KIB,
+    "64KiB": 64 * KIB,
+    "256KiB": 256 * KIB,
+    "1MiB": MIB,
+    "4MiB": 4 * MIB,
+    "16MiB": 16 * MIB,
+    "100MiB": 100 * MIB,
+}
+MEMORY_SIZES = {"100MiB": 100 * MIB, "1GiB": GIB}
+EXCHANGES = ("alltoall", "allgather", "broadcast", "reducescatter")
+FRAMEWORKS = ("torch", "tensorflow")
+MODELS = ("conv", "wide", "deep")
+
+EVERYONE = (ROUNDEL, STAGING, OPEN_MPI, HOROVOD, GLOO)
+DDP = replace(GLOO, name="DistributedDataParallel")
+TRAINERS = {
+    "torch": (replace(ROUNDEL, module="roundel.torch"), HOROVOD, DDP),
+    "tensorflow": (
+        replace(ROUNDEL, module="roundel.tensorflow"),
+        replace(HOROVOD, module="horovod.tensorflow"),
+    ),
+}
+
+
+def _compare(session: Session, groups: Sequence[Sequence[Entry]], rounds: int) -> Samples:
+    jobs = session.jobs([entry.contender for group in groups for entry in group])
+    groups = [[entry for entry in group if entry.contender in jobs] for group in groups]
+    for group in groups:
+        for entry in group:
+            session.prepare(entry)
+    return session.interleave(groups, rounds, block_seconds=0.008)
+
+
+def _collective(
+    session: Session, builder: str, rounds: int, *references: Entry, **options: Any
+) -> Samples:
+    def entries(*contenders: Contender) -> list[Entry]:
+        return [Entry(each.name, each, f"collectives.{builder}", options) for each in contenders]
+
+    # The close races share a group, so that no slow contender's block comes between them.
+    close = [*references, *entries(ROUNDEL, STAGING, OPEN_MPI)]
+    return _compare(session, [close, entries(HOROVOD, GLOO)], rounds)
+
+
+def allreduce(session: Session, nbytes: int) -> Samples:
+    local = Entry(LOCAL_ADD, ROUNDEL, "collectives.local_add", {"nbytes": nbytes})
+    return _collective(session, "allreduce", 48 if nbytes <= 4 * MIB else 24, local, nbytes=nbytes)
+
+
+def resnet50(session: Session) -> Samples:
+    flat = Entry(FLAT, ROUNDEL, "collectives.resnet50", {"flat": True})
+    return _collective(session, "resnet50", 20, flat, flat=False)
+
+
+def exchange(session: Session, collective: str) -> Samples:
+    return _collective(session, "exchange", 48, collective=collective, nbytes=4 * MIB)
+
+
+def idle(session: Session, waiting: bool) -> Samples:
+    seconds = 0.1 if session.quick else 1.0
+    return {
+        contender.name: [max(job.run("idle_share", seconds=seconds, waiting=waiting))]
+        for contender, job in session.jobs(EVERYONE).items()
+    }
+
+
+def memory(session: Session, nbytes: int) -> Samples:
+    session.close()
+    samples = {}
+    for contender in EVERYONE:
+        if job := session.start(contender):
+            with closing(job):
+                samples[contender.name] = [max(job.run("extra_memory", nbytes=nbytes))]
+    return samples
+
+
+def torch_allreduce(session: Session) -> Samples:
+    entries = [
+        Entry(each.name, each, "collectives.allreduce", {"nbytes": 4})
+        for each in TRAINERS["torch"]
+        if each is not DDP
+    ]
+    return _compare(session, [entries], rounds=48)
+
+
+def training(session: Session, framework: str, model: str) -> Samples:
+    """Each contender's ranks train two copies of the model: one alone and one together."""
+    jobs = session.jobs([*TRAINERS[framework], ROUNDEL])
+    trainers = [each for each in TRAINERS[framework] if each in jobs]
+    builder = f"{framework}_training.step"
+    groups = []
+    for each in trainers:
+        group = [
+            Entry(alone(each.name), each, builder, {"model": model, "together": False}),
+            Entry(each.name, each, builder, {"model": model, "together": True}),
+        ]
+        nbytes = max(map(session.prepare, group))
+        if model == "wide" and not each.peer:
+            group.append(Entry(BARE, ROUNDEL, "collectives.allreduce", {"nbytes": nbytes}))
+            session.prepare(group[-1])
+        groups.append(group)
+
+    samples = session.interleave(groups, rounds=36, block_seconds=0.08)
+
+    # Ranks start from the same weights and see different data.
+    for each in trainers:
+        if len(set(jobs[each].run("fingerprint", label=each.name))) != 1:
+            raise BenchmarkError(f"{each.name}'s replicas differ after training together")
+        if len(set(jobs[each].run("fingerprint", label=alone(each.name)))) == 1:
+            raise BenchmarkError(f"{each.name}'s replicas are the same after training alone")
+    return samples
+
+
+CASES: dict[str, Callable[[Session], Samples]] = {
+    **{f"allreduce:{name}": partial(allreduce, nbytes=n) for name, n in ALLREDUCE_SIZES.items()},
+    "resnet50": resnet50,
+    **{f"{name}:4MiB": partial(exchange, collective=name) for name in EXCHANGES},
+    "idle:sleeping": partial(idle, waiting=False),
+    "idle:waiting": partial(idle, waiting=True),
+    **{f"memory:{name}": partial(memory, nbytes=n) for name, n in MEMORY_SIZES.items()},
+    "torch:allreduce": torch_allreduce,
+    **{
+        f"{framework}:{model}": partial(training, framework=framework, model=model)
+        for framework in FRAMEWORKS
+        for model in MODELS
+    },
+}
+
+
+def select(words: Sequence[str]) -> list[str]:
+    """The cases that the words name: by full name, by either half of it, or by suite."""
+
+    def names(case: str) -> set[str]:
+        family, _, detail = case.partition(":")
+        if family in FRAMEWORKS:
+            return {case, family, "training", *({detail} & set(MODELS))}
+        return {case, family, detail or case, "collectives"}
+
+    for word in words:
+        if not any(word in names(case) for case in CASES):
+            raise ValueError(f"no case matches '{word}'; the cases are {', '.join(CASES)}")
+    return [case for case in CASES if names(case) & set(words)]

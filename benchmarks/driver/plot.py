@@ -1,0 +1,144 @@
+"""The results as one picture, with a panel for each kind of case that ran."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import NullLocator
+
+from driver.cases import ALLREDUCE_SIZES, DDP, EVERYONE, EXCHANGES, MODELS, TRAINERS
+from driver.contenders import GLOO, HOROVOD, OPEN_MPI, ROUNDEL, STAGING
+from driver.report import figure
+from driver.results import LOCAL_ADD, Estimate, Results
+
+# Okabe and Ito's palette, which colour-blind readers can tell apart.
+COLORS = {
+    ROUNDEL.name: "#0072b2",
+    STAGING.name: "#56b4e9",
+    OPEN_MPI.name: "#e69f00",
+    HOROVOD.name: "#cc79a7",
+    GLOO.name: "#009e73",
+    DDP.name: "#009e73",
+    LOCAL_ADD: "#777777",
+}
+
+Measure = Callable[[str, str], Estimate | None]
+
+
+def _allreduce(axes: Axes, measure: Measure) -> None:
+    for label in [*(each.name for each in EVERYONE), LOCAL_ADD]:
+        points = {
+            nbytes: estimate
+            for name, nbytes in ALLREDUCE_SIZES.items()
+            if (estimate := measure(f"allreduce:{name}", label))
+        }
+        if not points:
+            continue
+        sizes, values = list(points), points.values()
+        axes.plot(
+            sizes,
+            [each.median for each in values],
+            ".:" if label == LOCAL_ADD else ".-",
+            color=COLORS[label],
+            label=label,
+            linewidth=2.4 if label == ROUNDEL.name else 1.4,
+            zorder=3 if label == ROUNDEL.name else 2,
+        )
+        lows, highs = [each.low for each in values], [each.high for each in values]
+        axes.fill_between(sizes, lows, highs, color=COLORS[label], alpha=0.15, linewidth=0)
+    axes.set(xscale="log", yscale="log")
+    ticks = {"4 B": 4, "1 KiB": 2**10, "16 KiB": 2**14, "256 KiB": 2**18, "4 MiB": 2**22}
+    axes.set_xticks([*ticks.values(), 100 * 2**20], [*ticks, "100 MiB"])
+    axes.xaxis.set_minor_locator(NullLocator())
+    axes.yaxis.set_minor_locator(NullLocator())
+
+
+def _time_a_call(axes: Axes, results: Results) -> None:
+    _allreduce(axes, results.value)
+    axes.yaxis.set_major_formatter(
+        lambda s, _: f"{s * 1e6:g} µs" if s < 9e-4 else f"{s * 1e3:g} ms"
+    )
+    axes.set_title("Allreduce: time a call (lower is better)", loc="left")
+    axes.legend(frameon=False, fontsize=9, loc="lower right")
+
+
+def _bars(
+    axes: Axes, cases: Mapping[str, str], labels: Sequence[str], measure: Measure, title: str
+) -> None:
+    """A cluster for each case, named by the mapping. The whiskers are the quartiles."""
+    labels = [label for label in labels if any(measure(case, label) for case in cases)]
+    for position, label in enumerate(labels):
+        width = 0.84 / len(labels)
+        bars = {
+            index - 0.42 + (position + 0.5) * width: estimate
+            for index, case in enumerate(cases)
+            if (estimate := measure(case, label))
+        }
+        values = bars.values()
+        drawn = axes.bar(
+            list(bars),
+            [each.median for each in values],
+            width * 0.92,
+            yerr=[[e.median - e.low for e in values], [e.high - e.median for e in values]],
+            color=COLORS[label],
+            error_kw={"ecolor": "#444444", "linewidth": 0.8},
+            label=label,
+        )
+        axes.bar_label(drawn, [figure(each.median) for each in values], fontsize=6.5, padding=2)
+    axes.set_xticks(range(len(cases)), list(cases.values()))
+    axes.set_title(title, loc="left")
+    axes.axhline(1, color="#444444", linewidth=0.8, zorder=0.8)
+    axes.margins(y=0.22)
+    if labels:
+        axes.legend(frameon=False, fontsize=9, ncols=3, loc="upper left")
+
+
+def _at_4_mib(axes: Axes, results: Results) -> None:
+    _bars(
+        axes,
+        {f"{name}:4MiB": name for name in ("allreduce", *EXCHANGES)},
+        [each.name for each in EVERYONE],
+        lambda case, label: results.ratio(case, ROUNDEL.name, label),
+        "4 MiB a rank: speed, with Roundel as 1 (higher is better)",
+    )
+
+
+def _efficiency(axes: Axes, results: Results, framework: str, title: str) -> None:
+    _bars(
+        axes,
+        {f"{framework}:{model}": model for model in MODELS},
+        [each.name for each in TRAINERS[framework]],
+        results.efficiency,
+        f"{title}: training efficiency (higher is better)",
+    )
+
+
+def draw(results: Results, path: Path) -> None:
+    """Writes the picture, or removes a stale one if no case that it shows has run."""
+    candidates: list[tuple[Callable[[Axes, Results], None], list[str]]] = [
+        (_time_a_call, [f"allreduce:{name}" for name in ALLREDUCE_SIZES]),
+        (_at_4_mib, [f"{name}:4MiB" for name in EXCHANGES]),
+        *(
+            (partial(_efficiency, framework=name, title=title), [f"{name}:{m}" for m in MODELS])
+            for name, title in (("torch", "PyTorch"), ("tensorflow", "TensorFlow"))
+        ),
+    ]
+    panels = [panel for panel, cases in candidates if any(map(results.samples.get, cases))]
+    if not panels:
+        path.unlink(missing_ok=True)
+        return
+    columns, rows = min(2, len(panels)), (len(panels) + 1) // 2
+    picture = Figure(figsize=(7 * columns, 4.4 * rows + 0.3), layout="constrained")
+    for index, panel in enumerate(panels):
+        axes = picture.add_subplot(rows, columns, index + 1)
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(axis="y", color="#e6e6e6")
+        axes.set_axisbelow(True)
+        panel(axes, results)
+    caption = (
+        f"{results.setup['Ranks']} ranks on {results.setup['Machine']}. Medians and quartiles."
+    )
+    picture.supxlabel(caption, fontsize=9, color="#555555")
+    picture.savefig(path, dpi=130)

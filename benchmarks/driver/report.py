@@ -1,0 +1,144 @@
+"""The results as Markdown."""
+
+from collections.abc import Callable, Sequence
+
+from driver.cases import CASES, EVERYONE, FRAMEWORKS, MIB, MODELS, TRAINERS
+from driver.contenders import ROUNDEL
+from driver.results import BARE, FLAT, LOCAL_ADD, Estimate, Results, alone
+from driver.targets import TARGETS
+
+ABSENT = "-"
+TRAINING_CASES = [f"{framework}:{model}" for framework in FRAMEWORKS for model in MODELS]
+
+
+def figure(value: float) -> str:
+    """Three significant digits, without an exponent."""
+    rounded = abs(float(f"{value:.3g}"))
+    return f"{value:,.{0 if rounded >= 100 else 1 if rounded >= 10 else 2}f}"
+
+
+def duration(seconds: float) -> str:
+    return f"{figure(seconds * 1e6)} µs" if seconds < 0.9995e-3 else f"{figure(seconds * 1e3)} ms"
+
+
+UNITS: dict[str, Callable[[float], str]] = {
+    "seconds": duration,
+    "times": lambda value: f"{figure(value)}\N{MULTIPLICATION SIGN}",
+    "plain": lambda value: f"{value:.3f}",
+    "share": lambda value: f"{figure(100 * value)} %",
+    "bytes": lambda value: f"{figure(value / MIB)} MiB",
+}
+
+
+def _median(estimate: Estimate | None, unit: str) -> str:
+    return UNITS[unit](estimate.median) if estimate else ABSENT
+
+
+def _with_spread(estimate: Estimate | None, unit: str) -> str:
+    if estimate is None or estimate.low == estimate.high:
+        return _median(estimate, unit)
+    number = UNITS["plain"] if unit == "plain" else figure
+    return f"{_median(estimate, unit)} ({number(estimate.low)} to {number(estimate.high)})"
+
+
+def _table(title: str, note: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """Leaves out the rows and columns that are empty, and pads the rest to read well as text."""
+    rows = [row for row in rows if set(row[1:]) != {ABSENT}]
+    if not rows:
+        return ""
+    columns = [each for each in zip(header, *rows, strict=True) if set(each[1:]) != {ABSENT}]
+    padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in columns]
+    lines = [f"| {' | '.join(row)} |" for row in zip(*padded, strict=True)]
+    lines.insert(1, f"|{'|'.join('-' * (len(column[0]) + 2) for column in padded)}|")
+    return "\n".join([f"## {title}", "", note, "", *lines])
+
+
+def _grid(
+    title: str,
+    note: str,
+    cases: Sequence[str],
+    labels: Sequence[str],
+    cell: Callable[[str, str], str],
+) -> str:
+    rows = [[case, *(cell(case, label) for label in labels)] for case in cases]
+    return _table(title, note, ["Case", *labels], rows)
+
+
+def _targets(results: Results) -> str:
+    rows = [
+        [
+            target.case,
+            target.quantity,
+            f"{target.relation} {UNITS[target.unit](target.bound)}",
+            _with_spread(target.measure(results), target.unit),
+            target.verdict(results),
+        ]
+        for target in TARGETS
+        if target.case in results.samples
+    ]
+    header = ["Case", "Quantity", "Target", "Measured", "Verdict"]
+    return _table("Targets", "The targets are for 2 ranks, and judge the median.", header, rows)
+
+
+def markdown(results: Results) -> str:
+    idle = [case for case in CASES if case.startswith("idle:")]
+    memory = [case for case in CASES if case.startswith("memory:")]
+    calls = [case for case in CASES if case not in idle + memory + TRAINING_CASES]
+    contenders = [each.name for each in EVERYONE]
+    trainers = [each.name for each in TRAINERS["torch"]]
+    series = [*contenders, LOCAL_ADD, FLAT]
+
+    def medians(unit: str) -> Callable[[str, str], str]:
+        return lambda case, label: _median(results.value(case, label), unit)
+
+    facts = [f"- {name}: {value}" for name, value in results.setup.items()]
+    facts += [f"- Skipped {name}: {reason}" for name, reason in results.skipped.items()]
+    sections = [
+        "# Benchmark results",
+        "\n".join(facts),
+        "A ratio is the median of the rounds' ratios, with their quartiles in brackets.",
+        _targets(results),
+        _grid(
+            "Time a call",
+            "Medians, on fp32. Open MPI and Gloo reduce ResNet-50's tensors one by one.",
+            calls,
+            series,
+            medians("seconds"),
+        ),
+        _grid(
+            "Time against Roundel's",
+            "Above 1, Roundel is faster.",
+            calls,
+            series[1:],
+            lambda case, label: _with_spread(results.ratio(case, label, ROUNDEL.name), "times"),
+        ),
+        _grid(
+            "CPU of an idle rank",
+            "As a share of a core: while all ranks sleep, and while one is late for an allreduce.",
+            idle,
+            contenders,
+            medians("share"),
+        ),
+        _grid(
+            "Extra memory a rank",
+            "Peak resident size in an allreduce, shared pages included, less that before `init`.",
+            memory,
+            contenders,
+            medians("bytes"),
+        ),
+        _grid(
+            "Training efficiency",
+            "The step time of ranks that train alone, over that of the same ranks together.",
+            TRAINING_CASES,
+            trainers,
+            lambda case, name: _with_spread(results.efficiency(case, name), "plain"),
+        ),
+        _grid(
+            "Time a training step",
+            "Medians. Each contender runs on the framework version listed at the top.",
+            TRAINING_CASES,
+            [*(label for name in trainers for label in (alone(name), name)), BARE],
+            medians("seconds"),
+        ),
+    ]
+    return "\n\n".join(filter(None, sections)) + "\n"

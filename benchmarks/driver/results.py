@@ -1,0 +1,58 @@
+"""The measurements, and the statistics over them."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+# Labels of the series that are no contender's own.
+LOCAL_ADD = "Local a += b"
+FLAT = "Roundel, one flat tensor"
+BARE = "Bare allreduce"
+
+
+def alone(name: str) -> str:
+    """The label of a contender's training steps without communication."""
+    return f"{name}, alone"
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A median, with the quartiles around it."""
+
+    median: float
+    low: float
+    high: float
+
+    @staticmethod
+    def of(samples: Sequence[float]) -> "Estimate":
+        if len(samples) == 1:
+            return Estimate(samples[0], samples[0], samples[0])
+        low, median, high = statistics.quantiles(samples, n=4, method="inclusive")
+        return Estimate(median, low, high)
+
+
+@dataclass
+class Results:
+    # Facts about the run, for the head of the report.
+    setup: dict[str, str] = field(default_factory=dict)
+    # Why a contender is absent.
+    skipped: dict[str, str] = field(default_factory=dict)
+    # By case and label, one sample a round: seconds a call, a share of a core, or bytes.
+    samples: dict[str, dict[str, list[float]]] = field(default_factory=dict)
+
+    def value(self, case: str, label: str) -> Estimate | None:
+        samples = self.samples.get(case, {}).get(label)
+        return Estimate.of(samples) if samples else None
+
+    def ratio(self, case: str, top: str, bottom: str, less: str | None = None) -> Estimate | None:
+        """(top - less) / bottom, taken within each round, so that the machine's drift cancels."""
+        series = self.samples.get(case, {})
+        if any(label not in series for label in (top, bottom, less) if label):
+            return None
+        tops = series[top]
+        if less:
+            tops = [a - b for a, b in zip(tops, series[less], strict=True)]
+        return Estimate.of([a / b for a, b in zip(tops, series[bottom], strict=True)])
+
+    def efficiency(self, case: str, name: str) -> Estimate | None:
+        return self.ratio(case, alone(name), name)

@@ -1,0 +1,108 @@
+"""Gives the contenders their turns."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from driver.contenders import Contender, Placement
+from driver.jobs import Job, NotInstalledError
+from driver.results import Results
+
+T = TypeVar("T")
+Samples = dict[str, list[float]]
+
+MIN_CALLS = 2
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One series of a case: a contender, and the workload that `builder` makes on its ranks."""
+
+    label: str
+    contender: Contender
+    builder: str
+    options: dict[str, Any] = field(default_factory=dict)
+
+
+def rotated(items: Sequence[T], steps: int) -> list[T]:
+    return [items[(steps + index) % len(items)] for index in range(len(items))]
+
+
+def turn_order(groups: Sequence[Sequence[T]], round_index: int) -> list[T]:
+    """Rotates the groups, and the members inside each. A group's turns stay next to each other."""
+    return [each for group in rotated(groups, round_index) for each in rotated(group, round_index)]
+
+
+class Session:
+    def __init__(self, ranks: int, peers: Sequence[str], rounds: int | None, quick: bool) -> None:
+        self.results = Results()
+        self.placement = Placement.of_launcher(ranks)
+        self.quick = quick
+        self._peers = peers
+        self._rounds = rounds
+        self._jobs: dict[Contender, Job] = {}
+        self._missing: set[Contender] = set()
+
+    def start(self, contender: Contender) -> Job | None:
+        """New ranks that have not called `init`, or None if the contender is absent."""
+        if contender in self._missing or (contender.peer and contender.peer not in self._peers):
+            return None
+        title = f"{contender.name} (`{contender.module}`)"
+        try:
+            job = Job(contender, self.placement)
+        except NotInstalledError as error:
+            print(f"Skipping {title}: {error}", flush=True)
+            self.results.skipped[title] = str(error)
+            self._missing.add(contender)
+            return None
+        self.results.setup[title] = job.version
+        return job
+
+    def jobs(self, contenders: Sequence[Contender]) -> dict[Contender, Job]:
+        """Ready ranks for those present. Ends all others, which may hold much memory."""
+        for contender in self._jobs.keys() - contenders:
+            self._jobs.pop(contender).close()
+        for contender in contenders:
+            if contender not in self._jobs and (job := self.start(contender)):
+                self._jobs[contender] = job
+                job.run("init")
+        return dict(self._jobs)
+
+    def close(self) -> None:
+        with ExitStack() as stack:
+            while self._jobs:
+                stack.callback(self._jobs.popitem()[1].close)
+
+    def prepare(self, entry: Entry) -> int:
+        """Builds the workload on running ranks, and returns the bytes that a call reduces."""
+        sizes: list[int] = self._jobs[entry.contender].run(
+            "prepare", label=entry.label, builder=entry.builder, options=entry.options
+        )
+        return sizes[0]
+
+    def interleave(
+        self, groups: Sequence[Sequence[Entry]], rounds: int, block_seconds: float
+    ) -> Samples:
+        """Times a block of each prepared entry a round. A block takes its slowest rank's time."""
+
+        def block(entry: Entry, calls: int) -> float:
+            job = self._jobs[entry.contender]
+            return float(max(job.run("block", label=entry.label, calls=calls)))
+
+        def calibrate(entry: Entry) -> int:
+            calls = MIN_CALLS
+            for _ in range(2):  # The first estimate comes from few calls, and cold ones.
+                calls = max(MIN_CALLS, round(block_seconds / block(entry, calls)))
+            return calls
+
+        calls = {entry.label: calibrate(entry) for group in groups for entry in group}
+        samples: Samples = {label: [] for label in calls}
+        for index in range(self._rounds or (3 if self.quick else rounds)):
+            for entry in turn_order(groups, index):
+                samples[entry.label].append(block(entry, calls[entry.label]))
+        return samples
+
+    def release(self) -> None:
+        for job in self._jobs.values():
+            job.run("release")

@@ -1,0 +1,93 @@
+"""The figures that Roundel aims for with 2 ranks, and whether a run reached them."""
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from driver.cases import EXCHANGES, FRAMEWORKS, MEMORY_SIZES, MIB
+from driver.contenders import HOROVOD, OPEN_MPI, ROUNDEL, STAGING, Contender
+from driver.results import BARE, FLAT, LOCAL_ADD, Estimate, Results, alone
+
+Relation = Literal["at least", "at most", "under"]
+Unit = Literal["times", "plain", "share", "bytes"]
+
+_HOLDS = {"at least": operator.ge, "at most": operator.le, "under": operator.lt}
+
+
+@dataclass(frozen=True)
+class Target:
+    case: str
+    quantity: str
+    relation: Relation
+    bound: float
+    unit: Unit
+    measure: Callable[[Results], Estimate | None]
+
+    def verdict(self, results: Results) -> str:
+        measured = self.measure(results)
+        if measured is None:
+            return "not measured"
+        return "met" if _HOLDS[self.relation](measured.median, self.bound) else "missed"
+
+
+def _faster(case: str, peer: Contender, bound: float, ours: Contender = ROUNDEL) -> Target:
+    quantity = f"Speed against {peer.name}{', only staging' if ours is STAGING else ''}"
+    return Target(
+        case, quantity, "at least", bound, "times", lambda r: r.ratio(case, peer.name, ours.name)
+    )
+
+
+def _within(case: str, quantity: str, label: str, bound: float, less: str | None = None) -> Target:
+    return Target(
+        case,
+        quantity,
+        "at most",
+        bound,
+        "times",
+        lambda r: r.ratio(case, ROUNDEL.name, label, less),
+    )
+
+
+def _cost(case: str, quantity: str, relation: Relation, bound: float, unit: Unit) -> Target:
+    return Target(case, quantity, relation, bound, unit, lambda r: r.value(case, ROUNDEL.name))
+
+
+def _efficient(case: str, bound: float) -> Target:
+    return Target(
+        case, "Efficiency", "at least", bound, "plain", lambda r: r.efficiency(case, ROUNDEL.name)
+    )
+
+
+TARGETS = [
+    _faster("allreduce:4B", HOROVOD, 100),
+    _within("allreduce:4B", "Time against Open MPI", OPEN_MPI.name, 2),
+    _faster("allreduce:256KiB", OPEN_MPI, 1.5),
+    _faster("allreduce:256KiB", OPEN_MPI, 1.2, STAGING),
+    _faster("allreduce:4MiB", OPEN_MPI, 1.5),
+    _faster("allreduce:4MiB", OPEN_MPI, 1.2, STAGING),
+    _faster("allreduce:100MiB", OPEN_MPI, 2),
+    _faster("allreduce:100MiB", HOROVOD, 6),
+    _within("allreduce:100MiB", "Time against a local `a += b`", LOCAL_ADD, 1.15),
+    _within("resnet50", "Time against one flat tensor", FLAT, 1.15),
+    *(_faster(f"{name}:4MiB", OPEN_MPI, 1) for name in EXCHANGES),
+    _cost("idle:sleeping", "Share of a core", "under", 0.01, "share"),
+    _cost("idle:waiting", "Share of a core", "under", 0.01, "share"),
+    *(
+        _cost(f"memory:{size}", "Extra memory a rank", "at most", 32 * MIB, "bytes")
+        for size in MEMORY_SIZES
+    ),
+    _faster("torch:allreduce", HOROVOD, 100),
+    _efficient("torch:conv", 0.97),
+    _efficient("torch:wide", 0.92),
+    _efficient("torch:deep", 0.90),
+    _efficient("tensorflow:conv", 0.98),
+    _efficient("tensorflow:wide", 0.96),
+    _efficient("tensorflow:deep", 0.93),
+    *(
+        _within(
+            f"{name}:wide", "Added time against a bare allreduce", BARE, 1.3, alone(ROUNDEL.name)
+        )
+        for name in FRAMEWORKS
+    ),
+]

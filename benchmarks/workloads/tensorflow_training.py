@@ -1,0 +1,62 @@
+"""A TensorFlow SGD step in a `tf.function`: alone, or with `DistributedGradientTape`."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from workloads import training
+from workloads.libraries import HorovodApi
+from workloads.workload import Workload
+
+
+def _layers(model: str) -> list[Any]:
+    nn = keras.layers
+    if model == "conv":
+        return [
+            nn.Conv2D(32, 3, activation="relu"),
+            nn.Conv2D(64, 3, activation="relu"),
+            nn.MaxPooling2D(2),
+            nn.Flatten(),
+            nn.Dense(128, activation="relu"),
+            nn.Dense(10),
+        ]
+    if model == "wide":
+        return [nn.Dense(training.WIDE_UNITS, "relu") for _ in range(training.WIDE_LAYERS)]
+    layers = []
+    for _ in range(training.DEEP_LAYERS):
+        layers += [nn.Dense(training.DEEP_UNITS), nn.LayerNormalization()]
+    return layers
+
+
+def step(library: HorovodApi, model: str, together: bool) -> Workload:
+    inputs, targets = map(tf.constant, training.batch(model, library.rank))
+    loss = keras.losses.MeanSquaredError()
+    if model == "conv":
+        inputs = inputs[..., None]
+        loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+
+    keras.utils.set_random_seed(0)
+    network = keras.Sequential([keras.Input(inputs.shape[1:]), *_layers(model)])
+    variables = network.trainable_variables
+    optimizer = keras.optimizers.SGD(training.LEARNING_RATE)
+    optimizer.build(variables)
+
+    def train(inputs: Any, targets: Any) -> None:
+        with tf.GradientTape() as tape:
+            value = loss(targets, network(inputs, training=True))
+        if together:
+            tape = library.hvd.DistributedGradientTape(tape)
+        gradients = tape.gradient(value, variables)
+        optimizer.apply_gradients([(gradients[i], each) for i, each in enumerate(variables)])
+
+    graph = tf.function(train)
+    graph(inputs, targets)
+    return Workload(
+        lambda: graph(inputs, targets),
+        payload_bytes=4 * sum(math.prod(variable.shape) for variable in variables),
+        fingerprint=lambda: training.fingerprint(variable.numpy() for variable in variables),
+    )

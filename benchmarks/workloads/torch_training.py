@@ -1,0 +1,64 @@
+"""A PyTorch SGD step: alone, with `DistributedOptimizer` or with DistributedDataParallel."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from workloads import training
+from workloads.libraries import HorovodApi, Library
+from workloads.workload import Workload
+
+
+def _layers(model: str) -> list[Any]:
+    if model == "conv":
+        return [
+            nn.Conv2d(1, 32, 3),
+            nn.ReLU(),
+            nn.Conv2d(32, 64, 3),
+            nn.ReLU(),
+            nn.MaxPool2d(2),
+            nn.Flatten(),
+            nn.Linear(64 * 12 * 12, 128),
+            nn.ReLU(),
+            nn.Linear(128, 10),
+        ]
+    layers = []
+    if model == "wide":
+        for _ in range(training.WIDE_LAYERS):
+            layers += [nn.Linear(training.WIDE_UNITS, training.WIDE_UNITS), nn.ReLU()]
+    else:
+        for _ in range(training.DEEP_LAYERS):
+            units = training.DEEP_UNITS
+            layers += [nn.Linear(units, units), nn.LayerNorm(units)]
+    return layers
+
+
+def step(library: Library, model: str, together: bool) -> Workload:
+    torch.manual_seed(0)
+    network = nn.Sequential(*_layers(model))
+    parameters = list(network.parameters())
+    optimizer = torch.optim.SGD(parameters, lr=training.LEARNING_RATE)
+    if together and isinstance(library, HorovodApi):
+        optimizer = library.hvd.DistributedOptimizer(optimizer, network.named_parameters())
+    elif together:
+        network = nn.parallel.DistributedDataParallel(network, gradient_as_bucket_view=True)
+
+    inputs, targets = map(torch.from_numpy, training.batch(model, library.rank))
+    loss = nn.functional.mse_loss
+    if model == "conv":
+        inputs, loss = inputs.unsqueeze(1), nn.functional.cross_entropy
+
+    def call() -> None:
+        optimizer.zero_grad()
+        loss(network(inputs), targets).backward()
+        optimizer.step()
+
+    call()
+    return Workload(
+        call,
+        payload_bytes=4 * sum(parameter.numel() for parameter in parameters),
+        fingerprint=lambda: training.fingerprint(each.detach().numpy() for each in parameters),
+    )

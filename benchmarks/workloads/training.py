@@ -1,0 +1,38 @@
+"""What the PyTorch and TensorFlow training steps share.
+
+conv   the MNIST network: two convolutions, pooling and two dense layers; batch 32
+wide   8 x (dense 1024, ReLU); batch 64
+deep   50 x (dense 128, layer norm); batch 64
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+# Small enough that a run never fits its one batch, which would end in subnormal gradients.
+LEARNING_RATE = 1e-4
+WIDE_LAYERS, WIDE_UNITS = 8, 1024
+DEEP_LAYERS, DEEP_UNITS = 50, 128
+
+
+def batch(model: str, rank: int) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Inputs and targets, different on each rank. Images have no channel axis."""
+    random = np.random.default_rng(rank)
+    if model == "conv":
+        return random.random((32, 28, 28), np.float32), random.integers(10, size=32)
+    shape = 64, {"wide": WIDE_UNITS, "deep": DEEP_UNITS}[model]
+    return random.standard_normal(shape, np.float32), random.standard_normal(shape, np.float32)
+
+
+def fingerprint(weights: Iterable[NDArray[Any]]) -> str:
+    digest = hashlib.sha256()
+    for weight in weights:
+        if not np.isfinite(weight).all():
+            raise RuntimeError("training diverged")
+        digest.update(weight.tobytes())
+    return digest.hexdigest()

@@ -1,0 +1,196 @@
+"""The benchmarks run, reject wrong results and do their sums right. Nothing here tests speed."""
+
+import json
+import math
+import os
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from harness import ROOT
+
+sys.path.append(str(ROOT / "benchmarks"))
+
+from driver import cases, report
+from driver.results import Estimate, Results
+from driver.session import turn_order
+from driver.targets import TARGETS
+from workloads import collectives
+from workloads.resnet import gradient_shapes
+
+MIB = 2**20
+
+
+def run(program, *arguments, cache, **variables):
+    return subprocess.run(
+        [*program, *arguments],
+        env={**os.environ, "ROUNDEL_DEV_CACHE": str(cache), **variables},
+        capture_output=True,
+        text=True,
+        timeout=400,
+        check=False,
+    )
+
+
+def benchmark(folder, *arguments):
+    """Peers are looked for in the folder, so the installed ones stay out."""
+    program = [sys.executable, ROOT / "benchmarks" / "run.py", "--output", folder]
+    return run(program, *arguments, cache=folder)
+
+
+def samples_in(folder):
+    return json.loads((folder / "results.json").read_text())["samples"]
+
+
+def test_a_quick_run_measures_roundel_and_names_the_missing_peers(tmp_path):
+    only = ["4B", "4MiB", "resnet50", "idle", "memory:100MiB"]
+    done = benchmark(tmp_path, "--quick", "--ranks", "3", "--only", *only)
+    assert done.returncode == 0, done.stderr
+
+    samples = samples_in(tmp_path)
+    assert list(samples) == cases.select(only)
+    assert set(samples["allreduce:4B"]) == {"Roundel", "Roundel, only staging", "Local a += b"}
+    assert len(samples["alltoall:4MiB"]["Roundel"]) == 3
+    assert all(min(each["Roundel"]) > 0 for each in samples.values())
+    text = (tmp_path / "results.md").read_text()
+    assert all(f"install-peers {peer}" in text for peer in ("openmpi", "horovod", "gloo"))
+    assert "not measured" in text
+    assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.long
+def test_a_quick_run_trains_every_model(tmp_path):
+    done = benchmark(tmp_path, "--quick", "--only", "training")
+    assert done.returncode == 0, done.stderr
+    samples = samples_in(tmp_path)
+    for case in report.TRAINING_CASES:
+        assert {"Roundel", "Roundel, alone"} <= set(samples[case])
+    assert "Bare allreduce" in samples["torch:wide"]
+
+
+def test_a_failing_contender_ends_the_run_with_its_error(tmp_path):
+    python = tmp_path / "peers" / "gloo" / "bin" / "python"
+    python.parent.mkdir(parents=True)
+    python.write_text("#!/bin/sh\necho a broken installation >&2\nexit 1\n")
+    python.chmod(0o755)
+    done = benchmark(tmp_path, "--only", "4B")
+    assert done.returncode == 1
+    assert "Gloo did not start" in done.stderr
+    assert "a broken installation" in done.stderr
+    assert "Incomplete" in (tmp_path / "results.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--only", "4B", "5B"], "no case matches '5B'"),
+        (["--ranks", "1"], "from 2 to 512"),
+        (["--rounds", "0"], "at least 1"),
+        (["--rounds", "5", "--quick"], "not allowed with"),
+    ],
+)
+def test_bad_arguments_are_refused(tmp_path, arguments, message):
+    done = benchmark(tmp_path, *arguments)
+    assert done.returncode == 2
+    assert message in done.stderr
+
+
+def test_filters():
+    assert cases.select(["wide"]) == ["torch:wide", "tensorflow:wide"]
+    assert cases.select(["torch:deep", "1GiB"]) == ["memory:1GiB", "torch:deep"]
+    assert "torch:allreduce" not in cases.select(["allreduce", "collectives"])
+    assert cases.select(["collectives", "training"]) == list(cases.CASES)
+    assert {target.case for target in TARGETS} <= set(cases.CASES)
+
+
+def test_turns_rotate_and_groups_stay_together():
+    orders = ["".join(turn_order(["abc", "", "XY"], index)) for index in range(3)]
+    assert orders == ["abcXY", "YXbca", "XYcab"]
+
+
+def test_a_ratio_pairs_the_rounds():
+    # The ratio of the medians would be 3.
+    results = Results(samples={"case": {"a": [2, 30, 40], "b": [1, 10, 40]}})
+    assert results.ratio("case", "a", "b") == Estimate(2, 1.5, 2.5)
+    assert results.ratio("case", "a", "absent") is None
+
+
+def test_the_report_judges_made_up_timings():
+    samples = {
+        "allreduce:4B": {"Roundel": [3e-6], "Open MPI": [1e-6], "Horovod": [1.2e-3]},
+        "allreduce:4MiB": {"Roundel": [2.0], "Roundel, only staging": [4.0], "Open MPI": [3.0]},
+        "broadcast:4MiB": {"Roundel": [1.0]},
+        "idle:waiting": {"Roundel": [0.01]},
+        "memory:1GiB": {"Roundel": [32 * MIB]},
+        "torch:wide": {"Roundel": [0.05], "Roundel, alone": [0.045], "Bare allreduce": [0.004]},
+    }
+    text = report.markdown(Results(samples=samples)).replace("\N{MULTIPLICATION SIGN}", "x")
+    targets = text.partition("## Targets")[2].partition("##")[0]
+    rows = [line.split("|") for line in targets.splitlines() if line.startswith("| ")]
+    assert [[cell.strip() for cell in (row[1], *row[3:6])] for row in rows[1:]] == [
+        ["allreduce:4B", "at least 100x", "400x", "met"],
+        ["allreduce:4B", "at most 2.00x", "3.00x", "missed"],
+        ["allreduce:4MiB", "at least 1.50x", "1.50x", "met"],
+        ["allreduce:4MiB", "at least 1.20x", "0.75x", "missed"],
+        ["broadcast:4MiB", "at least 1.00x", "-", "not measured"],
+        ["idle:waiting", "under 1.00 %", "1.00 %", "missed"],
+        ["memory:1GiB", "at most 32.0 MiB", "32.0 MiB", "met"],
+        ["torch:wide", "at least 0.920", "0.900", "missed"],
+        ["torch:wide", "at most 1.30x", "1.25x", "met"],
+    ]
+    assert "3.00 µs" in text
+    assert "1.20 ms" in text
+
+
+def test_resnet50_has_its_published_size():
+    shapes = gradient_shapes()
+    assert (len(shapes), sum(map(math.prod, shapes))) == (161, 25_557_032)
+
+
+@pytest.mark.parametrize("collective", ["allreduce", *cases.EXCHANGES])
+def test_a_library_that_does_not_communicate_is_caught(collective):
+    library = SimpleNamespace(rank=1, size=2, **{collective: lambda array: lambda: array})
+    options = {} if collective == "allreduce" else {"collective": collective}
+    build = collectives.exchange if options else collectives.allreduce
+    with pytest.raises(RuntimeError, match="wrong"):
+        build(library, nbytes=40_000, **options)
+
+
+@pytest.mark.parametrize("size", [2, 3, 64])
+def test_repeated_sums_stay_finite_and_normal(size):
+    total = collectives.summed_pattern(size)
+    extremes = []
+
+    def allreduce(array):
+        def call():
+            fresh = np.array_equal(array, collectives.pattern(0))
+            array[:] = total if fresh else array * size
+            extremes.extend([array.min(), array.max()])
+
+        return call
+
+    library = SimpleNamespace(rank=0, size=size, allreduce=allreduce)
+    workload = collectives.allreduce(library, total.nbytes)
+    for calls in 1, 200, 799:
+        workload.seconds(calls, barrier=lambda: None)
+    assert len(extremes) == 2 * 1001
+    assert np.finfo(np.float32).tiny <= min(extremes)
+    assert np.isfinite(extremes).all()
+
+
+def test_install_peers_says_what_it_needs(tmp_path):
+    (tmp_path / "peers" / "gloo" / "bin").mkdir(parents=True)
+    (tmp_path / "peers" / "gloo" / "bin" / "python").symlink_to(sys.executable)
+
+    def install(*names):
+        program = ["/bin/bash", ROOT / "scripts" / "install-peers"]
+        return run(program, *names, cache=tmp_path, PATH=str(tmp_path))
+
+    assert install("gloo").returncode == 0
+    unknown, missing = install("gloo", "nccl"), install("horovod")
+    assert (unknown.returncode, missing.returncode) == (2, 1)
+    assert "no peer 'nccl'" in unknown.stderr
+    assert "micromamba, mamba or conda" in missing.stderr
