@@ -1,5 +1,6 @@
 import enum
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
 class Collective(enum.Enum):
@@ -26,6 +27,8 @@ class Group:
     rank: int
     def decline(self, collective: Collective, name: str, reason: str) -> None: ...
 
+class Library: ...
+
 class Form:
     def __init__(
         self,
@@ -34,6 +37,8 @@ class Form:
         in_place: bool = False,
         grouped: bool = False,
         blocking: bool = True,
+        skip_joined: bool = False,
+        library: Library = ...,
     ) -> None: ...
 
 class Handle:
@@ -52,6 +57,7 @@ def call(
     root: object = None,
     splits: object = None,
 ) -> Any: ...
+def load_torch(staging: ModuleType) -> Library: ...
 def version() -> str: ...
 def init() -> Placement: ...
 def shutdown() -> None: ...

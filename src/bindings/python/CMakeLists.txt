@@ -1,8 +1,10 @@
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   call.cc
   errors.cc
+  library.cc
   module.cc
-  numpy.cc)
+  numpy.cc
+  torch.cc)
 target_link_libraries(_native PRIVATE roundel roundel_settings)
 set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN/lib")
 

@@ -1,6 +1,8 @@
 #include "bindings/python/call.h"
 
+#include <algorithm>
 #include <chrono>
+#include <limits>
 #include <list>
 #include <vector>
 
@@ -26,6 +28,8 @@ struct Form {
   bool in_place;
   bool grouped;
   bool blocking;
+  bool skip_joined;
+  Library* library;
 };
 
 struct Loan {
@@ -90,13 +94,17 @@ class Handle {
     if (form_.collective == Collective::kJoin) return nb::int_(result.last_joined);
     nb::object outputs = one_or_list([&](std::size_t index) {
       const LentArray& array = loan_.arrays[index];
-      return form_.in_place ? array.finish_in_place()
-                            : array.adopt(std::move(result.outputs[index]));
+      if (!form_.in_place) return form_.library->adopt(array, std::move(result.outputs[index]));
+      if (!array.array.is(array.original)) form_.library->copy_back(array);
+      return array.original;
     });
     if (!returns_splits_) return outputs;
-    return nb::make_tuple(outputs, one_or_list([&](std::size_t index) {
-                            return splits_to_array(result.received_splits[index]);
-                          }));
+    const nb::object received = one_or_list([&](std::size_t index) {
+      const Splits& splits = result.received_splits[index];
+      const bool fits = std::ranges::max(splits) <= std::numeric_limits<std::int32_t>::max();
+      return form_.library->integers(splits, fits ? DType::kInt32 : DType::kInt64);
+    });
+    return nb::make_tuple(outputs, received);
   }
 
   Form form_;
@@ -131,7 +139,7 @@ void read_reduction(nb::handle op, nb::handle prescale, nb::handle postscale,
 std::vector<LentArray> read_tensors(const Form& form, nb::handle tensors, Request& request) {
   std::vector<LentArray> arrays;
   const auto add = [&](nb::handle tensor) {
-    arrays.push_back(lend_array(tensor, form.in_place, request.operands.emplace_back()));
+    arrays.push_back(form.library->lend(tensor, form.in_place, request.operands.emplace_back()));
   };
   if (form.collective >= Collective::kBarrier) return arrays;
   if (!form.grouped) {
@@ -167,7 +175,7 @@ nb::object call(const Group& group, const Form& form, nb::handle tensors, nb::ha
                 nb::handle op, nb::handle prescale, nb::handle postscale, nb::handle compression,
                 nb::handle root, nb::handle splits) {
   release_abandoned_calls();
-  Request request{.collective = form.collective};
+  Request request{.collective = form.collective, .skip_joined = form.skip_joined};
   Loan loan;
   try {
     if (!name.is_none()) request.name = convert<std::string>(name, "name must be a string");
@@ -222,8 +230,9 @@ void bind_call(nb::module_& module) {
       .value("JOIN", Collective::kJoin);
 
   nb::class_<Form>(module, "Form")
-      .def(nb::init<Collective, bool, bool, bool>(), "collective"_a, nb::kw_only(),
-           "in_place"_a = false, "grouped"_a = false, "blocking"_a = true);
+      .def(nb::init<Collective, bool, bool, bool, bool, Library*>(), "collective"_a, nb::kw_only(),
+           "in_place"_a = false, "grouped"_a = false, "blocking"_a = true, "skip_joined"_a = false,
+           "library"_a = nb::cast(load_numpy(), nb::rv_policy::reference));
 
   nb::class_<Handle>(module, "Handle", "An operation in flight. It ends whether or not it is kept.")
       .def("done", &Handle::done, "Whether it has succeeded or failed. Never blocks.")

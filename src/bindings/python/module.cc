@@ -5,7 +5,8 @@
 
 #include "bindings/python/call.h"
 #include "bindings/python/errors.h"
-#include "bindings/python/numpy.h"
+#include "bindings/python/library.h"
+#include "bindings/python/torch.h"
 #include "roundel/roundel.h"
 
 namespace nb = nanobind;
@@ -59,7 +60,8 @@ NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param): na
   // Frameworks keep arrays alive past the interpreter's end, which is not ours to report.
   nb::set_leak_warnings(false);
   roundel::python::translate_errors();
-  roundel::python::bind_numpy(module);
+  roundel::python::bind_library(module);
+  module.def("load_torch", &roundel::python::load_torch, "staging"_a, nb::rv_policy::reference);
   roundel::python::bind_call(module);
   roundel::python::bind_runtime(module);
 }

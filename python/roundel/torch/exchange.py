@@ -1,0 +1,126 @@
+"""Reduces the gradients of a list of parameters, in as few operations as possible."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from roundel import collectives
+from roundel._native import call
+from roundel.errors import MismatchError, UsageError
+from roundel.options import Max
+from roundel.process_sets import ProcessSet
+from roundel.torch import forms
+from roundel.torch.compression import UNCOMPRESSED, reduce_compressed, wire_of
+from roundel.torch.sparse import start_sparse_allreduce
+
+# What a rank has to send for a parameter. The values between these are a sparse gradient's number
+# of sparse axes, plus 1. The highest among the ranks decides the form in which all send theirs.
+_NOTHING = 0
+_DENSE = 255
+
+
+@dataclass(frozen=True)
+class GradientExchange:
+    process_set: ProcessSet
+    op: int
+    compression: Any
+    predivide_factor: float
+    sparse_as_dense: bool
+
+    def run(self, parameters: list[Tensor], gradients: list[Tensor | None]) -> None:
+        """Leaves in each `parameter.grad` the reduction of the ranks' `gradients`.
+
+        None counts as zeros, but a parameter for which every rank has None is left alone.
+        """
+        own = bytearray(
+            [
+                _NOTHING if each is None else each.sparse_dim() + 1 if each.is_sparse else _DENSE
+                for each in gradients
+            ]
+        )
+        agreed = bytearray(own)
+        collectives.allreduce_(
+            np.frombuffer(agreed, np.uint8),
+            name="roundel.gradients.used",
+            op=Max,
+            process_set=self.process_set,
+        )
+        if own.count(_DENSE) == len(own):
+            self._reduce_dense(parameters, gradients)
+            return
+
+        dense, sparse = [], []
+        for parameter, mine, kind in zip(parameters, own, agreed, strict=True):
+            if kind == _DENSE:
+                if mine != _DENSE:
+                    parameter.grad = _dense_gradient(parameter)
+                dense.append(parameter)
+            elif kind != _NOTHING:
+                sparse.append((parameter, kind - 1))
+        if dense:
+            self._reduce_dense(dense, [parameter.grad for parameter in dense])
+        if sparse:
+            self._reduce_sparse(sparse)
+
+    def _reduce_dense(self, parameters: list[Tensor], gradients: list[Tensor]) -> None:
+        try:
+            self.reduce_in_place(gradients)
+        except (UsageError, MismatchError):
+            # Autograd may hand two parameters views of the same memory, which the engine refuses to
+            # overwrite, on every rank. Any other fault is raised again.
+            for parameter in parameters:
+                parameter.grad = parameter.grad.clone()
+            self.reduce_in_place([parameter.grad for parameter in parameters])
+
+    def reduce_in_place(self, tensors: list[Tensor]) -> None:
+        def reduce(values: list[Tensor], wire: int = UNCOMPRESSED) -> Any:
+            return call(
+                self.process_set.group,
+                forms.GROUPED_ALLREDUCE_IN_PLACE,
+                values,
+                "roundel.gradients",
+                self.op,
+                1 / self.predivide_factor,
+                self.predivide_factor,
+                wire,
+            )
+
+        wire = wire_of(self.compression)
+        if wire is not None:
+            reduce(tensors, wire)
+            return
+        results = reduce_compressed(tensors, self.compression, reduce)
+        for tensor, result in zip(tensors, results, strict=True):
+            tensor.detach().copy_(result)
+
+    def _reduce_sparse(self, parameters: list[tuple[Tensor, int]]) -> None:
+        if self.sparse_as_dense:
+            dense = [_dense_gradient(parameter) for parameter, _ in parameters]
+            self.reduce_in_place(dense)
+            for (parameter, axes), gradient in zip(parameters, dense, strict=True):
+                parameter.grad = gradient.to_sparse(axes)
+            return
+        merged = [_merged_gradient(parameter, axes) for parameter, axes in parameters]
+        group = self.process_set.group
+        wait = start_sparse_allreduce(merged, group, self.op, "roundel.gradients.sparse")
+        for (parameter, _), gradient in zip(parameters, wait(), strict=True):
+            parameter.grad = gradient
+
+
+def _dense_gradient(parameter: Tensor) -> Tensor:
+    return torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
+
+
+def _merged_gradient(parameter: Tensor, sparse_axes: int) -> Tensor:
+    """The sparse gradient with each row once, or with no rows if there is none."""
+    if parameter.grad is not None:
+        return parameter.grad.coalesce()
+    return torch.sparse_coo_tensor(
+        parameter.new_empty((sparse_axes, 0), dtype=torch.int64),
+        parameter.new_empty((0, *parameter.shape[sparse_axes:])),
+        parameter.shape,
+        check_invariants=False,
+    )

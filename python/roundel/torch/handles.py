@@ -1,0 +1,39 @@
+"""The integers that stand for operations in flight."""
+
+import itertools
+from typing import Any
+
+from roundel._native import Handle
+from roundel.errors import UsageError
+
+_numbers = itertools.count(1)
+_handles: dict[int, Handle] = {}
+
+
+def register(handle: Handle) -> int:
+    number = next(_numbers)
+    _handles[number] = handle
+    return number
+
+
+def poll(handle: int) -> bool:
+    """Whether an operation has ended, so that `synchronize` would not block."""
+    if handle not in _handles:
+        raise UsageError(f"the handle {handle!r} was never given out, or has been synchronized")
+    return _handles[handle].done()
+
+
+def synchronize(handle: int) -> Any:
+    """Waits for an operation, and returns its result or raises its error.
+
+    That uses the handle up. For one that is used or unknown, the result is None.
+    """
+    operation = _handles.get(handle)
+    if operation is None:
+        return None
+    try:
+        return operation.wait()
+    finally:
+        # After an interrupt the operation goes on, and can be waited for again.
+        if operation.done():
+            _handles.pop(handle, None)

@@ -1,0 +1,430 @@
+"""The collectives on PyTorch tensors, under the module name that Horovod gives them.
+
+    grouped_<name>   takes a list, and is one operation over all of it;
+    <name>_async     returns a handle for `synchronize`; until then, leave the tensors alone;
+    <name>_          overwrites its input, and returns it.
+
+Only the blocking forms that do not overwrite their input are differentiable. Operations of one kind
+pair up across ranks by `name`, and those without one in the order of the calls.
+"""
+
+# What `call` returns depends on its form, which the annotations here spell out.
+# mypy: disable-error-code="no-any-return"
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor
+
+from roundel import collectives
+from roundel._native import Collective, Group, call
+from roundel.collectives import barrier
+from roundel.errors import CollectiveError, UsageError
+from roundel.options import Average, Sum, resolve_op
+from roundel.process_sets import ProcessSet, global_process_set
+from roundel.torch import differentiable, forms
+from roundel.torch.compression import UNCOMPRESSED, Compression, reduce_compressed, wire_of
+from roundel.torch.differentiable import Reduction
+from roundel.torch.handles import poll, register, synchronize
+from roundel.torch.sparse import start_sparse_allreduce
+
+__all__ = [
+    "allgather",
+    "allgather_async",
+    "allreduce",
+    "allreduce_",
+    "allreduce_async",
+    "allreduce_async_",
+    "alltoall",
+    "alltoall_async",
+    "barrier",
+    "broadcast",
+    "broadcast_",
+    "broadcast_async",
+    "broadcast_async_",
+    "grouped_allgather",
+    "grouped_allgather_async",
+    "grouped_allreduce",
+    "grouped_allreduce_",
+    "grouped_allreduce_async",
+    "grouped_allreduce_async_",
+    "grouped_reducescatter",
+    "grouped_reducescatter_async",
+    "join",
+    "poll",
+    "reducescatter",
+    "reducescatter_async",
+    "sparse_allreduce_async",
+    "synchronize",
+]
+
+
+class _RefusedError(UsageError, CollectiveError):
+    """A fault of one rank's call that Horovod reports as a failed collective."""
+
+
+def _named(kind: str, name: str | None) -> str | None:
+    return None if name is None else f"{kind}.{name}"
+
+
+def _reduce(
+    collective: Callable[[Sequence[Tensor], Group, Reduction, str | None], list[Tensor]],
+    tensors: Sequence[Tensor],
+    group: Group,
+    name: str | None,
+    compression: Any,
+    reduction: Reduction,
+) -> list[Tensor]:
+    wire = wire_of(compression)
+    if wire is not None:
+        return collective(tensors, group, reduction._replace(wire=wire), name)
+    return reduce_compressed(
+        tensors, compression, lambda compressed: collective(compressed, group, reduction, name)
+    )
+
+
+@contextmanager
+def _refusing_scalars(tensors: Sequence[Tensor]) -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        if isinstance(tensors, list | tuple) and any(
+            isinstance(tensor, Tensor) and tensor.dim() == 0 for tensor in tensors
+        ):
+            raise _RefusedError(*error.args) from None
+        raise
+
+
+def _scattering(op: int, name: str | None, group: Group) -> str | None:
+    """The name of a reducescatter, once its op has been checked."""
+    name = _named("reducescatter", name)
+    if op not in (Average, Sum):
+        fault = f"the op of a reducescatter must be Average or Sum, not {op!r}"
+        group.decline(Collective.REDUCESCATTER, name or "", fault)
+        raise _RefusedError(fault)
+    return name
+
+
+def _listed(splits: Tensor | Sequence[int] | None) -> object:
+    return splits.tolist() if isinstance(splits, Tensor) else splits
+
+
+def allreduce(
+    tensor: Tensor,
+    average: bool | None = None,
+    name: str | None = None,
+    compression: Any = Compression.none,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> Tensor:
+    """Returns postscale_factor * op(prescale_factor * tensor) over the ranks.
+
+    The default op is Average. Every rank gets the same bits.
+    """
+    reduction = Reduction(resolve_op(average, op), prescale_factor, postscale_factor)
+    name = _named("allreduce", name)
+    return _reduce(
+        differentiable.allreduce, [tensor], process_set.group, name, compression, reduction
+    )[0]
+
+
+def allreduce_(
+    tensor: Tensor,
+    average: bool | None = None,
+    name: str | None = None,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> Tensor:
+    """`allreduce`, in place."""
+    reduction = resolve_op(average, op), prescale_factor, postscale_factor, UNCOMPRESSED
+    name = _named("allreduce", name)
+    return call(process_set.group, forms.ALLREDUCE_IN_PLACE, tensor, name, *reduction)
+
+
+def allreduce_async(
+    tensor: Tensor,
+    average: bool | None = None,
+    name: str | None = None,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> int:
+    """Starts `allreduce`."""
+    reduction = resolve_op(average, op), prescale_factor, postscale_factor, UNCOMPRESSED
+    name = _named("allreduce", name)
+    return register(call(process_set.group, forms.ALLREDUCE_ASYNC, tensor, name, *reduction))
+
+
+def allreduce_async_(
+    tensor: Tensor,
+    average: bool | None = None,
+    name: str | None = None,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> int:
+    """Starts `allreduce`, in place."""
+    reduction = resolve_op(average, op), prescale_factor, postscale_factor, UNCOMPRESSED
+    name = _named("allreduce", name)
+    return register(
+        call(process_set.group, forms.ALLREDUCE_ASYNC_IN_PLACE, tensor, name, *reduction)
+    )
+
+
+def grouped_allreduce(
+    tensors: Sequence[Tensor],
+    average: bool | None = None,
+    name: str | None = None,
+    compression: Any = Compression.none,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> list[Tensor]:
+    """`allreduce` of a list."""
+    reduction = Reduction(resolve_op(average, op), prescale_factor, postscale_factor)
+    name = _named("allreduce", name)
+    return _reduce(
+        differentiable.allreduce, tensors, process_set.group, name, compression, reduction
+    )
+
+
+def grouped_allreduce_(
+    tensors: Sequence[Tensor],
+    average: bool | None = None,
+    name: str | None = None,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> list[Tensor]:
+    """`allreduce` of a list, in place."""
+    reduction = resolve_op(average, op), prescale_factor, postscale_factor, UNCOMPRESSED
+    name = _named("allreduce", name)
+    return call(process_set.group, forms.GROUPED_ALLREDUCE_IN_PLACE, tensors, name, *reduction)
+
+
+def grouped_allreduce_async(
+    tensors: Sequence[Tensor],
+    average: bool | None = None,
+    name: str | None = None,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> int:
+    """Starts `allreduce` of a list."""
+    reduction = resolve_op(average, op), prescale_factor, postscale_factor, UNCOMPRESSED
+    name = _named("allreduce", name)
+    return register(
+        call(process_set.group, forms.GROUPED_ALLREDUCE_ASYNC, tensors, name, *reduction)
+    )
+
+
+def grouped_allreduce_async_(
+    tensors: Sequence[Tensor],
+    average: bool | None = None,
+    name: str | None = None,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> int:
+    """Starts `allreduce` of a list, in place."""
+    reduction = resolve_op(average, op), prescale_factor, postscale_factor, UNCOMPRESSED
+    name = _named("allreduce", name)
+    return register(
+        call(process_set.group, forms.GROUPED_ALLREDUCE_ASYNC_IN_PLACE, tensors, name, *reduction)
+    )
+
+
+def sparse_allreduce_async(
+    tensor: Tensor, name: str | None, op: int, process_set: ProcessSet = global_process_set
+) -> Callable[[], Tensor]:
+    """Returns a function that waits for an uncoalesced tensor with every rank's entries."""
+    wait = start_sparse_allreduce([tensor], process_set.group, op, _named("sparse_allreduce", name))
+    return lambda: wait()[0]
+
+
+def allgather(
+    tensor: Tensor, name: str | None = None, process_set: ProcessSet = global_process_set
+) -> Tensor:
+    """Concatenates the ranks' tensors on axis 0, whose length may differ between them."""
+    return grouped_allgather([tensor], name, process_set)[0]
+
+
+def allgather_async(
+    tensor: Tensor, name: str | None = None, process_set: ProcessSet = global_process_set
+) -> int:
+    """Starts `allgather`."""
+    name = _named("allgather", name)
+    with _refusing_scalars([tensor]):
+        return register(call(process_set.group, forms.ALLGATHER_ASYNC, tensor, name))
+
+
+def grouped_allgather(
+    tensors: Sequence[Tensor], name: str | None = None, process_set: ProcessSet = global_process_set
+) -> tuple[Tensor, ...]:
+    """`allgather` of a list."""
+    name = _named("allgather", name)
+    with _refusing_scalars(tensors):
+        return tuple(differentiable.allgather(tensors, process_set.group, name))
+
+
+def grouped_allgather_async(
+    tensors: Sequence[Tensor], name: str | None = None, process_set: ProcessSet = global_process_set
+) -> int:
+    """Starts `allgather` of a list."""
+    name = _named("allgather", name)
+    with _refusing_scalars(tensors):
+        return register(call(process_set.group, forms.GROUPED_ALLGATHER_ASYNC, tensors, name))
+
+
+def broadcast(
+    tensor: Tensor,
+    root_rank: int,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> Tensor:
+    """Returns the root's tensor. `root_rank` is a rank of the job, also within a process set."""
+    return differentiable.broadcast(tensor, process_set.group, root_rank, _named("broadcast", name))
+
+
+def broadcast_(
+    tensor: Tensor,
+    root_rank: int,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> Tensor:
+    """`broadcast`, in place."""
+    name = _named("broadcast", name)
+    return call(process_set.group, forms.BROADCAST_IN_PLACE, tensor, name, root=root_rank)
+
+
+def broadcast_async(
+    tensor: Tensor,
+    root_rank: int,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> int:
+    """Starts `broadcast`."""
+    name = _named("broadcast", name)
+    return register(call(process_set.group, forms.BROADCAST_ASYNC, tensor, name, root=root_rank))
+
+
+def broadcast_async_(
+    tensor: Tensor,
+    root_rank: int,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> int:
+    """Starts `broadcast`, in place."""
+    name = _named("broadcast", name)
+    return register(
+        call(process_set.group, forms.BROADCAST_ASYNC_IN_PLACE, tensor, name, root=root_rank)
+    )
+
+
+def alltoall(
+    tensor: Tensor,
+    splits: Tensor | Sequence[int] | None = None,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
+    """Sends `splits[i]` consecutive rows to member i, and returns those received, by sender.
+
+    Without `splits` the parts are equal. With it, the result is (rows, rows from each member).
+    """
+    name = _named("alltoall", name)
+    output, received = differentiable.alltoall(tensor, process_set.group, _listed(splits), name)
+    return output if splits is None else (output, received)
+
+
+def alltoall_async(
+    tensor: Tensor,
+    splits: Tensor | Sequence[int] | None = None,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> int:
+    """Starts `alltoall`. Its result always includes the received splits."""
+    name = _named("alltoall", name)
+    return register(
+        call(process_set.group, forms.ALLTOALL_ASYNC, tensor, name, splits=_listed(splits))
+    )
+
+
+def reducescatter(
+    tensor: Tensor,
+    name: str | None = None,
+    compression: Any = Compression.none,
+    op: int = Average,
+    process_set: ProcessSet = global_process_set,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+) -> Tensor:
+    """Reduces, and returns this rank's share of the rows. The lower ranks get the extra ones."""
+    return grouped_reducescatter(
+        [tensor], name, compression, op, process_set, prescale_factor, postscale_factor
+    )[0]
+
+
+def reducescatter_async(
+    tensor: Tensor,
+    name: str | None = None,
+    op: int = Average,
+    process_set: ProcessSet = global_process_set,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+) -> int:
+    """Starts `reducescatter`."""
+    group = process_set.group
+    name = _scattering(op, name, group)
+    reduction = Reduction(op, prescale_factor, postscale_factor)
+    return register(call(group, forms.REDUCESCATTER_ASYNC, tensor, name, *reduction))
+
+
+def grouped_reducescatter(
+    tensors: Sequence[Tensor],
+    name: str | None = None,
+    compression: Any = Compression.none,
+    op: int = Average,
+    process_set: ProcessSet = global_process_set,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+) -> list[Tensor]:
+    """`reducescatter` of a list."""
+    group = process_set.group
+    name = _scattering(op, name, group)
+    reduction = Reduction(op, prescale_factor, postscale_factor)
+    return _reduce(differentiable.reducescatter, tensors, group, name, compression, reduction)
+
+
+def grouped_reducescatter_async(
+    tensors: Sequence[Tensor],
+    name: str | None = None,
+    op: int = Average,
+    process_set: ProcessSet = global_process_set,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+) -> int:
+    """Starts `reducescatter` of a list."""
+    group = process_set.group
+    name = _scattering(op, name, group)
+    reduction = Reduction(op, prescale_factor, postscale_factor)
+    return register(call(group, forms.GROUPED_REDUCESCATTER_ASYNC, tensors, name, *reduction))
+
+
+def join(device: int = -1) -> int:
+    """Says that this rank has run out of data, and waits until all have.
+
+    Meanwhile it feeds zeros into the others' allreduces. Those need no memory, so it makes no
+    difference which `device` is named for them. Returns the rank that joined last.
+    """
+    return collectives.join()

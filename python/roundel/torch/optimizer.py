@@ -1,0 +1,146 @@
+"""Turns an optimizer into one that keeps the ranks' parameters equal."""
+
+import math
+import warnings
+import weakref
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from roundel.errors import UsageError
+from roundel.options import Adasum, Average, Max, Min, Product, Sum
+from roundel.process_sets import ProcessSet, global_process_set
+from roundel.runtime import rank
+from roundel.torch.compression import Compression, wire_of
+from roundel.torch.exchange import GradientExchange
+from roundel.torch.wrappers import AdasumWrapper, ReducingWrapper, Wrapper, check_passes
+
+__all__ = ["DistributedOptimizer"]
+
+
+def DistributedOptimizer(
+    optimizer: Optimizer,
+    named_parameters: Iterable[tuple[str, Tensor]] | None = None,
+    compression: Any = Compression.none,
+    backward_passes_per_step: int = 1,
+    op: int = Average,
+    gradient_predivide_factor: float = 1.0,
+    num_groups: int = 0,
+    groups: int | list[list[Tensor]] | None = None,
+    sparse_as_dense: bool = False,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
+    """Returns an optimizer of a subclass of the given one's, which steps with reduced gradients.
+
+    The two share their state, defaults and parameter groups, so a scheduler of either serves both.
+    The gradients of `backward_passes_per_step` passes are added up locally and then reduced with
+    `op`. With Adasum, each rank steps by itself and the changes are merged.
+    """
+    if not isinstance(optimizer, Optimizer):
+        raise UsageError(f"expected a torch.optim.Optimizer, not a {type(optimizer).__name__}")
+    if isinstance(optimizer, Wrapper):
+        raise UsageError("the optimizer is already distributed")
+    check_passes(backward_passes_per_step)
+    _check_reduction(op, gradient_predivide_factor)
+    wire_of(compression)
+    names = _read_names(optimizer, named_parameters)
+    _check_groups(num_groups, groups)
+
+    members = len(process_set.group.ranks)
+    merges = op == Adasum and members > 1 and process_set.included()
+    base = type(optimizer)
+    subclass = type(base.__name__, (AdasumWrapper if merges else ReducingWrapper, base), {})
+    wrapper: Any = object.__new__(subclass)
+    # A scheduler puts a `step` on the instance, which would bypass the subclass's.
+    vars(wrapper).update((key, value) for key, value in vars(optimizer).items() if key != "step")
+    wrapper._roundel_start(
+        GradientExchange(process_set, op, compression, gradient_predivide_factor, sparse_as_dense),
+        names,
+        backward_passes_per_step,
+    )
+    _keep_together(optimizer, wrapper)
+    return wrapper
+
+
+def _keep_together(original: Optimizer, wrapper: Optimizer) -> None:
+    """Keeps a scheduler that was made for `original` in charge of `wrapper`."""
+    both = weakref.WeakSet([original, wrapper])
+
+    def share_loaded_state(loaded: Optimizer) -> None:
+        for each in both:
+            each.state, each.param_groups = loaded.state, loaded.param_groups
+
+    def report_step(*_: object) -> None:
+        # A scheduler warns unless it sees that a step was taken; the mark depends on the version.
+        for each in both:
+            each._opt_called = True
+            if getattr(each.step, "_with_counter", False):
+                each._step_count = max(each._step_count, 1)
+
+    # The two have the same tables of hooks, which an optimizer lacks if it only poses as one.
+    if hasattr(original, "_optimizer_load_state_dict_post_hooks"):
+        original.register_load_state_dict_post_hook(share_loaded_state, prepend=True)
+        if "step" in vars(original):
+            original.register_step_post_hook(report_step)
+
+
+def _check_reduction(op: int, predivide_factor: float) -> None:
+    if op not in (Average, Sum, Adasum, Min, Max, Product):
+        raise UsageError(f"op must be Average, Sum, Adasum, Min, Max or Product, not {op!r}")
+    if predivide_factor != 1.0 and op != Average:
+        raise UsageError("gradient_predivide_factor not supported with op != Average")
+    if predivide_factor == 0 or not math.isfinite(predivide_factor):
+        raise UsageError(
+            f"gradient_predivide_factor must be finite and not zero, not {predivide_factor}"
+        )
+
+
+def _read_names(
+    optimizer: Optimizer, named_parameters: Iterable[tuple[str, Tensor]] | None
+) -> dict[int, str]:
+    """Returns the names by the `id` of their parameter."""
+    if named_parameters is None:
+        return {}
+    pairs = list(named_parameters)
+    if not all(isinstance(pair, tuple) and len(pair) == 2 for pair in pairs):
+        raise UsageError(
+            "named_parameters should be a sequence of tuples (name, parameter), "
+            "usually produced by model.named_parameters()"
+        )
+    repeated = [name for name, count in Counter(name for name, _ in pairs).items() if count > 1]
+    if repeated:
+        raise UsageError(f"the names in named_parameters must be unique; these repeat: {repeated}")
+    names = {id(parameter): str(name) for name, parameter in pairs}
+    unnamed = [
+        list(parameter.shape)
+        for group in optimizer.param_groups
+        for parameter in group["params"]
+        if id(parameter) not in names
+    ]
+    if unnamed:
+        raise UsageError(f"named_parameters lacks the optimizer's parameters of shapes {unnamed}")
+    return names
+
+
+def _check_groups(num_groups: int, groups: int | list[list[Tensor]] | None) -> None:
+    if num_groups != 0:
+        warnings.warn("num_groups is deprecated; use groups", DeprecationWarning, stacklevel=3)
+        groups = num_groups if groups is None else groups
+    if groups is None:
+        return
+    if isinstance(groups, list):
+        if not all(
+            isinstance(group, list | tuple) and all(isinstance(each, Tensor) for each in group)
+            for group in groups
+        ):
+            raise UsageError("groups must be a list of lists of tensors")
+        members = [id(each) for group in groups for each in group]
+        if len(set(members)) < len(members):
+            raise UsageError("groups lists a parameter more than once")
+    elif not isinstance(groups, int) or groups <= 0:
+        raise UsageError(f"groups must be a positive integer or a list of lists, not {groups!r}")
+    if rank() == 0:
+        warnings.warn("groups has no effect: a step's gradients are always one group", stacklevel=3)

@@ -1,0 +1,50 @@
+"""Allreduce of sparse tensors, as an allgather of their entries."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from roundel._native import Collective, Group, call
+from roundel.errors import UsageError
+from roundel.options import Average, Sum
+from roundel.torch import forms
+
+
+def _find_fault(tensors: Sequence[Tensor], op: int) -> str | None:
+    if op not in (Average, Sum):
+        return "sparse tensors can be reduced with Average or Sum only"
+    if not all(isinstance(tensor, Tensor) and tensor.is_sparse for tensor in tensors):
+        return "a sparse allreduce takes tensors of the layout torch.sparse_coo"
+    return None
+
+
+def start_sparse_allreduce(
+    tensors: Sequence[Tensor], group: Group, op: int, name: str | None
+) -> Callable[[], list[Tensor]]:
+    """Returns the function that waits for the results, which hold every rank's entries."""
+    if fault := _find_fault(tensors, op):
+        group.decline(Collective.ALLGATHER, name or "", fault)
+        raise UsageError(fault)
+    shapes = [tensor.shape for tensor in tensors]
+    parts = []
+    for tensor in tensors:
+        # The third has no rows. It makes the engine check that the ranks' shapes agree, without
+        # which an index from a peer could lie outside the tensor.
+        witness = torch.empty((0, *tensor.shape), dtype=torch.uint8, device="cpu")
+        parts += [tensor._indices().T, tensor._values(), witness]
+    handle = call(group, forms.GROUPED_ALLGATHER_FROM_ACTIVE_ASYNC, parts, name)
+
+    def wait() -> list[Tensor]:
+        gathered = handle.wait()
+        return [
+            torch.sparse_coo_tensor(
+                indices.T,
+                values / len(group.ranks) if op == Average else values,
+                shape,
+                check_invariants=False,
+            )
+            for indices, values, shape in zip(gathered[::3], gathered[1::3], shapes, strict=True)
+        ]
+
+    return wait

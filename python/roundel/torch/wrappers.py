@@ -1,0 +1,204 @@
+"""The methods that `DistributedOptimizer` puts in front of those of an optimizer's own class."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from roundel.errors import UsageError
+from roundel.options import Max
+from roundel.torch.exchange import GradientExchange
+from roundel.torch.mpi_ops import allreduce, allreduce_
+from roundel.torch.reducer import Reducer, is_finite
+
+Closure = Callable[[], Any]
+_SCALER_QUERY = "_step_supports_amp_scaling"
+
+
+def check_passes(passes: int) -> None:
+    if not isinstance(passes, int) or passes <= 0:
+        raise UsageError(f"backward_passes_per_step must be a positive integer, not {passes!r}")
+
+
+class Wrapper(torch.optim.Optimizer):  # type: ignore[misc]
+    """What the two kinds share. Attributes start with `_roundel`, to keep clear of the base's."""
+
+    def _roundel_start(
+        self, exchange: GradientExchange, names: dict[int, str], passes_per_step: int
+    ) -> None:
+        process_set = exchange.process_set
+        self._roundel_exchange = exchange
+        self._roundel_names = names
+        self._roundel_alone = not process_set.included() or process_set.size() == 1
+        self.backward_passes_per_step = passes_per_step
+
+    def _roundel_parameters(self) -> list[Tensor]:
+        """Each once, in the order of their names, so that ranks may list them differently."""
+        unique = {id(each): each for group in self.param_groups for each in group["params"]}
+        return sorted(unique.values(), key=lambda each: self._roundel_names.get(id(each), ""))
+
+    def _roundel_before_scaler(self) -> None:
+        raise NotImplementedError
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """A GradScaler reads this just before it decides whether to call `step` at all.
+
+        It gives no other sign, and every rank has to reach the same decision.
+        """
+        if not self._roundel_alone:
+            self._roundel_before_scaler()
+        return bool(vars(self).get(_SCALER_QUERY, getattr(super(), _SCALER_QUERY, False)))
+
+    @_step_supports_amp_scaling.setter
+    def _step_supports_amp_scaling(self, value: bool) -> None:
+        vars(self)[_SCALER_QUERY] = value
+
+    def set_backward_passes_per_step(self, passes: int) -> None:
+        check_passes(passes)
+        self.backward_passes_per_step = passes
+
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
+        raise TypeError(
+            "a distributed optimizer cannot be pickled or copied; use its state_dict() instead"
+        )
+
+
+class ReducingWrapper(Wrapper):
+    """Steps with gradients that have been reduced over the ranks."""
+
+    def _roundel_start(
+        self, exchange: GradientExchange, names: dict[int, str], passes_per_step: int
+    ) -> None:
+        super()._roundel_start(exchange, names, passes_per_step)
+        self._roundel_reducer = Reducer(exchange, passes_per_step)
+        self._roundel_skipping = False
+        self._roundel_listed: list[int] = []
+        self._roundel_follow()
+
+    def _roundel_follow(self) -> None:
+        """Keeps up with parameters that were added to the groups, or replaced, after wrapping."""
+        listed: list[int] = []
+        for group in self.param_groups:
+            listed += map(id, group["params"])
+        if listed != self._roundel_listed and not self._roundel_alone:
+            self._roundel_listed = listed
+            self._roundel_reducer.follow(self._roundel_parameters())
+
+    def _roundel_finish(self) -> None:
+        if self._roundel_alone:
+            return
+        self._roundel_follow()
+        if self._roundel_reducer.synchronized:
+            self._roundel_reducer.reset()
+        self._roundel_reducer.finish()
+
+    def _roundel_before_scaler(self) -> None:
+        reducer = self._roundel_reducer
+        if reducer.is_accumulating and not self._roundel_skipping:
+            self._roundel_finish()
+            reducer.finished_for_scaler = True
+        reducer.lenient = True
+
+    def _roundel_reducing(self, closure: Closure) -> Closure:
+        def reducing() -> Any:
+            loss = closure()
+            self._roundel_finish()
+            if self._roundel_alone or not isinstance(self, torch.optim.LBFGS):
+                return loss
+            # Its line search and its test for convergence must go the same way on every rank.
+            exchange = self._roundel_exchange
+            loss = torch.as_tensor(loss).detach()
+            return allreduce(loss, op=exchange.op, process_set=exchange.process_set)
+
+        return reducing
+
+    def synchronize(self) -> None:
+        """Makes sure that the gradients are reduced. Every rank calls it."""
+        self._roundel_finish()
+        self._roundel_reducer.synchronized = True
+
+    @contextmanager
+    def skip_synchronize(self) -> Iterator[None]:
+        """Within this, `step` takes the gradients as they are. Use it after `synchronize`."""
+        previous, self._roundel_skipping = self._roundel_skipping, True
+        try:
+            yield
+        finally:
+            self._roundel_skipping = previous
+
+    def set_backward_passes_per_step(self, passes: int) -> None:
+        super().set_backward_passes_per_step(passes)
+        self._roundel_reducer.passes_per_step = passes
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        self._roundel_follow()
+
+    def step(self, closure: Closure | None = None, *args: Any, **kwargs: Any) -> Any:
+        reducer = self._roundel_reducer
+        if closure is not None and not self._roundel_skipping:
+            closure = self._roundel_reducing(closure)
+        elif not self._roundel_skipping and not reducer.finished_for_scaler:
+            if reducer.synchronized:
+                warnings.warn(
+                    "optimizer.step() called without optimizer.skip_synchronize() context after "
+                    "optimizer.synchronize(), so the gradients are reduced a second time",
+                    stacklevel=2,
+                )
+            self._roundel_finish()
+        try:
+            return super().step(*_unless_absent(closure, args), **kwargs)
+        finally:
+            reducer.reset()
+
+    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
+        self._roundel_reducer.check_discard()
+        self._roundel_reducer.reset()
+        super().zero_grad(*args, **kwargs)
+
+
+class AdasumWrapper(Wrapper):
+    """Each rank steps by itself, and Adasum merges the changes."""
+
+    def _roundel_before_scaler(self) -> None:
+        """Gradients stay local, so an overflow on one rank is copied into those of the others."""
+        gradients = [each.grad for each in self._roundel_parameters() if each.grad is not None]
+        overflowed = torch.tensor(not all(map(is_finite, gradients)), device="cpu")
+        process_set = self._roundel_exchange.process_set
+        if allreduce_(overflowed, name="roundel.overflow", op=Max, process_set=process_set):
+            for gradient in gradients:
+                gradient.detach().mul_(torch.inf)
+
+    def synchronize(self) -> None:
+        """Does nothing: what the ranks exchange exists only during `step`."""
+
+    def skip_synchronize(self) -> NoReturn:
+        raise AssertionError("Skipping synchronization is not supported when using Adasum")
+
+    def step(self, closure: Closure | None = None, *args: Any, **kwargs: Any) -> Any:
+        weights = [each.detach() for each in self._roundel_parameters() if each.requires_grad]
+        starts = [weight.clone() for weight in weights]
+        loss = super().step(*_unless_absent(closure, args), **kwargs)
+        changes = [weight - start for weight, start in zip(weights, starts, strict=True)]
+        try:
+            self._roundel_exchange.reduce_in_place(changes)
+            for start, change in zip(starts, changes, strict=True):
+                start.add_(change)
+        finally:
+            for weight, start in zip(weights, starts, strict=True):
+                weight.copy_(start)
+        return loss
+
+
+def _unless_absent(closure: Closure | None, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Not every optimizer's `step` takes a closure."""
+    return () if closure is None and not args else (closure, *args)
+
+
+# The base's `step` runs the step hooks. Without this mark, loading a state would wrap ours to run
+# them as well.
+ReducingWrapper.step.hooked = AdasumWrapper.step.hooked = True  # type: ignore[attr-defined]

@@ -1,0 +1,27 @@
+#include "bindings/python/library.h"
+
+#include <array>
+
+namespace nb = nanobind;
+
+namespace roundel::python {
+namespace {
+
+int export_tensor(PyObject* self, Py_buffer* buffer, int flags) {
+  const Tensor& tensor = *nb::inst_ptr<Tensor>(self);
+  const std::size_t bytes = element_count(tensor.shape()) * size_of(tensor.dtype());
+  return PyBuffer_FillInfo(buffer, self, tensor.data(), static_cast<Py_ssize_t>(bytes), 0, flags);
+}
+
+}  // namespace
+
+void bind_library(nb::module_& module) {
+  const nb::class_<Library> library(module, "Library", "Reads and makes one library's arrays.");
+
+  static const std::array<PyType_Slot, 2> kSlots{
+      {{Py_bf_getbuffer, reinterpret_cast<void*>(export_tensor)}, {0, nullptr}}};
+  const nb::class_<Tensor> buffer(module, "Buffer", nb::type_slots(kSlots.data()),
+                                  "The memory behind an array that a collective returned.");
+}
+
+}  // namespace roundel::python

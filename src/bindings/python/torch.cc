@@ -1,0 +1,103 @@
+#include "bindings/python/torch.h"
+
+#include <algorithm>
+#include <array>
+#include <string>
+
+#include <fmt/core.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "roundel/errors.h"
+
+namespace nb = nanobind;
+
+namespace roundel::python {
+namespace {
+
+nb::object call_method(nb::handle object, nb::handle name) {
+  PyObject* result = PyObject_CallMethodNoArgs(object.ptr(), name.ptr());
+  if (result == nullptr) throw nb::python_error();
+  return nb::steal(result);
+}
+
+class Torch final : public Library {
+ public:
+  explicit Torch(nb::handle staging) : staging_(staging.inc_ref()) {
+    for (std::size_t index = 0; index < dtypes_.size(); ++index) {
+      // Older versions lack the unsigned types above 8 bits.
+      const std::string name(to_string(static_cast<DType>(index)));
+      dtypes_[index] = nb::getattr(module_, name.c_str(), nb::none()).release();
+    }
+  }
+
+  LentArray lend(nb::handle value, bool in_place, Operand& operand) override {
+    if (PyObject_TypeCheck(value.ptr(), reinterpret_cast<PyTypeObject*>(tensor_.ptr())) == 0) {
+      throw UsageError(
+          fmt::format("expected a torch.Tensor, not a {}", nb::inst_name(value).c_str()));
+    }
+    operand.dtype = dtype_of_tensor(value);
+    LentArray lent{nb::borrow(value),
+                   is_plain(value) ? nb::borrow(value) : staging_.attr("to_host")(value, in_place)};
+
+    const auto shape = nb::borrow<nb::tuple>(nb::getattr(lent.array, shape_));
+    operand.shape.reserve(shape.size());
+    for (const nb::handle length : shape) operand.shape.push_back(nb::cast<std::int64_t>(length));
+    void* data = PyLong_AsVoidPtr(call_method(lent.array, data_ptr_).ptr());
+    if (data == nullptr && PyErr_Occurred() != nullptr) throw nb::python_error();
+    operand.input = data;
+    if (in_place) operand.output = data;
+    return lent;
+  }
+
+  void copy_back(const LentArray& lent) const override {
+    staging_.attr("copy_back")(lent.original, lent.array);
+  }
+
+  [[nodiscard]] nb::object adopt(const LentArray& input, Tensor output) const override {
+    const nb::object shape = nb::cast(output.shape());
+    return staging_.attr("adopt")(input.original, nb::cast(std::move(output)), shape);
+  }
+
+  [[nodiscard]] nb::object integers(const Splits& values, DType dtype) const override {
+    return staging_.attr("integers")(values, dtypes_[static_cast<std::size_t>(dtype)]);
+  }
+
+ private:
+  [[nodiscard]] DType dtype_of_tensor(nb::handle tensor) const {
+    const nb::object dtype = nb::getattr(tensor, dtype_);
+    const auto* known = std::ranges::find(dtypes_, dtype.ptr(), &nb::handle::ptr);
+    if (known != dtypes_.end()) return static_cast<DType>(known - dtypes_.begin());
+    throw UsageError(fmt::format(
+        "the dtype {} is not supported; use bool, an integer or a float of 16 to 64 bits",
+        nb::str(dtype).c_str()));
+  }
+
+  /// Whether the tensor's values lie at its address in row-major order.
+  [[nodiscard]] bool is_plain(nb::handle tensor) const {
+    return nb::getattr(tensor, layout_).is(strided_) && nb::getattr(tensor, is_cpu_).is(Py_True) &&
+           call_method(tensor, is_contiguous_).is(Py_True) &&
+           call_method(tensor, is_neg_).is(Py_False);
+  }
+
+  nb::handle staging_;
+  nb::handle module_ = nb::module_::import_("torch").release();
+  nb::handle tensor_ = nb::getattr(module_, "Tensor").release();
+  nb::handle strided_ = nb::getattr(module_, "strided").release();
+  std::array<nb::handle, kDTypeCount> dtypes_;
+
+  // The names of a tensor's attributes.
+  nb::handle data_ptr_ = PyUnicode_InternFromString("data_ptr");
+  nb::handle dtype_ = PyUnicode_InternFromString("dtype");
+  nb::handle is_contiguous_ = PyUnicode_InternFromString("is_contiguous");
+  nb::handle is_cpu_ = PyUnicode_InternFromString("is_cpu");
+  nb::handle is_neg_ = PyUnicode_InternFromString("is_neg");
+  nb::handle layout_ = PyUnicode_InternFromString("layout");
+  nb::handle shape_ = PyUnicode_InternFromString("shape");
+};
+
+}  // namespace
+
+Library* load_torch(nb::handle staging) { return new Torch(staging); }
+
+}  // namespace roundel::python
