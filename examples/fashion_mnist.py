@@ -57,7 +57,7 @@ def build_model() -> keras.Model:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Train on Fashion-MNIST.")
-    parser.add_argument("--epochs", type=int, default=3, help="passes over the training set")
+    parser.add_argument("--epochs", type=int, default=2, help="passes over the training set")
     parser.add_argument("--samples", type=int, help="use only so many training and test images")
     args = parser.parse_args()
 
