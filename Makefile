@@ -105,4 +105,4 @@ bench-peers:
 	scripts/install-peers
 
 clean:
-	rm -rf build dist python/roundel/bin python/roundel/include python/roundel/lib python/roundel/*.so
+	rm -rf build dist $(addprefix python/roundel/,aliases bin include lib *.so)

@@ -8,6 +8,7 @@ from roundel.collectives import *
 from roundel.errors import *
 from roundel.objects import *
 from roundel.replicas import *
+from roundel.runner import run as run
 
 __version__ = _native.version()
 

@@ -1,5 +1,20 @@
 """The names that every framework's module shares."""
 
+from roundel.capabilities import (
+    ccl_built,
+    cuda_built,
+    ddl_built,
+    gloo_built,
+    gloo_enabled,
+    mpi_built,
+    mpi_enabled,
+    mpi_threads_supported,
+    nccl_built,
+    rocm_built,
+    start_timeline,
+    stop_timeline,
+    sycl_built,
+)
 from roundel.options import Adasum, Average, Compression, Max, Min, Product, Sum
 from roundel.process_sets import ProcessSet, add_process_set, global_process_set, remove_process_set
 from roundel.runtime import (
@@ -14,6 +29,7 @@ from roundel.runtime import (
     shutdown,
     size,
 )
+from roundel.sharding import shard, shard_batches
 
 __all__ = [
     "Adasum",
@@ -25,16 +41,31 @@ __all__ = [
     "Product",
     "Sum",
     "add_process_set",
+    "ccl_built",
     "cross_rank",
     "cross_size",
+    "cuda_built",
+    "ddl_built",
     "global_process_set",
+    "gloo_built",
+    "gloo_enabled",
     "init",
     "is_homogeneous",
     "is_initialized",
     "local_rank",
     "local_size",
+    "mpi_built",
+    "mpi_enabled",
+    "mpi_threads_supported",
+    "nccl_built",
     "rank",
     "remove_process_set",
+    "rocm_built",
+    "shard",
+    "shard_batches",
     "shutdown",
     "size",
+    "start_timeline",
+    "stop_timeline",
+    "sycl_built",
 ]

@@ -42,3 +42,15 @@ class NotInitializedError(CollectiveError, ValueError):
 
     def __init__(self, message: str = "Horovod has not been initialized; use hvd.init().") -> None:
         super().__init__(message)
+
+
+class HostsUpdatedInterrupt(RuntimeError):
+    """For Horovod programs that catch it. Roundel does not raise it: a job's hosts are fixed."""
+
+    def __init__(self, skip_sync: bool) -> None:
+        super().__init__(skip_sync)
+        self.skip_sync = skip_sync
+
+
+class VersionMismatchError(ImportError):
+    """For Horovod programs that catch it. Roundel does not raise it: one build serves all."""

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Iterable
 
-from roundel import _native
+from roundel import _native, workers
 from roundel.errors import NotInitializedError, UsageError
 
 
@@ -54,8 +54,14 @@ _registered: list[ProcessSet] = []
 
 
 def _require_initialized() -> None:
-    if not _groups:
-        raise NotInitializedError
+    if _groups:
+        return
+    parent = workers.parent_placement()
+    if parent is not None and parent.size > 1:
+        raise UsageError(
+            f"this process was started by rank {parent.rank} and cannot communicate for it"
+        )
+    raise NotInitializedError
 
 
 def _attach(process_set: ProcessSet, group: _native.Group) -> None:

@@ -1,13 +1,14 @@
 """Joining and leaving the job, and this process's place in it."""
 
 import atexit
+import multiprocessing
 from collections.abc import Iterable
 
-from roundel import _native
+from roundel import _native, workers
 from roundel.errors import NotInitializedError, UsageError
 from roundel.process_sets import ProcessSet, forget_all, register_initial
 
-_placement: _native.Placement | None = None
+_placement: workers.Placement | None = None
 
 
 def init(
@@ -17,12 +18,19 @@ def init(
 
     `process_sets` lists sets to register at once. Sets can always be added later, so "dynamic" is
     accepted and changes nothing. Calling `init` again is harmless, also after `shutdown`.
+    In a process that a rank has started, it only learns that rank's place.
     """
     global _placement
     if comm is not None and comm != []:
         raise UsageError("init(comm=...) is not supported; use a ProcessSet for a subset of ranks")
     initial_sets = _parse_process_sets(process_sets)
-    _placement = _native.init()
+    parent = workers.parent_placement()
+    if parent is not None and parent.size > 1:
+        _placement = parent
+        return
+    placed = _native.init()
+    _placement = workers.Placement(*(getattr(placed, name) for name in workers.Placement._fields))
+    workers.leave_note(_placement)
     register_initial(initial_sets)
 
 
@@ -44,6 +52,7 @@ def shutdown() -> None:
     """Leaves the job. Operations that still need this rank fail, here and on the others."""
     global _placement
     _placement = None
+    workers.remove_note()
     forget_all()
     _native.shutdown()
 
@@ -52,10 +61,13 @@ def is_initialized() -> bool:
     return _placement is not None
 
 
-def _placed() -> _native.Placement:
-    if _placement is None:
-        raise NotInitializedError
-    return _placement
+def _placed() -> workers.Placement:
+    if _placement is not None:
+        return _placement
+    # A spawned worker has not run the `init` that its script keeps under a main guard.
+    if multiprocessing.parent_process() is not None and (parent := workers.parent_placement()):
+        return parent
+    raise NotInitializedError
 
 
 def rank() -> int:

@@ -10,6 +10,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <type_traits>
 
 #include <hwy/highway.h>
@@ -21,15 +22,28 @@ namespace roundel::kernels::HWY_NAMESPACE {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
-/// Loads one `T` for each lane of `D`.
+/// Loads one `T` for each lane of `D`. A single lane goes through a variable, because only the
+/// intrinsics for whole vectors are defined for any alignment.
 template <typename T, typename D>
 HWY_INLINE auto load_as(D /*lanes*/, const std::byte* source) {
-  return hn::LoadU(hn::Rebind<T, D>(), reinterpret_cast<const T*>(source));
+  if constexpr (hn::MaxLanes(D()) == 1) {
+    T value;
+    std::memcpy(&value, source, sizeof value);
+    return hn::LoadU(hn::Rebind<T, D>(), &value);
+  } else {
+    return hn::LoadU(hn::Rebind<T, D>(), reinterpret_cast<const T*>(source));
+  }
 }
 
 template <typename T, typename D, typename V>
 HWY_INLINE void store_as(D /*lanes*/, V values, std::byte* destination) {
-  hn::StoreU(values, hn::Rebind<T, D>(), reinterpret_cast<T*>(destination));
+  if constexpr (hn::MaxLanes(D()) == 1) {
+    T value;
+    hn::StoreU(values, hn::Rebind<T, D>(), &value);
+    std::memcpy(destination, &value, sizeof value);
+  } else {
+    hn::StoreU(values, hn::Rebind<T, D>(), reinterpret_cast<T*>(destination));
+  }
 }
 
 template <typename D>

@@ -6,6 +6,8 @@
 
 #include <array>
 #include <cstdint>
+#include <filesystem>
+#include <utility>
 
 #include <fmt/format.h>
 
@@ -27,6 +29,15 @@ std::string hostname() {
   utsname system{};
   check_system_call(uname(&system), "read the host name");
   return system.nodename;
+}
+
+/// The folder of `horovod` and the other aliases, if this executable came with the Python package.
+std::optional<std::string> alias_folder() {
+  std::error_code error;
+  const auto package =
+      std::filesystem::read_symlink("/proc/self/exe", error).parent_path().parent_path();
+  if (error || !std::filesystem::is_directory(package / "aliases", error)) return std::nullopt;
+  return package / "aliases";
 }
 
 void print_plan(const std::vector<ProcessSpec>& ranks, const Domain& machine,
@@ -53,6 +64,12 @@ ExitStatus run(const LocalJob& job, const Environment& environment) {
   const auto unbound = job.bind ? reason_not_to_bind(environment, shares) : "--no-bind was given";
   const auto tuning = tuning_variables(environment, shares.threads, gnu_get_libc_version());
   const std::string job_id = new_job_id();
+  Environment::Variables settings = job.settings;
+  // First, so that `import horovod` gets Roundel even where a real Horovod is installed.
+  if (const auto aliases = alias_folder()) {
+    const auto inherited = environment.get("PYTHONPATH");
+    settings["PYTHONPATH"] = inherited ? *aliases + ":" + inherited->value : *aliases;
+  }
 
   std::vector<ProcessSpec> ranks;
   for (int rank = 0; rank < job.ranks; ++rank) {
@@ -64,7 +81,7 @@ ExitStatus run(const LocalJob& job, const Environment& environment) {
     };
     auto variables = identity_variables(placement, job_id, hostname());
     // insert() keeps what is there, so the earlier source wins.
-    for (const auto* source : {&job.settings, &tuning, &environment.variables()}) {
+    for (const auto* source : {&std::as_const(settings), &tuning, &environment.variables()}) {
       variables.insert(source->begin(), source->end());
     }
     ranks.push_back({

@@ -113,8 +113,9 @@ Task DirectDelivery::deliver(std::span<const Stream> outgoing, std::span<const S
   own.copy_through({0, round_up(own.bytes(), kCacheLine)}, stores);
 
   // A sender keeps its tensors until it has every verdict, unless it gives up because some member
-  // has gone. So if all are still here, what was read was still theirs.
-  if (arena_.any_member_gone()) arena_.host().require_present(arena_.ranks());
+  // has gone. So if all are still here, what was read was still theirs. If not, this rank still
+  // gives its verdict, so that the others come to wait for the lost rank and blame that one.
+  if (arena_.any_member_gone()) error = ESRCH;
   message_ = error == 0 ? "" : std::generic_category().message(error);
   co_await arena_.exchange(message_, inbox_);
 

@@ -1,0 +1,1 @@
+"""What Horovod shares between its frameworks."""
