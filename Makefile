@@ -8,6 +8,8 @@ ENV := $(CACHE)/dev
 stamp = $(ENV)/installed-$(1)-$(firstword $(shell cksum requirements/$(1).txt))
 DEMO_ENV := $(call stamp,demo)
 DEV_ENV := $(call stamp,dev)
+OLDEST := $(CACHE)/oldest
+OLDEST_ENV := $(OLDEST)/installed-$(firstword $(shell cksum requirements/oldest.txt))
 PY := $(ENV)/bin/python
 
 export ROUNDEL_DEV_CACHE := $(CACHE)
@@ -26,7 +28,7 @@ COMMA := ,
 
 .NOTPARALLEL:
 .PHONY: bench bench-peers build clean dataset demo format lint packages test test-cpp test-long \
-	test-python test-sanitizers wheel
+	test-oldest test-python test-sanitizers wheel
 .DEFAULT_GOAL := build
 
 packages:
@@ -39,6 +41,11 @@ $(DEMO_ENV): | packages
 
 $(DEV_ENV): $(DEMO_ENV)
 	$(PY) -m pip install --quiet -r requirements/demo.txt -r requirements/dev.txt
+	touch $@
+
+$(OLDEST_ENV): $(DEMO_ENV)
+	$(PY) -m venv $(OLDEST)
+	$(OLDEST)/bin/python -m pip install --quiet -r requirements/oldest.txt
 	touch $@
 
 build/release/build.ninja: | $(DEMO_ENV)
@@ -81,6 +88,11 @@ test-sanitizers: packages
 
 test-python: build dataset wheel
 	$(PY) -m pytest $(PYTEST_FLAGS)
+
+# The adapters' tests, with the very same binaries, on the oldest supported frameworks.
+test-oldest: build dataset $(OLDEST_ENV)
+	$(OLDEST)/bin/python -m pytest $(PYTEST_FLAGS) \
+		$(addprefix tests/python/,keras_adapter tensorflow_adapter torch_adapter)
 
 test-long: build dataset wheel
 	$(PY) -m pytest -m long $(PYTEST_FLAGS)
