@@ -22,6 +22,7 @@ from roundel.basics import (
     shutdown,
     size,
 )
+from roundel.tensorflow._compiled import xla_supported
 from roundel.tensorflow._ops import (
     local_rank_op,
     local_size_op,
@@ -97,4 +98,5 @@ __all__ = [
     "shutdown",
     "size",
     "size_op",
+    "xla_supported",
 ]
