@@ -62,10 +62,11 @@ dataset:
 demo: build dataset
 	$(PY) -m roundel run -np 2 $(PY) examples/fashion_mnist.py
 
-# A self-contained wheel, in dist/.
+# A self-contained wheel, in dist/. It has the flags of `build`, so the compiler cache serves it.
 wheel: packages $(DEV_ENV)
 	rm -rf build/unrepaired dist
-	$(PY) -m pip wheel --quiet --no-deps --no-build-isolation -Cbuild-dir=build/wheel -w build/unrepaired .
+	$(PY) -m pip wheel --quiet --no-deps --no-build-isolation -w build/unrepaired \
+		-Cbuild-dir=build/wheel -Ccmake.define.ROUNDEL_WERROR=ON .
 	PATH="$(ENV)/bin:$$PATH" auditwheel repair -w dist build/unrepaired/*.whl
 
 test: test-cpp test-sanitizers test-python

@@ -5,6 +5,7 @@ roundel run -np 2 python examples/fashion_mnist.py
 
 import argparse
 import gzip
+import math
 import time
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from numpy.typing import NDArray
 import roundel.keras as hvd
 
 DEBIAN_DATASET = Path("/usr/share/datasets/fashion-mnist")
-BATCH_SIZE = 64  # On each rank.
+BATCH_SIZE = 32  # On each rank.
 
 Split = tuple[NDArray[np.uint8], NDArray[np.uint8]]
 
@@ -57,7 +58,7 @@ def build_model() -> keras.Model:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Train on Fashion-MNIST.")
-    parser.add_argument("--epochs", type=int, default=2, help="passes over the training set")
+    parser.add_argument("--epochs", type=int, default=1, help="passes over the training set")
     parser.add_argument("--samples", type=int, help="use only so many training and test images")
     args = parser.parse_args()
 
@@ -73,9 +74,13 @@ def main() -> None:
     images, labels = (array[rank:train_count:size] for array in train)
     test_images, test_labels = (array[rank:test_count:size] for array in test)
 
+    # Each rank draws its own dropout. The callback below gives all of them rank 0's weights.
+    keras.utils.set_random_seed(rank)
     model = build_model()
+    steps = args.epochs * math.ceil(len(images) / BATCH_SIZE)
+    learning_rate = keras.optimizers.schedules.CosineDecay(0.001 * size, steps)
     model.compile(
-        optimizer=hvd.DistributedOptimizer(keras.optimizers.Adam(0.001 * size)),
+        optimizer=hvd.DistributedOptimizer(keras.optimizers.Adam(learning_rate)),
         loss="sparse_categorical_crossentropy",
         metrics=["accuracy"],
     )
