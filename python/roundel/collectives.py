@@ -114,7 +114,8 @@ def allreduce(
 
     The default op is Average. Every rank gets the same bits.
     """
-    op = resolve_op(average, op)
+    if average is not None or op is None:
+        op = resolve_op(average, op)
     return call(
         process_set.group,
         _ALLREDUCE,
@@ -139,7 +140,8 @@ def allreduce_(
     compression: type[Compressor] = Compression.none,
 ) -> Array:
     """`allreduce`, in place."""
-    op = resolve_op(average, op)
+    if average is not None or op is None:
+        op = resolve_op(average, op)
     return call(
         process_set.group,
         _ALLREDUCE_IN_PLACE,
@@ -164,7 +166,8 @@ def allreduce_async(
     compression: type[Compressor] = Compression.none,
 ) -> Handle:
     """Starts `allreduce`."""
-    op = resolve_op(average, op)
+    if average is not None or op is None:
+        op = resolve_op(average, op)
     return call(
         process_set.group,
         _ALLREDUCE_ASYNC,
@@ -189,7 +192,8 @@ def allreduce_async_(
     compression: type[Compressor] = Compression.none,
 ) -> Handle:
     """Starts `allreduce`, in place."""
-    op = resolve_op(average, op)
+    if average is not None or op is None:
+        op = resolve_op(average, op)
     return call(
         process_set.group,
         _ALLREDUCE_ASYNC_IN_PLACE,
@@ -213,7 +217,8 @@ def grouped_allreduce(
     process_set: ProcessSet = global_process_set,
 ) -> list[Array]:
     """`allreduce` of a list."""
-    op = resolve_op(average, op)
+    if average is not None or op is None:
+        op = resolve_op(average, op)
     return call(
         process_set.group,
         _GROUPED_ALLREDUCE,
@@ -238,7 +243,8 @@ def grouped_allreduce_(
     compression: type[Compressor] = Compression.none,
 ) -> list[Array]:
     """`allreduce` of a list, in place."""
-    op = resolve_op(average, op)
+    if average is not None or op is None:
+        op = resolve_op(average, op)
     return call(
         process_set.group,
         _GROUPED_ALLREDUCE_IN_PLACE,
@@ -263,7 +269,8 @@ def grouped_allreduce_async(
     compression: type[Compressor] = Compression.none,
 ) -> Handle:
     """Starts `allreduce` of a list."""
-    op = resolve_op(average, op)
+    if average is not None or op is None:
+        op = resolve_op(average, op)
     return call(
         process_set.group,
         _GROUPED_ALLREDUCE_ASYNC,
@@ -288,7 +295,8 @@ def grouped_allreduce_async_(
     compression: type[Compressor] = Compression.none,
 ) -> Handle:
     """Starts `allreduce` of a list, in place."""
-    op = resolve_op(average, op)
+    if average is not None or op is None:
+        op = resolve_op(average, op)
     return call(
         process_set.group,
         _GROUPED_ALLREDUCE_ASYNC_IN_PLACE,

@@ -1,7 +1,9 @@
 """Subsets of the job's ranks that run collectives among themselves."""
 
 import operator
+import weakref
 from collections.abc import Iterable
+from functools import cached_property
 
 from roundel import _native, workers
 from roundel.errors import NotInitializedError, UsageError
@@ -20,14 +22,18 @@ class ProcessSet:
         self.process_set_id: int | None = None
         self.mpi_comm = None
 
-    @property
+    @cached_property
     def group(self) -> _native.Group:
-        """The engine's handle for this set."""
-        try:
-            return _groups[self.process_set_id]
-        except KeyError:
+        """The engine's handle for this set. It is cached because every collective asks for it."""
+        if self.process_set_id not in _groups:
             _require_initialized()
-            raise UsageError(f"{self} is not registered; pass it to add_process_set") from None
+            raise UsageError(f"{self} is not registered; pass it to add_process_set")
+        _holding_a_group.add(self)
+        return _groups[self.process_set_id]
+
+    def __getstate__(self) -> dict[str, object]:
+        """Lets a set be copied or pickled along with an optimizer or layer that refers to it."""
+        return {name: value for name, value in vars(self).items() if name != "group"}
 
     def size(self) -> int | None:
         """The number of members, or None if the set is not registered."""
@@ -48,9 +54,14 @@ class ProcessSet:
 global_process_set = ProcessSet([])
 global_process_set.process_set_id = 0
 
-# By id. Handles are kept out of the sets, so that a set can be copied or pickled with its owner.
 _groups: dict[int | None, _native.Group] = {}
 _registered: list[ProcessSet] = []
+_holding_a_group: weakref.WeakSet[ProcessSet] = weakref.WeakSet()
+
+
+def _drop_cached_groups() -> None:
+    while _holding_a_group:
+        vars(_holding_a_group.pop()).pop("group", None)
 
 
 def _require_initialized() -> None:
@@ -90,6 +101,7 @@ def remove_process_set(process_set: ProcessSet) -> bool:
         return False
     _native.remove_process_set(process_set.group)
     del _groups[removed]
+    _drop_cached_groups()
     for holder in (process_set, *_registered):
         if holder.process_set_id == removed:
             holder.process_set_id = None
@@ -115,3 +127,4 @@ def forget_all() -> None:
         process_set.process_set_id = None
     _registered.clear()
     _groups.clear()
+    _drop_cached_groups()

@@ -161,7 +161,7 @@ std::shared_ptr<Operation> Engine::attempt(ProcessSet& set, Request request, Dur
   return operation;
 }
 
-void Engine::wait_for(const Operation& operation, Duration patience) {
+void Engine::wait_for(Operation& operation, Duration patience) {
   if (operation.done || in_forked_child()) return;
   const Loan loan(*this);
   drive(operation, patience);
@@ -184,31 +184,42 @@ void Engine::decline(ProcessSet& set, Collective collective, std::string name,
   try_poll();
 }
 
-void Engine::drive(const Operation& operation, Duration patience) {
+void Engine::drive(Operation& operation, Duration patience) {
   const auto done = [&] { return operation.done.load(); };
   std::optional<Clock::time_point> waiting_since;
   Clock::time_point idle_since;
+  // A caller that comes back after a look at its signals must not start spinning all over again.
+  bool drowsy = !may_spin_ || operation.slept_on.load(std::memory_order_relaxed);
   for (int idle_polls = 0; !done();) {
     if (try_poll()) {
       idle_polls = 0;
+      drowsy = !may_spin_;
       // A transfer that is moving is not a wait, however long it takes.
       if (operation.transferring.load(std::memory_order_relaxed)) waiting_since.reset();
       continue;
     }
-    const int polls_before_clock = may_spin_ ? kPollsBeforeClock : 0;
-    if (idle_polls++ < polls_before_clock) continue;
+    if (!drowsy && idle_polls++ < kPollsBeforeClock) {
+      relax_processor();
+      continue;
+    }
 
     const Clock::time_point now = Clock::now();
-    if (idle_polls == polls_before_clock + 1) idle_since = now;
+    if (idle_polls == kPollsBeforeClock + 1) idle_since = now;
     if (!waiting_since) waiting_since = now;
     const Duration left = patience - (now - *waiting_since);
     if (left <= 0ns) return;
-    if (may_spin_ && now - idle_since < kSpinTime) {
-      relax_processor();
-    } else if (may_spin_ && now - idle_since < kYieldTime) {
-      std::this_thread::yield();
-    } else {
+    if (drowsy || now - idle_since >= kYieldTime) {
+      operation.slept_on.store(true, std::memory_order_relaxed);
       sleep(left, done);
+      // Whatever ended the sleep early is likely to be followed by more.
+      if (may_spin_ && Clock::now() - now < std::min<Duration>(left, kLongestSleep)) {
+        idle_polls = 0;
+        drowsy = false;
+      }
+    } else if (now - idle_since < kSpinTime) {
+      relax_processor();
+    } else {
+      std::this_thread::yield();
     }
   }
 }

@@ -48,7 +48,7 @@ class Engine {
   std::shared_ptr<Operation> start(ProcessSet& set, Request request);
   /// Submits a request, then does as `wait_for`.
   std::shared_ptr<Operation> attempt(ProcessSet& set, Request request, Duration patience);
-  void wait_for(const Operation& operation, Duration patience);
+  void wait_for(Operation& operation, Duration patience);
   void decline(ProcessSet& set, Collective collective, std::string name, std::string_view reason);
 
   void shutdown();
@@ -60,7 +60,7 @@ class Engine {
   /// Validates a request and provides its outputs. Declines it, and throws, if that fails.
   std::shared_ptr<Operation> prepare(ProcessSet& set, Request request);
   void submit(ProcessSet& set, const std::shared_ptr<Operation>& operation);
-  void drive(const Operation& operation, Duration patience);
+  void drive(Operation& operation, Duration patience);
   void run_progress_thread();
   void call_progress_thread();
 

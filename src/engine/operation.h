@@ -30,6 +30,7 @@ struct Operation {
   bool stall_reported = false;
 
   std::atomic<bool> transferring = false;
+  std::atomic<bool> slept_on = false;
   std::atomic<bool> done = false;
 
   /// A new buffer for an operand, from the request's allocator or else kept in the result.
