@@ -41,6 +41,7 @@ add_library(roundel_engine OBJECT
   engine/operands.cc
   engine/process_set.cc
   engine/runtime.cc
+  engine/shortcut.cc
   engine/validation.cc)
 target_link_libraries(roundel_engine PUBLIC roundel_settings)
 set_source_files_properties(engine/runtime.cc PROPERTIES

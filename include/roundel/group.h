@@ -20,6 +20,7 @@ struct Operation;
 class ROUNDEL_API Pending {
  public:
   Pending() = default;
+  /// A null `operation` stands for one that has already succeeded, with an empty result.
   Pending(std::shared_ptr<Engine> engine, std::shared_ptr<Operation> operation);
   Pending(const Pending&) = delete;
   Pending& operator=(const Pending&) = delete;

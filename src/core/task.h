@@ -49,10 +49,13 @@ class [[nodiscard]] Task {
   explicit operator bool() const { return static_cast<bool>(handle_); }
 
   /// Runs until the next suspension, if it can. Returns true at the end; rethrows what was thrown.
+  /// Either outcome is repeated by later calls.
   bool poll() {
     promise_type& promise = handle_.promise();
-    if (promise.is_ready != nullptr && !promise.is_ready(promise.awaiter)) return false;
-    handle_.resume();
+    if (!handle_.done()) {
+      if (promise.is_ready != nullptr && !promise.is_ready(promise.awaiter)) return false;
+      handle_.resume();
+    }
     if (promise.error) std::rethrow_exception(promise.error);
     return handle_.done();
   }

@@ -36,9 +36,8 @@ double read_factor(Reader& message) {
   return std::bit_cast<double>(message.number<std::uint64_t>() ^ kBitsOfOne);
 }
 
-std::string signature_of(const Request& request) {
+void put_signature(const Request& request, std::string& signature) {
   const Collective collective = request.collective;
-  std::string signature;
   put_number(signature, collective);
   if (reduces(collective)) {
     put_number(signature, request.op);
@@ -53,28 +52,10 @@ std::string signature_of(const Request& request) {
     put_list(signature, std::span(operand.shape).subspan(has_uneven_rows(collective) ? 1 : 0));
     if (collective == Collective::kReducescatter) put_list(signature, operand.splits);
   }
-  return signature;
 }
 
-void pack_if_small(const Request& request, std::size_t members, std::string& detail) {
-  if (request.op == ReduceOp::kAdasum) return;
-  // Every member reduces all of it, so the more members, the less it pays.
-  const std::size_t limit = std::clamp(2 * kMaxEagerBytes / members, kCacheLine, kMaxEagerBytes);
-  Stream stream;
-  for (const Operand& operand : request.operands) {
-    stream.append(reduction_piece(request, operand));
-    if (stream.bytes() > limit) return;
-  }
-  detail.resize(stream.bytes());
-  stream.pack({0, kMaxEagerBytes}, reinterpret_cast<std::byte*>(detail.data()));
-}
-
-std::string detail_of(const Request& request, std::size_t members) {
-  std::string detail;
+void put_detail(const Request& request, std::size_t members, std::string& detail) {
   switch (request.collective) {
-    case Collective::kAllreduce:
-      pack_if_small(request, members, detail);
-      break;
     case Collective::kAllgather:
       for (const Operand& operand : request.operands) put_number(detail, operand.shape[0]);
       break;
@@ -91,15 +72,6 @@ std::string detail_of(const Request& request, std::size_t members) {
     default:
       break;
   }
-  return detail;
-}
-
-std::string write(const Announcement& announcement) {
-  std::string message;
-  put_text(message, announcement.signature);
-  put_text(message, announcement.name);
-  put_text(message, announcement.detail);
-  return message;
 }
 
 }  // namespace
@@ -135,14 +107,40 @@ Request Announcement::request() const {
   return request;
 }
 
-std::string announce(const Request& request, std::size_t members) {
-  return write({signature_of(request), request.name, detail_of(request, members)});
+bool is_eager(const Request& request, std::size_t members, Stream& data) {
+  if (request.collective != Collective::kAllreduce || request.op == ReduceOp::kAdasum) return false;
+  // Every member reduces all of it, so the more members, the less it pays.
+  const std::size_t limit = std::clamp(2 * kMaxEagerBytes / members, kCacheLine, kMaxEagerBytes);
+  data.clear();
+  for (const Operand& operand : request.operands) {
+    data.append(reduction_piece(request, operand));
+    if (data.bytes() > limit) return false;
+  }
+  return true;
+}
+
+void announce(const Request& request, std::size_t members, const Stream* eager_data,
+              std::string& message) {
+  put_text_with(message, [&] { put_signature(request, message); });
+  put_text(message, request.name);
+  if (eager_data == nullptr) {
+    put_text_with(message, [&] { put_detail(request, members, message); });
+    return;
+  }
+  put_number(message, eager_data->bytes());
+  const std::size_t at = message.size();
+  message.resize(at + eager_data->bytes());
+  eager_data->pack({0, kMaxEagerBytes}, reinterpret_cast<std::byte*>(message.data() + at));
 }
 
 std::string announce_declined(Collective collective, std::string_view name,
                               std::string_view reason) {
-  const auto signature = static_cast<char>(static_cast<int>(collective) | kDeclinedFlag);
-  return write({{&signature, 1}, name, reason});
+  std::string message;
+  put_text_with(message,
+                [&] { put_number(message, static_cast<int>(collective) | kDeclinedFlag); });
+  put_text(message, name);
+  put_text(message, reason);
+  return message;
 }
 
 std::string describe(Collective collective, std::string_view name) {

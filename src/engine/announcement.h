@@ -6,6 +6,7 @@
 
 #include "engine/encoding.h"
 #include "roundel/request.h"
+#include "transport/stream.h"
 
 namespace roundel {
 
@@ -38,7 +39,12 @@ struct Announcement {
 /// No allreduce with more bytes than this on the wire travels inside its announcement.
 inline constexpr std::size_t kMaxEagerBytes = 1024;
 
-std::string announce(const Request& request, std::size_t members);
+/// Whether a request's data travels inside its announcement. If so, `data` is left describing it.
+bool is_eager(const Request& request, std::size_t members, Stream& data);
+
+/// Appends a request's announcement. It ends with the bytes of `eager_data`, if that is given.
+void announce(const Request& request, std::size_t members, const Stream* eager_data,
+              std::string& message);
 std::string announce_declined(Collective collective, std::string_view name,
                               std::string_view reason);
 

@@ -11,11 +11,33 @@
 
 namespace roundel {
 
-template <typename Number>
-void put_number(std::string& message, Number number) {
-  auto rest = static_cast<std::uint64_t>(number);
+inline void put_long_number(std::string& message, std::uint64_t rest) {
   for (; rest >= 0x80; rest >>= 7) message.push_back(static_cast<char>(rest | 0x80));
   message.push_back(static_cast<char>(rest));
+}
+
+template <typename Number>
+[[gnu::always_inline]] inline void put_number(std::string& message, Number number) {
+  const auto value = static_cast<std::uint64_t>(number);
+  if (value < 0x80) {
+    message.push_back(static_cast<char>(value));
+  } else {
+    put_long_number(message, value);
+  }
+}
+
+/// Writes what `put_text` would, where `write` appends the text.
+template <typename Write>
+void put_text_with(std::string& message, const Write& write) {
+  const std::size_t at = message.size();
+  message.push_back(0);
+  write();
+  const std::size_t length = message.size() - at - 1;
+  message[at] = static_cast<char>(length);
+  if (length < 0x80) return;
+  std::string prefix;
+  put_long_number(prefix, length);
+  message.replace(at, 1, prefix);
 }
 
 inline void put_text(std::string& message, std::string_view text) {

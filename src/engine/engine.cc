@@ -5,6 +5,7 @@
 
 #include <fmt/core.h>
 
+#include "core/spin.h"
 #include "engine/operands.h"
 #include "engine/validation.h"
 #include "roundel/errors.h"
@@ -20,15 +21,9 @@ constexpr auto kSpinTime = 30us;
 constexpr auto kYieldTime = 1ms;
 // Reading the clock costs as much as a poll; a peer that is on time answers within this many.
 constexpr int kPollsBeforeClock = 32;
+// A few microseconds, during which other process sets stand still.
+constexpr int kShortcutPolls = 200;
 constexpr auto kLongestSleep = 250ms;
-
-void relax_processor() {
-#ifdef __x86_64__
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("yield");
-#endif
-}
 
 void provide_outputs(Operation& operation, const Membership& membership) {
   Request& request = operation.request;
@@ -111,18 +106,21 @@ std::shared_ptr<ProcessSet> Engine::find_set(int id) const {
   return found == sets_.end() ? nullptr : *found;
 }
 
-std::shared_ptr<Operation> Engine::prepare(ProcessSet& set, Request request) {
+void Engine::validate(ProcessSet& set, const Request& request) {
   require_own_process();
   const Membership& membership = set.membership();
   if (request.collective > Collective::kJoin) {
     throw UsageError(fmt::format("{} is not a collective", static_cast<int>(request.collective)));
   }
   if (const auto fault = find_fault(request, membership)) {
-    request.name.resize(std::min(request.name.size(), kMaxNameBytes));
-    decline(set, request.collective, request.name, *fault);
-    throw UsageError(fmt::format("{}: {}", describe(request.collective, request.name), *fault));
+    const std::string name = request.name.substr(0, kMaxNameBytes);
+    decline(set, request.collective, name, *fault);
+    throw UsageError(fmt::format("{}: {}", describe(request.collective, name), *fault));
   }
+}
 
+std::shared_ptr<Operation> Engine::prepare(ProcessSet& set, Request&& request) {
+  const Membership& membership = set.membership();
   auto operation = std::make_shared<Operation>();
   operation->request = std::move(request);
   try {
@@ -132,7 +130,9 @@ std::shared_ptr<Operation> Engine::prepare(ProcessSet& set, Request request) {
             "its output could not be allocated");
     throw;
   }
-  operation->announcement = announce(operation->request, membership.size());
+  Stream data;
+  const bool eager = is_eager(operation->request, membership.size(), data);
+  announce(operation->request, membership.size(), eager ? &data : nullptr, operation->announcement);
   return operation;
 }
 
@@ -146,17 +146,40 @@ void Engine::submit(ProcessSet& set, const std::shared_ptr<Operation>& operation
   }
 }
 
-std::shared_ptr<Operation> Engine::start(ProcessSet& set, Request request) {
+std::shared_ptr<Operation> Engine::start(ProcessSet& set, Request&& request) {
+  validate(set, request);
   std::shared_ptr<Operation> operation = prepare(set, std::move(request));
   submit(set, operation);
   call_progress_thread();
   return operation;
 }
 
-std::shared_ptr<Operation> Engine::attempt(ProcessSet& set, Request request, Duration patience) {
-  std::shared_ptr<Operation> operation = prepare(set, std::move(request));
+std::shared_ptr<Operation> Engine::attempt(ProcessSet& set, Request&& request, Duration patience) {
+  using Outcome = ProcessSet::Outcome;
+  validate(set, request);
+  std::unique_lock driving(drive_mutex_, std::try_to_lock);
+  const Outcome outcome =
+      driving ? set.try_shortcut(request, may_spin_ ? kShortcutPolls : 1) : Outcome::kNotTried;
+  if (outcome == Outcome::kFinished) {
+    driving.unlock();
+    Result nothing;
+    if (request.on_done) request.on_done(nothing, nullptr);
+    return nullptr;
+  }
+
   const Loan loan(*this);
-  submit(set, operation);
+  std::shared_ptr<Operation> operation;
+  if (outcome == Outcome::kAnnounced) {
+    operation = std::make_shared<Operation>();
+    operation->request = std::move(request);
+    ++unfinished_;
+    set.adopt(operation);
+    driving.unlock();
+  } else {
+    driving = {};
+    operation = prepare(set, std::move(request));
+    submit(set, operation);
+  }
   drive(*operation, patience);
   return operation;
 }

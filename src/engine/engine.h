@@ -45,9 +45,10 @@ class Engine {
   [[nodiscard]] std::shared_ptr<ProcessSet> find_set(int id) const;
 
   /// Submits a request and leaves it to the progress thread.
-  std::shared_ptr<Operation> start(ProcessSet& set, Request request);
-  /// Submits a request, then does as `wait_for`.
-  std::shared_ptr<Operation> attempt(ProcessSet& set, Request request, Duration patience);
+  std::shared_ptr<Operation> start(ProcessSet& set, Request&& request);
+  /// Submits a request, then does as `wait_for`. Returns null if it succeeded on the spot, with
+  /// nothing to put in a result.
+  std::shared_ptr<Operation> attempt(ProcessSet& set, Request&& request, Duration patience);
   void wait_for(Operation& operation, Duration patience);
   void decline(ProcessSet& set, Collective collective, std::string name, std::string_view reason);
 
@@ -57,8 +58,10 @@ class Engine {
   using Clock = std::chrono::steady_clock;
   class Loan;
 
-  /// Validates a request and provides its outputs. Declines it, and throws, if that fails.
-  std::shared_ptr<Operation> prepare(ProcessSet& set, Request request);
+  // Each of these declines the request, and throws, if it fails.
+  void validate(ProcessSet& set, const Request& request);
+  std::shared_ptr<Operation> prepare(ProcessSet& set, Request&& request);
+
   void submit(ProcessSet& set, const std::shared_ptr<Operation>& operation);
   void drive(Operation& operation, Duration patience);
   void run_progress_thread();

@@ -8,9 +8,10 @@
 namespace roundel {
 namespace {
 
-Result take_result(Operation& operation) {
-  if (operation.error) std::rethrow_exception(operation.error);
-  return std::move(operation.result);
+Result take_result(const std::shared_ptr<Operation>& operation) {
+  if (!operation) return {};
+  if (operation->error) std::rethrow_exception(operation->error);
+  return std::move(operation->result);
 }
 
 Request in_place(Collective collective, std::string name, std::vector<TensorView> tensors) {
@@ -66,13 +67,15 @@ Pending::Pending(std::shared_ptr<Engine> engine, std::shared_ptr<Operation> oper
 
 Pending& Pending::operator=(Pending&& other) noexcept {
   if (this == &other) return *this;
-  wait_for(Engine::kForever);
+  if (operation_) wait_for(Engine::kForever);
   engine_ = std::move(other.engine_);
   operation_ = std::move(other.operation_);
   return *this;
 }
 
-Pending::~Pending() { wait_for(Engine::kForever); }
+Pending::~Pending() {
+  if (operation_) wait_for(Engine::kForever);
+}
 
 bool Pending::done() const { return !operation_ || operation_->done; }
 
@@ -82,11 +85,11 @@ bool Pending::wait_for(std::chrono::nanoseconds patience) {
 }
 
 Result Pending::wait() {
-  if (!operation_) throw UsageError("the handle is empty: it was waited for, detached or moved");
+  if (!engine_) throw UsageError("the handle is empty: it was waited for, detached or moved");
   if (!wait_for(Engine::kForever)) engine_->require_own_process();
   const std::shared_ptr<Operation> operation = std::move(operation_);
   detach();
-  return take_result(*operation);
+  return take_result(operation);
 }
 
 void Pending::detach() {
@@ -104,7 +107,7 @@ bool Group::included() const { return set_->included(); }
 int Group::rank() const { return static_cast<int>(set_->membership().self); }
 
 Result Group::run(Request request) const {
-  return take_result(*engine_->attempt(*set_, std::move(request), Engine::kForever));
+  return take_result(engine_->attempt(*set_, std::move(request), Engine::kForever));
 }
 
 Pending Group::start(Request request) const {

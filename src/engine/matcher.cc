@@ -35,7 +35,7 @@ void Matcher::add_round(std::span<const std::string> messages, std::span<Operati
     }
   }
 
-  if (waiting_.empty() && all_in_step()) {
+  if (idle() && all_in_step()) {
     for (std::size_t index = 0; index < own.size(); ++index) {
       Match& match = ready.emplace_back();
       match.own = own[index];

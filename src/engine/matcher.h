@@ -37,6 +37,9 @@ class Matcher {
   void add_round(std::span<const std::string> messages, std::span<Operation* const> own,
                  std::vector<Match>& ready);
 
+  /// True if no announcement is waiting for its counterparts.
+  [[nodiscard]] bool idle() const { return waiting_.empty(); }
+
   /// The members that have yet to announce an operation. None if it is not waiting here.
   [[nodiscard]] std::vector<std::size_t> missing(const Operation& own) const;
 

@@ -5,6 +5,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include "core/spin.h"
 #include "roundel/errors.h"
 
 namespace roundel {
@@ -37,7 +38,8 @@ ProcessSet::Link::Link(std::unique_ptr<Channel> opened, const Membership& member
                        std::size_t staging_bytes)
     : channel(std::move(opened)),
       matcher(membership.size(), membership.self),
-      executor(*channel, membership, staging_bytes) {}
+      executor(*channel, membership, staging_bytes),
+      shortcut(membership) {}
 
 ProcessSet::ProcessSet(int id, std::vector<int> ranks, int rank, std::unique_ptr<Channel> channel,
                        std::size_t staging_bytes)
@@ -70,11 +72,41 @@ void ProcessSet::take_submissions() {
   const std::scoped_lock lock(mutex_);
   has_submissions_.store(false, std::memory_order_relaxed);
   for (std::shared_ptr<Operation>& operation : submitted_) {
-    operation->slot = unfinished_.size();
     unannounced_.push_back(operation.get());
-    unfinished_.push_back(std::move(operation));
+    track(std::move(operation));
   }
   submitted_.clear();
+}
+
+void ProcessSet::track(std::shared_ptr<Operation> operation) {
+  operation->slot = unfinished_.size();
+  unfinished_.push_back(std::move(operation));
+}
+
+ProcessSet::Outcome ProcessSet::try_shortcut(const Request& request, int polls) {
+  if (!link_ || has_submissions_ || !unfinished_.empty() || link_->round ||
+      !link_->matcher.idle() || !link_->shortcut.begin(request, outbox_)) {
+    return Outcome::kNotTried;
+  }
+  Task& exchange = link_->exchange = link_->channel->exchange(outbox_, inbox_);
+  try {
+    for (; !exchange.poll(); relax_processor()) {
+      if (--polls <= 0) return Outcome::kAnnounced;
+    }
+  } catch (...) {
+    return Outcome::kAnnounced;  // The round will meet the same error, and deal with it.
+  }
+  return link_->shortcut.finish(inbox_) ? Outcome::kFinished : Outcome::kAnnounced;
+}
+
+void ProcessSet::adopt(std::shared_ptr<Operation> operation) {
+  if (holds_name(*operation)) {
+    const std::scoped_lock lock(mutex_);
+    names_.insert(operation->request.name);
+  }
+  announcing_.assign(1, operation.get());
+  track(std::move(operation));
+  link_->round = run_round(*link_);
 }
 
 void ProcessSet::write_announcements() {
@@ -96,6 +128,7 @@ bool ProcessSet::advance(Operations& finished) {
     if (unfinished_.empty()) return false;
     write_announcements();
     if (announcing_.empty() && !link_->channel->exchange_wanted()) return false;
+    link_->exchange = link_->channel->exchange(outbox_, inbox_);
     link_->round = run_round(*link_);
   }
 
@@ -108,7 +141,7 @@ bool ProcessSet::advance(Operations& finished) {
 }
 
 Task ProcessSet::run_round(Link& link) {
-  co_await link.channel->exchange(outbox_, inbox_);
+  co_await Until([&link] { return link.exchange.poll(); });
   ready_.clear();
   link.matcher.add_round(inbox_, announcing_, ready_);
 

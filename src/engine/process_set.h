@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <chrono>
+#include <cstdint>
 #include <deque>
 #include <exception>
 #include <memory>
@@ -16,6 +17,7 @@
 #include "engine/matcher.h"
 #include "engine/membership.h"
 #include "engine/operation.h"
+#include "engine/shortcut.h"
 #include "transport/transport.h"
 
 namespace roundel {
@@ -44,6 +46,12 @@ class ProcessSet {
 
   // For the thread that drives the engine. What ends, well or badly, is added to `finished`.
 
+  enum class Outcome : std::uint8_t { kNotTried, kFinished, kAnnounced };
+  /// Tries to complete a request on the spot, looking `polls` times for the peers' answers; see
+  /// Shortcut. After `kAnnounced`, `adopt` must follow with the same request.
+  Outcome try_shortcut(const Request& request, int polls);
+  void adopt(std::shared_ptr<Operation> operation);
+
   /// Does all that can be done without waiting. Returns whether that was anything.
   bool advance(Operations& finished);
   /// Fails everything that is unfinished, or is submitted later, with `reason`.
@@ -59,11 +67,14 @@ class ProcessSet {
     std::unique_ptr<Channel> channel;
     Matcher matcher;
     Executor executor;
-    /// Declared last, so that it is abandoned before what it uses goes away.
+    Shortcut shortcut;
+    // Declared last, so that they are abandoned before what they use goes away.
+    Task exchange;
     Task round;
   };
 
   void take_submissions();
+  void track(std::shared_ptr<Operation> operation);
   void write_announcements();
   Task run_round(Link& link);
   /// Settles matches from `begin` on, and leaves in `batch_` the next that need one transfer.

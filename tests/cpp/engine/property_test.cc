@@ -180,7 +180,8 @@ class Generator {
 /// One rank's part in one case.
 class Attempt {
  public:
-  Attempt(const Case& planned, const Group& group) : case_(planned), member_(group.rank()) {
+  Attempt(const Case& planned, const Group& group, bool borrow)
+      : case_(planned), member_(group.rank()) {
     Request request = planned.options;
     for (const Column& column : planned.columns) {
       const Array& input = column.inputs[member_];
@@ -188,7 +189,8 @@ class Attempt {
       request.operands.push_back({data, planned.in_place ? data : nullptr, column.dtype,
                                   input.shape, column.splits[member_]});
     }
-    pending_ = group.start(std::move(request));
+    pending_ = borrow ? group.attempt(std::move(request), std::chrono::nanoseconds(0))
+                      : group.start(std::move(request));
   }
 
   /// Returns the bytes of an allreduce's results, which must be the same on every member.
@@ -264,7 +266,8 @@ void check_random_job(int size, unsigned seed, int case_count, std::int64_t most
     if (seed % 2 == 0) std::ranges::shuffle(order, random);
     std::vector<std::unique_ptr<Attempt>> attempts(cases.size());
     for (const std::size_t each : order) {
-      attempts[each] = std::make_unique<Attempt>(cases[each], groups[cases[each].set]);
+      attempts[each] =
+          std::make_unique<Attempt>(cases[each], groups[cases[each].set], random() % 4 != 0);
       if (seed % 2 == 1) bits[rank][each] = attempts[each]->check();
     }
     if (seed % 2 == 1) return;

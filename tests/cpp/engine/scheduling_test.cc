@@ -103,6 +103,27 @@ TEST(Scheduling, SeveralThreadsOfARankBlockAtOnce) {
   });
 }
 
+// A small blocking allreduce has a shortcut, which compares messages of equal length byte by byte.
+TEST(Scheduling, SmallOperationsThatOnlyLookAlikeAreNotConfused) {
+  run_job(2, [](Runtime& runtime, int rank) {
+    const Group& world = runtime.world();
+    for (int round = 0; round < 300; ++round) {
+      std::array first{10 * (rank + 1)};
+      Pending pending =
+          world.attempt({.name = rank == 0 ? "a" : "b",
+                         .operands = {{first.data(), first.data(), DType::kInt32, {1}}},
+                         .op = ReduceOp::kSum},
+                        0ns);
+      ASSERT_EQ(sum_over(world, rank + 1, rank == 0 ? "b" : "a"), rank == 0 ? 21 : 12);
+      pending.wait();
+      ASSERT_EQ(first[0], rank == 0 ? 12 : 21);
+
+      const TensorView either{first.data(), rank == 0 ? DType::kInt32 : DType::kFloat32, {1}};
+      ASSERT_THROW(world.allreduce({either}), MismatchError);
+    }
+  });
+}
+
 TEST(Scheduling, OperationsWithoutNamesPairInCallOrder) {
   run_job(3, [](Runtime& runtime, int rank) {
     std::vector<std::array<int, 1>> values(300);
