@@ -12,7 +12,7 @@ under an eager tape, and a SavedModel cannot hold the tokens. There ops pair by 
 
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar, cast
 
@@ -21,9 +21,9 @@ import tensorflow as tf
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 from tensorflow.python.saved_model.save_context import in_save_context
 
-from roundel.basics import ProcessSet
+from roundel.basics import ProcessSet, size
 from roundel.errors import UsageError
-from roundel.tensorflow import _library
+from roundel.tensorflow import _compiled, _library
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -43,6 +43,8 @@ class Address:
     exact: bool = False
     #: Set for gradients: the backward graph of a loop or conditional can capture nothing new.
     token: tf.Tensor | None = field(default=None, compare=False)
+    #: The members, which decide the shapes of compiled results.
+    ranks: Sequence[int] = field(default=(), compare=False)
 
     @classmethod
     def of(
@@ -51,10 +53,12 @@ class Address:
         if process_set.process_set_id is None:
             raise UsageError(f"{process_set} is not registered: pass it to add_process_set first")
         if not name:
-            return cls(process_set.process_set_id)
+            return cls(process_set.process_set_id, ranks=process_set.ranks)
         scope = "" if ignore_name_scope else tf.get_current_name_scope()
         full_name = f"{scope}/{name}" if scope else name
-        return cls(process_set.process_set_id, full_name, ignore_name_scope)
+        return cls(
+            process_set.process_set_id, full_name, ignore_name_scope, ranks=process_set.ranks
+        )
 
     @classmethod
     def of_op(cls, op: tf.Operation) -> "Address":
@@ -68,17 +72,22 @@ class Address:
 
 
 @functools.cache
-def _token(process_set: int = 0, name: str = "") -> tf.Variable:
+def _token(process_set: int, name: str) -> tf.Variable:
     # tf.Variable would ask tf.function, which allows new variables in a first trace only.
     with tf.init_scope(), tf.device("CPU:0"):
         return ResourceVariable(0, trainable=False, name="roundel_token")
+
+
+def _shared_token() -> tf.Tensor:
+    """Orders the ops that hold their thread, which must all wait for their turn."""
+    return _token(0, "").handle
 
 
 def _ordering_token(address: Address) -> tf.Tensor:
     if address.token is not None:
         return address.token
     if not _library.has_async_kernels:
-        return _token().handle  # Ops that hold their thread must all wait for their turn.
+        return _shared_token()
     return _token(address.process_set, address.name).handle
 
 
@@ -101,19 +110,29 @@ def _graph_keeps_program_order() -> bool:
     )
 
 
+def _site(collective: str, address: Address) -> _compiled.Site:
+    if in_save_context() or not tf.compat.v1.executing_eagerly_outside_functions():
+        raise _compiled.refusal(collective, "a SavedModel or TF1 graph cannot hold its token")
+    size()  # The members are unknown before init.
+    # The second token keeps the call in order with uncompiled ops of its name.
+    handles = [_shared_token()]
+    if (address.process_set, address.name) != (0, ""):
+        handles.append(_token(address.process_set, address.name).handle)
+    tokens = [tf.convert_to_tensor(handle) for handle in handles]
+    return _compiled.Site(address.process_set, list(address.ranks), address.name, tokens)
+
+
 def issue(collective: str, address: Address, *inputs: Any, **attrs: Any) -> Any:
     """Runs a collective, or adds it to the graph being built."""
+    if _compiled.is_compiling():
+        return _compiled.issue(collective, _site(collective, address), *inputs, **attrs)
+
     blocking = getattr(_library.wrappers, f"roundel_{collective}_blocking")
     attrs["process_set"] = address.process_set
     if tf.executing_eagerly():
         key = _eager_key(address.name)
-        return blocking(*inputs, key, _token().handle, pair_by_node=False, **attrs)
+        return blocking(*inputs, key, _shared_token(), pair_by_node=False, **attrs)
 
-    if tf.__internal__.get_enclosing_xla_context() is not None:
-        raise NotImplementedError(
-            f"XLA cannot compile Roundel's {collective}: "
-            "call it outside the function that has jit_compile=True"
-        )
     op = blocking
     if _library.has_async_kernels:
         op = getattr(_library.wrappers, f"roundel_{collective}")
@@ -128,26 +147,34 @@ def issue(collective: str, address: Address, *inputs: Any, **attrs: Any) -> Any:
     return op(*inputs, _key(address.name), token, pair_by_node=pair_by_node, name=node, **attrs)
 
 
+def _query(op: Callable[..., tf.Tensor], **attrs: Any) -> tf.Tensor:
+    if not _compiled.is_compiling():
+        return op(**attrs)
+    with tf.init_scope():
+        value = int(op(**attrs))
+    return tf.constant(value, tf.int32, name=attrs["name"] or "Const")
+
+
 def size_op(process_set_id: int = 0, name: str | None = None) -> tf.Tensor:
     """The number of ranks in a process set, as an int32 scalar read when the op runs."""
-    return _library.wrappers.roundel_size(process_set=process_set_id, name=name)
+    return _query(_library.wrappers.roundel_size, process_set=process_set_id, name=name)
 
 
 def rank_op(name: str | None = None) -> tf.Tensor:
     """`rank()` as an int32 scalar read when the op runs."""
-    return _library.wrappers.roundel_rank(name=name)
+    return _query(_library.wrappers.roundel_rank, name=name)
 
 
 def local_size_op(name: str | None = None) -> tf.Tensor:
     """`local_size()` as an int32 scalar read when the op runs."""
-    return _library.wrappers.roundel_local_size(name=name)
+    return _query(_library.wrappers.roundel_local_size, name=name)
 
 
 def local_rank_op(name: str | None = None) -> tf.Tensor:
     """`local_rank()` as an int32 scalar read when the op runs."""
-    return _library.wrappers.roundel_local_rank(name=name)
+    return _query(_library.wrappers.roundel_local_rank, name=name)
 
 
 def process_set_included_op(process_set_id: int = 0, name: str | None = None) -> tf.Tensor:
     """1 if this rank is in the process set, 0 if not, -1 before `init`, -3 for an unknown set."""
-    return _library.wrappers.roundel_included(process_set=process_set_id, name=name)
+    return _query(_library.wrappers.roundel_included, process_set=process_set_id, name=name)

@@ -9,6 +9,7 @@ import tensorflow as tf
 from roundel.basics import Average, ProcessSet, Sum, global_process_set, size
 from roundel.options import resolve_op
 from roundel.tensorflow import _derivatives  # noqa: F401 (registers the gradients)
+from roundel.tensorflow._compiled import is_compiling, refusal
 from roundel.tensorflow._ops import Address, issue, no_autograph, size_op
 from roundel.tensorflow.compression import Compression, wire_format
 
@@ -184,6 +185,10 @@ def alltoall(
     """Sends `splits[i]` consecutive rows to member i, and returns the rows received with their
     counts by sender. Without `splits` the parts are equal, and only the rows are returned."""
     address = Address.of(process_set, name, ignore_name_scope)
+    if is_compiling():
+        if splits is not None:
+            raise refusal("alltoall with splits", "the shape of its result depends on the peers")
+        return _issue_group("alltoall", address, [tensor])[0]
     counts = tf.convert_to_tensor([] if splits is None else splits, dtype_hint=tf.int32)
     if counts.dtype == tf.int64:
         counts = tf.saturate_cast(counts, tf.int32)
@@ -231,4 +236,6 @@ def grouped_reducescatter(
 def join() -> tf.Tensor:
     """Says that this rank has run out of work, and feeds zeros into the others' allreduces until
     all have joined. Returns the rank that joined last."""
+    if is_compiling():
+        raise refusal("join", "it has no custom call")
     return issue("join", Address(process_set=0))

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from roundel.basics import Average, ProcessSet, Sum, global_process_set, size
 from roundel.errors import UsageError
+from roundel.tensorflow._compiled import is_compiling
 from roundel.tensorflow._ops import no_autograph
 from roundel.tensorflow.collectives import allreduce, grouped_allreduce
 from roundel.tensorflow.compression import Compression, wire_format
@@ -30,6 +31,12 @@ def _map_values(gradient: Any, function: Any) -> Any:
     if isinstance(gradient, tf.IndexedSlices):
         return tf.IndexedSlices(function(gradient.values), gradient.indices, gradient.dense_shape)
     return function(gradient)
+
+
+def _merge_repeated_rows(slices: tf.IndexedSlices) -> tf.IndexedSlices:
+    rows, positions = tf.unique(slices.indices)
+    values = tf.math.unsorted_segment_sum(slices.values, positions, tf.size(rows))
+    return tf.IndexedSlices(values, rows, slices.dense_shape)
 
 
 def resolve_groups(num_groups: int, groups: Groups) -> Groups:
@@ -113,8 +120,7 @@ class GradientReducer:
                 missing += [] if is_local else [index]
             elif not is_local:
                 shared.append(index)
-                if self.sparse_as_dense:
-                    results[index] = tf.convert_to_tensor(results[index])
+                results[index] = self._for_sending(results[index], sources[index])
             elif self.scale_local_gradients:
                 results[index] = _map_values(results[index], lambda values: values / members)
 
@@ -146,6 +152,17 @@ class GradientReducer:
             None if each is None else _map_values(each, lambda x: x + tf.cast(zero_or_nan, x.dtype))
             for each in gradients
         ]
+
+    def _for_sending(self, gradient: Any, source: Any) -> Any:
+        if is_compiling():
+            # XLA fixes all shapes, while the number of sparse rows differs by rank and by step.
+            gradient = tf.convert_to_tensor(gradient)
+            gradient.set_shape(source.shape)
+        elif self.sparse_as_dense:
+            gradient = tf.convert_to_tensor(gradient)
+        elif isinstance(gradient, tf.IndexedSlices):
+            gradient = _merge_repeated_rows(gradient)
+        return gradient
 
     def _partition(self, indices: list[int], sources: Sequence[Any]) -> list[list[int]]:
         if self.groups is None:

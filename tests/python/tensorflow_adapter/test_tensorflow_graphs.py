@@ -187,11 +187,3 @@ def test_saved_model(job, tmp_path):
         assert tf.saved_model.load(path).sum(2.0) == 6
 
     job.run(check)
-
-
-def test_xla_is_refused(job):
-    def check():
-        with pytest.raises(NotImplementedError, match="jit_compile"):
-            tf.function(total, jit_compile=True)(1.0)
-
-    job.run(check)

@@ -8,6 +8,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import roundel.tensorflow as hvd
 
+needs_xla = pytest.mark.skipif(tf.__version__.startswith("2.15."), reason="its XLA has no FFI")
+
 
 def build_model(seed):
     keras.utils.set_random_seed(seed)
@@ -23,7 +25,7 @@ def build_model(seed):
     )
 
 
-def train(model, shard, wrap, graph):
+def train(model, shard, wrap, mode):
     optimizer = keras.optimizers.SGD(0.1, momentum=0.9)
 
     def step(x, y):
@@ -32,7 +34,8 @@ def train(model, shard, wrap, graph):
         gradients = wrap(tape).gradient(loss, model.trainable_weights)
         optimizer.apply_gradients(zip(gradients, model.trainable_weights, strict=True))
 
-    step = tf.function(step, autograph=False) if graph else step
+    if mode != "eager":
+        step = tf.function(step, autograph=False, jit_compile=mode == "xla")
     random = np.random.default_rng(0)
     for _ in range(4):
         x, y = random.integers(0, 10, (12, 3)), random.random((12, 1), np.float32)
@@ -42,21 +45,23 @@ def train(model, shard, wrap, graph):
 
 @pytest.fixture(scope="module")
 def one_process():
-    return train(build_model(0), slice(None), lambda tape: tape, graph=False)
+    return train(build_model(0), slice(None), lambda tape: tape, "eager")
 
 
 @pytest.mark.parametrize(
-    ("ranks", "graph", "options"),
+    ("ranks", "mode", "options"),
     [
-        (2, True, {}),
-        (3, True, {}),
-        (3, False, {}),
-        (3, True, {"sparse_as_dense": True, "groups": 2}),
-        (3, False, {"gradient_predivide_factor": 4.0, "groups": 50}),
-        (3, False, {"groups": "listed"}),
+        (2, "graph", {}),
+        (3, "graph", {}),
+        (3, "eager", {}),
+        pytest.param(3, "xla", {}, marks=needs_xla),
+        pytest.param(2, "xla", {"gradient_predivide_factor": 3.0, "groups": 2}, marks=needs_xla),
+        (3, "graph", {"sparse_as_dense": True, "groups": 2}),
+        (3, "eager", {"gradient_predivide_factor": 4.0, "groups": 50}),
+        (3, "eager", {"groups": "listed"}),
     ],
 )
-def test_shards_train_like_one_process(job, one_process, ranks, graph, options):
+def test_shards_train_like_one_process(job, one_process, ranks, mode, options):
     def work():
         members = hvd.global_process_set if ranks == 3 else hvd.add_process_set([0, 1])
         weights = None
@@ -69,7 +74,7 @@ def test_shards_train_like_one_process(job, one_process, ranks, graph, options):
             def wrap(tape):
                 return hvd.DistributedGradientTape(tape, process_set=members, **options)
 
-            weights = train(model, slice(hvd.rank(), None, ranks), wrap, graph)
+            weights = train(model, slice(hvd.rank(), None, ranks), wrap, mode)
         hvd.remove_process_set(members)
         return weights
 
