@@ -65,7 +65,8 @@ Request prepare(const Call& call, const Group& group, Collective collective,
     request.operands.reserve(call.size());
     for (std::size_t index = 0; index < call.size(); ++index) {
       TensorView input = call.input(index);
-      request.operands.push_back({input.data, nullptr, input.dtype, std::move(input.shape)});
+      request.operands.push_back(
+          {.input = input.data, .dtype = input.dtype, .shape = std::move(input.shape)});
     }
     call.write_token();
     complete(request);
@@ -134,7 +135,8 @@ class Inbox {
     if (rows.empty()) rows.assign(group_.size(), usual_rows);
     Shape shape = with_rows(operand.shape, std::reduce(rows.begin(), rows.end()));
     void* data = checked_output(call_, index, operand.dtype, shape);
-    slots_.push_back({{data, operand.dtype, std::move(shape)}, std::move(rows)});
+    slots_.push_back({.output = {.data = data, .dtype = operand.dtype, .shape = std::move(shape)},
+                      .rows = std::move(rows)});
   }
 
   /// What does not fit is received aside, so that `verify` can say who sent how much.
@@ -208,7 +210,7 @@ void allgather(const Call& call) {
         }
         all_rows.resize(members * own_rows.size());
         request.operands.push_back(
-            {own_rows.data(), nullptr, DType::kInt64, {1, std::ssize(own_rows)}});
+            {.input = own_rows.data(), .dtype = DType::kInt64, .shape = {1, std::ssize(own_rows)}});
         request.allocate = [&](std::size_t index, const Shape& shape) -> void* {
           if (index < own_rows.size()) return inbox.allocate(index, shape);
           // A peer that is not a compiled call may have sent any tensor in this place.

@@ -27,7 +27,8 @@ void describe_handler(const abi::Api* api, abi::Metadata& metadata) {
 }
 
 abi::Error* to_error(const abi::Api& api, abi::ErrorCode code, const std::exception& error) {
-  abi::NewError arguments{.header = {sizeof(arguments)}, .message = error.what(), .code = code};
+  abi::NewError arguments{
+      .header = {.struct_size = sizeof(arguments)}, .message = error.what(), .code = code};
   return api.create_error(&arguments);
 }
 
@@ -64,20 +65,22 @@ struct Target {
 };
 
 constexpr std::array kTargets{
-    Target{"roundel_allreduce", handle<allreduce>},
-    Target{"roundel_reduce", handle<reduce>},
-    Target{"roundel_broadcast", handle<broadcast>},
-    Target{"roundel_allgather", handle<allgather>},
-    Target{"roundel_alltoall", handle<alltoall>},
-    Target{"roundel_reducescatter", handle<reducescatter>},
-    Target{"roundel_barrier", handle<barrier>},
+    Target{.name = "roundel_allreduce", .handler = handle<allreduce>},
+    Target{.name = "roundel_reduce", .handler = handle<reduce>},
+    Target{.name = "roundel_broadcast", .handler = handle<broadcast>},
+    Target{.name = "roundel_allgather", .handler = handle<allgather>},
+    Target{.name = "roundel_alltoall", .handler = handle<alltoall>},
+    Target{.name = "roundel_reducescatter", .handler = handle<reducescatter>},
+    Target{.name = "roundel_barrier", .handler = handle<barrier>},
 };
 
+abi::Text to_text(std::string_view text) { return {.data = text.data(), .size = text.size()}; }
+
 std::string take_message(const abi::Api& api, abi::Error* error) {
-  abi::ErrorDetails details{.header = {sizeof(details)}, .error = error};
+  abi::ErrorDetails details{.header = {.struct_size = sizeof(details)}, .error = error};
   api.describe_error(&details);
   std::string message = details.message;
-  abi::SpentError spent{.header = {sizeof(spent)}, .error = error};
+  abi::SpentError spent{.header = {.struct_size = sizeof(spent)}, .error = error};
   api.destroy_error(&spent);
   return message;
 }
@@ -88,11 +91,10 @@ std::string register_targets(const abi::Api& api) {
     return "XLA's foreign function interface has the unknown major version " +
            std::to_string(api.version.major);
   }
-  constexpr std::string_view kPlatform = "Host";
   for (const auto& [name, handler] : kTargets) {
-    abi::Registration registration{.header = {sizeof(registration)},
-                                   .name = {name.data(), name.size()},
-                                   .platform = {kPlatform.data(), kPlatform.size()},
+    abi::Registration registration{.header = {.struct_size = sizeof(registration)},
+                                   .name = to_text(name),
+                                   .platform = to_text("Host"),
                                    .execute = handler};
     registering_with = &api;
     abi::Error* error = api.register_handler(&registration);

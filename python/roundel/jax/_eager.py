@@ -1,0 +1,92 @@
+"""Runs a collective at once, on the host. Nothing is compiled, and errors keep their types."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from roundel._native import Form, call
+from roundel.collectives import Array
+from roundel.errors import MismatchError
+from roundel.jax._operation import DEFAULT_NAME, Kind, Operation, Rows, collective_of
+from roundel.jax._ordering import synchronize
+from roundel.process_sets import ProcessSet
+
+
+@contextlib.contextmanager
+def declining(kind: Kind, name: object, process_set: ProcessSet) -> Iterator[str]:
+    """Gives the name to use. If the block fails, the other members get an error and do not wait."""
+    group = process_set.group
+    resolved = name if isinstance(name, str) and name else DEFAULT_NAME
+    try:
+        yield resolved
+    except Exception as error:
+        try:
+            synchronize()
+        finally:
+            group.decline(collective_of(kind), resolved, str(error))
+        raise
+
+
+def run_on_host(operation: Operation, arrays: Sequence[Any]) -> Any:
+    """Takes its turn after the compiled collectives, and returns what the NumPy form does."""
+    with declining(operation.kind, operation.name, operation.process_set):
+        synchronize()
+        inputs = [np.asarray(array) for array in arrays]
+    return call(
+        operation.process_set.group,
+        Form(collective_of(operation.kind), grouped=True),
+        inputs,
+        operation.name,
+        operation.op,
+        operation.prescale,
+        operation.postscale,
+        operation.compression,
+        operation.root,
+        operation.splits or None,
+    )
+
+
+def exchange_rows(kind: Kind, name: str, process_set: ProcessSet, own: Rows) -> Rows:
+    """An allgather or alltoall of row counts: tells how many rows each member will send here."""
+    counts = run_on_host(Operation(kind, name, process_set), [np.array(each) for each in own])
+    return tuple(tuple(each.tolist()) for each in counts)
+
+
+def place_like(result: Array, model: Any) -> Any:
+    """Puts a result on the devices that its input was committed to."""
+    stays = (
+        isinstance(model, jax.Array)
+        and model.committed
+        and (result.shape == model.shape or len(model.devices()) == 1)
+    )
+    return jax.device_put(result, model.sharding if stays else None)
+
+
+def _verify(operation: Operation, received: Sequence[Array]) -> None:
+    for index, (expected, actual) in enumerate(zip(operation.received, received, strict=True)):
+        if list(expected) != actual.tolist():
+            raise MismatchError(
+                f"{operation.kind} {operation.name!r}: tensor {index} was to receive "
+                f"{list(expected)} rows from the ranks {operation.process_set.ranks}, "
+                f"but they sent {actual.tolist()}"
+            )
+
+
+def run(*arrays: Any, operation: Operation) -> list[Any]:
+    if operation.kind == "allgather":
+        # The row counts travel as one more array, as they do in the compiled form.
+        own_rows = np.array([[len(array) for array in arrays]], np.int64)
+        *results, all_rows = run_on_host(operation, [*arrays, own_rows])
+        _verify(operation, all_rows.T)
+    elif operation.kind == "alltoall" and arrays:
+        results, received = run_on_host(operation, arrays)
+        _verify(operation, received)
+    else:
+        results = run_on_host(operation, arrays) or []
+    group = operation.process_set.group
+    if operation.kind == "reduce" and group.ranks[group.rank] != operation.root:
+        results = [np.zeros_like(result) for result in results]
+    return [place_like(result, array) for result, array in zip(results, arrays, strict=True)]
