@@ -129,7 +129,8 @@ class Mpi(Library):
 
     def allreduce(self, array: Array) -> Call:
         world, mpi = self._world, self._mpi
-        return lambda: world.Allreduce(mpi.IN_PLACE, array, op=mpi.SUM)
+        typed = [array, mpi.FLOAT]  # Spares mpi4py from working out the type.
+        return lambda: world.Allreduce(mpi.IN_PLACE, typed, op=mpi.SUM)
 
     def broadcast(self, array: Array) -> Call:
         world = self._world
@@ -145,8 +146,7 @@ class Mpi(Library):
 
     def reducescatter(self, array: Array) -> Call:
         world, output = self._world, np.empty(array.size // self.size, array.dtype)
-        counts = [output.size] * self.size
-        return lambda: (world.Reduce_scatter(array, output, counts), output)[1]
+        return lambda: (world.Reduce_scatter_block(array, output), output)[1]
 
 
 class Gloo(Library):
