@@ -117,7 +117,7 @@ def training(session: Session, framework: str, model: str) -> Samples:
             session.prepare(group[-1])
         groups.append(group)
 
-    samples = session.interleave(groups, rounds=36, block_seconds=0.08)
+    samples = session.interleave(groups, rounds=30, block_seconds=0.08)
 
     # Ranks start from the same weights and see different data.
     for each in trainers:

@@ -1,5 +1,6 @@
 """Gives the contenders their turns."""
 
+import math
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -13,6 +14,8 @@ T = TypeVar("T")
 Samples = dict[str, list[float]]
 
 MIN_CALLS = 2
+# Refilling the caches is a negligible part of a call that takes this long.
+NEEDS_NO_WARM_UP_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
@@ -86,21 +89,20 @@ class Session:
     ) -> Samples:
         """Times a block of each prepared entry a round. A block takes its slowest rank's time."""
 
-        def block(entry: Entry, calls: int) -> float:
+        def block(entry: Entry, expected: float) -> float:
+            calls = max(MIN_CALLS, round(block_seconds / expected))
+            untimed = 0 if expected > NEEDS_NO_WARM_UP_SECONDS else max(1, calls // 4)
             job = self._jobs[entry.contender]
-            return float(max(job.run("block", label=entry.label, calls=calls)))
+            return float(max(job.run("block", label=entry.label, calls=calls, untimed=untimed)))
 
-        def calibrate(entry: Entry) -> int:
-            calls = MIN_CALLS
-            for _ in range(2):  # The first estimate comes from few calls, and cold ones.
-                calls = max(MIN_CALLS, round(block_seconds / block(entry, calls)))
-            return calls
-
-        calls = {entry.label: calibrate(entry) for group in groups for entry in group}
-        samples: Samples = {label: [] for label in calls}
+        # Two blocks for each estimate, because the first has few calls, and cold ones.
+        expected = {
+            entry.label: block(entry, block(entry, math.inf)) for group in groups for entry in group
+        }
+        samples: Samples = {label: [] for label in expected}
         for index in range(self._rounds or (3 if self.quick else rounds)):
             for entry in turn_order(groups, index):
-                samples[entry.label].append(block(entry, calls[entry.label]))
+                samples[entry.label].append(block(entry, expected[entry.label]))
         return samples
 
     def release(self) -> None:

@@ -26,10 +26,10 @@ class Commands:
         self._workloads[label] = build(self.library, **options)
         return self._workloads[label].payload_bytes
 
-    def block(self, label: str, calls: int) -> float:
+    def block(self, label: str, calls: int, untimed: int) -> float:
         """Seconds a call, after untimed ones that win the caches back from the last contender."""
         workload, barrier = self._workloads[label], self.library.barrier
-        workload.seconds(max(1, calls // 4), barrier)
+        workload.seconds(untimed, barrier)
         seconds = workload.seconds(calls, barrier)
         barrier()  # A reply wakes the driver, which would take a core from a rank still timing.
         return seconds / calls
