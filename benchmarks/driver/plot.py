@@ -69,6 +69,7 @@ def _bars(
 ) -> None:
     """A cluster for each case, named by the mapping. The whiskers are the quartiles."""
     labels = [label for label in labels if any(measure(case, label) for case in cases)]
+    cases = {case: name for case, name in cases.items() if any(measure(case, x) for x in labels)}
     for position, label in enumerate(labels):
         width = 0.84 / len(labels)
         bars = {
@@ -86,7 +87,9 @@ def _bars(
             error_kw={"ecolor": "#444444", "linewidth": 0.8},
             label=label,
         )
-        axes.bar_label(drawn, [figure(each.median) for each in values], fontsize=6.5, padding=2)
+        texts = [figure(each.median) for each in values]
+        backing = {"facecolor": "white", "edgecolor": "none", "pad": 0.5}
+        axes.bar_label(drawn, texts, fontsize=6.5, padding=2, bbox=backing)
     axes.set_xticks(range(len(cases)), list(cases.values()))
     axes.set_title(title, loc="left")
     axes.axhline(1, color="#444444", linewidth=0.8, zorder=0.8)
