@@ -1,5 +1,5 @@
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -44,6 +44,13 @@ class Form:
 class Handle:
     def done(self) -> bool: ...
     def wait(self) -> Any: ...
+
+class PassDetector:
+    def __init__(
+        self, current_pass: Callable[[], int], on_new_pass: Callable[[], None]
+    ) -> None: ...
+    def notice(self) -> None: ...
+    def hook(self, reached: set[int], position: int) -> Callable[[object], None]: ...
 
 def call(
     group: Group,

@@ -1,11 +1,8 @@
 """Horovod's API for PyTorch."""
 
 from roundel.basics import *
-from roundel.errors import CollectiveError
 from roundel.torch.compression import Compression as Compression  # type: ignore[assignment]
 from roundel.torch.functions import *
 from roundel.torch.mpi_ops import *
 from roundel.torch.optimizer import *
 from roundel.torch.sync_batch_norm import *
-
-HorovodInternalError = CollectiveError

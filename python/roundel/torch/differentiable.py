@@ -15,6 +15,7 @@ from roundel.options import Average, Sum
 from roundel.runtime import rank
 from roundel.torch import forms
 from roundel.torch.compression import UNCOMPRESSED
+from roundel.torch.uncompiled import uncompiled
 
 Gradient = Callable[[list[Tensor]], list[Tensor]]
 
@@ -37,6 +38,7 @@ class _Link(torch.autograd.Function):  # type: ignore[misc]
         return tuple(outputs)
 
     @staticmethod
+    @uncompiled
     def backward(ctx: Any, *gradients: Tensor) -> Any:
         return None, None, *ctx.gradient(list(gradients))
 

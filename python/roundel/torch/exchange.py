@@ -30,10 +30,11 @@ class GradientExchange:
     predivide_factor: float
     sparse_as_dense: bool
 
-    def run(self, parameters: list[Tensor], gradients: list[Tensor | None]) -> None:
+    def run(self, parameters: list[Tensor], gradients: list[Tensor | None]) -> list[Tensor | None]:
         """Leaves in each `parameter.grad` the reduction of the ranks' `gradients`.
 
         None counts as zeros, but a parameter for which every rank has None is left alone.
+        Returns the `grad` of each parameter.
         """
         own = bytearray(
             [
@@ -49,8 +50,7 @@ class GradientExchange:
             process_set=self.process_set,
         )
         if own.count(_DENSE) == len(own):
-            self._reduce_dense(parameters, gradients)
-            return
+            return self._reduce_dense(parameters, gradients)
 
         dense, sparse = [], []
         for parameter, mine, kind in zip(parameters, own, agreed, strict=True):
@@ -64,16 +64,19 @@ class GradientExchange:
             self._reduce_dense(dense, [parameter.grad for parameter in dense])
         if sparse:
             self._reduce_sparse(sparse)
+        return [parameter.grad for parameter in parameters]
 
-    def _reduce_dense(self, parameters: list[Tensor], gradients: list[Tensor]) -> None:
+    def _reduce_dense(self, parameters: list[Tensor], gradients: list[Tensor]) -> list[Tensor]:
         try:
             self.reduce_in_place(gradients)
         except (UsageError, MismatchError):
             # Autograd may hand two parameters views of the same memory, which the engine refuses to
             # overwrite, on every rank. Any other fault is raised again.
-            for parameter in parameters:
-                parameter.grad = parameter.grad.clone()
-            self.reduce_in_place([parameter.grad for parameter in parameters])
+            gradients = [gradient.clone() for gradient in gradients]
+            self.reduce_in_place(gradients)
+            for parameter, gradient in zip(parameters, gradients, strict=True):
+                parameter.grad = gradient
+        return gradients
 
     def reduce_in_place(self, tensors: list[Tensor]) -> None:
         def reduce(values: list[Tensor], wire: int = UNCOMPRESSED) -> Any:

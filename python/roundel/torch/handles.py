@@ -5,6 +5,7 @@ from typing import Any
 
 from roundel._native import Handle
 from roundel.errors import UsageError
+from roundel.torch.uncompiled import uncompiled
 
 _numbers = itertools.count(1)
 _handles: dict[int, Handle] = {}
@@ -16,6 +17,7 @@ def register(handle: Handle) -> int:
     return number
 
 
+@uncompiled
 def poll(handle: int) -> bool:
     """Whether an operation has ended, so that `synchronize` would not block."""
     if handle not in _handles:
@@ -23,8 +25,9 @@ def poll(handle: int) -> bool:
     return _handles[handle].done()
 
 
+@uncompiled
 def synchronize(handle: int) -> Any:
-    """Waits for an operation, and returns its result or raises its error.
+    """Waits for an operation, and returns its result or raises its error. A group gives a tuple.
 
     That uses the handle up. For one that is used or unknown, the result is None.
     """
@@ -32,8 +35,9 @@ def synchronize(handle: int) -> Any:
     if operation is None:
         return None
     try:
-        return operation.wait()
+        result = operation.wait()
     finally:
         # After an interrupt the operation goes on, and can be waited for again.
         if operation.done():
             _handles.pop(handle, None)
+    return tuple(result) if isinstance(result, list) else result

@@ -19,17 +19,20 @@ from torch import Tensor
 
 from roundel import collectives
 from roundel._native import Collective, Group, call
+from roundel.basics import *  # noqa: F403 (Horovod has these names here too.)
 from roundel.collectives import barrier
 from roundel.errors import CollectiveError, UsageError
 from roundel.options import Average, Sum, resolve_op
 from roundel.process_sets import ProcessSet, global_process_set
 from roundel.torch import differentiable, forms
-from roundel.torch.compression import UNCOMPRESSED, Compression, reduce_compressed, wire_of
+from roundel.torch.compression import UNCOMPRESSED, NoneCompressor, reduce_compressed, wire_of
 from roundel.torch.differentiable import Reduction
 from roundel.torch.handles import poll, register, synchronize
 from roundel.torch.sparse import start_sparse_allreduce
+from roundel.torch.uncompiled import uncompiled
 
 __all__ = [
+    "HorovodInternalError",
     "allgather",
     "allgather_async",
     "allreduce",
@@ -58,6 +61,8 @@ __all__ = [
     "sparse_allreduce_async",
     "synchronize",
 ]
+
+HorovodInternalError = CollectiveError
 
 
 class _RefusedError(UsageError, CollectiveError):
@@ -110,11 +115,12 @@ def _listed(splits: Tensor | Sequence[int] | None) -> object:
     return splits.tolist() if isinstance(splits, Tensor) else splits
 
 
+@uncompiled
 def allreduce(
     tensor: Tensor,
     average: bool | None = None,
     name: str | None = None,
-    compression: Any = Compression.none,
+    compression: Any = NoneCompressor,
     op: int | None = None,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
@@ -131,6 +137,7 @@ def allreduce(
     )[0]
 
 
+# The call whose latency matters most spares itself `uncompiled`: it has nothing to compile.
 def allreduce_(
     tensor: Tensor,
     average: bool | None = None,
@@ -141,11 +148,19 @@ def allreduce_(
     process_set: ProcessSet = global_process_set,
 ) -> Tensor:
     """`allreduce`, in place."""
-    reduction = resolve_op(average, op), prescale_factor, postscale_factor, UNCOMPRESSED
-    name = _named("allreduce", name)
-    return call(process_set.group, forms.ALLREDUCE_IN_PLACE, tensor, name, *reduction)
+    return call(
+        process_set.group,
+        forms.ALLREDUCE_IN_PLACE,
+        tensor,
+        _named("allreduce", name),
+        resolve_op(average, op),
+        prescale_factor,
+        postscale_factor,
+        UNCOMPRESSED,
+    )
 
 
+@uncompiled
 def allreduce_async(
     tensor: Tensor,
     average: bool | None = None,
@@ -161,6 +176,7 @@ def allreduce_async(
     return register(call(process_set.group, forms.ALLREDUCE_ASYNC, tensor, name, *reduction))
 
 
+@uncompiled
 def allreduce_async_(
     tensor: Tensor,
     average: bool | None = None,
@@ -178,11 +194,12 @@ def allreduce_async_(
     )
 
 
+@uncompiled
 def grouped_allreduce(
     tensors: Sequence[Tensor],
     average: bool | None = None,
     name: str | None = None,
-    compression: Any = Compression.none,
+    compression: Any = NoneCompressor,
     op: int | None = None,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
@@ -196,6 +213,7 @@ def grouped_allreduce(
     )
 
 
+@uncompiled
 def grouped_allreduce_(
     tensors: Sequence[Tensor],
     average: bool | None = None,
@@ -204,13 +222,16 @@ def grouped_allreduce_(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
-) -> list[Tensor]:
+) -> tuple[Tensor, ...]:
     """`allreduce` of a list, in place."""
     reduction = resolve_op(average, op), prescale_factor, postscale_factor, UNCOMPRESSED
     name = _named("allreduce", name)
-    return call(process_set.group, forms.GROUPED_ALLREDUCE_IN_PLACE, tensors, name, *reduction)
+    return tuple(
+        call(process_set.group, forms.GROUPED_ALLREDUCE_IN_PLACE, tensors, name, *reduction)
+    )
 
 
+@uncompiled
 def grouped_allreduce_async(
     tensors: Sequence[Tensor],
     average: bool | None = None,
@@ -228,6 +249,7 @@ def grouped_allreduce_async(
     )
 
 
+@uncompiled
 def grouped_allreduce_async_(
     tensors: Sequence[Tensor],
     average: bool | None = None,
@@ -245,14 +267,16 @@ def grouped_allreduce_async_(
     )
 
 
+@uncompiled
 def sparse_allreduce_async(
     tensor: Tensor, name: str | None, op: int, process_set: ProcessSet = global_process_set
 ) -> Callable[[], Tensor]:
     """Returns a function that waits for an uncoalesced tensor with every rank's entries."""
     wait = start_sparse_allreduce([tensor], process_set.group, op, _named("sparse_allreduce", name))
-    return lambda: wait()[0]
+    return uncompiled(lambda: wait()[0])
 
 
+@uncompiled
 def allgather(
     tensor: Tensor, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> Tensor:
@@ -260,6 +284,7 @@ def allgather(
     return grouped_allgather([tensor], name, process_set)[0]
 
 
+@uncompiled
 def allgather_async(
     tensor: Tensor, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> int:
@@ -269,6 +294,7 @@ def allgather_async(
         return register(call(process_set.group, forms.ALLGATHER_ASYNC, tensor, name))
 
 
+@uncompiled
 def grouped_allgather(
     tensors: Sequence[Tensor], name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> tuple[Tensor, ...]:
@@ -278,6 +304,7 @@ def grouped_allgather(
         return tuple(differentiable.allgather(tensors, process_set.group, name))
 
 
+@uncompiled
 def grouped_allgather_async(
     tensors: Sequence[Tensor], name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> int:
@@ -287,6 +314,7 @@ def grouped_allgather_async(
         return register(call(process_set.group, forms.GROUPED_ALLGATHER_ASYNC, tensors, name))
 
 
+@uncompiled
 def broadcast(
     tensor: Tensor,
     root_rank: int,
@@ -297,6 +325,7 @@ def broadcast(
     return differentiable.broadcast(tensor, process_set.group, root_rank, _named("broadcast", name))
 
 
+@uncompiled
 def broadcast_(
     tensor: Tensor,
     root_rank: int,
@@ -308,6 +337,7 @@ def broadcast_(
     return call(process_set.group, forms.BROADCAST_IN_PLACE, tensor, name, root=root_rank)
 
 
+@uncompiled
 def broadcast_async(
     tensor: Tensor,
     root_rank: int,
@@ -319,6 +349,7 @@ def broadcast_async(
     return register(call(process_set.group, forms.BROADCAST_ASYNC, tensor, name, root=root_rank))
 
 
+@uncompiled
 def broadcast_async_(
     tensor: Tensor,
     root_rank: int,
@@ -332,6 +363,7 @@ def broadcast_async_(
     )
 
 
+@uncompiled
 def alltoall(
     tensor: Tensor,
     splits: Tensor | Sequence[int] | None = None,
@@ -347,6 +379,7 @@ def alltoall(
     return output if splits is None else (output, received)
 
 
+@uncompiled
 def alltoall_async(
     tensor: Tensor,
     splits: Tensor | Sequence[int] | None = None,
@@ -360,10 +393,11 @@ def alltoall_async(
     )
 
 
+@uncompiled
 def reducescatter(
     tensor: Tensor,
     name: str | None = None,
-    compression: Any = Compression.none,
+    compression: Any = NoneCompressor,
     op: int = Average,
     process_set: ProcessSet = global_process_set,
     prescale_factor: float = 1.0,
@@ -375,6 +409,7 @@ def reducescatter(
     )[0]
 
 
+@uncompiled
 def reducescatter_async(
     tensor: Tensor,
     name: str | None = None,
@@ -390,10 +425,11 @@ def reducescatter_async(
     return register(call(group, forms.REDUCESCATTER_ASYNC, tensor, name, *reduction))
 
 
+@uncompiled
 def grouped_reducescatter(
     tensors: Sequence[Tensor],
     name: str | None = None,
-    compression: Any = Compression.none,
+    compression: Any = NoneCompressor,
     op: int = Average,
     process_set: ProcessSet = global_process_set,
     prescale_factor: float = 1.0,
@@ -406,6 +442,7 @@ def grouped_reducescatter(
     return _reduce(differentiable.reducescatter, tensors, group, name, compression, reduction)
 
 
+@uncompiled
 def grouped_reducescatter_async(
     tensors: Sequence[Tensor],
     name: str | None = None,
@@ -421,6 +458,7 @@ def grouped_reducescatter_async(
     return register(call(group, forms.GROUPED_REDUCESCATTER_ASYNC, tensors, name, *reduction))
 
 
+@uncompiled
 def join(device: int = -1) -> int:
     """Says that this rank has run out of data, and waits until all have.
 

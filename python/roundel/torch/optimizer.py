@@ -73,18 +73,14 @@ def _keep_together(original: Optimizer, wrapper: Optimizer) -> None:
         for each in both:
             each.state, each.param_groups = loaded.state, loaded.param_groups
 
-    def report_step(*_: object) -> None:
-        # A scheduler warns unless it sees that a step was taken; the mark depends on the version.
-        for each in both:
-            each._opt_called = True
-            if getattr(each.step, "_with_counter", False):
-                each._step_count = max(each._step_count, 1)
-
     # The two have the same tables of hooks, which an optimizer lacks if it only poses as one.
     if hasattr(original, "_optimizer_load_state_dict_post_hooks"):
         original.register_load_state_dict_post_hook(share_loaded_state, prepend=True)
-        if "step" in vars(original):
-            original.register_step_post_hook(report_step)
+    # That scheduler warns unless `original` has been stepped. Which mark it reads depends on the
+    # version.
+    original._opt_called = True
+    if getattr(original.step, "_with_counter", False):
+        original._step_count = max(original._step_count, 1)
 
 
 def _check_reduction(op: int, predivide_factor: float) -> None:

@@ -104,6 +104,9 @@ class Reducer:
 
     def finish(self) -> None:
         """Waits until every rank is here, and reduces what any has not."""
+        if self.lenient and self.passes_per_step == 1 and self.exchange.op != Average:
+            # The extra passes were not thrown away after all, so the first has been summed twice.
+            self._check_count()
         process_set = self.exchange.process_set
         reduced = all(map(operator.is_, map(_gradient_of, self.parameters), self._reduced))
         votes = _vote(process_set, _ballot(stepping=True, reduced=reduced))
@@ -166,7 +169,7 @@ class Reducer:
 
     def _check_count(self) -> None:
         limit = self.passes_per_step
-        if not self.lenient and len(self._passes) > limit and self._most_passes() > limit:
+        if len(self._passes) > limit and self._most_passes() > limit:
             raise AssertionError(
                 "Gradients were computed more than backward_passes_per_step times before call to "
                 f"step(). It is {limit}; increase it to accumulate gradients locally"
@@ -187,8 +190,7 @@ class Reducer:
         ]
 
     def _reduce(self) -> None:
-        self.exchange.run(self.parameters, self._unreduced())
-        self._reduced = list(map(_gradient_of, self.parameters))
+        self._reduced = self.exchange.run(self.parameters, self._unreduced())
 
     def _learn_from(self, other: "Reducer") -> None:
         """Takes note of the shared parameters that `other` has just reduced."""
@@ -224,7 +226,8 @@ def _end_pass(reached: dict[Reducer, set[int]]) -> None:
     by_set = defaultdict(list)
     for reducer in sorted(reached, key=lambda each: -each._serial):
         reducer._count_pass(reached[reducer], shared=len(reached) > 1)
-        reducer._check_count()
+        if not reducer.lenient:
+            reducer._check_count()
         by_set[tuple(reducer.exchange.process_set.ranks)].append(reducer)
     for ranks in sorted(by_set):
         _reduce_those_due(by_set[ranks])

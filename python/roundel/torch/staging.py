@@ -4,8 +4,10 @@ import torch
 from torch import Tensor
 
 from roundel.errors import UsageError
+from roundel.torch.uncompiled import uncompiled
 
 
+@uncompiled
 def to_host(tensor: Tensor, in_place: bool) -> Tensor:
     """A row-major copy in host memory.
 
@@ -23,6 +25,7 @@ def to_host(tensor: Tensor, in_place: bool) -> Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
 
 
+@uncompiled
 def copy_back(tensor: Tensor, copy: Tensor) -> None:
     """Like the engine's own writes, this is hidden from autograd."""
     with torch.inference_mode(tensor.is_inference()):

@@ -13,6 +13,7 @@ from roundel.process_sets import global_process_set
 from roundel.runtime import size
 from roundel.torch import forms
 from roundel.torch.mpi_ops import allreduce_
+from roundel.torch.uncompiled import uncompiled
 
 __all__ = ["SyncBatchNorm"]
 
@@ -53,6 +54,7 @@ class _Standardize(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     @torch.autograd.function.once_differentiable  # type: ignore[untyped-decorator]
+    @uncompiled
     def backward(ctx: Any, incoming: Tensor) -> Any:
         standard, inverse_std = ctx.saved_tensors
         axes = _other_axes(standard)
@@ -86,6 +88,10 @@ class SyncBatchNorm(_BatchNorm):  # type: ignore[misc]
     def forward(self, input: Tensor) -> Tensor:
         if (not self.training and self.running_mean is not None) or size() == 1:
             return super().forward(input)
+        return self._normalize_jointly(input)
+
+    @uncompiled
+    def _normalize_jointly(self, input: Tensor) -> Tensor:
         self._check_input_dim(input)
         batch = input.to(torch.promote_types(input.dtype, torch.float32))
         with torch.no_grad():

@@ -13,6 +13,7 @@ from roundel.options import Max
 from roundel.torch.exchange import GradientExchange
 from roundel.torch.mpi_ops import allreduce, allreduce_
 from roundel.torch.reducer import Reducer, is_finite
+from roundel.torch.uncompiled import uncompiled
 
 Closure = Callable[[], Any]
 _SCALER_QUERY = "_step_supports_amp_scaling"
@@ -51,11 +52,11 @@ class Wrapper(torch.optim.Optimizer):  # type: ignore[misc]
         """
         if not self._roundel_alone:
             self._roundel_before_scaler()
-        return bool(vars(self).get(_SCALER_QUERY, getattr(super(), _SCALER_QUERY, False)))
+        return bool(self.__dict__.get(_SCALER_QUERY, getattr(super(), _SCALER_QUERY, False)))
 
     @_step_supports_amp_scaling.setter
     def _step_supports_amp_scaling(self, value: bool) -> None:
-        vars(self)[_SCALER_QUERY] = value
+        self.__dict__[_SCALER_QUERY] = value
 
     def set_backward_passes_per_step(self, passes: int) -> None:
         check_passes(passes)
@@ -88,6 +89,7 @@ class ReducingWrapper(Wrapper):
             self._roundel_listed = listed
             self._roundel_reducer.follow(self._roundel_parameters())
 
+    @uncompiled
     def _roundel_finish(self) -> None:
         if self._roundel_alone:
             return
@@ -138,23 +140,32 @@ class ReducingWrapper(Wrapper):
         super().add_param_group(param_group)
         self._roundel_follow()
 
-    def step(self, closure: Closure | None = None, *args: Any, **kwargs: Any) -> Any:
-        reducer = self._roundel_reducer
-        if closure is not None and not self._roundel_skipping:
-            closure = self._roundel_reducing(closure)
-        elif not self._roundel_skipping and not reducer.finished_for_scaler:
-            if reducer.synchronized:
-                warnings.warn(
-                    "optimizer.step() called without optimizer.skip_synchronize() context after "
-                    "optimizer.synchronize(), so the gradients are reduced a second time",
-                    stacklevel=2,
-                )
-            self._roundel_finish()
-        try:
-            return super().step(*_unless_absent(closure, args), **kwargs)
-        finally:
-            reducer.reset()
+    @uncompiled
+    def _roundel_before_step(self, closure: Closure | None) -> Closure | None:
+        if self._roundel_skipping or self._roundel_reducer.finished_for_scaler:
+            return closure
+        if closure is not None:
+            return self._roundel_reducing(closure)
+        if self._roundel_reducer.synchronized:
+            warnings.warn(
+                "optimizer.step() called without optimizer.skip_synchronize() context after "
+                "optimizer.synchronize(), so the gradients are reduced a second time",
+                stacklevel=5,
+            )
+        self._roundel_finish()
+        return None
 
+    @uncompiled
+    def _roundel_after_step(self) -> None:
+        self._roundel_reducer.reset()
+
+    def step(self, closure: Closure | None = None, *args: Any, **kwargs: Any) -> Any:
+        closure = self._roundel_before_step(closure)
+        result = super().step(*_unless_absent(closure, args), **kwargs)
+        self._roundel_after_step()
+        return result
+
+    @uncompiled
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         self._roundel_reducer.check_discard()
         self._roundel_reducer.reset()
@@ -179,6 +190,7 @@ class AdasumWrapper(Wrapper):
     def skip_synchronize(self) -> NoReturn:
         raise AssertionError("Skipping synchronization is not supported when using Adasum")
 
+    @uncompiled
     def step(self, closure: Closure | None = None, *args: Any, **kwargs: Any) -> Any:
         weights = [each.detach() for each in self._roundel_parameters() if each.requires_grad]
         starts = [weight.clone() for weight in weights]

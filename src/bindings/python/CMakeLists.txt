@@ -1,4 +1,5 @@
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
+  backward.cc
   call.cc
   errors.cc
   library.cc

@@ -82,7 +82,7 @@ class Handle {
   }
 
   template <typename Item>
-  nb::object one_or_list(Item item) const {
+  [[nodiscard]] nb::object one_or_list(Item item) const {
     if (!form_.grouped) return item(0);
     nb::list items;
     for (std::size_t index = 0; index < loan_.arrays.size(); ++index) items.append(item(index));

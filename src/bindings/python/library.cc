@@ -19,7 +19,7 @@ void bind_library(nb::module_& module) {
   const nb::class_<Library> library(module, "Library", "Reads and makes one library's arrays.");
 
   static const std::array<PyType_Slot, 2> kSlots{
-      {{Py_bf_getbuffer, reinterpret_cast<void*>(export_tensor)}, {0, nullptr}}};
+      {{.slot = Py_bf_getbuffer, .pfunc = reinterpret_cast<void*>(export_tensor)}, {}}};
   const nb::class_<Tensor> buffer(module, "Buffer", nb::type_slots(kSlots.data()),
                                   "The memory behind an array that a collective returned.");
 }

@@ -3,6 +3,7 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include "bindings/python/backward.h"
 #include "bindings/python/call.h"
 #include "bindings/python/errors.h"
 #include "bindings/python/library.h"
@@ -63,5 +64,6 @@ NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param): na
   roundel::python::bind_library(module);
   module.def("load_torch", &roundel::python::load_torch, "staging"_a, nb::rv_policy::reference);
   roundel::python::bind_call(module);
+  roundel::python::bind_backward(module);
   roundel::python::bind_runtime(module);
 }

@@ -24,7 +24,7 @@ class NumPy final : public Library {
       throw UsageError(fmt::format("only a NumPy array can be overwritten in place, not a {}",
                                    nb::inst_name(value).c_str()));
     }
-    LentArray lent{nb::borrow(value), nb::borrow(value)};
+    LentArray lent{.original = nb::borrow(value), .array = nb::borrow(value)};
     if (!is_array || !describe(value, in_place, operand)) {
       lent.array = module_.attr("asarray")(value, nb::none(), "C");
       describe(lent.array, in_place, operand);

@@ -37,8 +37,9 @@ class Torch final : public Library {
           fmt::format("expected a torch.Tensor, not a {}", nb::inst_name(value).c_str()));
     }
     operand.dtype = dtype_of_tensor(value);
-    LentArray lent{nb::borrow(value),
-                   is_plain(value) ? nb::borrow(value) : staging_.attr("to_host")(value, in_place)};
+    LentArray lent{
+        .original = nb::borrow(value),
+        .array = is_plain(value) ? nb::borrow(value) : staging_.attr("to_host")(value, in_place)};
 
     const auto shape = nb::borrow<nb::tuple>(nb::getattr(lent.array, shape_));
     operand.shape.reserve(shape.size());
