@@ -12,6 +12,7 @@ target_link_libraries(roundel_core PUBLIC roundel_settings)
 
 add_library(roundel_kernels OBJECT
   kernels/convert.cc
+  kernels/copy.cc
   kernels/linear_algebra.cc
   kernels/reduce.cc
   kernels/reduce_integers.cc)

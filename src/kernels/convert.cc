@@ -1,6 +1,3 @@
-#include <cstring>
-
-#include "core/arithmetic.h"
 #include "kernels/float_mode.h"
 #include "kernels/kernels.h"
 
@@ -8,7 +5,6 @@
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/convert.cc"
 #include <hwy/foreach_target.h>  // NOLINT(misc-header-include-cycle): how Highway dispatches.
-#include <hwy/cache_control.h>
 #include "kernels/codecs-inl.h"
 // clang-format on
 
@@ -48,15 +44,6 @@ void convert_any(DType from, const std::byte* source, DType to, std::byte* desti
   });
 }
 
-void stream_lines(const std::byte* source, std::byte* destination, std::size_t bytes) {
-  const hn::CappedTag<std::uint32_t, kCacheLine / sizeof(std::uint32_t)> d;
-  for (std::size_t at = 0; at < bytes; at += hn::Lanes(d) * sizeof(std::uint32_t)) {
-    hn::Stream(load_as<std::uint32_t>(d, source + at), d,
-               reinterpret_cast<std::uint32_t*>(destination + at));
-  }
-  hwy::FlushStream();
-}
-
 }  // namespace
 }  // namespace roundel::kernels::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -65,22 +52,12 @@ HWY_AFTER_NAMESPACE();
 namespace roundel::kernels {
 
 HWY_EXPORT(convert_any);
-HWY_EXPORT(stream_lines);
 
 void convert(DType from, const std::byte* source, DType to, std::byte* destination,
              std::size_t count, double scale) {
   const DefaultFloatMode mode;
   HWY_DYNAMIC_DISPATCH(convert_any)(from, source, to, destination, count,
                                     static_cast<float>(scale));
-}
-
-void stream_copy(const std::byte* source, std::byte* destination, std::size_t bytes) {
-  const auto address = reinterpret_cast<std::uintptr_t>(destination);
-  const std::size_t head = std::min(bytes, round_up(address, kCacheLine) - address);
-  const std::size_t tail = head + (bytes - head) / kCacheLine * kCacheLine;
-  std::memcpy(destination, source, head);
-  HWY_DYNAMIC_DISPATCH(stream_lines)(source + head, destination + head, tail - head);
-  std::memcpy(destination + tail, source + tail, bytes - tail);
 }
 
 }  // namespace roundel::kernels

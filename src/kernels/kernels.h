@@ -33,6 +33,10 @@ void convert(DType from, const std::byte* source, DType to, std::byte* destinati
 /// Copies around the cache, which is faster when the destination would not fit in it anyway.
 void stream_copy(const std::byte* source, std::byte* destination, std::size_t bytes);
 
+/// Copies `block` to `output` and refills it from `input`, in one pass, so that the wait for the
+/// block from another core's cache overlaps the wait for the input from memory.
+void relay(const std::byte* input, std::byte* block, std::byte* output, std::size_t bytes);
+
 /// Adds the dot product of sources i and j to `gram[i * sources.size() + j]`, for j <= i.
 void accumulate_gram(DType dtype, Sources sources, std::size_t count, std::span<double> gram);
 

@@ -1,6 +1,7 @@
 #include "transport/stream.h"
 
 #include <array>
+#include <cstdint>
 #include <cstring>
 
 #include "roundel/config.h"
@@ -39,11 +40,41 @@ void unpack_part(const Piece& part, const std::byte* packed, Stores stores) {
   }
 }
 
+/// Walks a plain stream by bytes, through its pieces and the padding between and after them.
+class Cursor {
+ public:
+  Cursor(std::span<const Stream::Entry> ahead, std::size_t position)
+      : ahead_(ahead), position_(position) {}
+
+  [[nodiscard]] bool in_piece() const { return !ahead_.empty() && ahead_[0].offset <= position_; }
+  [[nodiscard]] const std::byte* input() const { return ahead_[0].input + into_piece(); }
+  [[nodiscard]] std::byte* output() const { return ahead_[0].output + into_piece(); }
+
+  /// The bytes until the next piece begins or this one ends.
+  [[nodiscard]] std::size_t run() const {
+    if (ahead_.empty()) return SIZE_MAX;
+    return (in_piece() ? ahead_[0].end() : ahead_[0].offset) - position_;
+  }
+
+  /// By at most `run()`.
+  void advance(std::size_t bytes) {
+    position_ += bytes;
+    if (!ahead_.empty() && position_ == ahead_[0].end()) ahead_ = ahead_.subspan(1);
+  }
+
+ private:
+  [[nodiscard]] std::size_t into_piece() const { return position_ - ahead_[0].offset; }
+
+  std::span<const Stream::Entry> ahead_;
+  std::size_t position_;
+};
+
 }  // namespace
 
 void Stream::clear() {
   entries_.clear();
   bytes_ = 0;
+  plain_ = true;
 }
 
 void Stream::append(const Piece& piece) {
@@ -52,23 +83,22 @@ void Stream::append(const Piece& piece) {
   const std::size_t offset = (bytes_ + element - 1) & ~(element - 1);
   entries_.push_back({piece, offset});
   bytes_ = offset + piece.count * element;
+  plain_ &= piece.input != nullptr && piece.output != nullptr && piece.wire == piece.dtype;
+}
+
+std::span<const Stream::Entry> Stream::entries_from(std::size_t position) const {
+  return {std::ranges::upper_bound(entries_, position, {}, &Entry::end), entries_.end()};
 }
 
 template <typename Body>
 void Stream::for_each_part(Window window, Body body) const {
-  const auto end_of = [](const Entry& entry) {
-    return entry.offset + entry.count * size_of(entry.wire);
-  };
   const std::size_t window_end = window.begin + window.bytes;
-  auto entry = std::partition_point(entries_.begin(), entries_.end(), [&](const Entry& each) {
-    return end_of(each) <= window.begin;
-  });
-  for (; entry != entries_.end() && entry->offset < window_end; ++entry) {
-    const std::size_t begin = std::max(entry->offset, window.begin);
-    const std::size_t skipped =
-        (begin - entry->offset) / size_of(entry->wire) * size_of(entry->dtype);
-    Piece part = *entry;
-    part.count = (std::min(end_of(*entry), window_end) - begin) / size_of(entry->wire);
+  for (const Entry& entry : entries_from(window.begin)) {
+    if (entry.offset >= window_end) break;
+    const std::size_t begin = std::max(entry.offset, window.begin);
+    const std::size_t skipped = (begin - entry.offset) / size_of(entry.wire) * size_of(entry.dtype);
+    Piece part = entry;
+    part.count = (std::min(entry.end(), window_end) - begin) / size_of(entry.wire);
     if (part.input != nullptr) part.input += skipped;
     if (part.output != nullptr) part.output += skipped;
     body(part, begin - window.begin);
@@ -82,6 +112,30 @@ void Stream::pack(Window window, std::byte* block) const {
 void Stream::unpack(Window window, const std::byte* block, Stores stores) const {
   for_each_part(window,
                 [&](const Piece& part, std::size_t at) { unpack_part(part, block + at, stores); });
+}
+
+void Stream::relay(Window leaving, Window arriving, std::byte* block) const {
+  if (!plain_) {
+    unpack(leaving, block);
+    pack(arriving, block);
+    return;
+  }
+  Cursor out(entries_from(leaving.begin), leaving.begin);
+  Cursor in(entries_from(arriving.begin), arriving.begin);
+  for (std::size_t left = leaving.bytes; left > 0;) {
+    const std::size_t bytes = std::min({left, out.run(), in.run()});
+    if (out.in_piece() && in.in_piece()) {
+      kernels::relay(in.input(), block, out.output(), bytes);
+    } else if (out.in_piece()) {
+      std::memcpy(out.output(), block, bytes);
+    } else if (in.in_piece()) {
+      std::memcpy(block, in.input(), bytes);
+    }
+    out.advance(bytes);
+    in.advance(bytes);
+    block += bytes;
+    left -= bytes;
+  }
 }
 
 void Stream::copy_through(Window window, Stores stores) const {

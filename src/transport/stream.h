@@ -39,6 +39,8 @@ class Stream {
  public:
   struct Entry : Piece {
     std::size_t offset = 0;
+
+    [[nodiscard]] std::size_t end() const { return offset + count * size_of(wire); }
   };
 
   void clear();
@@ -52,6 +54,9 @@ class Stream {
   void pack(Window window, std::byte* block) const;
   /// Writes `block` to the window's outputs.
   void unpack(Window window, const std::byte* block, Stores stores = Stores::kCached) const;
+  /// As `unpack(leaving, block)` and then `pack(arriving, block)`, for windows of one size that do
+  /// not overlap.
+  void relay(Window leaving, Window arriving, std::byte* block) const;
   /// Copies the window's inputs to its outputs, where they are different memory.
   void copy_through(Window window, Stores stores) const;
 
@@ -67,8 +72,13 @@ class Stream {
   template <typename Body>
   void for_each_part(Window window, Body body) const;
 
+  /// The entries that end after `position`.
+  [[nodiscard]] std::span<const Entry> entries_from(std::size_t position) const;
+
   std::vector<Entry> entries_;
   std::size_t bytes_ = 0;
+  /// Every piece has both buffers and travels as it is, so that it can be cut at any byte.
+  bool plain_ = true;
 };
 
 }  // namespace roundel

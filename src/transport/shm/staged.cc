@@ -19,7 +19,7 @@ void StagedCollectives::reduce_trays(const Stream& stream, Window window, std::s
 // uses lane c % 2 for three steps:
 //   step c:      every member packs each peer's block into the tray for that peer;
 //   step c + 1:  the owner reduces the trays, and leaves the result in them;
-//   step c + 2:  every member unpacks the results, just before packing chunk c + 2 over them.
+//   step c + 2:  every member unpacks the results, while packing chunk c + 2 over them.
 // A chunk is still in cache when its result arrives, so a tensor crosses the memory bus once in
 // each direction, however many members there are.
 Task StagedCollectives::allreduce(const Stream& stream) {
@@ -34,8 +34,12 @@ Task StagedCollectives::allreduce(const Stream& stream) {
   for (std::size_t step = 0;; ++step) {
     for (const std::size_t peer : arena_.peers()) {
       std::byte* const tray = arena_.tray(peer, step % 2);
-      if (step >= 2) stream.unpack(window(step - 2, peer), tray);
-      if (step < chunks) stream.pack(window(step, peer), tray);
+      // A window past the last chunk is empty.
+      if (step >= 2) {
+        stream.relay(window(step - 2, peer), window(step, peer), tray);
+      } else {
+        stream.pack(window(step, peer), tray);
+      }
     }
     if (step > chunks) break;
     if (step >= 1) {

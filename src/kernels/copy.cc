@@ -1,0 +1,86 @@
+#include <cstring>
+
+#include "core/arithmetic.h"
+#include "kernels/kernels.h"
+
+// clang-format off
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/copy.cc"
+#include <hwy/foreach_target.h>  // NOLINT(misc-header-include-cycle): how Highway dispatches.
+#include <hwy/cache_control.h>
+#include "kernels/codecs-inl.h"
+// clang-format on
+
+HWY_BEFORE_NAMESPACE();
+namespace roundel::kernels::HWY_NAMESPACE {
+namespace {
+
+using Word = std::uint32_t;
+using WithinLine = hn::CappedTag<Word, kCacheLine / sizeof(Word)>;
+
+void stream_lines(const std::byte* source, std::byte* destination, std::size_t bytes) {
+  const WithinLine d;
+  for (std::size_t at = 0; at < bytes; at += hn::Lanes(d) * sizeof(Word)) {
+    hn::Stream(load_as<Word>(d, source + at), d, reinterpret_cast<Word*>(destination + at));
+  }
+  hwy::FlushStream();
+}
+
+void relay_lines(const std::byte* input, std::byte* block, std::byte* output, std::size_t bytes) {
+  // The hardware's prefetcher stops at each page boundary.
+  constexpr std::size_t kLookAhead = 1024;
+  const WithinLine d;
+  for (std::size_t line = 0; line < bytes; line += kCacheLine) {
+    hwy::Prefetch(input + std::min(line + kLookAhead, bytes));
+    for (std::size_t in_line = 0; in_line < kCacheLine; in_line += hn::Lanes(d) * sizeof(Word)) {
+      const std::size_t at = line + in_line;
+      const auto leaving = load_as<Word>(d, block + at);
+      store_as<Word>(d, load_as<Word>(d, input + at), block + at);
+      store_as<Word>(d, leaving, output + at);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace roundel::kernels::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace roundel::kernels {
+namespace {
+
+/// The whole cache lines among so many bytes from an address on, as offsets.
+struct WholeLines {
+  WholeLines(const std::byte* data, std::size_t bytes)
+      : begin(std::min(bytes, -reinterpret_cast<std::uintptr_t>(data) % kCacheLine)),
+        end(begin + (bytes - begin) / kCacheLine * kCacheLine) {}
+
+  std::size_t begin;
+  std::size_t end;
+};
+
+}  // namespace
+
+HWY_EXPORT(stream_lines);
+HWY_EXPORT(relay_lines);
+
+void stream_copy(const std::byte* source, std::byte* destination, std::size_t bytes) {
+  const auto [begin, end] = WholeLines(destination, bytes);
+  std::memcpy(destination, source, begin);
+  HWY_DYNAMIC_DISPATCH(stream_lines)(source + begin, destination + begin, end - begin);
+  std::memcpy(destination + end, source + end, bytes - end);
+}
+
+void relay(const std::byte* input, std::byte* block, std::byte* output, std::size_t bytes) {
+  const auto in_two_passes = [&](std::size_t from, std::size_t to) {
+    std::memcpy(output + from, block + from, to - from);
+    std::memcpy(block + from, input + from, to - from);
+  };
+  const auto [begin, end] = WholeLines(block, bytes);
+  in_two_passes(0, begin);
+  HWY_DYNAMIC_DISPATCH(relay_lines)(input + begin, block + begin, output + begin, end - begin);
+  in_two_passes(end, bytes);
+}
+
+}  // namespace roundel::kernels
+#endif
