@@ -1,27 +1,7 @@
 """Horovod's API for TensorFlow. See docs/tensorflow.md."""
 
-from roundel.basics import (
-    Adasum,
-    Average,
-    Max,
-    Min,
-    ProcessSet,
-    Product,
-    Sum,
-    add_process_set,
-    cross_rank,
-    cross_size,
-    global_process_set,
-    init,
-    is_homogeneous,
-    is_initialized,
-    local_rank,
-    local_size,
-    rank,
-    remove_process_set,
-    shutdown,
-    size,
-)
+from roundel import basics
+from roundel.basics import *
 from roundel.tensorflow._compiled import xla_supported
 from roundel.tensorflow._ops import (
     local_rank_op,
@@ -42,30 +22,33 @@ from roundel.tensorflow.collectives import (
     join,
     reducescatter,
 )
-from roundel.tensorflow.compression import Compression
+from roundel.tensorflow.compression import Compression  # type: ignore[assignment]
 from roundel.tensorflow.functions import (
+    BroadcastGlobalVariablesHook,
     allgather_object,
     broadcast_global_variables,
     broadcast_object,
     broadcast_object_fn,
     broadcast_variables,
+    check_replicas,
+)
+from roundel.tensorflow.mpi_ops import _allreduce as _allreduce
+from roundel.tensorflow.mpi_ops import _grouped_allreduce as _grouped_allreduce
+from roundel.tensorflow.mpi_ops import (
+    check_num_rank_power_of_2,
+    handle_average_backwards_compatibility,
 )
 from roundel.tensorflow.optimizer import DistributedOptimizer
+from roundel.tensorflow.sync_batch_norm import SyncBatchNormalization
 from roundel.tensorflow.tape import DistributedGradientTape, PartialDistributedGradientTape
 
 __all__ = [
-    "Adasum",
-    "Average",
+    "BroadcastGlobalVariablesHook",
     "Compression",
     "DistributedGradientTape",
     "DistributedOptimizer",
-    "Max",
-    "Min",
     "PartialDistributedGradientTape",
-    "ProcessSet",
-    "Product",
-    "Sum",
-    "add_process_set",
+    "SyncBatchNormalization",
     "allgather",
     "allgather_object",
     "allreduce",
@@ -76,27 +59,19 @@ __all__ = [
     "broadcast_object",
     "broadcast_object_fn",
     "broadcast_variables",
-    "cross_rank",
-    "cross_size",
-    "global_process_set",
+    "check_num_rank_power_of_2",
+    "check_replicas",
     "grouped_allgather",
     "grouped_allreduce",
     "grouped_reducescatter",
-    "init",
-    "is_homogeneous",
-    "is_initialized",
+    "handle_average_backwards_compatibility",
     "join",
-    "local_rank",
     "local_rank_op",
-    "local_size",
     "local_size_op",
     "process_set_included_op",
-    "rank",
     "rank_op",
     "reducescatter",
-    "remove_process_set",
-    "shutdown",
-    "size",
     "size_op",
     "xla_supported",
 ]
+__all__ += basics.__all__

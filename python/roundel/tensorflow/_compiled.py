@@ -69,6 +69,7 @@ class Site:
     process_set: int
     ranks: Sequence[int]
     name: str
+    advice: str
     #: Handles of the variables that order the call; the first carries the chain. They belong to
     #: the forward graph, because that of a loop's or conditional's gradient can capture no other.
     tokens: Sequence[tf.Tensor]
@@ -86,6 +87,8 @@ def _call(
 ) -> _Tensors:
     """Results without `rows` have their operands' shapes, and their memory too if it is free."""
     attributes = {"name": site.name, "process_set": site.process_set, **attributes}
+    if site.advice:
+        attributes["advice"] = site.advice
     in_place = rows is None
     if not in_place:
         attributes["ranks"] = site.ranks  # The shapes are right for these members only.
@@ -107,7 +110,7 @@ def _call(
     )
     for handle in handles:
         tf.raw_ops.AssignVariableOp(resource=handle, value=token)
-    return results
+    return list(results)
 
 
 def _differentiable(

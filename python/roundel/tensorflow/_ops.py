@@ -45,6 +45,8 @@ class Address:
     token: tf.Tensor | None = field(default=None, compare=False)
     #: The members, which decide the shapes of compiled results.
     ranks: Sequence[int] = field(default=(), compare=False)
+    #: Ends the error message if the ranks' calls do not fit together.
+    advice: str = field(default="", compare=False)
 
     @classmethod
     def of(
@@ -119,7 +121,9 @@ def _site(collective: str, address: Address) -> _compiled.Site:
     if (address.process_set, address.name) != (0, ""):
         handles.append(_token(address.process_set, address.name).handle)
     tokens = [tf.convert_to_tensor(handle) for handle in handles]
-    return _compiled.Site(address.process_set, list(address.ranks), address.name, tokens)
+    return _compiled.Site(
+        address.process_set, list(address.ranks), address.name, address.advice, tokens
+    )
 
 
 def issue(collective: str, address: Address, *inputs: Any, **attrs: Any) -> Any:
@@ -128,7 +132,7 @@ def issue(collective: str, address: Address, *inputs: Any, **attrs: Any) -> Any:
         return _compiled.issue(collective, _site(collective, address), *inputs, **attrs)
 
     blocking = getattr(_library.wrappers, f"roundel_{collective}_blocking")
-    attrs["process_set"] = address.process_set
+    attrs.update(process_set=address.process_set, advice=address.advice)
     if tf.executing_eagerly():
         key = _eager_key(address.name)
         return blocking(*inputs, key, _shared_token(), pair_by_node=False, **attrs)

@@ -9,6 +9,7 @@ import tensorflow as tf
 from roundel.basics import Average, ProcessSet, Sum, global_process_set, size
 from roundel.options import resolve_op
 from roundel.tensorflow import _derivatives  # noqa: F401 (registers the gradients)
+from roundel.tensorflow._backward_order import in_order
 from roundel.tensorflow._compiled import is_compiling, refusal
 from roundel.tensorflow._ops import Address, issue, no_autograph, size_op
 from roundel.tensorflow.compression import Compression, wire_format
@@ -22,10 +23,12 @@ def _issue_group(
     collective: str, address: Address, tensors: Iterable[Any], **attrs: Any
 ) -> list[tf.Tensor]:
     inputs = [tf.convert_to_tensor(tensor) for tensor in tensors]
-    return list(issue(collective, address, inputs, **attrs)) if inputs else []
+    if not inputs:
+        return []
+    return list(in_order(lambda ordered: issue(collective, address, ordered, **attrs), inputs))
 
 
-def _reduce(
+def reduce_dense(
     collective: str, address: Address, tensors: Iterable[Any], compression: Any, **attrs: Any
 ) -> list[tf.Tensor]:
     size()  # Before init this raises a ValueError, as Horovod's reductions do.
@@ -96,9 +99,29 @@ def grouped_allreduce(
     name: str | None = None,
 ) -> list[Any]:
     """`allreduce` of several tensors, dense or sparse and of any types, as one operation."""
-    op = resolve_op(average, op)
-    address = Address.of(process_set, name, ignore_name_scope)
-    tensors = list(tensors)
+    return allreduce_at(
+        Address.of(process_set, name, ignore_name_scope),
+        list(tensors),
+        device_dense=device_dense,
+        device_sparse=device_sparse,
+        compression=compression,
+        op=resolve_op(average, op),
+        prescale_factor=prescale_factor,
+        postscale_factor=postscale_factor,
+    )
+
+
+def allreduce_at(
+    address: Address,
+    tensors: list[Any],
+    *,
+    device_dense: str,
+    device_sparse: str,
+    compression: Any,
+    op: int,
+    prescale_factor: float,
+    postscale_factor: float,
+) -> list[Any]:
     dense = [tensor for tensor in tensors if not isinstance(tensor, tf.IndexedSlices)]
     sparse = [tensor for tensor in tensors if isinstance(tensor, tf.IndexedSlices)]
     if sparse and (op not in (Average, Sum) or prescale_factor != 1 or postscale_factor != 1):
@@ -108,7 +131,7 @@ def grouped_allreduce(
         )
     attrs = {"reduce_op": op, "prescale": prescale_factor, "postscale": postscale_factor}
     with _on(device_dense):
-        reduced = _reduce("allreduce", address, dense, compression, **attrs)
+        reduced = reduce_dense("allreduce", address, dense, compression, **attrs)
     if not sparse:
         return reduced
     with _on(device_sparse):
@@ -192,7 +215,10 @@ def alltoall(
     counts = tf.convert_to_tensor([] if splits is None else splits, dtype_hint=tf.int32)
     if counts.dtype == tf.int64:
         counts = tf.saturate_cast(counts, tf.int32)
-    output, received_splits = issue("alltoall", address, tf.convert_to_tensor(tensor), counts)
+    output, received_splits = in_order(
+        lambda ordered: issue("alltoall", address, ordered[0], counts),
+        [tf.convert_to_tensor(tensor)],
+    )
     return output if splits is None else (output, received_splits)
 
 
@@ -213,7 +239,7 @@ def reducescatter(
     address = Address.of(process_set, name, ignore_name_scope)
     attrs = {"reduce_op": op, "prescale": prescale_factor, "postscale": postscale_factor}
     with _on(device_dense):
-        return _reduce("reducescatter", address, [tensor], compression, **attrs)[0]
+        return reduce_dense("reducescatter", address, [tensor], compression, **attrs)[0]
 
 
 @no_autograph
@@ -229,7 +255,7 @@ def grouped_reducescatter(
     """`reducescatter` of several tensors as one operation."""
     attrs = {"reduce_op": op, "prescale": prescale_factor, "postscale": postscale_factor}
     with _on(device_dense):
-        return _reduce("reducescatter", Address.of(process_set), tensors, compression, **attrs)
+        return reduce_dense("reducescatter", Address.of(process_set), tensors, compression, **attrs)
 
 
 @no_autograph

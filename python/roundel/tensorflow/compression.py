@@ -7,7 +7,20 @@ import tensorflow as tf
 from roundel import basics
 
 
-class _Cast:
+class Compressor:
+    """The base of a compressor of your own, which runs around the reduction."""
+
+    @staticmethod
+    def compress(tensor: tf.Tensor) -> tuple[tf.Tensor, Any]:
+        """Returns what to send, and whatever `decompress` needs to know."""
+        raise NotImplementedError("a Compressor must define compress")
+
+    @staticmethod
+    def decompress(tensor: tf.Tensor, ctx: Any) -> tf.Tensor:
+        raise NotImplementedError("a Compressor must define decompress")
+
+
+class _Cast(Compressor):
     """Collectives convert inside the reduction; these methods are for callers' own use."""
 
     dtype: ClassVar[tf.DType | None] = None

@@ -8,6 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 import roundel
+from roundel import replicas
 from roundel.basics import ProcessSet, global_process_set
 from roundel.tensorflow._ops import no_autograph
 from roundel.tensorflow.collectives import broadcast_
@@ -35,6 +36,22 @@ def broadcast_global_variables(root_rank: int) -> tf.Operation:
             "eager mode has no global variables: use broadcast_variables(variables, root_rank)"
         )
     return broadcast_variables(tf.compat.v1.global_variables(), root_rank)
+
+
+class BroadcastGlobalVariablesHook:
+    """Refused: Roundel has no hooks for TF1 sessions and estimators."""
+
+    def __init__(self, root_rank: int, device: str = "") -> None:
+        raise NotImplementedError(
+            "BroadcastGlobalVariablesHook, a TF1 hook, is not supported: run the op of "
+            "broadcast_global_variables(root_rank) in the session, or call broadcast_variables"
+        )
+
+
+def check_replicas(variables: Iterable[Any], process_set: ProcessSet = global_process_set) -> None:
+    """Raises on every member if the ranks' bits differ, naming the first variable where they do."""
+    named = ((getattr(each, "path", each.name), each.numpy()) for each in variables)
+    replicas.check_replicas(named, process_set)
 
 
 def _note_unused(session: Any) -> None:

@@ -3,7 +3,7 @@
 import warnings
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import tensorflow as tf
@@ -11,11 +11,17 @@ import tensorflow as tf
 from roundel.basics import Average, ProcessSet, Sum, global_process_set, size
 from roundel.errors import UsageError
 from roundel.tensorflow._compiled import is_compiling
-from roundel.tensorflow._ops import no_autograph
-from roundel.tensorflow.collectives import allreduce, grouped_allreduce
+from roundel.tensorflow._ops import Address, no_autograph
+from roundel.tensorflow.collectives import allreduce, allreduce_at
 from roundel.tensorflow.compression import Compression, wire_format
 
 Groups = int | Sequence[Sequence[Any]] | None
+
+_ADVICE_FOR_GRAPHS = (
+    "The ranks' gradients must have the same shapes and types. In a tf.function, a gradient that "
+    "is None or sparse on one rank must be so on all: branch with tf.cond and not in Python, or "
+    'pass unconnected_gradients="zero" and sparse_as_dense=True'
+)
 
 
 def _identity(source: Any) -> int:
@@ -37,6 +43,11 @@ def _merge_repeated_rows(slices: tf.IndexedSlices) -> tf.IndexedSlices:
     rows, positions = tf.unique(slices.indices)
     values = tf.math.unsorted_segment_sum(slices.values, positions, tf.size(rows))
     return tf.IndexedSlices(values, rows, slices.dense_shape)
+
+
+def _no_rows(source: Any) -> tf.IndexedSlices:
+    values = tf.zeros([0, *source.shape[1:]], source.dtype)
+    return tf.IndexedSlices(values, tf.zeros([0], tf.int64), tf.constant(list(source.shape)))
 
 
 def resolve_groups(num_groups: int, groups: Groups) -> Groups:
@@ -109,29 +120,77 @@ class GradientReducer:
 
     @no_autograph
     def reduce(self, gradients: Sequence[Any], sources: Sequence[Any]) -> list[Any]:
+        if self.member_count() == 1:
+            return list(gradients)
+        try:
+            return self._reduce_alike(gradients, sources)
+        except tf.errors.FailedPreconditionError:
+            # Only an eager call gets here, and then on every rank. Sorting things out after the
+            # mismatch costs the usual step nothing.
+            alike = self._make_alike(gradients, sources)
+            if alike is None:
+                raise
+        return self._reduce_alike(alike, sources)
+
+    def _make_alike(self, gradients: Sequence[Any], sources: Sequence[Any]) -> list[Any] | None:
+        """Gives each gradient the fullest form that it has on any rank: dense, sparse or None.
+
+        Returns None if the ranks differ in something else.
+        """
+        results = list(gradients)
+        shared = [i for i, is_local in enumerate(self.which_are_local(sources)) if not is_local]
+        own = [[results[i] is not None, isinstance(results[i], tf.IndexedSlices)] for i in shared]
+        # The last row counts the ranks that have not joined.
+        *counts, (active, _) = allreduce(
+            tf.cast([*own, [True, True]], tf.int32),
+            op=Sum,
+            name="roundel.gradient_forms",
+            process_set=self.process_set,
+            ignore_name_scope=True,
+        ).numpy()
+        if all(count in (0, active) for pair in counts for count in pair):
+            return None
+        for index, (present, sparse) in zip(shared, counts, strict=True):
+            if present == 0:
+                continue
+            gradient, source = results[index], sources[index]
+            if sparse == present:
+                gradient = _no_rows(source) if gradient is None else gradient
+                rows = tf.cast(gradient.indices, tf.int64)
+                results[index] = tf.IndexedSlices(gradient.values, rows, gradient.dense_shape)
+            elif gradient is None:
+                results[index] = tf.zeros(source.shape, source.dtype)
+            else:
+                results[index] = tf.convert_to_tensor(gradient)
+        return results
+
+    def _reduce_alike(self, gradients: Sequence[Any], sources: Sequence[Any]) -> list[Any]:
+        """Raises on all ranks unless each gradient has the same form on all."""
         results = list(gradients)
         members = self.member_count()
-        if members == 1:
-            return results
-
-        shared, missing = [], []
+        shared, not_dense = [], []
         for index, is_local in enumerate(self.which_are_local(sources)):
             if results[index] is None:
-                missing += [] if is_local else [index]
+                not_dense += [] if is_local else [(index, "none")]
             elif not is_local:
                 shared.append(index)
                 results[index] = self._for_sending(results[index], sources[index])
+                if isinstance(results[index], tf.IndexedSlices):
+                    not_dense.append((index, "sparse"))
             elif self.scale_local_gradients:
                 results[index] = _map_values(results[index], lambda values: values / members)
 
-        # Ranks that lack the gradients of different variables must not pair up the rest. An empty
-        # tensor whose shape stands for the missing ones makes that a mismatch, at no cost.
-        guard = [tf.zeros([0, zlib.crc32(repr(missing).encode()) >> 1])] if missing else []
+        # Ranks whose dense gradients belong to different variables must not pair them up. An empty
+        # tensor whose shape stands for the others makes that a mismatch, at no cost.
+        guard = [tf.zeros([0, zlib.crc32(repr(not_dense).encode()) >> 1])] if not_dense else []
         # The last layers come first, because the backward pass finishes them first.
         for group in reversed(self._partition(shared, sources) or [[]]):
             reduced = self._allreduce([results[index] for index in group] + guard)
             for index, gradient in zip(group, reduced, strict=False):
-                results[index] = gradient
+                # Keras 3's optimizers would square a row's parts one by one, and so depend on how
+                # the batch was dealt among the ranks.
+                sparse = isinstance(gradient, tf.IndexedSlices)
+                results[index] = _merge_repeated_rows(gradient) if sparse else gradient
             guard = []
         return results
 
@@ -179,8 +238,12 @@ class GradientReducer:
         return [group for group in groups if group]
 
     def _allreduce(self, gradients: list[Any]) -> list[Any]:
+        advice = "" if tf.executing_eagerly() else _ADVICE_FOR_GRAPHS
+        address = replace(Address.of(self.process_set), advice=advice)
+
         def run(tensors: list[Any], factor: float) -> list[Any]:
-            return grouped_allreduce(
+            return allreduce_at(
+                address,
                 tensors,
                 device_dense=self.device_dense,
                 device_sparse=self.device_sparse,
@@ -188,7 +251,6 @@ class GradientReducer:
                 op=self.op,
                 prescale_factor=1 / factor,
                 postscale_factor=factor,
-                process_set=self.process_set,
             )
 
         if self.gradient_predivide_factor == 1:

@@ -133,6 +133,10 @@ struct Api {
       "TF_OpKernelConstruction_GetAttrFloat"};
   Function<void(TF_OpKernelConstruction*, const char*, unsigned char*, TF_Status*)> bool_attr{
       "TF_OpKernelConstruction_GetAttrBool"};
+  Function<void(TF_OpKernelConstruction*, const char*, std::int32_t*, std::int32_t*, TF_Status*)>
+      attr_size{"TF_OpKernelConstruction_GetAttrSize"};
+  Function<void(TF_OpKernelConstruction*, const char*, char*, std::size_t, TF_Status*)> string_attr{
+      "TF_OpKernelConstruction_GetAttrString"};
   Function<void(TF_OpKernelConstruction*, TF_Status*)> fail_construction{
       "TF_OpKernelConstruction_Failure"};
 

@@ -41,6 +41,18 @@ Enum read_enum(TF_OpKernelConstruction* construction, const char* name, Enum las
   return static_cast<Enum>(value);
 }
 
+std::string read_text(TF_OpKernelConstruction* construction, const char* name) {
+  const Status status;
+  std::int32_t list_size = 0;
+  std::int32_t bytes = 0;
+  tf().attr_size(construction, name, &list_size, &bytes, status.get());
+  status.check();
+  std::string text(bytes, '\0');
+  if (!text.empty()) tf().string_attr(construction, name, text.data(), text.size(), status.get());
+  status.check();
+  return text;
+}
+
 Group find_group(int process_set) {
   std::optional<Group> group = current_runtime()->find_process_set(process_set);
   if (!group) throw UsageError(fmt::format("there is no process set {}", process_set));
@@ -51,7 +63,8 @@ Group find_group(int process_set) {
 class CollectiveKernel {
  public:
   CollectiveKernel(Collective collective, TF_OpKernelConstruction* construction)
-      : process_set_(read_attr(tf().int_attr, construction, "process_set")) {
+      : process_set_(read_attr(tf().int_attr, construction, "process_set")),
+        advice_(read_text(construction, "advice")) {
     settings_.collective = collective;
     if (read_attr(tf().bool_attr, construction, "pair_by_node") != 0) {
       const TF_StringView name = tf().node_name(construction);
@@ -87,6 +100,19 @@ class CollectiveKernel {
       throw;
     }
     return request;
+  }
+
+  /// Fails the call with the exception being handled.
+  void fail(const Call& call) const {
+    try {
+      throw;
+    } catch (const MismatchError& error) {
+      const std::string_view separator = advice_.empty() ? "" : ". ";
+      call.fail(std::make_exception_ptr(
+          MismatchError(fmt::format("{}{}{}", error.what(), separator, advice_))));
+    } catch (const std::exception&) {
+      call.fail(std::current_exception());
+    }
   }
 
  private:
@@ -136,6 +162,7 @@ class CollectiveKernel {
   }
 
   int process_set_;
+  std::string advice_;
   Request settings_;
 };
 
@@ -224,7 +251,7 @@ void run_collective(void* kernel, TF_OpKernelContext* context) noexcept {
     const Group group = self.group();
     write_result(self.collective(), group.run(self.prepare(group, call)), call);
   } catch (const std::exception&) {
-    call.fail(std::current_exception());
+    self.fail(call);
   }
 }
 
@@ -235,19 +262,18 @@ void start_collective(void* kernel, TF_OpKernelContext* context,
   try {
     const Group group = self.group();
     Request request = self.prepare(group, flight->call());
-    request.on_done = [flight, collective = self.collective()](Result& result,
-                                                               const std::exception_ptr& error) {
+    request.on_done = [flight, &self](Result& result, const std::exception_ptr& error) {
       try {
         if (error) std::rethrow_exception(error);
-        write_result(collective, result, flight->call());
+        write_result(self.collective(), result, flight->call());
       } catch (const std::exception&) {
-        flight->call().fail(std::current_exception());
+        self.fail(flight->call());
       }
       flight->release();
     };
     group.attempt(std::move(request), kPatience).detach();
   } catch (const std::exception&) {
-    flight->call().fail(std::current_exception());
+    self.fail(flight->call());
     flight->release();  // For the engine, which did not accept the request.
   }
   flight->release();

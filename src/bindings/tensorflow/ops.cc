@@ -43,7 +43,7 @@ Signature signature_of(Collective collective) {
   signature.inputs.insert(signature.inputs.end(), {"key: uint8", "token: resource"});
 
   std::vector<std::string>& attrs = signature.attrs;
-  attrs.insert(attrs.end(), {"process_set: int", "pair_by_node: bool"});
+  attrs.insert(attrs.end(), {"process_set: int", "pair_by_node: bool", "advice: string = ''"});
   if (collective == Collective::kAllreduce || collective == Collective::kReducescatter) {
     attrs.insert(attrs.end(),
                  {"reduce_op: int", "prescale: float", "postscale: float", "compression: int"});

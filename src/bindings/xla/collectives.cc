@@ -171,8 +171,13 @@ class Inbox {
 
 void allreduce(const Call& call) {
   const Group group = find_group(call);
-  group.run(prepare(call, group, Collective::kAllreduce, reduction_attributes(),
-                    [&](Request& request) { attach_outputs(call, request); }));
+  try {
+    group.run(prepare(call, group, Collective::kAllreduce, reduction_attributes("advice"),
+                      [&](Request& request) { attach_outputs(call, request); }));
+  } catch (const MismatchError& error) {
+    if (call.text("advice").empty()) throw;
+    throw MismatchError(fmt::format("{}. {}", error.what(), call.text("advice")));
+  }
 }
 
 void reduce(const Call& call) {

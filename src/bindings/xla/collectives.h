@@ -16,6 +16,7 @@
 
 namespace roundel::xla {
 
+/// Takes `advice` (string), which ends the message of a mismatch.
 /// A result may alias its operand, here and in `reduce` and `broadcast`.
 void allreduce(const Call& call);
 /// An allreduce that leaves zeros on all but the rank `root` (i64): the gradient of a broadcast.

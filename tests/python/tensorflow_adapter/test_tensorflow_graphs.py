@@ -147,6 +147,24 @@ def test_gradients_of_named_ops_pair_up_in_any_order(job):
     job.run(check)
 
 
+@pytest.mark.parametrize("graph", [False, True])
+def test_gradients_of_independent_unnamed_ops_do_not_cross(job, graph):
+    def check():
+        def gradients():
+            xs = [tf.constant(1.0) for _ in range(9)]
+            with tf.GradientTape() as tape:
+                tape.watch(xs)
+                # The ranks' tensors get different ids, by which a tape orders its targets.
+                ys = [total(slowly(x, (i + hvd.rank()) % 3)) * i for i, x in enumerate(xs)]
+            return tape.gradient(ys[:4] + ys[5:], xs)
+
+        step = tf.function(gradients, autograph=False) if graph else gradients
+        for _ in range(5):
+            assert step() == [0, 3, 6, 9, None, 15, 18, 21, 24]
+
+    job.run(check)
+
+
 def test_name_scopes(job):
     def check():
         @tf.function

@@ -1,5 +1,7 @@
 """DistributedGradientTape on three ranks."""
 
+from unittest import mock
+
 import keras
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ import tensorflow as tf
 from numpy.testing import assert_allclose, assert_array_equal
 
 import roundel.tensorflow as hvd
+from roundel.tensorflow import collectives
 
 needs_xla = pytest.mark.skipif(tf.__version__.startswith("2.15."), reason="its XLA has no FFI")
 
@@ -97,13 +100,123 @@ def test_structures_missing_gradients_and_wrapping_first(job):
     job.run(check)
 
 
-def test_ranks_that_miss_different_gradients_get_an_error(job):
+@pytest.mark.parametrize("jit_compile", [False, pytest.param(True, marks=needs_xla)])
+def test_graphs_that_miss_different_gradients_get_an_error_with_the_remedy(job, jit_compile):
     def check():
         variables = [tf.Variable(1.0), tf.Variable(1.0)]
+
+        def gradients(used, **options):
+            with tf.GradientTape() as tape:
+                loss = variables[used] * 3
+            return hvd.DistributedGradientTape(tape).gradient(loss, variables, **options)
+
+        step = tf.function(gradients, autograph=False, jit_compile=jit_compile)
+        assert step(1) == [None, 3]
+        with pytest.raises(tf.errors.FailedPreconditionError, match="unconnected_gradients"):
+            step(hvd.rank() % 2)
+        assert_array_equal(step(hvd.rank() % 2, unconnected_gradients="zero"), [2, 1])
+
+    job.run(check)
+
+
+@pytest.mark.parametrize("groups", [None, 3])
+def test_variables_unused_on_some_ranks_or_all_train_like_one_process(job, groups):
+    def fit(terms, wrap):
+        """Minimises the mean of the terms. AdamW would shrink a variable given a zero gradient."""
+        everywhere, once, never, table, mixed = variables = [
+            tf.Variable(tf.fill([4, 2], start)) for start in (1.0, 2.0, 3.0, 4.0, 5.0)
+        ]
+        features = [
+            lambda: [everywhere, once, tf.gather(mixed, [1, 1])],
+            lambda: [everywhere * 2, tf.gather(table, [0, 3]), mixed],
+            lambda: [everywhere * 3],
+        ]
+        optimizer = keras.optimizers.AdamW(0.1, weight_decay=0.5)
+        for _ in range(2):
+            with tf.GradientTape() as tape:
+                loss = sum(tf.reduce_sum(x**2) for term in terms for x in features[term]())
+                loss /= len(terms)
+            gradients = wrap(tape).gradient(loss, variables)
+            pairs = zip(gradients, variables, strict=True)
+            optimizer.apply_gradients([pair for pair in pairs if pair[0] is not None])
+        assert gradients[2] is None
+        assert isinstance(gradients[3], tf.IndexedSlices)
+        assert_array_equal(never, tf.fill([4, 2], 3.0))
+        dense = [tf.convert_to_tensor(each) for each in gradients if each is not None]
+        return np.stack([*dense, *(each.numpy() for each in variables)])
+
+    replicas = job.run(
+        lambda: fit([hvd.rank()], lambda tape: hvd.DistributedGradientTape(tape, groups=groups))
+    )
+    assert len({each.tobytes() for each in replicas}) == 1
+    assert_allclose(replicas[0], fit([0, 1, 2], lambda tape: tape), rtol=1e-5)
+
+
+def test_gradients_of_different_shapes_stay_an_error(job):
+    def check():
+        variable = tf.Variable(tf.ones([hvd.rank() + 1]))
         with tf.GradientTape() as tape:
-            loss = variables[hvd.rank() % 2] * 2
-        with pytest.raises(tf.errors.FailedPreconditionError):
-            hvd.DistributedGradientTape(tape).gradient(loss, variables)
+            loss = variable * 2
+        with pytest.raises(tf.errors.FailedPreconditionError, match="shape"):
+            hvd.DistributedGradientTape(tape).gradient(loss, variable)
+
+    job.run(check)
+
+
+@pytest.mark.parametrize("graph", [False, True])
+def test_sparse_rows_are_merged_and_outlast_a_joined_rank(job, graph):
+    def check():
+        table = tf.Variable(tf.ones([9, 1]))
+
+        def gradient():
+            with tf.GradientTape() as tape:
+                loss = 3 * tf.gather(table, [7, hvd.rank(), 7, 7])
+            return hvd.DistributedGradientTape(tape).gradient(loss, table)
+
+        step = tf.function(gradient, autograph=False) if graph else gradient
+        for first_active in range(hvd.rank() + 1):
+            with mock.patch.object(collectives, "issue", wraps=collectives.issue) as issue:
+                slices, active = step(), range(first_active, 3)
+            if not graph:
+                _, sent_rows = issue.call_args.args[2]
+                assert_array_equal(sent_rows, [7, hvd.rank()])
+            assert_array_equal(slices.indices, [7, *active])
+            assert_array_equal(slices.values[:, 0], [3 * len(active)] + [1] * len(active))
+        assert hvd.join() == 2
+
+    job.run(check)
+
+
+def test_a_steps_gradients_are_one_op_that_reuses_their_memory(job):
+    def check():
+        length = 1 << 16
+        variables = [tf.Variable(tf.ones([length])) for _ in range(8)]
+
+        def step():
+            with tf.GradientTape() as tape:
+                loss = sum(tf.reduce_sum(tf.sin(each)) for each in variables)
+            return hvd.DistributedGradientTape(tape).gradient(loss, variables)
+
+        traced = tf.function(step, autograph=False).get_concrete_function()
+        (op,) = [op for op in traced.graph.get_operations() if op.type.startswith("Roundel")]
+        assert len(op.outputs) == len(variables)
+
+        # The executor reports the address of every output of every node.
+        graph = tf.Graph()
+        with graph.as_default(), tf.compat.v1.Session(graph=graph) as session:
+            x = tf.compat.v1.placeholder(tf.float32, [length])
+            sums = hvd.grouped_allreduce([tf.sin(x, name="sin"), tf.cos(x, name="cos")])
+            record = tf.compat.v1.RunMetadata()
+            options = tf.compat.v1.RunOptions(trace_level=tf.compat.v1.RunOptions.SOFTWARE_TRACE)
+            session.run(sums, {x: np.ones(length)}, options, record)
+        addresses = {
+            node.node_name: [
+                out.tensor_description.allocation_description.ptr for out in node.output
+            ]
+            for node in record.step_stats.dev_stats[0].node_stats
+        }
+        assert all(addresses["RoundelAllreduce"])
+        assert addresses["RoundelAllreduce"] == addresses["sin"] + addresses["cos"]
 
     job.run(check)
 
