@@ -40,8 +40,8 @@ struct Loan {
 /// Operations whose handles are gone. Their arrays are released by a later call, because the
 /// progress thread must never wait for the GIL.
 std::list<Loan>& abandoned() {
-  static auto* const kLoans = new std::list<Loan>;
-  return *kLoans;
+  static auto* const loans = new std::list<Loan>;
+  return *loans;
 }
 
 class Handle {
@@ -130,9 +130,9 @@ void read_reduction(nb::handle op, nb::handle prescale, nb::handle postscale,
       convert<std::uint8_t>(op, "op must be Average, Sum, Adasum, Min, Max or Product"));
   request.prescale = convert<double>(prescale, "prescale_factor must be a number");
   request.postscale = convert<double>(postscale, "postscale_factor must be a number");
-  static const nb::handle kWire = PyUnicode_InternFromString("wire");
+  static const nb::handle wire = PyUnicode_InternFromString("wire");
   request.compression = static_cast<Compression>(
-      convert<std::uint8_t>(nb::getattr(compression, kWire, compression),
+      convert<std::uint8_t>(nb::getattr(compression, wire, compression),
                             "compression must be Compression.none, fp16 or bf16"));
 }
 

@@ -18,9 +18,9 @@ int export_tensor(PyObject* self, Py_buffer* buffer, int flags) {
 void bind_library(nb::module_& module) {
   const nb::class_<Library> library(module, "Library", "Reads and makes one library's arrays.");
 
-  static const std::array<PyType_Slot, 2> kSlots{
+  static const std::array<PyType_Slot, 2> slots{
       {{.slot = Py_bf_getbuffer, .pfunc = reinterpret_cast<void*>(export_tensor)}, {}}};
-  const nb::class_<Tensor> buffer(module, "Buffer", nb::type_slots(kSlots.data()),
+  const nb::class_<Tensor> buffer(module, "Buffer", nb::type_slots(slots.data()),
                                   "The memory behind an array that a collective returned.");
 }
 

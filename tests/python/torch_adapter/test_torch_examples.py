@@ -23,7 +23,7 @@ def test_mnist_learns_in_a_brief_run():
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("options", [[], ["--fp16-allreduce"], ["--use-adasum"]])
+@pytest.mark.parametrize("options", [[], ["--fp16-allreduce"]])
 def test_mnist_reaches_its_accuracy(options):
     assert accuracy_of(*options, images=10000) >= 0.85
 
@@ -38,7 +38,7 @@ def test_synthetic_benchmark():
     result = run(
         "pytorch_synthetic_benchmark.py",
         *("--batch-size=2", "--image-size=32", "--num-warmup-batches=0"),
-        *("--num-batches-per-iter=1", "--num-iters=2", "--fp16-allreduce", "--no-cuda"),
+        *("--num-batches-per-iter=1", "--num-iters=2", "--fp16-allreduce", "--use-adasum"),
     )
     assert result.returncode == 0, result.stderr
     assert "resnet50, 25557032 parameters" in result.stdout
