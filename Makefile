@@ -2,6 +2,8 @@
 
 CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/roundel
 PYTHON ?= python3
+# CI turns this on. Elsewhere a newer compiler's new warning must not stop the build.
+WERROR ?= OFF
 JOBS ?= $(shell nproc)
 
 ENV := $(CACHE)/dev
@@ -21,7 +23,7 @@ export PYTHONPATH := $(CURDIR)/python
 
 PACKAGES := ca-certificates ccache cmake g++ git ninja-build python3-dev python3-venv \
 	libcli11-dev libfmt-dev libhwloc-dev libhwy-dev libgmock-dev libgtest-dev
-CONFIGURE := cmake -S . -G Ninja --log-level=WARNING -DROUNDEL_BUILD_TESTS=ON -DROUNDEL_WERROR=ON
+CONFIGURE := cmake -S . -G Ninja --log-level=WARNING -DROUNDEL_BUILD_TESTS=ON -DROUNDEL_WERROR=$(WERROR)
 CTEST := ctest --output-on-failure --no-tests=error -j $(JOBS) --test-dir
 CPP_FILES := git ls-files -co --exclude-standard '*.cc' '*.h'
 COMMA := ,
@@ -66,7 +68,7 @@ demo: build dataset
 wheel: packages $(DEV_ENV)
 	rm -rf build/unrepaired dist
 	$(PY) -m pip wheel --quiet --no-deps --no-build-isolation -w build/unrepaired \
-		-Cbuild-dir=build/wheel -Ccmake.define.ROUNDEL_WERROR=ON .
+		-Cbuild-dir=build/wheel -Ccmake.define.ROUNDEL_WERROR=$(WERROR) .
 	PATH="$(ENV)/bin:$$PATH" auditwheel repair -w dist build/unrepaired/*.whl
 
 test: test-cpp test-sanitizers test-python

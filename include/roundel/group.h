@@ -36,7 +36,8 @@ class ROUNDEL_API Pending {
   /// this handle empty, or throws its error.
   Result wait();
 
-  /// Like `wait`, but gives up after about `patience` and throws nothing. Returns `done()`.
+  /// Like `wait`, but gives up after about `patience`, and leaves the outcome for `wait` to
+  /// report. Returns `done()`.
   bool wait_for(std::chrono::nanoseconds patience);
 
   /// Lets the operation finish by itself. The caller keeps its buffers valid until `on_done` runs.

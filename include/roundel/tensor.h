@@ -36,7 +36,7 @@ struct TensorView {
   DType dtype = DType::kFloat32;
   Shape shape{};
 
-  // NOLINTNEXTLINE(google-explicit-constructor): converts like T* to const T*.
+  // NOLINTNEXTLINE(misc-explicit-constructor): converts like T* to const T*.
   operator ConstTensorView() const { return {data, dtype, shape}; }
 };
 

@@ -25,11 +25,18 @@ class ProcessSet:
     @cached_property
     def group(self) -> _native.Group:
         """The engine's handle for this set. It is cached because every collective asks for it."""
-        if self.process_set_id not in _groups:
+        group = self._find_group()
+        if group is None:
             _require_initialized()
             raise UsageError(f"{self} is not registered; pass it to add_process_set")
         _holding_a_group.add(self)
-        return _groups[self.process_set_id]
+        return group
+
+    def _find_group(self) -> _native.Group | None:
+        if self.process_set_id in (None, 0):
+            return _groups.get(self.process_set_id)
+        # By ranks: a copy may come from a job, or an earlier `init`, that numbered sets otherwise.
+        return next((group for group in _groups.values() if group.ranks == self.ranks), None)
 
     def __getstate__(self) -> dict[str, object]:
         """Lets a set be copied or pickled along with an optimizer or layer that refers to it."""
@@ -96,14 +103,14 @@ def remove_process_set(process_set: ProcessSet) -> bool:
     Returns False for the global set and for one that is not registered.
     """
     _require_initialized()
-    removed = process_set.process_set_id
-    if removed == 0 or removed not in _groups:
+    group = process_set._find_group()
+    if group is None or group.id == 0:
         return False
-    _native.remove_process_set(process_set.group)
-    del _groups[removed]
+    _native.remove_process_set(group)
+    del _groups[group.id]
     _drop_cached_groups()
     for holder in (process_set, *_registered):
-        if holder.process_set_id == removed:
+        if holder.ranks == group.ranks:
             holder.process_set_id = None
     _registered[:] = [each for each in _registered if each.process_set_id is not None]
     return True

@@ -112,11 +112,13 @@ void Engine::validate(ProcessSet& set, const Request& request) {
   if (request.collective > Collective::kJoin) {
     throw UsageError(fmt::format("{} is not a collective", static_cast<int>(request.collective)));
   }
-  if (const auto fault = find_fault(request, membership)) {
-    const std::string name = request.name.substr(0, kMaxNameBytes);
-    decline(set, request.collective, name, *fault);
-    throw UsageError(fmt::format("{}: {}", describe(request.collective, name), *fault));
-  }
+  if (const auto fault = find_fault(request, membership)) refuse(set, request, *fault);
+}
+
+void Engine::refuse(ProcessSet& set, const Request& request, std::string_view fault) {
+  const std::string name = request.name.substr(0, kMaxNameBytes);
+  decline(set, request.collective, name, fault);
+  throw UsageError(fmt::format("{}: {}", describe(request.collective, name), fault));
 }
 
 std::shared_ptr<Operation> Engine::prepare(ProcessSet& set, Request&& request) {
@@ -136,14 +138,24 @@ std::shared_ptr<Operation> Engine::prepare(ProcessSet& set, Request&& request) {
   return operation;
 }
 
-void Engine::submit(ProcessSet& set, const std::shared_ptr<Operation>& operation) {
+bool Engine::enqueue(ProcessSet& set, const std::shared_ptr<Operation>& operation) {
+  // Counted first, because another thread may finish it at once.
   ++unfinished_;
   try {
-    set.enqueue(operation);
+    if (set.enqueue(operation)) return true;
   } catch (...) {
     --unfinished_;
     throw;
   }
+  --unfinished_;
+  return false;
+}
+
+void Engine::submit(ProcessSet& set, const std::shared_ptr<Operation>& operation) {
+  if (enqueue(set, operation)) return;
+  // On another rank the first use of the name may have ended in time. Its second must not be left
+  // to pair with this rank's third.
+  refuse(set, operation->request, "an operation of that name is still in flight");
 }
 
 std::shared_ptr<Operation> Engine::start(ProcessSet& set, Request&& request) {
@@ -199,7 +211,7 @@ void Engine::decline(ProcessSet& set, Collective collective, std::string name,
   operation->request = {.collective = collective, .name = std::move(name)};
   const Loan loan(*this);
   try {
-    submit(set, operation);
+    enqueue(set, operation);
   } catch (const Error&) {
     return;  // The set is closed, so nobody can be waiting on it.
   }

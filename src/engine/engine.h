@@ -58,11 +58,14 @@ class Engine {
   using Clock = std::chrono::steady_clock;
   class Loan;
 
+  [[noreturn]] void refuse(ProcessSet& set, const Request& request, std::string_view fault);
   // Each of these declines the request, and throws, if it fails.
   void validate(ProcessSet& set, const Request& request);
   std::shared_ptr<Operation> prepare(ProcessSet& set, Request&& request);
-
   void submit(ProcessSet& set, const std::shared_ptr<Operation>& operation);
+
+  /// Returns false if the name is in flight.
+  bool enqueue(ProcessSet& set, const std::shared_ptr<Operation>& operation);
   void drive(Operation& operation, Duration patience);
   void run_progress_thread();
   void call_progress_thread();

@@ -67,26 +67,28 @@ Pending::Pending(std::shared_ptr<Engine> engine, std::shared_ptr<Operation> oper
 
 Pending& Pending::operator=(Pending&& other) noexcept {
   if (this == &other) return *this;
-  if (operation_) wait_for(Engine::kForever);
+  if (operation_) engine_->wait_for(*operation_, Engine::kForever);
   engine_ = std::move(other.engine_);
   operation_ = std::move(other.operation_);
   return *this;
 }
 
 Pending::~Pending() {
-  if (operation_) wait_for(Engine::kForever);
+  if (operation_) engine_->wait_for(*operation_, Engine::kForever);
 }
 
 bool Pending::done() const { return !operation_ || operation_->done; }
 
 bool Pending::wait_for(std::chrono::nanoseconds patience) {
-  if (operation_) engine_->wait_for(*operation_, patience);
+  if (done()) return true;
+  engine_->require_own_process();
+  engine_->wait_for(*operation_, patience);
   return done();
 }
 
 Result Pending::wait() {
   if (!engine_) throw UsageError("the handle is empty: it was waited for, detached or moved");
-  if (!wait_for(Engine::kForever)) engine_->require_own_process();
+  wait_for(Engine::kForever);
   const std::shared_ptr<Operation> operation = std::move(operation_);
   detach();
   return take_result(operation);

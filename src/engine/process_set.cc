@@ -56,16 +56,14 @@ const Membership& ProcessSet::membership() const {
   return membership_;
 }
 
-void ProcessSet::enqueue(std::shared_ptr<Operation> operation) {
+bool ProcessSet::enqueue(std::shared_ptr<Operation> operation) {
   const Request& request = operation->request;
   const std::scoped_lock lock(mutex_);
   if (closed_) std::rethrow_exception(blame(closed_, request));
-  if (holds_name(*operation) && !names_.insert(request.name).second) {
-    throw UsageError(fmt::format("{}: an operation of that name is still in flight on this rank",
-                                 describe(request.collective, request.name)));
-  }
+  if (holds_name(*operation) && !names_.insert(request.name).second) return false;
   submitted_.push_back(std::move(operation));
   has_submissions_ = true;
+  return true;
 }
 
 void ProcessSet::take_submissions() {

@@ -41,8 +41,8 @@ class ProcessSet {
   [[nodiscard]] bool included() const { return membership_.self < membership_.size(); }
   /// Throws UsageError unless `included()`.
   [[nodiscard]] const Membership& membership() const;
-  /// Throws UsageError if the name is in flight, or whatever the set was closed with.
-  void enqueue(std::shared_ptr<Operation> operation);
+  /// Returns false if the name is in flight. Throws whatever the set was closed with.
+  [[nodiscard]] bool enqueue(std::shared_ptr<Operation> operation);
 
   // For the thread that drives the engine. What ends, well or badly, is added to `finished`.
 

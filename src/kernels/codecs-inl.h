@@ -70,11 +70,7 @@ struct NativeCodec {
 
   template <typename D>
   static HWY_INLINE hn::Vec<D> load(D d, const std::byte* source) {
-    if constexpr (std::is_same_v<hn::TFromD<D>, T>) {
-      return load_as<T>(d, source);
-    } else {
-      return hn::DemoteTo(d, load_as<T>(d, source));
-    }
+    return load_as<T>(d, source);
   }
 
   template <typename D>

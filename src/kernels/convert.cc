@@ -15,18 +15,25 @@ namespace {
 /// Converts whole vectors from element `index` on, and returns where it stopped.
 template <typename From, typename To, typename D>
 HWY_INLINE std::size_t convert_vectors(D d, const std::byte* source, std::byte* destination,
-                                       std::size_t index, std::size_t count, float scale) {
+                                       std::size_t index, std::size_t count, double scale) {
   for (; index + hn::Lanes(d) <= count; index += hn::Lanes(d)) {
-    auto values = From::load(d, source + index * From::kBytes);
-    if (scale != 1.0f) values = hn::Mul(values, hn::Set(d, scale));
-    To::store(d, values, destination + index * To::kBytes);
+    // Scaled in the source's precision, since the factor may be what brings it into range.
+    const hn::Rebind<typename From::Lane, D> wide;
+    auto values = From::load(wide, source + index * From::kBytes);
+    if (scale != 1.0)
+      values = hn::Mul(values, hn::Set(wide, static_cast<typename From::Lane>(scale)));
+    if constexpr (std::is_same_v<typename From::Lane, double>) {
+      To::store(d, hn::DemoteTo(d, values), destination + index * To::kBytes);
+    } else {
+      To::store(d, values, destination + index * To::kBytes);
+    }
   }
   return index;
 }
 
 template <typename From, typename To>
 void convert_typed(const std::byte* source, std::byte* destination, std::size_t count,
-                   float scale) {
+                   double scale) {
   using Widest = std::common_type_t<typename From::Lane, typename To::Lane>;
   const std::size_t tail = convert_vectors<From, To>(hn::Rebind<float, hn::ScalableTag<Widest>>(),
                                                      source, destination, 0, count, scale);
@@ -34,7 +41,7 @@ void convert_typed(const std::byte* source, std::byte* destination, std::size_t 
 }
 
 void convert_any(DType from, const std::byte* source, DType to, std::byte* destination,
-                 std::size_t count, float scale) {
+                 std::size_t count, double scale) {
   with_codec(from, [&]<typename From>(From) {
     with_codec(to, [&]<typename To>(To) {
       if constexpr (!std::is_same_v<From, To>) {
@@ -56,8 +63,7 @@ HWY_EXPORT(convert_any);
 void convert(DType from, const std::byte* source, DType to, std::byte* destination,
              std::size_t count, double scale) {
   const DefaultFloatMode mode;
-  HWY_DYNAMIC_DISPATCH(convert_any)(from, source, to, destination, count,
-                                    static_cast<float>(scale));
+  HWY_DYNAMIC_DISPATCH(convert_any)(from, source, to, destination, count, scale);
 }
 
 }  // namespace roundel::kernels

@@ -122,6 +122,9 @@ TEST(Disagreement, ANameIsFreeAgainOnlyOnceItsOperationHasEnded) {
     } else {
       world.barrier();
       EXPECT_EQ(sum_over(world, 2, "a\nb"), 7);
+      // The same program as rank 0's, with other timing. It must not pair with the call below.
+      EXPECT_THAT(error_of<MismatchError>([&] { return sum_over(world, 0, "a\nb"); }),
+                  HasSubstr("rank 0 could not take part: an operation of that name is still"));
     }
     EXPECT_EQ(sum_over(world, 1, "a\nb"), 2);
   });

@@ -95,6 +95,13 @@ TEST_P(Kernels, NarrowsToNearestEvenAroundEveryTie) {
   }
 }
 
+TEST_P(Kernels, Float64IsScaledBeforeItIsNarrowed) {
+  std::array<std::byte, 2> output{};
+  kernels::convert(DType::kFloat64, encode(DType::kFloat64, {0x1p200L}).data(), DType::kFloat16,
+                   output.data(), 1, 0x1p-190);
+  EXPECT_EQ(decode(DType::kFloat16, output.data(), 1), Numbers{1024});
+}
+
 TEST_P(Kernels, NanWithOnlyLowBitsSetStaysNan) {
   const std::array<std::uint32_t, 2> patterns{0x7F800001, 0xFFFFFFFF};
   for (const DType half : kHalfTypes) {

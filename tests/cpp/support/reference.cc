@@ -58,8 +58,10 @@ template <typename Accumulator>
 Number reduce_floats(const Request& request, DType dtype, const Numbers& column) {
   const DType wire = wire_type(request, dtype);
   const auto contribution = [&](Number value) {
-    const Accumulator scaled =
-        static_cast<Accumulator>(value) * static_cast<Accumulator>(request.prescale);
+    const auto scaled = static_cast<Accumulator>(dtype == DType::kFloat64
+                                                     ? static_cast<double>(value) * request.prescale
+                                                     : static_cast<float>(value) *
+                                                           static_cast<float>(request.prescale));
     return wire == dtype ? scaled : static_cast<Accumulator>(represent(wire, scaled));
   };
   Accumulator total = contribution(column[0]);

@@ -1,6 +1,7 @@
 """What the Python layer adds to the engine: arguments, return values, errors and lifetimes."""
 
 import gc
+import pickle
 import threading
 import weakref
 
@@ -186,6 +187,25 @@ def test_process_sets(rank):
     assert roundel.remove_process_set(alone)
     assert not roundel.remove_process_set(alone)
     assert not roundel.remove_process_set(roundel.global_process_set)
+
+
+@on_both_ranks
+def test_a_stored_process_set_keeps_its_ranks_whatever_its_id_now_means(rank):
+    roundel.shutdown()
+    roundel.init()
+    original = roundel.add_process_set([0])
+    assert original.included() == (rank == 0)
+    stored = pickle.loads(pickle.dumps(original))
+    roundel.shutdown()
+    roundel.init()
+    other = roundel.add_process_set([1])
+    assert other.process_set_id == stored.process_set_id
+    with pytest.raises(ValueError, match="not registered"):
+        stored.included()
+    roundel.add_process_set([0])
+    assert stored.included() == (rank == 0)
+    assert roundel.remove_process_set(stored)
+    assert roundel.remove_process_set(other)
 
 
 @on_both_ranks
