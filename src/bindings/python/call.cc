@@ -10,6 +10,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "bindings/python/gil.h"
 #include "bindings/python/numpy.h"
 #include "roundel/roundel.h"
 
@@ -50,29 +51,52 @@ class Handle {
       : form_(form), returns_splits_(returns_splits), loan_(std::move(loan)) {}
   Handle(Handle&&) = default;
   ~Handle() {
-    if (!done()) abandoned().push_back(std::move(loan_));
+    if (!form_.blocking && form_.in_place && std::ranges::any_of(loan_.arrays, is_copy)) {
+      const nb::error_scope unwinding;
+      if (PyErr_WarnEx(PyExc_RuntimeWarning,
+                       "a handle was dropped unsynchronized, so an array that is not row-major "
+                       "in host memory did not get its result",
+                       1) != 0) {
+        PyErr_WriteUnraisable(nullptr);
+      }
+    }
+    if (!loan_.pending.done()) abandoned().push_back(std::move(loan_));
   }
 
-  [[nodiscard]] bool done() const { return loan_.pending.done(); }
+  bool done() {
+    if (busy_ || !loan_.pending.done()) return false;
+    const Claim claim(busy_);
+    collect();
+    return true;
+  }
 
   nb::object wait() {
-    if (waiting_) throw UsageError("another thread is already waiting for this operation");
-    while (!done()) {
+    if (busy_) throw UsageError("another thread is already waiting for this operation");
+    const Claim claim(busy_);
+    while (!loan_.pending.done()) {
       if (PyErr_CheckSignals() != 0) throw nb::python_error();
-      waiting_ = true;
-      {
-        const nb::gil_scoped_release released;
-        loan_.pending.wait_for(kSignalInterval);
-      }
-      waiting_ = false;
+      const ReleasedGil released;
+      loan_.pending.wait_for(kSignalInterval);
     }
-    if (!value_.is_valid() && !error_) collect();
+    collect();
     if (error_) std::rethrow_exception(error_);
     return value_;
   }
 
  private:
+  /// Keeps other threads out while the GIL is released, as copying an array also does.
+  struct Claim {
+    explicit Claim(bool& flag) : busy(flag) { busy = true; }
+    Claim(const Claim&) = delete;
+    Claim& operator=(const Claim&) = delete;
+    ~Claim() { busy = false; }
+    bool& busy;
+  };
+
+  static bool is_copy(const LentArray& lent) { return !lent.array.is(lent.original); }
+
   void collect() {
+    if (value_.is_valid() || error_) return;
     try {
       value_ = to_python(loan_.pending.wait());
     } catch (...) {
@@ -95,7 +119,7 @@ class Handle {
     nb::object outputs = one_or_list([&](std::size_t index) {
       const LentArray& array = loan_.arrays[index];
       if (!form_.in_place) return form_.library->adopt(array, std::move(result.outputs[index]));
-      if (!array.array.is(array.original)) form_.library->copy_back(array);
+      if (is_copy(array)) form_.library->copy_back(array);
       return array.original;
     });
     if (!returns_splits_) return outputs;
@@ -110,7 +134,7 @@ class Handle {
   Form form_;
   bool returns_splits_;
   Loan loan_;
-  bool waiting_ = false;
+  bool busy_ = false;
   nb::object value_;
   std::exception_ptr error_;
 };
@@ -194,7 +218,7 @@ nb::object call(const Group& group, const Form& form, nb::handle tensors, nb::ha
   }
 
   if (form.blocking) {
-    const nb::gil_scoped_release released;
+    const ReleasedGil released;
     loan.pending = group.attempt(std::move(request), kSignalInterval);
   } else {
     loan.pending = group.start(std::move(request));
@@ -215,8 +239,9 @@ void release_abandoned_calls() {
     ended.splice(ended.end(), abandoned(), abandoned().begin());
   }
   // One that is slow to end must not hold up those behind it for good.
-  if (abandoned().size() > 1)
+  if (abandoned().size() > 1) {
     abandoned().splice(abandoned().end(), abandoned(), abandoned().begin());
+  }
 }
 
 void bind_call(nb::module_& module) {
@@ -234,7 +259,7 @@ void bind_call(nb::module_& module) {
            "in_place"_a = false, "grouped"_a = false, "blocking"_a = true, "skip_joined"_a = false,
            "library"_a = nb::cast(load_numpy(), nb::rv_policy::reference));
 
-  nb::class_<Handle>(module, "Handle", "An operation in flight. It ends whether or not it is kept.")
+  nb::class_<Handle>(module, "Handle", "An operation in flight.")
       .def("done", &Handle::done, "Whether it has succeeded or failed. Never blocks.")
       .def("wait", &Handle::wait,
            "Blocks until it ends, and returns its result or raises its error.");

@@ -6,6 +6,7 @@
 #include "bindings/python/backward.h"
 #include "bindings/python/call.h"
 #include "bindings/python/errors.h"
+#include "bindings/python/gil.h"
 #include "bindings/python/library.h"
 #include "bindings/python/torch.h"
 #include "roundel/roundel.h"
@@ -16,7 +17,7 @@ using namespace nb::literals;
 namespace roundel::python {
 namespace {
 
-using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+using WithoutGil = nb::call_guard<ReleasedGil>;
 
 void bind_runtime(nb::module_& module) {
   nb::class_<Placement>(module, "Placement")
@@ -38,7 +39,7 @@ void bind_runtime(nb::module_& module) {
   module.def("init", [] { return init()->placement(); }, WithoutGil());
   module.def("shutdown", [] {
     {
-      const nb::gil_scoped_release released;
+      const ReleasedGil released;
       shutdown();
     }
     release_abandoned_calls();

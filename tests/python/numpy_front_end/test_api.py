@@ -1,5 +1,6 @@
 """What the Python layer adds to the engine: arguments, return values, errors and lifetimes."""
 
+import contextlib
 import gc
 import pickle
 import threading
@@ -77,6 +78,37 @@ def test_strided_and_transposed_arrays_are_updated_in_logical_order(rank):
     whole = np.full(6, float(rank))
     roundel.broadcast_(whole[::-2], 1)
     assert whole.tolist() == [rank, 1] * 3
+
+
+@on_both_ranks
+def test_a_transposed_array_has_its_result_once_poll_says_so(rank):
+    values = np.full((2, 3), float(rank))
+    handle = roundel.allreduce_async_(values.T)
+    roundel.barrier()
+    while not roundel.poll(handle):
+        pass
+    assert (values == 0.5).all()
+    with pytest.warns(RuntimeWarning, match="did not get its result"):
+        roundel.allreduce_async_(values.T)
+    roundel.barrier()
+
+
+@on_both_ranks
+def test_a_second_waiter_does_not_spoil_the_result(rank):
+    values = np.full((2000, 2000), float(rank))
+    handle = roundel.allreduce_async_(values.T)
+    roundel.barrier()
+
+    def wait():
+        with contextlib.suppress(roundel.UsageError):
+            roundel.synchronize(handle)
+
+    threads = [threading.Thread(target=wait) for _ in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert (roundel.synchronize(handle) == 0.5).all()
 
 
 @on_both_ranks

@@ -111,6 +111,42 @@ def test_a_forked_child_cannot_communicate_and_its_exit_is_harmless():
         ]
 
 
+def test_a_forked_child_cannot_wait_for_its_parents_operation():
+    script = """
+        if rank == 0:
+            handle = roundel.allreduce_async(1.0, name="pending")
+            if (child := os.fork()) == 0:
+                signal.alarm(30)
+                try:
+                    roundel.synchronize(handle)
+                except roundel.UsageError as error:
+                    print(error)
+                sys.exit()
+            assert os.waitpid(child, 0)[1] == 0
+        roundel.barrier()
+    """
+    with started(2, script) as ranks:
+        assert "forked from rank 0" in output_of(ranks[0])
+
+
+def test_a_rank_exits_cleanly_while_daemon_threads_are_in_collectives():
+    script = """
+        def work(name):
+            try:
+                while True:
+                    roundel.allreduce(np.ones(100_000), name=name)
+            except roundel.CollectiveError:
+                pass
+
+        for name in ("a", "b", f"only on rank {rank}"):
+            threading.Thread(target=work, args=[name], daemon=True).start()
+        time.sleep(0.2)
+        print("the end")
+    """
+    with started(2, script) as ranks:
+        assert [output_of(each) for each in ranks] == ["the end\n"] * 2
+
+
 def test_ctrl_c_reaches_a_blocked_rank_and_its_operation_still_completes():
     script = """
         signal.signal(signal.SIGINT, signal.default_int_handler)
