@@ -43,6 +43,7 @@ $(DEMO_ENV): | packages
 
 $(DEV_ENV): $(DEMO_ENV)
 	$(PY) -m pip install --quiet -r requirements/demo.txt -r requirements/dev.txt
+	$(PY) -m pip install --quiet --no-deps tf-keras
 	touch $@
 
 $(OLDEST_ENV): $(DEMO_ENV)

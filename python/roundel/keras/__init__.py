@@ -1,72 +1,12 @@
-"""Horovod's API for Keras 3. See docs/keras.md."""
+"""Horovod's API for Keras 3, on any of its training back ends, and Keras 2. See docs/keras.md."""
 
-from roundel import allgather_object, broadcast_object
-from roundel.basics import (
-    Adasum,
-    Average,
-    Max,
-    Min,
-    ProcessSet,
-    Product,
-    Sum,
-    add_process_set,
-    cross_rank,
-    cross_size,
-    global_process_set,
-    init,
-    is_homogeneous,
-    is_initialized,
-    local_rank,
-    local_size,
-    rank,
-    remove_process_set,
-    shutdown,
-    size,
-)
-from roundel.keras import callbacks
-from roundel.keras._backend import Compression
-from roundel.keras.functions import (
-    allgather,
-    allreduce,
-    broadcast,
-    broadcast_global_variables,
-    check_replicas,
-    reducescatter,
-)
-from roundel.keras.optimizer import DistributedOptimizer, PartialDistributedOptimizer, load_model
+from roundel.basics import *
+from roundel.keras import callbacks as callbacks
+from roundel.keras._backend import backend as _framework
+from roundel.keras.functions import *
+from roundel.keras.optimizer import *  # type: ignore[assignment]
+from roundel.objects import *
 
-__all__ = [
-    "Adasum",
-    "Average",
-    "Compression",
-    "DistributedOptimizer",
-    "Max",
-    "Min",
-    "PartialDistributedOptimizer",
-    "ProcessSet",
-    "Product",
-    "Sum",
-    "add_process_set",
-    "allgather",
-    "allgather_object",
-    "allreduce",
-    "broadcast",
-    "broadcast_global_variables",
-    "broadcast_object",
-    "callbacks",
-    "check_replicas",
-    "cross_rank",
-    "cross_size",
-    "global_process_set",
-    "init",
-    "is_homogeneous",
-    "is_initialized",
-    "load_model",
-    "local_rank",
-    "local_size",
-    "rank",
-    "reducescatter",
-    "remove_process_set",
-    "shutdown",
-    "size",
-]
+# On JAX these two first wait for compiled collectives.
+shutdown = _framework.collectives.shutdown
+remove_process_set = _framework.collectives.remove_process_set

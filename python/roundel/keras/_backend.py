@@ -1,39 +1,28 @@
-"""Chooses the module that holds all that depends on Keras' back end.
+"""Chooses the two modules that hold what differs between installations of Keras.
 
-Such a module provides the names imported below. The rest of the package uses only those and Keras.
+`backend` knows the framework below Keras, and `dialect` knows Keras 2 from Keras 3. The
+alternatives for each define the same names, and only the chosen ones are imported.
 """
 
-import keras
+from typing import TYPE_CHECKING
 
-if int(keras.__version__.split(".")[0]) < 3:
+from roundel.keras._version import BACKEND, IS_KERAS_3
+
+if TYPE_CHECKING or BACKEND == "tensorflow":
+    from roundel.keras import _tensorflow as backend
+elif BACKEND == "torch":
+    from roundel.keras import _torch as backend
+elif BACKEND == "jax":
+    from roundel.keras import _jax as backend
+else:
     raise ImportError(
-        f"roundel.keras needs Keras 3, not {keras.__version__}; "
-        "roundel.tensorflow.DistributedGradientTape works with any Keras"
-    )
-if keras.backend.backend() != "tensorflow":
-    raise ImportError(
-        f"roundel.keras does not support Keras' {keras.backend.backend()} back end: "
-        "set KERAS_BACKEND=tensorflow"
+        f"roundel.keras does not support Keras' {BACKEND} back end: "
+        "set KERAS_BACKEND to tensorflow, torch or jax"
     )
 
-from roundel.keras._tensorflow import (
-    Compression,
-    GradientReducer,
-    Groups,
-    before_first_step,
-    collectives,
-    no_autograph,
-    outside_trace,
-    resolve_groups,
-)
+if TYPE_CHECKING or IS_KERAS_3:
+    from roundel.keras import _keras3 as dialect
+else:
+    from roundel.keras import _keras2 as dialect
 
-__all__ = [
-    "Compression",
-    "GradientReducer",
-    "Groups",
-    "before_first_step",
-    "collectives",
-    "no_autograph",
-    "outside_trace",
-    "resolve_groups",
-]
+__all__ = ["backend", "dialect"]

@@ -1,49 +1,39 @@
-"""Puts the reduction of gradients in front of an optimizer's `apply`."""
+"""Puts the reduction of gradients in front of an optimizer's update."""
 
+import contextlib
 import functools
-import sys
-from collections.abc import Sequence
+import types
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import keras
-
-from roundel.basics import rank
 from roundel.errors import UsageError
-from roundel.keras._backend import GradientReducer, no_autograph, outside_trace
+from roundel.keras._accumulator import Accumulator
+from roundel.keras._backend import backend, dialect
+from roundel.keras._version import BACKEND, keras
 
 _ATTRIBUTE = "_roundel_reduction"
+_HAS_STATELESS_APPLY = BACKEND != "tensorflow"
 
 
-class _Accumulator:
-    """Sums this rank's gradients between updates.
+def unscaled(optimizer: Any) -> Any:
+    """The optimizer inside a loss scaler, or else the optimizer itself."""
+    return optimizer.inner_optimizer if isinstance(optimizer, dialect.LOSS_SCALERS) else optimizer
 
-    The sums are not the optimizer's variables, so that what is saved loads in plain Keras.
-    """
 
-    def __init__(self) -> None:
-        with outside_trace():
-            self.passes = keras.Variable(0, dtype="int32", trainable=False)
-        self._sums: dict[int, keras.Variable] = {}
+@functools.cache
+def _as_method(replacement: Callable[..., Any]) -> Any:
+    def method(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        reduction = vars(optimizer)[_ATTRIBUTE]
+        if reduction.is_applying:
+            return getattr(type(optimizer), replacement.__name__)(optimizer, *args, **kwargs)
+        return replacement(reduction, optimizer, *args, **kwargs)
 
-    def add(self, gradients: Sequence[Any], variables: Sequence[Any]) -> None:
-        for gradient, variable in zip(gradients, variables, strict=True):
-            if gradient is None:
-                continue
-            if id(variable) not in self._sums:
-                with outside_trace():
-                    zeros = keras.ops.zeros(variable.shape, variable.dtype)
-                    self._sums[id(variable)] = keras.Variable(zeros, trainable=False)
-            self._sums[id(variable)].assign_add(keras.ops.convert_to_tensor(gradient, sparse=False))
-        self.passes.assign_add(1)
+    return backend.untraced(method)
 
-    def take(self, variables: Sequence[Any], divisor: int) -> list[Any]:
-        sums = [self._sums.get(id(variable)) for variable in variables]
-        gradients = [None if total is None else total / divisor for total in sums]
-        for total in sums:
-            if total is not None:
-                total.assign(keras.ops.zeros_like(total))
-        self.passes.assign(0)
-        return gradients
+
+def _register_local_var(optimizer: Any, var: Any) -> None:
+    """Keeps the gradient of `var` on this rank."""
+    vars(optimizer)[_ATTRIBUTE].reducer.add_local_source(var)
 
 
 class Reduction:
@@ -54,113 +44,158 @@ class Reduction:
     sees the same gradients on every rank, so all skip the same steps.
     """
 
-    def __init__(self, reducer: GradientReducer, passes_per_step: int, average_passes: bool):
+    def __init__(self, reducer: backend.Reducer, passes_per_step: int, average_passes: bool):
         if not isinstance(passes_per_step, int) or passes_per_step < 1:
             raise UsageError(
                 f"backward_passes_per_step must be a positive integer, not {passes_per_step!r}"
             )
         self.reducer = reducer
-        self._passes_per_step = passes_per_step
-        self._divisor = passes_per_step if average_passes else 1
-        self._accumulator = _Accumulator() if passes_per_step > 1 else None
-        self._already_reduced = False
+        self._passes = passes_per_step, average_passes
+        self.accumulator = Accumulator(*self._passes) if passes_per_step > 1 else None
+        #: Keras' own code is at work on reduced gradients, and may call other replaced methods.
+        self.is_applying = False
+        self._left_to_apply = False
+
+    def __deepcopy__(self, memo: Any) -> "Reduction":
+        return Reduction(self.reducer, *self._passes)
 
     @staticmethod
     def of(candidate: Any) -> "Reduction | None":
-        is_optimizer = isinstance(candidate, keras.optimizers.Optimizer)
+        is_optimizer = isinstance(candidate, dialect.OPTIMIZERS)
         return vars(candidate).get(_ATTRIBUTE) if is_optimizer else None
 
-    def attach(self, optimizer: keras.optimizers.Optimizer) -> None:
-        if self._accumulator is not None and optimizer.gradient_accumulation_steps:
+    def attach(self, optimizer: Any) -> None:
+        inner = unscaled(optimizer)
+        if self.accumulator and getattr(inner, "gradient_accumulation_steps", None):
             raise UsageError(
                 "use backward_passes_per_step or the optimizer's gradient_accumulation_steps, "
                 "not both"
             )
-        _install_hooks()
-        if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
-            self.attach(optimizer.inner_optimizer)
-
-        @no_autograph
-        def apply(grads: Sequence[Any], trainable_variables: Sequence[Any] | None = None) -> None:
-            self._apply(optimizer, grads, trainable_variables)
-
-        vars(optimizer).update(
-            {_ATTRIBUTE: self, "apply": apply, "register_local_var": self.reducer.add_local_source}
-        )
-
-    def _apply(self, optimizer: Any, grads: Sequence[Any], given: Sequence[Any] | None) -> None:
-        # Without variables Keras' own `apply` has either nothing to do or an error to raise.
-        if self._already_reduced or len(grads) == 0 or (given is None and not optimizer.built):
-            type(optimizer).apply(optimizer, grads, given)
+        if inner is not optimizer:
+            self.attach(inner)
+        previous = Reduction.of(optimizer)
+        if previous is self:
             return
-        variables = list(optimizer._trainable_variables if given is None else given)
-        if len(grads) != len(variables):
-            raise UsageError(f"got {len(grads)} gradients for {len(variables)} variables")
-        accumulator = self._accumulator
+        if _HAS_STATELESS_APPLY and previous and previous.accumulator:
+            previous.accumulator.leave(optimizer)
+        if _HAS_STATELESS_APPLY and self.accumulator:
+            self.accumulator.keep_out_of_files(optimizer, inner)
+            if inner is optimizer:
+                self.accumulator.lodge_in(optimizer)
+
+        own = vars(optimizer)
+        own[_ATTRIBUTE] = self
+        own["register_local_var"] = types.MethodType(_register_local_var, optimizer)
+        for replacement in dialect.METHODS:
+            if hasattr(type(optimizer), replacement.__name__):
+                own[replacement.__name__] = types.MethodType(_as_method(replacement), optimizer)
+
+    @contextlib.contextmanager
+    def leaving_it_to_apply(self) -> Iterator[None]:
+        """Within this, `on_computed` leaves gradients as they are."""
+        before, self._left_to_apply = self._left_to_apply, True
+        try:
+            yield
+        finally:
+            self._left_to_apply = before
+
+    def on_computed(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
+        """For the methods of Keras 2 that hand gradients to the user, who expects them reduced."""
+        if self._left_to_apply or self.accumulator:
+            return list(gradients)
+        return self.reducer.reduce(gradients, variables)
+
+    def step(
+        self,
+        optimizer: Any,
+        gradients: Sequence[Any],
+        variables: list[Any],
+        apply: Callable[[list[Any]], Any],
+    ) -> Any:
+        """Calls `apply` with the reduced gradients, if an update is due."""
+        _check_counts(gradients, variables)
+        accumulator = self.accumulator
         if accumulator is None:
-            self._update(optimizer, grads, variables)
-            return
+            return self._update(optimizer, gradients, gradients, variables, apply)
 
         def update() -> None:
-            self._update(optimizer, accumulator.take(variables, self._divisor), variables)
+            self._update(optimizer, accumulator.take(variables), gradients, variables, apply)
 
         def count_only() -> None:
             optimizer.iterations.assign_add(1)
 
-        if not optimizer.built:
-            with outside_trace(), keras.name_scope(optimizer.name):
-                optimizer.build(variables)
-        accumulator.add(grads, variables)
-        keras.ops.cond(accumulator.passes >= self._passes_per_step, update, count_only)
+        with backend.outside_trace():
+            dialect.build(optimizer, variables)
+        backend.cond(accumulator.add(gradients, variables), update, count_only)
+        return optimizer.iterations
 
-    def _update(self, optimizer: Any, grads: Sequence[Any], variables: list[Any]) -> None:
-        grads = self.reducer.reduce(grads, variables)
-        if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
-            grads = self.reducer.spread_overflow(grads, variables)
-        self._already_reduced = True
+    def stateless_step(
+        self,
+        optimizer: Any,
+        state: Sequence[Any],
+        gradients: Sequence[Any],
+        weights: Sequence[Any],
+        apply: Callable[[Sequence[Any], list[Any]], Any],
+    ) -> Any:
+        """`step` as a pure function, which returns the new weights and the optimizer's state."""
+        variables = list(optimizer._trainable_variables)
+        _check_counts(gradients, variables)
+        accumulator = self.accumulator
+
+        def update(state: Sequence[Any], sums: Sequence[Any]) -> Any:
+            return self._update(optimizer, sums, sums, variables, functools.partial(apply, state))
+
+        def run(state: Sequence[Any], function: Callable[[], Any]) -> tuple[list[Any], Any]:
+            with keras.StatelessScope(list(zip(optimizer.variables, state, strict=True))) as scope:
+                result = function()
+            return [scope.get_current_value(each) for each in optimizer.variables], result
+
+        if accumulator is None:
+            return update(state, gradients)
+        state, is_due = run(state, lambda: accumulator.add(gradients, variables))
+        return backend.cond(
+            is_due,
+            lambda: _as_lists(update(*run(state, lambda: accumulator.take(variables)))),
+            lambda: (list(weights), run(state, lambda: optimizer.iterations.assign_add(1))[0]),
+        )
+
+    def _update(
+        self,
+        optimizer: Any,
+        gradients: Sequence[Any],
+        as_given: Sequence[Any],
+        variables: list[Any],
+        apply: Callable[[list[Any]], Any],
+    ) -> Any:
+        reduced = self.reducer.reduce_for_update(gradients, variables, as_given)
+        if isinstance(optimizer, dialect.LOSS_SCALERS):
+            reduced = self.reducer.spread_overflow(reduced, variables)
+        self.is_applying = True
         try:
-            type(optimizer).apply(optimizer, grads, variables)
+            return apply(reduced)
         finally:
-            self._already_reduced = False
+            self.is_applying = False
 
 
-def optimizers_of(model: keras.Model) -> list[keras.optimizers.Optimizer]:
+def _as_lists(pair: Any) -> tuple[list[Any], list[Any]]:
+    return list(pair[0]), list(pair[1])
+
+
+def _check_counts(gradients: Sequence[Any], variables: Sequence[Any]) -> None:
+    if len(gradients) != len(variables):
+        raise UsageError(f"got {len(gradients)} gradients for {len(variables)} variables")
+
+
+def optimizers_of(model: Any) -> list[Any]:
     """The compiled optimizer and any others that the model holds, as a GAN does."""
-    found = {
-        id(value): value
-        for _, value in sorted(vars(model).items())
-        if isinstance(value, keras.optimizers.Optimizer)
-    }
+    found = {}
+    for name, value in sorted(vars(model).items()):
+        is_own_list = isinstance(value, list | tuple) and not name.startswith("_")
+        for each in value if is_own_list else [value]:
+            if isinstance(each, dialect.OPTIMIZERS):
+                found[id(each)] = each
     return list(found.values())
 
 
-@functools.cache
-def _install_hooks() -> None:
-    """Keras tells an optimizer neither that it is being wrapped nor which model it trains, so two
-    of its methods are extended. Objects with no distributed optimizer are not affected."""
-    init_scaler = keras.optimizers.LossScaleOptimizer.__init__
-    make_train_function = keras.Model.make_train_function
-
-    @functools.wraps(init_scaler)
-    def init_and_share_reduction(scaler: Any, *args: Any, **kwargs: Any) -> None:
-        init_scaler(scaler, *args, **kwargs)
-        if reduction := Reduction.of(scaler.inner_optimizer):
-            reduction.attach(scaler)
-
-    @functools.wraps(make_train_function)
-    def make_reducing_train_function(model: Any, force: bool = False) -> Any:
-        reductions = tuple(filter(None, map(Reduction.of, optimizers_of(model))))
-        # A function that was traced before the optimizer was wrapped would not reduce.
-        if reductions != vars(model).get(_ATTRIBUTE, ()):
-            vars(model)[_ATTRIBUTE] = reductions
-            force = True
-        if any(each.reducer.member_count() > 1 for each in reductions) and model.jit_compile:
-            if rank() == 0:
-                message = "roundel: XLA cannot compile collectives; training with jit_compile=False"
-                print(message, file=sys.stderr)
-            model.jit_compile = False
-            force = True
-        return make_train_function(model, force)
-
-    keras.optimizers.LossScaleOptimizer.__init__ = init_and_share_reduction
-    keras.Model.make_train_function = make_reducing_train_function
+def reductions_of(model: Any) -> list[Reduction]:
+    return list(filter(None, map(Reduction.of, optimizers_of(model))))

@@ -1,19 +1,21 @@
 """Callbacks for `Model.fit` on several ranks."""
 
+import math
 import numbers
 import warnings
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import keras
 import numpy as np
 
 import roundel
 from roundel.basics import rank, size
 from roundel.errors import UsageError
-from roundel.keras._backend import before_first_step, collectives
-from roundel.keras._reduction import optimizers_of
+from roundel.keras._backend import backend, dialect
+from roundel.keras._reduction import optimizers_of, unscaled
+from roundel.keras._replicas import broadcast_variables, shared_variables
+from roundel.keras._version import keras
 
 __all__ = [
     "BestModelCheckpoint",
@@ -47,14 +49,14 @@ class BroadcastGlobalVariablesCallback(_Callback):
         super().__init__()
         _note_unused(device)
         self.root_rank = root_rank
-        self._local: list[keras.Variable] = []
+        self._local: list[Any] = []
         self._served: weakref.WeakSet[keras.Model] = weakref.WeakSet()
         for variable in local_variables or ():
             self.register_local_var(variable)
 
-    def register_local_var(self, var: keras.Variable) -> None:
+    def register_local_var(self, var: Any) -> None:
         """Leaves a variable, and the optimizer's state for it, out of the broadcast."""
-        if not isinstance(var, keras.Variable):
+        if not dialect.is_variable(var):
             raise UsageError(f"expected a Keras variable, not a {type(var).__name__}")
         self._local.append(var)
 
@@ -62,22 +64,18 @@ class BroadcastGlobalVariablesCallback(_Callback):
         if not 0 <= self.root_rank < size():
             raise UsageError(f"root_rank {self.root_rank} is not one of the {size()} ranks")
         if size() > 1 and self.model not in self._served:
-            before_first_step(self.model, self._shared_variables, self._broadcast)
+            backend.before_first_step(self.model, self._build, self._variables, self._broadcast)
 
-    def _shared_variables(self) -> list[keras.Variable]:
-        # Keras links an optimizer's variable to the weight it serves only by its name.
-        local_state = tuple(variable.path.replace("/", "_") + "_" for variable in self._local)
-        state = [
-            variable
-            for optimizer in optimizers_of(self.model)
-            for variable in optimizer.variables
-            if not variable.name.startswith(local_state)
-        ]
-        local = {id(variable) for variable in self._local}
-        return [variable for variable in self.model.weights + state if id(variable) not in local]
+    def _build(self) -> None:
+        # Where there are several optimizers, only the training step knows which serves a weight.
+        if optimizers_of(self.model) == [self.model.optimizer]:
+            dialect.build(self.model.optimizer, self.model.trainable_variables)
+
+    def _variables(self) -> list[Any]:
+        return shared_variables(optimizers_of(self.model), self.model.weights, self._local)
 
     def _broadcast(self) -> None:
-        collectives.broadcast_variables(self._shared_variables(), self.root_rank)
+        broadcast_variables(self._variables(), self.root_rank)
         self._served.add(self.model)
 
 
@@ -93,21 +91,34 @@ def _as_number(value: Any) -> Any:
 class MetricAverageCallback(_Callback):
     """At the end of an epoch, replaces each metric by its mean over the ranks that logged it.
 
-    Put it before the callbacks that should see the means.
+    Put it before the callbacks that should see the means. Ranks count equally, unless each gives
+    its number of training `samples`, and of `validation_samples` for the `val_` metrics.
     """
 
-    def __init__(self, device: str = "") -> None:
+    def __init__(
+        self, device: str = "", *, samples: float = 1, validation_samples: float = 1
+    ) -> None:
         super().__init__()
         _note_unused(device)
+        for name, count in (("samples", samples), ("validation_samples", validation_samples)):
+            if not isinstance(count, numbers.Real) or not 0 <= float(count) < math.inf:
+                raise UsageError(f"{name} must be a count, not {count!r}")
+        self.samples = samples
+        self.validation_samples = validation_samples
+
+    def _weight(self, key: str) -> float:
+        return self.validation_samples if str(key).startswith("val_") else self.samples
 
     def on_epoch_end(self, epoch: int, logs: _Logs = None) -> None:
         logs = {} if logs is None else logs
         converted = {key: _as_number(value) for key, value in logs.items()}
-        own = {key: value for key, value in converted.items() if value is not None}
+        own = {key: (v, self._weight(key)) for key, v in converted.items() if v is not None}
         everyone = roundel.allgather_object(own)
         for key in own:
-            values = [metrics[key] for metrics in everyone if key in metrics]
-            logs[key] = sum(values) / len(values)
+            entries = [each[key] for each in everyone if key in each and each[key][1] > 0]
+            if entries:
+                total = sum(weight for _, weight in entries)
+                logs[key] = sum(value * weight for value, weight in entries) / total
 
 
 class LearningRateScheduleCallback(_Callback):
@@ -145,6 +156,8 @@ class LearningRateScheduleCallback(_Callback):
     @property
     def _steps(self) -> int:
         steps = self.steps_per_epoch or self.params.get("steps")
+        if not steps and self.params.get("samples") and self.params.get("batch_size"):
+            steps = self.params["samples"] // self.params["batch_size"]
         if not steps:
             raise UsageError(
                 f"{type(self).__name__} cannot tell how long an epoch is: pass steps_per_epoch"
@@ -153,7 +166,7 @@ class LearningRateScheduleCallback(_Callback):
 
     @property
     def _learning_rate(self) -> float:
-        return float(keras.ops.convert_to_numpy(self.model.optimizer.learning_rate))
+        return float(dialect.read(self.model.optimizer.learning_rate))
 
     def on_epoch_begin(self, epoch: int, logs: _Logs = None) -> None:
         self._epoch = epoch
@@ -164,21 +177,14 @@ class LearningRateScheduleCallback(_Callback):
             return
         epoch = self._epoch if self.staircase else self._epoch + batch / self._steps
         old, new = self._learning_rate, self.initial_lr * self.multiplier(epoch)
-        self.model.optimizer.learning_rate = new
+        dialect.set_learning_rate(self.model.optimizer, new)
         if self.momentum_correction and old not in (0, new):
-            for velocity in _velocities(self.model.optimizer):
-                velocity.assign(velocity * (new / old))
+            for velocity in dialect.velocities(unscaled(self.model.optimizer)):
+                dialect.scale(velocity, new / old)
 
     def on_epoch_end(self, epoch: int, logs: _Logs = None) -> None:
         if logs is not None:
             logs["lr"] = self._learning_rate
-
-
-def _velocities(optimizer: Any) -> list[keras.Variable]:
-    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
-    if not isinstance(optimizer, keras.optimizers.SGD | keras.optimizers.RMSprop):
-        return []
-    return [each for each in optimizer.variables if each.name.endswith("_momentum")]
 
 
 class LearningRateWarmupCallback(LearningRateScheduleCallback):

@@ -2,12 +2,24 @@
 
 from typing import Any
 
-import keras
-
 import roundel
 from roundel.basics import Average, ProcessSet, global_process_set
-from roundel.keras._backend import Compression, collectives
+from roundel.keras._backend import backend, dialect
 from roundel.keras._reduction import optimizers_of
+from roundel.keras._replicas import optimizer_state
+from roundel.keras._version import IS_KERAS_3, keras
+from roundel.keras.optimizer import Compression
+from roundel.options import resolve_op
+
+__all__ = [
+    "allgather",
+    "allreduce",
+    "broadcast",
+    "broadcast_global_variables",
+    "check_replicas",
+    "join",
+    "reducescatter",
+]
 
 
 def allreduce(
@@ -20,46 +32,58 @@ def allreduce(
     compression: Any = Compression.none,
 ) -> Any:
     """Reduces a number, array or tensor over the ranks; op is Average by default."""
-    return collectives.allreduce(
+    return backend.on_value(
+        "allreduce",
         value,
-        average=average,
+        name=name,
+        op=resolve_op(average, op),
         compression=compression,
-        op=op,
         prescale_factor=prescale_factor,
         postscale_factor=postscale_factor,
-        name=name,
     )
 
 
 def allgather(value: Any, name: str | None = None) -> Any:
     """Concatenates the ranks' values on axis 0."""
-    return collectives.allgather(value, name=name)
+    return backend.on_value("allgather", value, name=name)
 
 
 def broadcast(value: Any, root_rank: int, name: str | None = None) -> Any:
     """Returns the value of `root_rank`."""
-    return collectives.broadcast(value, root_rank, name=name)
+    return backend.on_value("broadcast", value, root_rank=root_rank, name=name)
 
 
 def reducescatter(value: Any, name: str | None = None, op: int = Average) -> Any:
     """Reduces over the ranks, and returns this rank's share of the rows."""
-    return collectives.reducescatter(value, name=name, op=op)
+    return backend.on_value("reducescatter", value, name=name, op=op)
+
+
+def join() -> int:
+    """Says that this rank has run out of work, and feeds zeros into the others' allreduces until
+    all have joined. Returns the rank that joined last."""
+    return backend.join()
 
 
 def broadcast_global_variables(root_rank: int) -> None:
-    """Refuses, because only TF1 graphs have global variables."""
-    raise RuntimeError(
-        "Keras 3 has no global variables: "
-        f"use callbacks.BroadcastGlobalVariablesCallback({root_rank})"
-    )
+    """Broadcasts all variables of Keras 2's session. Only TF1 graphs have global variables."""
+    if IS_KERAS_3 or backend.is_eager():
+        raise RuntimeError(
+            "only TF1 graphs have global variables: "
+            f"use callbacks.BroadcastGlobalVariablesCallback({root_rank})"
+        )
+    keras.backend.batch_get_value([backend.collectives.broadcast_global_variables(root_rank)])
 
 
-def check_replicas(model: keras.Model, process_set: ProcessSet = global_process_set) -> None:
+def check_replicas(model: Any, process_set: ProcessSet = global_process_set) -> None:
     """Raises `MismatchError` on all ranks, naming the variable, unless they hold the same bits in
     the model's trainable weights and its optimizers' state.
 
     Other weights, such as the statistics of batch normalisation, follow each rank's own data.
     """
-    state = [variable for each in optimizers_of(model) for variable in each.variables]
-    arrays = [(each.path, each.numpy()) for each in model.trainable_weights + state]
+    weights = list(model.trainable_weights)
+    variables = weights + optimizer_state(optimizers_of(model), weights)
+    # Keras numbers the layers that a process makes, so a variable's name may differ by rank.
+    own = [dialect.name_of(each) for each in variables]
+    names = roundel.broadcast_object(own, process_set.ranks[0], process_set=process_set)
+    arrays = zip(names + own[len(names) :], map(dialect.read, variables), strict=False)
     roundel.check_replicas(arrays, process_set=process_set)

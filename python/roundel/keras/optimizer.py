@@ -1,19 +1,35 @@
 """Keras optimizers that reduce their gradients over the ranks."""
 
 import os
-from collections.abc import Iterable, Mapping
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
-
-import keras
 
 from roundel.basics import Average, ProcessSet, Sum, global_process_set
 from roundel.errors import UsageError
-from roundel.keras._backend import Compression, GradientReducer, Groups, resolve_groups
-from roundel.keras._reduction import Reduction
+from roundel.keras._backend import backend, dialect
+from roundel.keras._hooks import install_hooks
+from roundel.keras._reduction import Reduction, unscaled
+from roundel.keras._version import IS_KERAS_3, keras
+
+__all__ = ["Compression", "DistributedOptimizer", "PartialDistributedOptimizer", "load_model"]
+
+Compression = backend.collectives.Compression
+Groups = int | Sequence[Sequence[Any]] | None
+
+
+def _check_is_optimizer(optimizer: Any) -> None:
+    if isinstance(optimizer, dialect.OPTIMIZERS):
+        return
+    message = f"expected a Keras {3 if IS_KERAS_3 else 2} optimizer, not {optimizer!r}"
+    packages = {each.__module__.partition(".")[0] for each in type(optimizer).__mro__}
+    if packages & {"keras", "tf_keras"} - {keras.__name__}:
+        message += "; Roundel uses tf_keras if TF_USE_LEGACY_KERAS=1 is set, and keras if it is not"
+    raise UsageError(message)
 
 
 def DistributedOptimizer(
-    optimizer: keras.optimizers.Optimizer,
+    optimizer: Any,
     name: str | None = None,
     device_dense: str = "",
     device_sparse: str = "",
@@ -21,41 +37,48 @@ def DistributedOptimizer(
     sparse_as_dense: bool = False,
     gradient_predivide_factor: float = 1.0,
     op: int = Average,
-    backward_passes_per_step: int = 1,
-    average_aggregated_gradients: bool = False,
     num_groups: int = 0,
     groups: Groups = None,
+    *,
+    backward_passes_per_step: int = 1,
+    average_aggregated_gradients: bool = False,
     process_set: ProcessSet = global_process_set,
     scale_local_gradients: bool = True,
-) -> keras.optimizers.Optimizer:
+) -> Any:
     """Makes `optimizer` reduce gradients over the ranks before it clips and applies them.
 
     Returns the same object, with its state, and a new method `register_local_var(variable)`.
     Wrapping it again replaces these options.
     """
-    if not isinstance(optimizer, keras.optimizers.Optimizer):
-        raise UsageError(f"expected a Keras 3 optimizer, not {optimizer!r}")
+    _check_is_optimizer(optimizer)
     if op not in (Average, Sum):
         raise UsageError("a Keras optimizer takes op=Average or op=Sum")
-    reducer = GradientReducer(
+    if op == Sum and gradient_predivide_factor != 1:
+        warnings.warn("gradient_predivide_factor has no effect with op=Sum", stacklevel=2)
+        gradient_predivide_factor = 1.0
+    if num_groups != 0:
+        warnings.warn("num_groups is deprecated: use groups", DeprecationWarning, stacklevel=2)
+        groups = num_groups if groups is None else groups
+    reducer = backend.Reducer(
         device_dense,
         device_sparse,
         compression,
         sparse_as_dense,
         op,
         gradient_predivide_factor,
-        resolve_groups(num_groups, groups),
+        groups,
         process_set,
         scale_local_gradients,
     )
     Reduction(reducer, backward_passes_per_step, average_aggregated_gradients).attach(optimizer)
+    install_hooks()
     if name is not None:
-        optimizer.name = name
+        dialect.rename(optimizer if IS_KERAS_3 else unscaled(optimizer), name)
     return optimizer
 
 
 def PartialDistributedOptimizer(
-    optimizer: keras.optimizers.Optimizer,
+    optimizer: Any,
     name: str | None = None,
     device_dense: str = "",
     device_sparse: str = "",
@@ -69,7 +92,7 @@ def PartialDistributedOptimizer(
     process_set: ProcessSet = global_process_set,
     local_layers: Any = None,
     scale_local_gradients: bool = True,
-) -> keras.optimizers.Optimizer:
+) -> Any:
     """A `DistributedOptimizer` that keeps the gradients of `local_layers` on this rank."""
     DistributedOptimizer(
         optimizer,
@@ -80,9 +103,9 @@ def PartialDistributedOptimizer(
         sparse_as_dense,
         gradient_predivide_factor,
         op,
-        backward_passes_per_step,
-        average_aggregated_gradients,
         groups=groups,
+        backward_passes_per_step=backward_passes_per_step,
+        average_aggregated_gradients=average_aggregated_gradients,
         process_set=process_set,
         scale_local_gradients=scale_local_gradients,
     )
@@ -98,12 +121,11 @@ def load_model(
     custom_objects: Mapping[str, Any] | None = None,
     compression: Any = Compression.none,
     legacy_opts: bool = False,
-) -> keras.Model:
+) -> Any:
     """Loads a model, and makes its optimizer, with the saved state, a `DistributedOptimizer`."""
-    if legacy_opts:
-        raise UsageError("legacy_opts asks for Keras 2 optimizers, which Keras 3 does not have")
-    objects = {cls.__name__: cls for cls in custom_optimizers or ()} | dict(custom_objects or {})
-    model = keras.models.load_model(filepath, custom_objects=objects)
+    objects: dict[str, Any] = dialect.legacy_optimizers() if legacy_opts else {}
+    objects |= {cls.__name__: cls for cls in custom_optimizers or ()}
+    model = keras.models.load_model(filepath, custom_objects=objects | dict(custom_objects or {}))
     if getattr(model, "optimizer", None) is not None:
         DistributedOptimizer(model.optimizer, compression=compression)
     return model

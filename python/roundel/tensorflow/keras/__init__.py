@@ -1,4 +1,4 @@
-"""`roundel.keras`, under the name that scripts for `tf.keras` use."""
+"""`roundel.keras`, with the argument order of `horovod.tensorflow.keras`."""
 
 from roundel.keras import *
-from roundel.keras import __all__ as __all__
+from roundel.tensorflow.keras.optimizer import *  # type: ignore[assignment]

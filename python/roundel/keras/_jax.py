@@ -1,0 +1,50 @@
+"""Keras' JAX back end."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import jax
+
+from roundel import jax as collectives
+from roundel.errors import UsageError
+from roundel.jax._ordering import is_staging
+from roundel.keras._dense_reducer import DenseReducer
+from roundel.keras._multi_backend import *  # noqa: F403
+from roundel.keras._version import keras
+
+join = collectives.join
+
+
+class Reducer(DenseReducer):
+    collectives: ClassVar[Any] = collectives
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not hasattr(self.compression, "wire"):
+            raise UsageError(
+                f"compression must be Compression.none, fp16 or bf16, not {self.compression!r}"
+            )
+
+
+def untraced(function: Any) -> Any:
+    return function
+
+
+def is_eager() -> bool:
+    return not is_staging()
+
+
+def dense(gradient: Any) -> Any:
+    return gradient
+
+
+def cond(predicate: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+    """`lax.cond` traces both branches, which must then not assign to variables."""
+    if isinstance(predicate, jax.core.Tracer):
+        return jax.lax.cond(predicate, if_true, if_false)
+    return if_true() if predicate else if_false()
+
+
+def on_value(collective: str, value: Any, **arguments: Any) -> Any:
+    array = jax.numpy.asarray(value.value if isinstance(value, keras.Variable) else value)
+    return getattr(collectives, collective)(array, **arguments)

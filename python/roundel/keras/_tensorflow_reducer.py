@@ -1,0 +1,93 @@
+"""Reduces the gradients that an optimizer is about to apply, unless that has been done.
+
+A script may get its gradients from a `DistributedGradientTape` or from `compute_gradients`, and
+then hand them, perhaps clipped or unscaled, to a distributed optimizer. So each of those leaves a
+receipt on the variable. The very tensor on a receipt needs nothing more. Any other gradient for
+that variable is averaged: this leaves equal values as they are, and keeps the replicas equal if the
+gradient came from a plain tape after all.
+"""
+
+import copy
+import functools
+import warnings
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from roundel.basics import Average, Sum
+from roundel.tensorflow.compression import Compression
+from roundel.tensorflow.reducer import GradientReducer
+
+_RECEIPT = "_roundel_receipt"
+
+
+class _Receipt(NamedTuple):
+    reducer: GradientReducer
+    gradient: "weakref.ref[Any]"
+
+
+def _notes_on(source: Any) -> dict[str, Any]:
+    if isinstance(source, tf.Tensor):
+        return {}
+    variable: object = source if isinstance(source, tf.Variable) else source.value
+    return vars(variable)
+
+
+_reduce = GradientReducer.reduce
+
+
+@functools.wraps(_reduce)
+def _reduce_with_receipts(
+    reducer: GradientReducer, gradients: Sequence[Any], sources: Sequence[Any]
+) -> list[Any]:
+    results = _reduce(reducer, gradients, sources)
+    if reducer.member_count() > 1:
+        for result, source in zip(results, sources, strict=True):
+            if result is not None:
+                _notes_on(source)[_RECEIPT] = _Receipt(reducer, weakref.ref(result))
+    return results
+
+
+GradientReducer.reduce = _reduce_with_receipts  # type: ignore[assignment,method-assign]
+
+
+def _averaging_like(reducer: GradientReducer) -> GradientReducer:
+    """Keeps the process set and the local variables."""
+    averaging = copy.copy(reducer)
+    averaging.op = Average
+    averaging.compression = Compression.none
+    averaging.scale_local_gradients = False
+    return averaging
+
+
+class Reducer(GradientReducer):
+    def reduce_for_update(
+        self, gradients: Sequence[Any], sources: Sequence[Any], as_given: Sequence[Any]
+    ) -> list[Any]:
+        """`gradients` are the ones `as_given` to the optimizer, or sums that end with them."""
+        receipts: list[Any] = [_notes_on(source).get(_RECEIPT) for source in sources]
+        if not any(receipts):
+            return _reduce(self, gradients, sources)
+
+        fresh: list[int] = []
+        changed: dict[int, list[int]] = {}
+        for index, receipt in enumerate(receipts):
+            if receipt is None or gradients[index] is None:
+                fresh.append(index)
+            elif as_given[index] is None or receipt.gradient() is not as_given[index]:
+                changed.setdefault(id(receipt.reducer), []).append(index)
+        if changed and self.op == Sum:
+            warnings.warn(
+                "taking these gradients as already summed over the ranks, because a "
+                "DistributedGradientTape or compute_gradients has served the same variables",
+                stacklevel=1,
+            )
+        parts = [(_averaging_like(receipts[part[0]].reducer), part) for part in changed.values()]
+        results = list(gradients)
+        for reducer, part in [(self, fresh), *parts] if fresh else parts:
+            reduced = _reduce(reducer, [gradients[i] for i in part], [sources[i] for i in part])
+            for index, gradient in zip(part, reduced, strict=True):
+                results[index] = gradient
+        return results
