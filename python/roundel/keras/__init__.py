@@ -4,7 +4,7 @@ from roundel.basics import *
 from roundel.keras import callbacks as callbacks
 from roundel.keras._backend import backend as _framework
 from roundel.keras.functions import *
-from roundel.keras.optimizer import *  # type: ignore[assignment]
+from roundel.keras.optimizer import *
 from roundel.objects import *
 
 # On JAX these two first wait for compiled collectives.
