@@ -55,7 +55,7 @@ Enum parse_choice(const Setting& setting, std::initializer_list<std::string_view
   for (char& letter : word) {
     letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
   }
-  const auto* found = std::find(choices.begin(), choices.end(), word);
+  const auto* found = std::ranges::find(choices, word);
   if (found == choices.end()) {
     throw UsageError(fmt::format("{}='{}' must be one of {}", setting.variable, setting.value,
                                  fmt::join(choices, ", ")));

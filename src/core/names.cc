@@ -34,7 +34,7 @@ std::string_view to_string(Compression compression) {
 }
 
 std::optional<DType> parse_dtype(std::string_view name) {
-  const auto* found = std::find(kDTypeNames.begin(), kDTypeNames.end(), name);
+  const auto* found = std::ranges::find(kDTypeNames, name);
   if (found == kDTypeNames.end()) return std::nullopt;
   return static_cast<DType>(found - kDTypeNames.begin());
 }

@@ -41,7 +41,7 @@ void reduce_tiles(double prescale, Sources sources, Destinations destinations, s
     const std::span<T> tile(storage.data(), std::min(kTile, count - begin));
     const std::size_t at = begin * sizeof(T);
     load_tile(sources[0] + at, prescale, tile);
-    std::copy(tile.begin(), tile.end(), totals.begin());
+    std::ranges::copy(tile, totals.begin());
     for (const std::byte* source : sources.subspan(1)) {
       load_tile(source + at, prescale, tile);
       for (std::size_t i = 0; i < tile.size(); ++i) totals[i] = fold(totals[i], tile[i]);

@@ -8,49 +8,13 @@ gradient came from a plain tape after all.
 """
 
 import copy
-import functools
 import warnings
-import weakref
 from collections.abc import Sequence
-from typing import Any, NamedTuple
-
-import tensorflow as tf
+from typing import Any
 
 from roundel.basics import Average, Sum
 from roundel.tensorflow.compression import Compression
-from roundel.tensorflow.reducer import GradientReducer
-
-_RECEIPT = "_roundel_receipt"
-
-
-class _Receipt(NamedTuple):
-    reducer: GradientReducer
-    gradient: "weakref.ref[Any]"
-
-
-def _notes_on(source: Any) -> dict[str, Any]:
-    if isinstance(source, tf.Tensor):
-        return {}
-    variable: object = source if isinstance(source, tf.Variable) else source.value
-    return vars(variable)
-
-
-_reduce = GradientReducer.reduce
-
-
-@functools.wraps(_reduce)
-def _reduce_with_receipts(
-    reducer: GradientReducer, gradients: Sequence[Any], sources: Sequence[Any]
-) -> list[Any]:
-    results = _reduce(reducer, gradients, sources)
-    if reducer.member_count() > 1:
-        for result, source in zip(results, sources, strict=True):
-            if result is not None:
-                _notes_on(source)[_RECEIPT] = _Receipt(reducer, weakref.ref(result))
-    return results
-
-
-GradientReducer.reduce = _reduce_with_receipts  # type: ignore[assignment,method-assign]
+from roundel.tensorflow.reducer import GradientReducer, receipt_on
 
 
 def _averaging_like(reducer: GradientReducer) -> GradientReducer:
@@ -67,9 +31,9 @@ class Reducer(GradientReducer):
         self, gradients: Sequence[Any], sources: Sequence[Any], as_given: Sequence[Any]
     ) -> list[Any]:
         """`gradients` are the ones `as_given` to the optimizer, or sums that end with them."""
-        receipts: list[Any] = [_notes_on(source).get(_RECEIPT) for source in sources]
+        receipts: list[Any] = [receipt_on(source) for source in sources]
         if not any(receipts):
-            return _reduce(self, gradients, sources)
+            return self.reduce_without_receipts(gradients, sources)
 
         fresh: list[int] = []
         changed: dict[int, list[int]] = {}
@@ -87,7 +51,9 @@ class Reducer(GradientReducer):
         parts = [(_averaging_like(receipts[part[0]].reducer), part) for part in changed.values()]
         results = list(gradients)
         for reducer, part in [(self, fresh), *parts] if fresh else parts:
-            reduced = _reduce(reducer, [gradients[i] for i in part], [sources[i] for i in part])
+            reduced = reducer.reduce_without_receipts(
+                [gradients[i] for i in part], [sources[i] for i in part]
+            )
             for index, gradient in zip(part, reduced, strict=True):
                 results[index] = gradient
         return results

@@ -2,11 +2,12 @@
 
 import os
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from roundel.basics import Average, ProcessSet, Sum, global_process_set
 from roundel.errors import UsageError
+from roundel.gradient_plan import Groups
 from roundel.keras._backend import backend, dialect
 from roundel.keras._hooks import install_hooks
 from roundel.keras._reduction import Reduction, unscaled
@@ -15,7 +16,6 @@ from roundel.keras._version import IS_KERAS_3, keras
 __all__ = ["Compression", "DistributedOptimizer", "PartialDistributedOptimizer", "load_model"]
 
 Compression = backend.collectives.Compression
-Groups = int | Sequence[Sequence[Any]] | None
 
 
 def _check_is_optimizer(optimizer: Any) -> None:

@@ -6,8 +6,8 @@ from typing import Any
 import tensorflow as tf
 
 from roundel.basics import Average, ProcessSet, global_process_set
+from roundel.gradient_plan import Groups
 from roundel.tensorflow.compression import Compression
-from roundel.tensorflow.reducer import Groups
 
 
 def DistributedOptimizer(

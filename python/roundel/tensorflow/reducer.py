@@ -1,21 +1,23 @@
 """Combines the ranks' gradients: the part that the tape and the Keras optimizer share."""
 
 import warnings
+import weakref
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from roundel.basics import Average, ProcessSet, Sum, global_process_set, size
+from roundel.basics import Average, Sum
 from roundel.errors import UsageError
+from roundel.gradient_plan import GradientPlan, Groups
 from roundel.tensorflow._compiled import is_compiling
 from roundel.tensorflow._ops import Address, no_autograph
 from roundel.tensorflow.collectives import allreduce, allreduce_at
-from roundel.tensorflow.compression import Compression, wire_format
+from roundel.tensorflow.compression import wire_format
 
-Groups = int | Sequence[Sequence[Any]] | None
+_RECEIPT = "_roundel_receipt"
 
 _ADVICE_FOR_GRAPHS = (
     "The ranks' gradients must have the same shapes and types. In a tf.function, a gradient that "
@@ -24,13 +26,19 @@ _ADVICE_FOR_GRAPHS = (
 )
 
 
-def _identity(source: Any) -> int:
-    """The same for a Keras variable and the tf.Variable inside it. Names are not unique."""
-    return id(source if isinstance(source, tf.Variable | tf.Tensor) else source.value)
+class Receipt(NamedTuple):
+    reducer: "GradientReducer"
+    gradient: "weakref.ref[Any]"
 
 
-def _is_variable(candidate: Any) -> bool:
-    return hasattr(candidate, "assign")
+def receipt_on(source: Any) -> Receipt | None:
+    """Who last reduced a gradient for this variable, and to what."""
+    return None if isinstance(source, tf.Tensor) else vars(_backing(source)).get(_RECEIPT)
+
+
+def _backing(source: Any) -> Any:
+    """The tf.Variable inside a Keras variable."""
+    return source if isinstance(source, tf.Variable | tf.Tensor) else source.value
 
 
 def _map_values(gradient: Any, function: Any) -> Any:
@@ -56,70 +64,33 @@ def resolve_groups(num_groups: int, groups: Groups) -> Groups:
     return num_groups if groups is None and num_groups != 0 else groups
 
 
-@dataclass
-class GradientReducer:
-    device_dense: str = ""
-    device_sparse: str = ""
-    compression: Any = Compression.none
-    sparse_as_dense: bool = False
-    op: int = Average
-    gradient_predivide_factor: float = 1.0
-    groups: Groups = None
-    process_set: ProcessSet = global_process_set
-    scale_local_gradients: bool = True
-    _local_sources: list[Any] = field(default_factory=list, init=False)
-    _local_layers: list[Any] = field(default_factory=list, init=False)
-
+class GradientReducer(GradientPlan):
     def __post_init__(self) -> None:
         wire_format(self.compression)
         if self.gradient_predivide_factor != 1 and self.op != Average:
             raise UsageError("gradient_predivide_factor needs op=Average")
-        if not self.gradient_predivide_factor > 0:
-            raise UsageError(
-                f"gradient_predivide_factor must be positive, not {self.gradient_predivide_factor}"
-            )
-        if isinstance(self.groups, int):
-            valid = self.groups > 0
-        else:
-            valid = self.groups is None or (
-                isinstance(self.groups, list | tuple)
-                and all(isinstance(group, list | tuple) for group in self.groups)
-                and all(_is_variable(member) for group in self.groups for member in group)
-            )
-        if not valid:
-            raise UsageError(
-                f"groups must be a positive number or lists of variables, not {self.groups!r}"
-            )
+        super().__post_init__()
 
-    def add_local_source(self, source: Any) -> None:
-        if not (_is_variable(source) or isinstance(source, tf.Tensor)):
-            raise UsageError(f"expected a variable, not a {type(source).__name__}")
-        self._local_sources.append(source)
+    def _is_source(self, candidate: Any) -> bool:
+        return self._is_variable(candidate) or isinstance(candidate, tf.Tensor)
 
-    def add_local_layers(self, layers: Any) -> None:
-        """Takes None, a layer or a list of layers. They need not be built yet."""
-        if layers is None:
-            return
-        for layer in layers if isinstance(layers, list | tuple) else [layers]:
-            if not hasattr(layer, "trainable_weights"):
-                raise UsageError(f"local_layers must hold layers, not a {type(layer).__name__}")
-            self._local_layers.append(layer)
-
-    def which_are_local(self, sources: Sequence[Any]) -> list[bool]:
-        weights = [weight for layer in self._local_layers for weight in layer.trainable_weights]
-        local = {_identity(source) for source in self._local_sources + weights}
-        return [_identity(source) in local for source in sources]
-
-    def member_count(self) -> int:
-        """The number of ranks that this one reduces with, itself included."""
-        size()  # Raises before init.
-        members = self.process_set.size()
-        if members is None:
-            raise UsageError(f"{self.process_set} is not registered: pass it to add_process_set")
-        return members if self.process_set.included() else 1
+    def _identity(self, source: Any) -> int:
+        return id(_backing(source))
 
     @no_autograph
     def reduce(self, gradients: Sequence[Any], sources: Sequence[Any]) -> list[Any]:
+        """Leaves a receipt on each variable, by which an optimizer knows not to reduce again."""
+        results = self.reduce_without_receipts(gradients, sources)
+        if self.member_count() > 1:
+            for result, source in zip(results, sources, strict=True):
+                if result is not None and not isinstance(source, tf.Tensor):
+                    vars(_backing(source))[_RECEIPT] = Receipt(self, weakref.ref(result))
+        return results
+
+    @no_autograph
+    def reduce_without_receipts(
+        self, gradients: Sequence[Any], sources: Sequence[Any]
+    ) -> list[Any]:
         if self.member_count() == 1:
             return list(gradients)
         try:
@@ -222,20 +193,6 @@ class GradientReducer:
         elif isinstance(gradient, tf.IndexedSlices):
             gradient = _merge_repeated_rows(gradient)
         return gradient
-
-    def _partition(self, indices: list[int], sources: Sequence[Any]) -> list[list[int]]:
-        if self.groups is None:
-            groups = [indices]
-        elif isinstance(self.groups, int):
-            length, longer = divmod(len(indices), self.groups)
-            starts = [i * length + min(i, longer) for i in range(self.groups + 1)]
-            groups = [indices[starts[i] : starts[i + 1]] for i in range(self.groups)]
-        else:
-            number = {_identity(each): i for i, group in enumerate(self.groups) for each in group}
-            groups = [[] for _ in range(len(self.groups) + 1)]  # The last holds the unlisted.
-            for index in indices:
-                groups[number.get(_identity(sources[index]), -1)].append(index)
-        return [group for group in groups if group]
 
     def _allreduce(self, gradients: list[Any]) -> list[Any]:
         advice = "" if tf.executing_eagerly() else _ADVICE_FOR_GRAPHS

@@ -1,0 +1,99 @@
+"""Which gradients are shared, among whom and in which groups, whatever the framework."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from roundel.basics import Average, Compression, ProcessSet, global_process_set, size
+from roundel.errors import UsageError
+
+Groups = int | Sequence[Sequence[Any]] | None
+
+
+@dataclass
+class GradientPlan:
+    """The options of Horovod's tape and Keras optimizer. Subclasses do the reducing."""
+
+    device_dense: str = ""
+    device_sparse: str = ""
+    compression: Any = Compression.none
+    sparse_as_dense: bool = False
+    op: int = Average
+    gradient_predivide_factor: float = 1.0
+    groups: Groups = None
+    process_set: ProcessSet = global_process_set
+    scale_local_gradients: bool = True
+    _local_sources: list[Any] = field(default_factory=list, init=False)
+    _local_layers: list[Any] = field(default_factory=list, init=False)
+
+    def _is_variable(self, candidate: Any) -> bool:
+        return hasattr(candidate, "assign")
+
+    def _is_source(self, candidate: Any) -> bool:
+        """Whether a gradient can be taken with respect to it."""
+        return self._is_variable(candidate)
+
+    def _identity(self, source: Any) -> int:
+        """The same for every handle on one variable. Names are not unique."""
+        return id(source)
+
+    def __post_init__(self) -> None:
+        if not self.gradient_predivide_factor > 0:
+            raise UsageError(
+                f"gradient_predivide_factor must be positive, not {self.gradient_predivide_factor}"
+            )
+        if isinstance(self.groups, int):
+            valid = self.groups > 0
+        else:
+            valid = self.groups is None or (
+                isinstance(self.groups, list | tuple)
+                and all(isinstance(group, list | tuple) for group in self.groups)
+                and all(self._is_variable(member) for group in self.groups for member in group)
+            )
+        if not valid:
+            raise UsageError(
+                f"groups must be a positive number or lists of variables, not {self.groups!r}"
+            )
+
+    def add_local_source(self, source: Any) -> None:
+        if not self._is_source(source):
+            raise UsageError(f"expected a variable, not a {type(source).__name__}")
+        self._local_sources.append(source)
+
+    def add_local_layers(self, layers: Any) -> None:
+        """Takes None, a layer or a list of layers. They need not be built yet."""
+        if layers is None:
+            return
+        for layer in layers if isinstance(layers, list | tuple) else [layers]:
+            if not hasattr(layer, "trainable_weights"):
+                raise UsageError(f"local_layers must hold layers, not a {type(layer).__name__}")
+            self._local_layers.append(layer)
+
+    def which_are_local(self, sources: Sequence[Any]) -> list[bool]:
+        weights = [weight for layer in self._local_layers for weight in layer.trainable_weights]
+        local = {self._identity(source) for source in self._local_sources + weights}
+        return [self._identity(source) in local for source in sources]
+
+    def member_count(self) -> int:
+        """The number of ranks that this one reduces with, itself included."""
+        size()  # Raises before init.
+        members = self.process_set.size()
+        if members is None:
+            raise UsageError(f"{self.process_set} is not registered: pass it to add_process_set")
+        return members if self.process_set.included() else 1
+
+    def _partition(self, indices: list[int], sources: Sequence[Any]) -> list[list[int]]:
+        if self.groups is None:
+            groups = [indices]
+        elif isinstance(self.groups, int):
+            length, longer = divmod(len(indices), self.groups)
+            starts = [i * length + min(i, longer) for i in range(self.groups + 1)]
+            groups = [indices[starts[i] : starts[i + 1]] for i in range(self.groups)]
+        else:
+            number = {
+                self._identity(each): i for i, group in enumerate(self.groups) for each in group
+            }
+            groups = [[] for _ in range(len(self.groups) + 1)]  # The last holds the unlisted.
+            for index in indices:
+                groups[number.get(self._identity(sources[index]), -1)].append(index)
+        return [group for group in groups if group]
