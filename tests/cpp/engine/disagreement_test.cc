@@ -88,7 +88,7 @@ TEST(Disagreement, AnInvalidCallOnOneRankFailsOnAllAndTheJobGoesOn) {
       {"65 axes is above the limit of 64", [](auto&, auto& t) { t.shape.assign(65, 1); }},
       {"the input is null", [](auto&, auto& t) { t.input = nullptr; }},
       {"an output overlaps its input",
-       [](auto&, auto& t) { t.output = static_cast<char*>(const_cast<void*>(t.input)) + 4; }},
+       [](Request&, Operand& t) { t.output = static_cast<char*>(const_cast<void*>(t.input)) + 4; }},
       {"tensors 0 and 1 share memory",
        [](auto& r, auto& t) {
          t.output = const_cast<void*>(t.input);
