@@ -221,7 +221,8 @@ void Engine::decline(ProcessSet& set, Collective collective, std::string name,
 
 void Engine::drive(Operation& operation, Duration patience) {
   const auto done = [&] { return operation.done.load(); };
-  std::optional<Clock::time_point> waiting_since;
+  constexpr Clock::time_point kNotWaiting = Clock::time_point::max();
+  Clock::time_point waiting_since = kNotWaiting;
   Clock::time_point idle_since;
   // A caller that comes back after a look at its signals must not start spinning all over again.
   bool drowsy = !may_spin_ || operation.slept_on.load(std::memory_order_relaxed);
@@ -230,7 +231,7 @@ void Engine::drive(Operation& operation, Duration patience) {
       idle_polls = 0;
       drowsy = !may_spin_;
       // A transfer that is moving is not a wait, however long it takes.
-      if (operation.transferring.load(std::memory_order_relaxed)) waiting_since.reset();
+      if (operation.transferring.load(std::memory_order_relaxed)) waiting_since = kNotWaiting;
       continue;
     }
     if (!drowsy && idle_polls++ < kPollsBeforeClock) {
@@ -240,8 +241,8 @@ void Engine::drive(Operation& operation, Duration patience) {
 
     const Clock::time_point now = Clock::now();
     if (idle_polls == kPollsBeforeClock + 1) idle_since = now;
-    if (!waiting_since) waiting_since = now;
-    const Duration left = patience - (now - *waiting_since);
+    waiting_since = std::min(waiting_since, now);
+    const Duration left = patience - (now - waiting_since);
     if (left <= 0ns) return;
     if (drowsy || now - idle_since >= kYieldTime) {
       operation.slept_on.store(true, std::memory_order_relaxed);
