@@ -1,7 +1,8 @@
 """Deals a dataset among the ranks so that every sample is seen exactly once."""
 
 import itertools
-from collections.abc import Iterable, Mapping
+import sys
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,18 @@ class IndexedShard:
 
     def __getitem__(self, index: int) -> Any:
         return self.dataset[self.indices[index]]
+
+
+class StreamedShard:
+    """Some of the samples of an iterable. It can be iterated as often as that can."""
+
+    def __init__(self, dataset: Iterable[Any], first: int, stride: int) -> None:
+        self.dataset = dataset
+        self.first = first
+        self.stride = stride
+
+    def __iter__(self) -> Iterator[Any]:
+        return itertools.islice(self.dataset, self.first, None, self.stride)
 
 
 def _position(process_set: ProcessSet) -> tuple[int, int]:
@@ -59,18 +72,23 @@ def shard(dataset: Any, process_set: ProcessSet = global_process_set) -> Any:
         return dataset.shard(count, index)
     if isinstance(dataset, list | range) or hasattr(dataset, "shape"):
         return dataset[index::count]
+    # Before the next test, because these inherit a __getitem__ that only raises.
+    torch_data = sys.modules.get("torch.utils.data")
+    if torch_data is not None and isinstance(dataset, torch_data.IterableDataset):
+        from roundel.torch.sharding import IterableShard
+
+        return IterableShard(dataset, index, count)
+    if isinstance(dataset, str | bytes | set | frozenset) or not (
+        isinstance(dataset, Iterable) or _is_indexed(dataset)
+    ):
+        raise UsageError(f"cannot shard a {type(dataset).__name__}: it is not an ordered dataset")
     if _is_indexed(dataset):
         return IndexedShard(dataset, range(index, len(dataset), count))
-    if isinstance(dataset, Iterable) and not isinstance(dataset, str | bytes | set | frozenset):
-        return itertools.islice(dataset, index, None, count)
-    raise UsageError(f"cannot shard a {type(dataset).__name__}: it is not an ordered dataset")
+    return StreamedShard(dataset, index, count)
 
 
 def _is_indexed(dataset: Any) -> bool:
-    # PyTorch's iterable datasets inherit a __getitem__ that only raises.
-    streams = any(base.__name__ == "IterableDataset" for base in type(dataset).__mro__)
-    has_methods = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
-    return has_methods and not streams and not isinstance(dataset, str | bytes)
+    return hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
 
 
 def shard_batches(

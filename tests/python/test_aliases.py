@@ -14,7 +14,10 @@ def test_the_launcher_puts_the_aliases_before_a_real_horovod(tmp_path):
     script = """
 import horovod, roundel
 from horovod.common.exceptions import HorovodInternalError, HostsUpdatedInterrupt
+from horovod.common.util import num_rank_is_power_2, split_list
 from horovod.runner import run
+assert split_list([1, 2, 3, 4, 5], 3) == [[1, 2], [3, 4], [5]]
+assert [n for n in range(9) if num_rank_is_power_2(n)] == [1, 2, 4, 8]
 assert run is horovod.run is horovod.runner.run is roundel.run
 assert issubclass(roundel.PeerLostError, HorovodInternalError)
 assert HostsUpdatedInterrupt(True).skip_sync

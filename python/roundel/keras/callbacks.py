@@ -51,6 +51,7 @@ class BroadcastGlobalVariablesCallback(_Callback):
         self.root_rank = root_rank
         self._local: list[Any] = []
         self._served: weakref.WeakSet[keras.Model] = weakref.WeakSet()
+        self._in_first_batch = True
         for variable in local_variables or ():
             self.register_local_var(variable)
 
@@ -65,6 +66,13 @@ class BroadcastGlobalVariablesCallback(_Callback):
             raise UsageError(f"root_rank {self.root_rank} is not one of the {size()} ranks")
         if size() > 1 and self.model not in self._served:
             backend.before_first_step(self.model, self._build, self._variables, self._broadcast)
+        self._in_first_batch = True
+
+    def on_batch_end(self, batch: int, logs: _Logs = None) -> None:
+        # A custom loop that calls its callbacks never runs the step that `on_train_begin` hooks.
+        if self._in_first_batch and size() > 1 and self.model not in self._served:
+            self._broadcast()
+        self._in_first_batch = False
 
     def _build(self) -> None:
         # Where there are several optimizers, only the training step knows which serves a weight.

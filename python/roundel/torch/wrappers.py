@@ -105,6 +105,17 @@ class ReducingWrapper(Wrapper):
             reducer.finished_for_scaler = True
         reducer.lenient = True
 
+    def _roundel_check_scaler_verdict(self) -> None:
+        """After `unscale_`, a scaler goes by what it saw then, which was this rank's own values."""
+        gradients = (each.grad for each in self._roundel_parameters() if each.grad is not None)
+        # A fused optimizer is stepped in any case, and skips by this flag.
+        if getattr(self, "found_inf", False) or all(map(is_finite, gradients)):
+            return
+        raise UsageError(
+            "another rank's gradients overflowed after the scaler had checked this one's; when "
+            "micro-batches are left over, call optimizer.synchronize() before scaler.unscale_()"
+        )
+
     def _roundel_reducing(self, closure: Closure) -> Closure:
         def reducing() -> Any:
             loss = closure()
@@ -142,7 +153,10 @@ class ReducingWrapper(Wrapper):
 
     @uncompiled
     def _roundel_before_step(self, closure: Closure | None) -> Closure | None:
-        if self._roundel_skipping or self._roundel_reducer.finished_for_scaler:
+        if self._roundel_reducer.finished_for_scaler:
+            self._roundel_check_scaler_verdict()
+            return closure
+        if self._roundel_skipping:
             return closure
         if closure is not None:
             return self._roundel_reducing(closure)

@@ -86,3 +86,15 @@ def test_best_model_checkpoint(tmp_path):
     assert [path.name for path in tmp_path.glob(f"{hvd.rank()}-*")] == [
         f"{hvd.rank()}-1.weights.h5"
     ]
+
+
+@on_ranks()
+def test_a_custom_loop_that_calls_its_callbacks_gets_the_broadcast_once():
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, use_bias=False)])
+    broadcast = hvd.callbacks.BroadcastGlobalVariablesCallback(1)
+    callbacks = keras.callbacks.CallbackList([broadcast], model=model)
+    callbacks.on_train_begin()
+    for batch, expected in enumerate([1, hvd.rank()]):
+        model.set_weights([np.full((1, 1), hvd.rank(), np.float32)])
+        callbacks.on_train_batch_end(batch, {})
+        assert model.get_weights()[0].item() == expected

@@ -33,6 +33,14 @@ def test_every_sample_is_on_exactly_one_rank(job, make):
     assert shards == [[0, 9, 36, 81], [1, 16, 49], [4, 25, 64]]
 
 
+def test_a_shard_of_an_iterable_lasts_for_every_epoch(job):
+    def body():
+        samples = roundel.shard(dict.fromkeys("abcd").keys())
+        return "".join(samples), "".join(samples)
+
+    assert job.run(body) == [("ad", "ad"), ("b", "b"), ("c", "c")]
+
+
 def test_columns_stay_aligned(job):
     def body():
         features, labels = roundel.shard(({"x": np.arange(4)}, list("abcd")))

@@ -367,6 +367,32 @@ def test_all_skip_the_step_in_which_one_rank_overflows(style):
     assert_trains_like_one_process(train, 1e-5)
 
 
+@needs_cpu_scaler
+@on_ranks
+def test_an_overflow_that_the_scaler_saw_on_one_rank_only_spoils_no_replica():
+    weight = nn.Parameter(torch.zeros(1))
+    optimizer = hvd.DistributedOptimizer(SGD([weight], 0.1), backward_passes_per_step=2)
+    scaler = torch.amp.GradScaler("cpu")
+    scaler.scale(weight.sum() * (1e38 if hvd.rank() == 1 else 1.0)).backward()
+    scaler.unscale_(optimizer)
+    if hvd.rank() == 1:
+        scaler.step(optimizer)
+    else:
+        with pytest.raises(ValueError, match=r"synchronize\(\) before scaler.unscale_"):
+            scaler.step(optimizer)
+    assert weight.item() == 0
+
+
+@on_ranks
+def test_a_shard_of_an_iterable_dataset_serves_a_loader_every_epoch():
+    class Numbers(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(range(7))
+
+    loader = torch.utils.data.DataLoader(hvd.shard(Numbers()), batch_size=None)
+    assert list(loader) == list(loader) == list(range(hvd.rank(), 7, hvd.size()))
+
+
 @on_ranks
 def test_a_step_skipped_by_hand_after_an_overflow():
     def train(ranks, wrap):
