@@ -93,8 +93,11 @@ def test_a_custom_loop_that_calls_its_callbacks_gets_the_broadcast_once():
     model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, use_bias=False)])
     broadcast = hvd.callbacks.BroadcastGlobalVariablesCallback(1)
     callbacks = keras.callbacks.CallbackList([broadcast], model=model)
+    own = [np.full((1, 1), hvd.rank(), np.float32)]
+    model.set_weights(own)
     callbacks.on_train_begin()
-    for batch, expected in enumerate([1, hvd.rank()]):
-        model.set_weights([np.full((1, 1), hvd.rank(), np.float32)])
-        callbacks.on_train_batch_end(batch, {})
-        assert model.get_weights()[0].item() == expected
+    callbacks.on_train_batch_end(0, {})
+    assert model.get_weights()[0].item() == 1
+    model.set_weights(own)
+    callbacks.on_train_batch_end(1, {})
+    assert model.get_weights()[0].item() == hvd.rank()
