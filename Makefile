@@ -65,10 +65,10 @@ dataset:
 demo: build dataset
 	$(PY) -m roundel run -np 2 $(PY) examples/fashion_mnist.py
 
-# A self-contained wheel, in dist/. It has the flags of `build`, so the compiler cache serves it.
+# A self-contained wheel, in dist/. It compiles exactly as `build` does, so the cache serves it.
 wheel: packages $(DEV_ENV)
 	rm -rf build/unrepaired dist
-	$(PY) -m pip wheel --quiet --no-deps --no-build-isolation -w build/unrepaired \
+	CXX="$${CXX:-c++}" $(PY) -m pip wheel --quiet --no-deps --no-build-isolation -w build/unrepaired \
 		-Cbuild-dir=build/wheel -Ccmake.define.ROUNDEL_WERROR=$(WERROR) .
 	PATH="$(ENV)/bin:$$PATH" auditwheel repair -w dist build/unrepaired/*.whl
 
