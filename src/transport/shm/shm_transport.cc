@@ -1,6 +1,7 @@
 #include "transport/shm/shm_transport.h"
 
 #include <algorithm>
+#include <cstdint>
 #include <fstream>
 
 #include "transport/shm/arena.h"
@@ -11,7 +12,12 @@ namespace roundel::shm {
 namespace {
 
 // A direct read costs two more exchanges, a system call, and the pinning of each piece's pages.
-constexpr std::size_t kMinDirectBytes = std::size_t{64} << 10;
+// Trays are at their best when both sides fill them and the data stays in cache, so two-way traffic
+// has to be larger before a single copy wins. An allgather's trays are filled from lines that its
+// local copy reads anyway, so there it never does.
+constexpr std::size_t kMinDirectBytesOneWay = std::size_t{64} << 10;
+constexpr std::size_t kMinDirectBytesAlltoall = std::size_t{1} << 20;
+constexpr std::size_t kNeverDirect = SIZE_MAX;
 constexpr std::size_t kMinDirectBytesPerPiece = std::size_t{16} << 10;
 
 /// The part of the last-level cache that each of `ranks` can count on. Not from sysconf, which adds
@@ -50,31 +56,29 @@ class ShmChannel final : public Channel {
 
   Task allgather(std::span<const Stream> blocks, Traffic traffic) override {
     const bool one_way = std::ranges::count(blocks, 0U, &Stream::bytes) + 1 == std::ssize(blocks);
-    return deliver(blocks.subspan(arena_.self(), 1), blocks, traffic, one_way);
+    return deliver(blocks.subspan(arena_.self(), 1), blocks, traffic,
+                   one_way ? kMinDirectBytesOneWay : kNeverDirect);
   }
   Task alltoall(std::span<const Stream> outgoing, std::span<const Stream> incoming,
                 Traffic traffic) override {
-    return deliver(outgoing, incoming, traffic, /*one_way=*/false);
+    return deliver(outgoing, incoming, traffic, kMinDirectBytesAlltoall);
   }
 
  private:
-  /// Trays are at their best when both sides fill them, so only one-way traffic gains by reading
-  /// directly.
-  [[nodiscard]] bool prefers_direct(Traffic traffic, bool one_way) const {
+  [[nodiscard]] bool prefers_direct(Traffic traffic, std::size_t min_direct_bytes) const {
     if (policy_ == DirectRead::kNever || !traffic.verbatim || !direct_.works()) return false;
     return policy_ == DirectRead::kAlways ||
-           (one_way &&
-            traffic.longest >= std::max(kMinDirectBytes, traffic.pieces * kMinDirectBytesPerPiece));
+           traffic.longest >= std::max(min_direct_bytes, traffic.pieces * kMinDirectBytesPerPiece);
   }
 
   Task deliver(std::span<const Stream> outgoing, std::span<const Stream> incoming, Traffic traffic,
-               bool one_way) {
+               std::size_t min_direct_bytes) {
     std::size_t touched = 0;
     for (const Stream& stream : outgoing) touched += stream.bytes();
     for (const Stream& stream : incoming) touched += stream.bytes();
     const Stores stores = touched > cache_bytes_ ? Stores::kAroundCache : Stores::kCached;
 
-    if (prefers_direct(traffic, one_way)) {
+    if (prefers_direct(traffic, min_direct_bytes)) {
       co_await direct_.deliver(outgoing, incoming, stores);
       if (direct_.works()) co_return;
     }
