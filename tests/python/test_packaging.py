@@ -109,6 +109,6 @@ def test_the_wheel_trains_a_keras_model(installed):
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_a_fresh_installation_trains_a_keras_model(tmp_path, source):
-    url = the_wheel().as_uri() if source == "wheel" else f"git+{ROOT.as_uri()}"
+    url = the_wheel().as_uri() if source == "wheel" else f"git+file://localhost{ROOT}"
     installation = Installation(tmp_path, f"roundel[tensorflow] @ {url}")
     assert "same bits" in installation.launch(installation.python, *BRIEF_TRAINING)
