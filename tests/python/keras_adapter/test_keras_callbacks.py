@@ -96,8 +96,10 @@ def test_a_custom_loop_that_calls_its_callbacks_gets_the_broadcast_once():
     own = [np.full((1, 1), hvd.rank(), np.float32)]
     model.set_weights(own)
     callbacks.on_train_begin()
+    callbacks.on_train_batch_begin(0)
     callbacks.on_train_batch_end(0, {})
     assert model.get_weights()[0].item() == 1
     model.set_weights(own)
+    callbacks.on_train_batch_begin(1)
     callbacks.on_train_batch_end(1, {})
     assert model.get_weights()[0].item() == hvd.rank()
