@@ -2,12 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from roundel.basics import Average, Compression, ProcessSet, global_process_set, size
 from roundel.errors import UsageError
 
 Groups = int | Sequence[Sequence[Any]] | None
+Item = TypeVar("Item")
+
+
+def split_list(items: list[Item], parts: int) -> list[list[Item]]:
+    """Consecutive runs, of which the first ones take the remainder."""
+    length, longer = divmod(len(items), parts)
+    starts = [part * length + min(part, longer) for part in range(parts + 1)]
+    return [items[starts[part] : starts[part + 1]] for part in range(parts)]
 
 
 @dataclass
@@ -86,9 +94,7 @@ class GradientPlan:
         if self.groups is None:
             groups = [indices]
         elif isinstance(self.groups, int):
-            length, longer = divmod(len(indices), self.groups)
-            starts = [i * length + min(i, longer) for i in range(self.groups + 1)]
-            groups = [indices[starts[i] : starts[i + 1]] for i in range(self.groups)]
+            groups = split_list(indices, self.groups)
         else:
             number = {
                 self._identity(each): i for i, group in enumerate(self.groups) for each in group
