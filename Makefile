@@ -22,19 +22,25 @@ export CMAKE_CXX_COMPILER_LAUNCHER := ccache
 export PYTHONPATH := $(CURDIR)/python
 
 PACKAGES := ca-certificates ccache cmake g++ git ninja-build python3-dev python3-venv \
-	libcli11-dev libfmt-dev libhwloc-dev libhwy-dev libgmock-dev libgtest-dev
+	libcli11-dev libdnnl-dev libfast-float-dev libfmt-dev libhwloc-dev libhwy-dev libyaml-cpp-dev \
+	nlohmann-json3-dev zlib1g-dev libgmock-dev libgtest-dev
+# For the hosts that tests and benchmarks make out of network namespaces.
+CLUSTER_PACKAGES := iproute2 openmpi-bin openssh-client openssh-server
 CONFIGURE := cmake -S . -G Ninja --log-level=WARNING -DROUNDEL_BUILD_TESTS=ON -DROUNDEL_WERROR=$(WERROR)
 CTEST := ctest --output-on-failure --no-tests=error -j $(JOBS) --test-dir
 CPP_FILES := git ls-files -co --exclude-standard '*.cc' '*.h'
 COMMA := ,
 
 .NOTPARALLEL:
-.PHONY: bench bench-peers build clean dataset demo format lint packages test test-cpp test-long \
-	test-oldest test-python test-sanitizers wheel
+.PHONY: bench bench-peers build clean cluster-packages dataset demo format lint packages test \
+	test-cpp test-long test-oldest test-python test-sanitizers wheel
 .DEFAULT_GOAL := build
 
 packages:
 	@scripts/install-packages $(PACKAGES)
+
+cluster-packages:
+	@scripts/install-packages $(CLUSTER_PACKAGES)
 
 $(DEMO_ENV): | packages
 	test -x $(PY) || $(PYTHON) -m venv $(ENV)
@@ -82,7 +88,7 @@ test-cpp: build
 # address randomisation of newer kernels, so it is turned off where the system allows that.
 define sanitize
 $(CONFIGURE) -B $(1) -DCMAKE_BUILD_TYPE=Sanitize -DROUNDEL_SANITIZE=$(2)
-cmake --build $(1) -j $(JOBS) --target engine_tests launch_tests
+cmake --build $(1) -j $(JOBS) --target sanitized_tests
 $(shell setarch -R true 2>/dev/null && echo setarch -R) $(CTEST) $(1)
 endef
 
@@ -90,7 +96,7 @@ test-sanitizers: packages
 	$(call sanitize,build/thread,thread)
 	$(call sanitize,build/address,address$(COMMA)undefined)
 
-test-python: build dataset wheel
+test-python: build cluster-packages dataset wheel
 	$(PY) -m pytest $(PYTEST_FLAGS)
 
 # The adapters' tests, with the very same binaries, on the oldest supported frameworks.
@@ -98,7 +104,8 @@ test-oldest: build dataset $(OLDEST_ENV)
 	$(OLDEST)/bin/python -m pytest $(PYTEST_FLAGS) \
 		$(addprefix tests/python/,keras_adapter tensorflow_adapter torch_adapter)
 
-test-long: build dataset wheel
+test-long: build cluster-packages dataset wheel
+	@scripts/install-packages slurm-wlm
 	$(PY) -m pytest -m long $(PYTEST_FLAGS)
 
 lint: build $(DEV_ENV)
@@ -114,7 +121,7 @@ format: $(DEV_ENV)
 	$(ENV)/bin/ruff format
 
 # Compares with whichever peers `make bench-peers` has installed.
-bench: build $(DEV_ENV)
+bench: build cluster-packages $(DEV_ENV)
 	$(PY) benchmarks/run.py $(BENCH_FLAGS)
 
 bench-peers:

@@ -13,17 +13,28 @@ find_package(Threads REQUIRED)
 roundel_find(fmt libfmt-dev)
 roundel_find(hwy libhwy-dev)
 roundel_find(CLI11 libcli11-dev)
+roundel_find(yaml-cpp libyaml-cpp-dev)
+roundel_find(nlohmann_json nlohmann-json3-dev)
+roundel_find(FastFloat libfast-float-dev)
 
-find_path(HWLOC_INCLUDE_DIR hwloc.h)
-find_library(HWLOC_LIBRARY hwloc)
-if(HWLOC_INCLUDE_DIR AND HWLOC_LIBRARY)
-  add_library(hwloc::hwloc UNKNOWN IMPORTED)
-  set_target_properties(hwloc::hwloc PROPERTIES
-    IMPORTED_LOCATION "${HWLOC_LIBRARY}"
-    INTERFACE_INCLUDE_DIRECTORIES "${HWLOC_INCLUDE_DIR}")
-else()
-  list(APPEND missing_packages libhwloc-dev)
-endif()
+# For libraries without a usable package file. Defines the target `name::name`.
+macro(roundel_find_plain name header debian_package)
+  find_path(${name}_INCLUDE_DIR ${header})
+  find_library(${name}_LIBRARY ${name})
+  if(${name}_INCLUDE_DIR AND ${name}_LIBRARY)
+    add_library(${name}::${name} UNKNOWN IMPORTED)
+    set_target_properties(${name}::${name} PROPERTIES
+      IMPORTED_LOCATION "${${name}_LIBRARY}"
+      INTERFACE_INCLUDE_DIRECTORIES "${${name}_INCLUDE_DIR}")
+  else()
+    list(APPEND missing_packages ${debian_package})
+  endif()
+endmacro()
+
+roundel_find_plain(hwloc hwloc.h libhwloc-dev)
+roundel_find_plain(z zlib.h zlib1g-dev)
+# oneDNN's own package file demands the OpenCL headers.
+roundel_find_plain(dnnl oneapi/dnnl/dnnl.h libdnnl-dev)
 
 if(ROUNDEL_BUILD_TESTS)
   roundel_find(GTest "libgtest-dev;libgmock-dev")

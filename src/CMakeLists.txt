@@ -22,35 +22,12 @@ target_compile_options(roundel_kernels PRIVATE -ffp-contract=off)
 # x86 gets AVX-512, AVX2 and a portable fallback; the sets in between would only lengthen the build.
 target_compile_definitions(roundel_kernels PUBLIC "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SSE4)")
 
-add_library(roundel_engine OBJECT
-  transport/stream.cc
-  transport/shm/arena.cc
-  transport/shm/direct.cc
-  transport/shm/host.cc
-  transport/shm/rendezvous.cc
-  transport/shm/shared_file.cc
-  transport/shm/shm_transport.cc
-  transport/shm/staged.cc
-  transport/shm/unix_socket.cc
-  engine/adasum.cc
-  engine/agreement.cc
-  engine/announcement.cc
-  engine/engine.cc
-  engine/executor.cc
-  engine/group.cc
-  engine/matcher.cc
-  engine/operands.cc
-  engine/process_set.cc
-  engine/runtime.cc
-  engine/shortcut.cc
-  engine/validation.cc)
-target_link_libraries(roundel_engine PUBLIC roundel_settings)
-set_source_files_properties(engine/runtime.cc PROPERTIES
-  COMPILE_DEFINITIONS ROUNDEL_VERSION="${PROJECT_VERSION}")
+add_subdirectory(transport)
+add_subdirectory(engine)
 
 add_library(roundel SHARED)
 add_library(roundel::roundel ALIAS roundel)
-target_link_libraries(roundel PRIVATE roundel_core roundel_kernels roundel_engine)
+target_link_libraries(roundel PRIVATE roundel_core roundel_kernels roundel_transport roundel_engine)
 target_include_directories(roundel INTERFACE
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
 target_compile_features(roundel INTERFACE cxx_std_20)
@@ -59,6 +36,9 @@ target_link_options(roundel PRIVATE -Wl,--version-script=${PROJECT_SOURCE_DIR}/c
 add_dependencies(installed roundel)
 
 add_subdirectory(launch)
+add_subdirectory(embedding)
+add_subdirectory(data)
+add_subdirectory(recommender)
 if(ROUNDEL_BUILD_PYTHON)
   add_subdirectory(bindings/python)
   add_subdirectory(bindings/tensorflow)

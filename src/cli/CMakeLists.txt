@@ -1,9 +1,16 @@
-add_executable(roundel_cli arguments.cc main.cc run.cc)
+# Parsing flags needs no speed, and optimizing CLI11 takes long.
+add_library(roundel_arguments STATIC arguments.cc)
+target_compile_options(roundel_arguments PRIVATE -O0)
+target_link_libraries(roundel_arguments PUBLIC roundel_settings CLI11::CLI11)
+
+add_executable(roundel_cli main.cc run.cc)
 set_target_properties(roundel_cli PROPERTIES OUTPUT_NAME roundel)
 target_compile_definitions(roundel_cli PRIVATE ROUNDEL_VERSION="${PROJECT_VERSION}")
-# Parsing flags needs no speed, and optimizing CLI11 takes long.
 target_compile_options(roundel_cli PRIVATE -O0)
-target_link_libraries(roundel_cli PRIVATE roundel_core roundel_launch CLI11::CLI11)
+target_link_libraries(roundel_cli PRIVATE roundel_core roundel_launch roundel_arguments)
 
 install(TARGETS roundel_cli RUNTIME DESTINATION bin)
 add_dependencies(installed roundel_cli)
+
+add_subdirectory(data)
+add_subdirectory(recommender)

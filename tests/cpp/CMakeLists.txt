@@ -1,5 +1,8 @@
 include(GoogleTest)
 
+# Depends on every test that also runs under the sanitizers. No other is defined in those builds.
+add_custom_target(sanitized_tests)
+
 add_executable(engine_tests
   support/job.cc
   support/reference.cc
@@ -12,10 +15,15 @@ add_executable(engine_tests
 target_include_directories(engine_tests PRIVATE .)
 target_compile_options(engine_tests PRIVATE -O1 -ffp-contract=off)
 target_link_libraries(engine_tests PRIVATE
-  roundel_core roundel_kernels roundel_engine GTest::gmock GTest::gtest_main)
+  roundel_core roundel_kernels roundel_transport roundel_engine GTest::gmock GTest::gtest_main)
 gtest_discover_tests(engine_tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 180)
 
 add_subdirectory(launch)
+add_dependencies(sanitized_tests engine_tests launch_tests)
+
+add_subdirectory(data)
+add_subdirectory(devices)
+add_subdirectory(recommender)
 
 # The example is a project of its own. It is built here too, for the warnings and the linter.
 add_executable(allreduce_example ${PROJECT_SOURCE_DIR}/examples/cpp/allreduce.cc)

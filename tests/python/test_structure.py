@@ -7,7 +7,10 @@ from pathlib import Path
 import roundel
 from harness import ROOT
 
-LAYERS = ["roundel", "core", "kernels", "transport", "engine", "launch", "bindings", "cli"]
+LAYERS = [
+    *("roundel", "core", "kernels", "transport", "engine", "launch"),
+    *("embedding", "data", "recommender", "bindings", "cli"),
+]
 LIBRARIES = sorted((Path(roundel.__file__).parent / "lib").glob("*.so"))
 
 
