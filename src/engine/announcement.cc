@@ -67,7 +67,8 @@ void put_detail(const Request& request, std::size_t members, std::string& detail
       }
       break;
     case Collective::kJoin:
-      put_number(detail, std::chrono::steady_clock::now().time_since_epoch().count());
+      // The steady clocks of different hosts cannot be compared.
+      put_number(detail, std::chrono::system_clock::now().time_since_epoch().count());
       break;
     default:
       break;

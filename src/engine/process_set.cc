@@ -32,6 +32,21 @@ std::exception_ptr blame(const std::exception_ptr& reason, const Request& reques
   }
 }
 
+/// The wait is counted from the first time that this is asked.
+bool has_waited(Operation& operation, std::chrono::steady_clock::time_point now,
+                std::chrono::milliseconds time) {
+  // A join is meant to wait, and nobody waits for a declined operation.
+  if (operation.declined || is_join(operation)) return false;
+  const auto since = operation.waiting_since.value_or(now);
+  operation.waiting_since = since;
+  return now - since >= time;
+}
+
+std::string name_missing(const std::vector<int>& ranks) {
+  if (ranks.empty()) return "Missing ranks: on other hosts";
+  return fmt::format("Missing ranks: {}", fmt::join(ranks, ", "));
+}
+
 }  // namespace
 
 ProcessSet::Link::Link(std::unique_ptr<Channel> opened, const Membership& membership,
@@ -197,32 +212,44 @@ void ProcessSet::close(const std::exception_ptr& reason, Operations& finished) {
   unfinished_.clear();
 }
 
+std::vector<int> ProcessSet::late_ranks(const Operation& operation) const {
+  // During a round, members that have not answered may hold back the news of those that have.
+  const std::vector<std::size_t> members =
+      link_->round ? link_->channel->awaited() : link_->matcher.missing(operation);
+  std::vector<int> late;
+  late.reserve(members.size());
+  for (const std::size_t member : members) late.push_back(ranks()[member]);
+  return late;
+}
+
 std::optional<std::string> ProcessSet::report_stall(std::chrono::steady_clock::time_point now,
                                                     std::chrono::milliseconds threshold) {
   std::vector<const Operation*> stalled;
   for (const auto& operation : unfinished_) {
-    // A join is meant to wait, and nobody waits for a declined operation.
-    if (operation->stall_reported || operation->declined || is_join(*operation)) continue;
-    const auto since = operation->waiting_since.value_or(now);
-    operation->waiting_since = since;
-    if (now - since < threshold) continue;
+    if (operation->stall_reported || !has_waited(*operation, now, threshold)) continue;
     operation->stall_reported = true;
     stalled.push_back(operation.get());
   }
   if (stalled.empty()) return std::nullopt;
 
-  std::vector<std::size_t> late = link_->matcher.missing(*stalled.front());
-  // During a round, members that have not answered may hold back the news of those that have.
-  if (link_->round) late = link_->channel->awaited();
-  std::vector<int> late_ranks;
-  late_ranks.reserve(late.size());
-  for (const std::size_t member : late) late_ranks.push_back(ranks()[member]);
-
   const Request& request = stalled.front()->request;
-  return fmt::format("{}{} has waited {} s. Missing ranks: {}",
-                     describe(request.collective, request.name),
+  return fmt::format("{}{} has waited {} s. {}", describe(request.collective, request.name),
                      stalled.size() > 1 ? fmt::format(" (with {} more)", stalled.size() - 1) : "",
-                     std::chrono::duration<double>(threshold).count(), fmt::join(late_ranks, ", "));
+                     std::chrono::duration<double>(threshold).count(),
+                     name_missing(late_ranks(*stalled.front())));
+}
+
+void ProcessSet::fail_if_stalled(std::chrono::steady_clock::time_point now,
+                                 std::chrono::milliseconds limit) {
+  for (const auto& operation : unfinished_) {
+    if (!has_waited(*operation, now, limit)) continue;
+    const std::vector<int> late = late_ranks(*operation);
+    throw PeerLostError(
+        late.empty() ? -1 : late.front(),
+        fmt::format("{} has waited {} s, the limit set by ROUNDEL_STALL_SHUTDOWN_TIME_SECONDS. {}",
+                    describe(operation->request.collective, operation->request.name),
+                    std::chrono::duration<double>(limit).count(), name_missing(late)));
+  }
 }
 
 }  // namespace roundel

@@ -59,6 +59,9 @@ class ProcessSet {
   /// Describes, once, operations that have been waiting for `threshold`.
   std::optional<std::string> report_stall(std::chrono::steady_clock::time_point now,
                                           std::chrono::milliseconds threshold);
+  /// Throws PeerLostError, with which to close the set, if an operation has waited for `limit`.
+  /// The error's rank is -1 if the missing ranks are not known here.
+  void fail_if_stalled(std::chrono::steady_clock::time_point now, std::chrono::milliseconds limit);
 
  private:
   struct Link {
@@ -81,6 +84,7 @@ class ProcessSet {
   /// Returns the end of the matches that are over once that has run.
   std::size_t plan_batch(Executor& executor, std::size_t begin);
   void finish(Operation& operation);
+  [[nodiscard]] std::vector<int> late_ranks(const Operation& operation) const;
 
   int id_;
   int rank_;
