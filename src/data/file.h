@@ -1,0 +1,93 @@
+#pragma once
+
+// Files whose every failure names the path and the cause. What is wrong with an input throws
+// UsageError; a failure to write, such as a full disk, throws Error.
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "core/file_descriptor.h"
+
+namespace roundel::data {
+
+/// A path as messages show it.
+std::string quote_path(const std::filesystem::path& path);
+
+/// A regular file, read by position. Safe to share between threads.
+class InputFile {
+ public:
+  explicit InputFile(std::filesystem::path path);
+
+  [[nodiscard]] const std::filesystem::path& path() const { return path_; }
+  /// As it was when opened.
+  [[nodiscard]] std::uint64_t size() const { return size_; }
+  /// Fills all of `bytes`; the end of the file is an error.
+  void read_at(std::uint64_t offset, std::span<std::byte> bytes) const;
+
+ private:
+  std::filesystem::path path_;
+  FileDescriptor descriptor_;
+  std::uint64_t size_ = 0;
+};
+
+/// An unbuffered file that is written in place. Threads may share it for `write_at`.
+class OutputFile {
+ public:
+  enum class Mode : std::uint8_t { kTruncate, kKeep };
+
+  explicit OutputFile(std::filesystem::path path, Mode mode = Mode::kTruncate);
+
+  /// Continues where the last `write` ended, from the start of the file.
+  void write(std::span<const std::byte> bytes);
+  void write(std::string_view text) { write(std::as_bytes(std::span(text))); }
+  void write_at(std::uint64_t offset, std::span<const std::byte> bytes) const;
+  /// Returns once the contents would survive a power cut.
+  void sync() const;
+
+ private:
+  std::filesystem::path path_;
+  FileDescriptor descriptor_;
+  std::uint64_t end_ = 0;
+};
+
+/// A file that appears whole or not at all. Until `commit` it is "<path>.partial", and whatever was
+/// at `path` stays. Without `commit` the destructor removes it.
+class AtomicFile {
+ public:
+  explicit AtomicFile(std::filesystem::path path);
+  AtomicFile(const AtomicFile&) = delete;
+  AtomicFile& operator=(const AtomicFile&) = delete;
+  ~AtomicFile();
+
+  void write(std::span<const std::byte> bytes) { file_.write(bytes); }
+  void write(std::string_view text) { file_.write(text); }
+  void write_at(std::uint64_t offset, std::span<const std::byte> bytes) const {
+    file_.write_at(offset, bytes);
+  }
+  void commit();
+
+ private:
+  std::filesystem::path path_;
+  std::filesystem::path partial_;
+  OutputFile file_;
+  bool committed_ = false;
+};
+
+void write_file_atomically(const std::filesystem::path& path, std::string_view contents);
+
+/// With its parents; it may exist already.
+void make_directories(const std::filesystem::path& path);
+/// Renames, then makes the new name survive a power cut.
+void rename_durably(const std::filesystem::path& from, const std::filesystem::path& to);
+/// Makes the names in a directory survive a power cut.
+void sync_directory(const std::filesystem::path& path);
+
+/// A small file (or pipe) that people edit, as UTF-8 without a byte-order mark; UTF-16 is
+/// converted. One of more than `max_bytes` is refused.
+std::string read_text_file(const std::filesystem::path& path, std::size_t max_bytes);
+
+}  // namespace roundel::data
