@@ -3,7 +3,7 @@ add_library(roundel_arguments STATIC arguments.cc)
 target_compile_options(roundel_arguments PRIVATE -O0)
 target_link_libraries(roundel_arguments PUBLIC roundel_settings CLI11::CLI11)
 
-add_executable(roundel_cli main.cc run.cc)
+add_executable(roundel_cli main.cc run.cc siblings.cc)
 set_target_properties(roundel_cli PROPERTIES OUTPUT_NAME roundel)
 target_compile_definitions(roundel_cli PRIVATE ROUNDEL_VERSION="${PROJECT_VERSION}")
 target_compile_options(roundel_cli PRIVATE -O0)

@@ -21,6 +21,13 @@ struct Subcommand {
 
 constexpr std::array kSubcommands{
     Subcommand{.name = "run", .summary = "Start a command as the ranks of a job", .function = run},
+    Subcommand{.name = "dlrm", .summary = "Train or evaluate a DLRM recommender", .function = dlrm},
+    Subcommand{
+        .name = "dcnv2",
+        .summary = "Train or evaluate a DCNv2 recommender",
+        .function = dcnv2,
+    },
+    Subcommand{.name = "data", .summary = "Prepare data for the recommenders", .function = data},
 };
 
 void print_help() {

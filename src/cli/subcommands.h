@@ -10,5 +10,8 @@ using Arguments = std::span<const std::string>;
 // Each takes the arguments after its name and returns the exit status, or throws.
 
 int run(Arguments arguments);
+int dlrm(Arguments arguments);
+int dcnv2(Arguments arguments);
+int data(Arguments arguments);
 
 }  // namespace roundel::cli
