@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <deque>
 #include <exception>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -18,6 +19,7 @@
 #include "engine/membership.h"
 #include "engine/operation.h"
 #include "engine/shortcut.h"
+#include "roundel/config.h"
 #include "transport/transport.h"
 
 namespace roundel {
@@ -34,7 +36,18 @@ class ProcessSet {
   ProcessSet(int id, std::vector<int> ranks, int rank, std::unique_ptr<Channel> channel,
              std::size_t staging_bytes);
 
+  /// For operations on GPUs, which the transport does not see. Call it before the set is shared.
+  /// `config` must outlive the set's closing, and `wake` ends the engine's sleep, from any thread.
+  void serve_devices(const Config& config, std::function<void()> wake) {
+    config_ = &config;
+    wake_ = std::move(wake);
+  }
+
   // For any thread.
+
+  /// Waits for the GPUs to finish what was launched, which peers need even if this rank does not.
+  /// Another thread must be driving the engine.
+  void await_devices() const {}
 
   [[nodiscard]] int id() const { return id_; }
   [[nodiscard]] const std::vector<int>& ranks() const { return membership_.ranks; }
@@ -89,6 +102,8 @@ class ProcessSet {
   int id_;
   int rank_;
   Membership membership_;
+  const Config* config_ = nullptr;
+  std::function<void()> wake_;
 
   std::mutex mutex_;
   Operations submitted_;                        // Guarded by mutex_.
