@@ -1,0 +1,26 @@
+# Users link roundel_core and roundel_kernels too.
+add_library(roundel_data STATIC
+  batch.cc
+  crc32c.cc
+  dataset.cc
+  example.cc
+  feature_spec.cc
+  file.cc
+  prefetcher.cc
+  random.cc
+  record_files.cc
+  split_binary.cc
+  synthetic.cc
+  text.cc
+  tfrecords.cc
+  values.cc
+  yaml.cc)
+target_link_libraries(roundel_data PUBLIC roundel_settings
+                      PRIVATE hwy::hwy yaml-cpp FastFloat::fast_float)
+# Synthetic ids must not depend on whether the processor has a fused multiply-add.
+set_source_files_properties(random.cc PROPERTIES
+  COMPILE_OPTIONS -ffp-contract=off
+  COMPILE_DEFINITIONS "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SSE4)")
+# These run once for a data set or a batch, and optimizing them only lengthens the build.
+set_source_files_properties(dataset.cc example.cc feature_spec.cc file.cc prefetcher.cc
+  record_files.cc split_binary.cc yaml.cc PROPERTIES COMPILE_OPTIONS -O0)

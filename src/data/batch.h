@@ -40,6 +40,9 @@ struct Bags {
   std::vector<std::int32_t> ids;
   /// Sample i owns ids [offsets[i], offsets[i + 1]). Always filled, and starts at 0.
   std::vector<std::int32_t> offsets;
+
+  /// Makes room for `hotness` ids in each sample, and fills the offsets.
+  void resize_evenly(std::size_t samples, std::size_t hotness);
 };
 
 /// A rank's part of a global batch. Reading into a used one reuses its memory.

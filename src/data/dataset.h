@@ -65,6 +65,8 @@ class Dataset {
   /// so all ranks refuse alike. The batch size need not be the one that TFRecords were written
   /// with. A split may be empty. Throws UsageError.
   [[nodiscard]] BatchReader reader(Split split, std::size_t batch_size, Selection selection) const;
+  /// What lies under a reader. The batch size only sets the length of synthetic data.
+  [[nodiscard]] std::unique_ptr<Source> source(Split split, std::size_t batch_size) const;
 
  private:
   Format format_;

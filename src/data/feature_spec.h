@@ -23,6 +23,8 @@ constexpr std::string_view name_of(Split split) {
 /// Ids are 32-bit, and the split binary format reserves the largest value.
 inline constexpr std::int64_t kMaxCardinality = 2147483646;
 inline constexpr std::int64_t kMaxHotness = 65536;
+inline constexpr double kMaxAlpha = 100;
+inline constexpr std::size_t kMaxFeatures = 10000;
 
 struct CategoricalFeature {
   std::string name{};

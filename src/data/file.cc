@@ -1,0 +1,154 @@
+#include "data/file.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+#include <cstdio>
+#include <system_error>
+#include <utility>
+
+#include "data/refuse.h"
+#include "data/text.h"
+
+namespace roundel::data {
+namespace {
+
+[[noreturn]] void fail_to(std::string_view verb, const std::filesystem::path& path) {
+  const std::string cause = std::generic_category().message(errno);
+  throw Error(fmt::format("cannot {} {}: {}", verb, quote_path(path), cause));
+}
+
+FileDescriptor open_input(const std::filesystem::path& path, int flags, struct stat& status) {
+  FileDescriptor descriptor(::open(path.c_str(), O_RDONLY | O_CLOEXEC | flags));
+  if (!descriptor.is_open() || ::fstat(descriptor.get(), &status) != 0) {
+    const std::string cause = std::generic_category().message(errno);
+    refuse("cannot open {}: {}", quote_path(path), cause);
+  }
+  if (S_ISDIR(status.st_mode)) refuse("{} is a directory, not a file", quote_path(path));
+  return descriptor;
+}
+
+}  // namespace
+
+std::string quote_path(const std::filesystem::path& path) { return quote(path.native()); }
+
+InputFile::InputFile(std::filesystem::path path) : path_(std::move(path)) {
+  struct stat status{};
+  // Opening a pipe would otherwise wait for a writer.
+  descriptor_ = open_input(path_, O_NONBLOCK, status);
+  if (!S_ISREG(status.st_mode)) {
+    refuse("{} is a pipe or a device; only a regular file can be read twice", quote_path(path_));
+  }
+  size_ = static_cast<std::uint64_t>(status.st_size);
+}
+
+void InputFile::read_at(std::uint64_t offset, std::span<std::byte> bytes) const {
+  while (!bytes.empty()) {
+    const ssize_t count =
+        ::pread(descriptor_.get(), bytes.data(), bytes.size(), static_cast<off_t>(offset));
+    if (count < 0 && errno == EINTR) continue;
+    if (count < 0) fail_to("read", path_);
+    if (count == 0) refuse("{}, byte {}: the file is truncated", quote_path(path_), offset);
+    bytes = bytes.subspan(static_cast<std::size_t>(count));
+    offset += static_cast<std::uint64_t>(count);
+  }
+}
+
+OutputFile::OutputFile(std::filesystem::path path, Mode mode)
+    : path_(std::move(path)),
+      descriptor_(::open(path_.c_str(),
+                         O_WRONLY | O_CREAT | O_CLOEXEC | (mode == Mode::kTruncate ? O_TRUNC : 0),
+                         0666)) {
+  if (!descriptor_.is_open()) fail_to("create", path_);
+}
+
+void OutputFile::write(std::span<const std::byte> bytes) {
+  write_at(end_, bytes);
+  end_ += bytes.size();
+}
+
+void OutputFile::write_at(std::uint64_t offset, std::span<const std::byte> bytes) const {
+  while (!bytes.empty()) {
+    const ssize_t count =
+        ::pwrite(descriptor_.get(), bytes.data(), bytes.size(), static_cast<off_t>(offset));
+    if (count < 0 && errno == EINTR) continue;
+    if (count < 0) fail_to("write", path_);
+    bytes = bytes.subspan(static_cast<std::size_t>(count));
+    offset += static_cast<std::uint64_t>(count);
+  }
+}
+
+void OutputFile::sync() const {
+  if (::fdatasync(descriptor_.get()) != 0 && errno != EINVAL) fail_to("write", path_);
+}
+
+AtomicFile::AtomicFile(std::filesystem::path path)
+    : path_(std::move(path)), partial_(path_.native() + ".partial"), file_(partial_) {}
+
+AtomicFile::~AtomicFile() {
+  if (!committed_) ::unlink(partial_.c_str());
+}
+
+void AtomicFile::commit() {
+  file_.sync();
+  rename_durably(partial_, path_);
+  committed_ = true;
+}
+
+void write_file_atomically(const std::filesystem::path& path, std::string_view contents) {
+  AtomicFile file(path);
+  file.write(contents);
+  file.commit();
+}
+
+void make_directories(const std::filesystem::path& path) {
+  if (path.empty()) return;
+  std::error_code error;
+  std::filesystem::create_directories(path, error);
+  if (error) {
+    throw Error(
+        fmt::format("cannot create the directory {}: {}", quote_path(path), error.message()));
+  }
+}
+
+void rename_durably(const std::filesystem::path& from, const std::filesystem::path& to) {
+  if (std::rename(from.c_str(), to.c_str()) != 0) fail_to("replace", to);
+  sync_directory(to.parent_path());
+}
+
+void sync_directory(const std::filesystem::path& path) {
+  const FileDescriptor directory(
+      ::open(path.empty() ? "." : path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  // Some file systems cannot sync a directory, and say so with EINVAL.
+  if (!directory.is_open() || (::fsync(directory.get()) != 0 && errno != EINVAL)) {
+    fail_to("write the directory", path);
+  }
+}
+
+std::string read_text_file(const std::filesystem::path& path, std::size_t max_bytes) {
+  struct stat status{};
+  const FileDescriptor descriptor = open_input(path, 0, status);
+  std::string bytes;
+  std::array<char, 16384> block{};
+  while (const ssize_t count = ::read(descriptor.get(), block.data(), block.size())) {
+    if (count < 0 && errno == EINTR) continue;
+    if (count < 0) fail_to("read", path);
+    bytes.append(block.data(), static_cast<std::size_t>(count));
+    if (bytes.size() > max_bytes) {
+      refuse("{} is larger than the limit of {} bytes", quote_path(path), max_bytes);
+    }
+  }
+  std::string_view text = bytes;
+  const Encoding encoding = take_byte_order_mark(text);
+  if (encoding == Encoding::kBytes) return std::string(text);
+  std::string utf8;
+  if (append_utf16(text, encoding, utf8) != text.size()) {
+    refuse("{}, byte {}: the file is truncated within a character", quote_path(path), bytes.size());
+  }
+  return utf8;
+}
+
+}  // namespace roundel::data

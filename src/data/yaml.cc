@@ -1,0 +1,290 @@
+#include "data/yaml.h"
+
+#include <yaml-cpp/eventhandler.h>
+#include <yaml-cpp/exceptions.h>
+#include <yaml-cpp/parser.h>
+
+#include <algorithm>
+#include <array>
+#include <map>
+#include <set>
+#include <sstream>
+
+#include "data/file.h"
+#include "data/refuse.h"
+#include "data/text.h"
+
+namespace roundel::data {
+namespace {
+
+using Kind = YamlNode::Kind;
+
+constexpr std::size_t kMaxDepth = 32;
+/// Of the tree with its aliases written out. A node weighs kNodeWeight plus its text.
+constexpr std::size_t kMaxWeight = std::size_t{32} << 20;
+constexpr std::size_t kNodeWeight = 64;
+
+[[noreturn]] void refuse_line(const std::filesystem::path& file, int line, std::string_view cause) {
+  refuse("{}, line {}: {}", quote_path(file), line, cause);
+}
+
+class TreeBuilder final : public YAML::EventHandler {
+ public:
+  explicit TreeBuilder(const std::filesystem::path& file) : file_(file) {}
+
+  [[nodiscard]] YamlNode::Pointer root() const { return root_; }
+
+  void OnDocumentStart(const YAML::Mark& /*mark*/) override {}
+  void OnDocumentEnd() override {}
+
+  void OnNull(const YAML::Mark& mark, YAML::anchor_t anchor) override {
+    open(mark, Kind::kNull, anchor);
+    close();
+  }
+
+  void OnScalar(const YAML::Mark& mark, const std::string& /*tag*/, YAML::anchor_t anchor,
+                const std::string& value) override {
+    open(mark, Kind::kScalar, anchor);
+    open_.back().node.text = value;
+    weigh(value.size(), mark);
+    close();
+  }
+
+  void OnAlias(const YAML::Mark& mark, YAML::anchor_t anchor) override {
+    const auto found = anchors_.find(anchor);
+    if (found == anchors_.end()) refuse_line(file_, mark.line + 1, "an alias contains itself");
+    weigh(found->second.weight, mark);
+    check_depth(found->second.height, mark);
+    attach(found->second);
+  }
+
+  void OnSequenceStart(const YAML::Mark& mark, const std::string& /*tag*/, YAML::anchor_t anchor,
+                       YAML::EmitterStyle::value /*style*/) override {
+    open(mark, Kind::kList, anchor);
+  }
+  void OnSequenceEnd() override { close(); }
+
+  void OnMapStart(const YAML::Mark& mark, const std::string& /*tag*/, YAML::anchor_t anchor,
+                  YAML::EmitterStyle::value /*style*/) override {
+    open(mark, Kind::kMap, anchor);
+  }
+  void OnMapEnd() override { close(); }
+
+ private:
+  struct Open {
+    YamlNode node;
+    YAML::anchor_t anchor = YAML::NullAnchor;
+    std::size_t weight_before = 0;
+    std::size_t height = 1;
+  };
+  struct Closed {
+    YamlNode::Pointer node;
+    std::size_t weight = 0;
+    std::size_t height = 0;
+  };
+
+  void weigh(std::size_t weight, const YAML::Mark& mark) {
+    weight_ += weight;
+    if (weight_ > kMaxWeight) {
+      refuse_line(file_, mark.line + 1,
+                  "with its aliases written out, the document exceeds the limit of 32 MiB");
+    }
+  }
+
+  void check_depth(std::size_t height, const YAML::Mark& mark) const {
+    if (open_.size() + height > kMaxDepth) {
+      refuse_line(file_, mark.line + 1,
+                  fmt::format("nesting is deeper than the limit of {} levels", kMaxDepth));
+    }
+  }
+
+  void open(const YAML::Mark& mark, Kind kind, YAML::anchor_t anchor) {
+    check_depth(1, mark);
+    open_.push_back({.node = {.kind = kind, .line = mark.line + 1},
+                     .anchor = anchor,
+                     .weight_before = weight_});
+    weigh(kNodeWeight, mark);
+  }
+
+  void close() {
+    Open last = std::move(open_.back());
+    open_.pop_back();
+    if (last.node.kind == Kind::kMap) pair_up(last.node);
+    const Closed closed{.node = std::make_shared<const YamlNode>(std::move(last.node)),
+                        .weight = weight_ - last.weight_before,
+                        .height = last.height};
+    if (last.anchor != YAML::NullAnchor) anchors_[last.anchor] = closed;
+    attach(closed);
+  }
+
+  void attach(const Closed& child) {
+    if (open_.empty()) {
+      root_ = child.node;
+      return;
+    }
+    open_.back().node.items.push_back(child.node);
+    open_.back().height = std::max(open_.back().height, child.height + 1);
+  }
+
+  /// Turns alternating keys and values into a map, and applies merge keys ("<<").
+  void pair_up(YamlNode& map) const {
+    const std::vector<YamlNode::Pointer> entries = std::exchange(map.items, {});
+    std::set<std::string_view> seen;
+    const auto add = [&](const std::string& key, const YamlNode::Pointer& value) {
+      if (!seen.insert(key).second) return false;
+      map.keys.push_back(key);
+      map.items.push_back(value);
+      return true;
+    };
+    std::vector<YamlNode::Pointer> merged;
+    for (std::size_t i = 0; i + 1 < entries.size(); i += 2) {
+      const YamlNode& key = *entries[i];
+      const YamlNode::Pointer& value = entries[i + 1];
+      if (key.kind != Kind::kScalar) refuse_line(file_, key.line, "a key must be plain text");
+      if (key.text == "<<" && value->kind == Kind::kMap) {
+        merged.push_back(value);
+      } else if (key.text == "<<" && value->kind == Kind::kList) {
+        merged.insert(merged.end(), value->items.begin(), value->items.end());
+      } else if (!add(key.text, value)) {
+        refuse_line(file_, key.line, fmt::format("the key {} appears twice", excerpt(key.text)));
+      }
+    }
+    for (const YamlNode::Pointer& base : merged) {
+      for (std::size_t i = 0; i < base->keys.size(); ++i) add(base->keys[i], base->items[i]);
+    }
+  }
+
+  const std::filesystem::path& file_;
+  std::vector<Open> open_;
+  std::map<YAML::anchor_t, Closed> anchors_;
+  std::size_t weight_ = 0;
+  YamlNode::Pointer root_ = std::make_shared<const YamlNode>(YamlNode{.line = 1});
+};
+
+/// yaml-cpp guesses an encoding from zero bytes, takes 0x04 for the end of the text, and does not
+/// know a lone carriage return for a line break.
+std::string prepare_text(const std::string& text, const std::filesystem::path& file) {
+  std::string result;
+  int line = 1;
+  for (std::size_t i = 0; i < text.size(); ++i) {
+    if (text[i] == '\r' && text[i + 1] == '\n') continue;
+    const char letter = text[i] == '\r' ? '\n' : text[i];
+    if (letter == '\n') {
+      ++line;
+    } else if (static_cast<unsigned char>(letter) < ' ' && letter != '\t') {
+      refuse_line(file, line, "this is not a text file: it holds a control character");
+    }
+    result += letter;
+  }
+  return to_utf8(result) + "\n";
+}
+
+}  // namespace
+
+const YamlNode* YamlNode::find(std::string_view key) const {
+  const auto found = std::ranges::find(keys, key);
+  if (found == keys.end()) return nullptr;
+  const YamlNode* value = items[static_cast<std::size_t>(found - keys.begin())].get();
+  return value->kind == Kind::kNull ? nullptr : value;
+}
+
+YamlDocument::YamlDocument(const std::filesystem::path& file)
+    : YamlDocument(read_text_file(file, kMaxYamlBytes), file) {}
+
+YamlDocument::YamlDocument(const std::string& text, std::filesystem::path file)
+    : file_(std::move(file)) {
+  std::istringstream stream(prepare_text(text, file_));
+  TreeBuilder first(file_);
+  TreeBuilder second(file_);
+  try {
+    YAML::Parser parser(stream);
+    parser.HandleNextDocument(first);
+    parser.HandleNextDocument(second);
+  } catch (const YAML::Exception& error) {
+    refuse_line(file_, std::max(error.mark.line, 0) + 1, "bad syntax: " + excerpt(error.msg));
+  }
+  if (second.root()->kind != Kind::kNull) refuse_at(*second.root(), "a second document begins");
+  root_ = first.root();
+}
+
+void YamlDocument::refuse_at(const YamlNode& node, std::string_view cause) const {
+  refuse_line(file_, node.line, cause);
+}
+
+void YamlDocument::expect(const YamlNode& node, Kind kind, std::string_view what) const {
+  if (node.kind == kind) return;
+  constexpr std::array kNames{"empty", "a single value", "a list", "a mapping"};
+  refuse_at(node, fmt::format("{} must be {}, but is {}", what, kNames[static_cast<int>(kind)],
+                              kNames[static_cast<int>(node.kind)]));
+}
+
+const YamlNode& YamlDocument::member(const YamlNode& map, std::string_view key,
+                                     std::string_view what) const {
+  expect(map, Kind::kMap, what);
+  const YamlNode* value = map.find(key);
+  if (value == nullptr) refuse_at(map, fmt::format("{} lacks {}", what, excerpt(key)));
+  return *value;
+}
+
+const std::string& YamlDocument::text(const YamlNode& node, std::string_view what) const {
+  expect(node, Kind::kScalar, what);
+  return node.text;
+}
+
+std::vector<std::string> YamlDocument::texts(const YamlNode& list, std::string_view what) const {
+  expect(list, Kind::kList, what);
+  const std::string item_what = fmt::format("an item of {}", what);
+  std::vector<std::string> result;
+  result.reserve(list.items.size());
+  for (const YamlNode::Pointer& item : list.items) result.push_back(text(*item, item_what));
+  return result;
+}
+
+std::int64_t YamlDocument::integer(const YamlNode& node, std::string_view what, std::int64_t lowest,
+                                   std::int64_t highest) const {
+  std::string digits = text(node, what);
+  std::erase(digits, '_');
+  const std::optional<std::int64_t> value = parse_integer(digits);
+  if (!value || *value < lowest || *value > highest) {
+    refuse_at(node, fmt::format("{} must be an integer from {} to {}, but is {}", what, lowest,
+                                highest, excerpt(node.text)));
+  }
+  return *value;
+}
+
+std::string yaml_string(std::string_view text) {
+  const auto is_letter = [](char letter) {
+    return (letter | 0x20) >= 'a' && (letter | 0x20) <= 'z';
+  };
+  const auto is_plain = [&](char letter) {
+    return is_letter(letter) || is_digit(letter) || std::string_view("_-./").find(letter) < 4;
+  };
+  constexpr auto kKeywords = std::to_array<std::string_view>(
+      {"y", "n", "yes", "no", "on", "off", "true", "false", "null"});
+  if (!text.empty() && is_letter(text[0]) && std::ranges::all_of(text, is_plain) &&
+      std::ranges::count(kKeywords, lower_case(text)) == 0) {
+    return std::string(text);
+  }
+  std::string result = "\"";
+  const std::string utf8 = to_utf8(text);
+  for (std::size_t i = 0; i < utf8.size(); ++i) {
+    const auto code = static_cast<unsigned char>(utf8[i]);
+    if (code == 0xc2 && static_cast<unsigned char>(utf8[i + 1]) < 0xa0) {
+      result += fmt::format("\\u{:04x}", static_cast<unsigned char>(utf8[++i]));
+    } else if (code < ' ' || code == 0x7f) {
+      result += fmt::format("\\u{:04x}", code);
+    } else {
+      if (code == '"' || code == '\\') result += '\\';
+      result += utf8[i];
+    }
+  }
+  return result + '"';
+}
+
+std::string yaml_real(double value) {
+  std::string text = fmt::format("{}", value);
+  if (text.find('.') == std::string::npos) text.insert(std::min(text.find('e'), text.size()), ".0");
+  return text;
+}
+
+}  // namespace roundel::data
