@@ -4,9 +4,11 @@ add_library(roundel_core OBJECT
   core/config.cc
   core/environment.cc
   core/file_descriptor.cc
+  core/launchers.cc
   core/log.cc
   core/names.cc
   core/process.cc
+  core/settings.cc
   core/tensor.cc)
 target_link_libraries(roundel_core PUBLIC roundel_settings)
 

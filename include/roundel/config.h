@@ -3,7 +3,9 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <string>
+#include <vector>
 
 #include "roundel/export.h"
 
@@ -17,6 +19,11 @@ enum class LogLevel : std::uint8_t { kTrace, kDebug, kInfo, kWarning, kError, kF
 /// Where the system forbids that, data is staged through shared memory whatever this says.
 enum class DirectRead : std::uint8_t { kAuto, kNever, kAlways };
 
+/// What started the process. `kMpich` is any launcher of that family, such as Intel MPI's.
+enum class Launcher : std::uint8_t { kNone, kRoundel, kTorchrun, kOpenMpi, kMpich, kSlurm };
+
+constexpr bool provides_mpi(Launcher launcher) { return launcher >= Launcher::kOpenMpi; }
+
 /// Where a process stands in its job. The default is rank 0 of 1.
 struct Placement {
   int rank = 0;
@@ -25,23 +32,50 @@ struct Placement {
   int local_size = 1;
   int cross_rank = 0;
   int cross_size = 1;
+  /// Every host has the same number of ranks.
+  bool homogeneous = true;
 };
 
 struct ROUNDEL_API Config {
+  /// A runtime needs only the rank and the size, and works out the rest.
   Placement placement{};
-  /// Shared by the ranks of one job and by no other job on the host.
+  /// For a job on one host: shared by its ranks and by no other job there. Without it the ranks
+  /// meet through the launcher's MPI.
   std::string job_id{};
+  Launcher launcher = Launcher::kNone;
+  /// The launcher offers MPICH's start-up protocol, as `srun --mpi=pmi2` does.
+  bool launcher_speaks_pmi = false;
+  /// Those of the launcher's ranks that form this job, in the order of their ranks in it. Empty
+  /// means all.
+  std::vector<int> members{};
+  /// By rank: its host, numbered by lowest rank. The runtime fills it in.
+  std::vector<int> hosts{};
+
+  /// The path of the MPI library. Empty means the launcher's.
+  std::string mpi_library{};
+  /// Whether MPI is started such that the program's threads can use it beside Roundel's.
+  bool mpi_threads = true;
 
   /// Shared memory for each rank and process set. All ranks must agree on it.
   std::size_t staging_bytes = std::size_t{1} << 20;
   /// All ranks must agree on it.
   DirectRead direct_read = DirectRead::kAuto;
+  /// For the adapters: how much of a step's gradients to send between hosts at a time. All ranks
+  /// must agree on it.
+  std::optional<std::int64_t> bucket_bytes{};
+  /// By local rank: the CPU of the progress thread. Empty leaves it with the process's.
+  std::vector<int> progress_cpus{};
 
   /// How long to wait for the other ranks to start.
   std::chrono::milliseconds start_timeout = std::chrono::seconds(120);
   /// How long an operation may wait before a warning names the late ranks. Zero turns that off.
   std::chrono::milliseconds stall_warning = std::chrono::seconds(60);
+  /// How long an operation may wait before it fails and this rank leaves the job. Zero is for ever.
+  std::chrono::milliseconds stall_shutdown{};
   LogLevel log_level = LogLevel::kWarning;
+  bool log_time = false;
+  /// The variables that are set but mean nothing to Roundel. Rank 0 says so.
+  std::vector<std::string> idle_settings{};
 
   /// Reads the launcher's variables and the ROUNDEL_* and HOROVOD_* settings.
   /// Throws UsageError, naming the variable, if one is malformed.

@@ -24,6 +24,10 @@ class ROUNDEL_API Runtime {
   ~Runtime();
 
   [[nodiscard]] const Placement& placement() const;
+  /// As it was given, with the placement and the hosts that the ranks have found.
+  [[nodiscard]] const Config& config() const;
+  /// How many hosts a group's members are on.
+  [[nodiscard]] int count_hosts(const Group& group) const;
 
   /// The group of all ranks.
   [[nodiscard]] const Group& world() const { return world_; }
@@ -44,12 +48,21 @@ class ROUNDEL_API Runtime {
 
 // The process-wide runtime, which all framework adapters in a process share.
 
-/// Starts it from the environment, unless it is running. May follow `shutdown()`.
+/// Starts it, by default from the environment, unless it is running. May follow `shutdown()`.
 ROUNDEL_API std::shared_ptr<Runtime> init();
+ROUNDEL_API std::shared_ptr<Runtime> init(const Config& config);
 ROUNDEL_API void shutdown();
 ROUNDEL_API bool is_initialized();
 /// Throws NotInitializedError unless it is running.
 ROUNDEL_API std::shared_ptr<Runtime> current_runtime();
+
+/// Opens the launcher's MPI library, so that other code which looks for one finds it loaded.
+ROUNDEL_API void load_mpi(const Config& config = Config::from_environment());
+/// Starts the launcher's MPI for the program's own use, as a job on several hosts does by itself.
+/// Every rank of the launcher calls it. MPI then ends as the process exits.
+ROUNDEL_API void start_mpi(const Config& config = Config::from_environment());
+/// Whether the program's threads may call MPI while Roundel's do.
+ROUNDEL_API bool mpi_threads_supported(const Config& config = Config::from_environment());
 
 ROUNDEL_API std::string_view version();
 

@@ -1,5 +1,6 @@
-"""Horovod's questions about its build. Roundel uses none of the libraries that they ask about."""
+"""Horovod's questions about its build. Roundel has one build, which opens MPI at run time."""
 
+from roundel import _native
 from roundel.errors import UsageError
 
 
@@ -8,18 +9,34 @@ def _unused(verbose: bool = False) -> bool:
     return False
 
 
-ccl_built = cuda_built = ddl_built = gloo_built = mpi_built = rocm_built = sycl_built = _unused
-gloo_enabled = mpi_enabled = _unused
+ccl_built = cuda_built = ddl_built = gloo_built = rocm_built = sycl_built = _unused
+gloo_enabled = _unused
+
+
+def mpi_built(verbose: bool = False) -> bool:
+    """True: every installation can use MPI."""
+    return True
+
+
+def mpi_enabled() -> bool:
+    """Whether mpirun or srun started this process, so that the script can use MPI too."""
+    return _native.mpi_launched()
 
 
 def nccl_built(verbose: bool = False) -> int:
-    """The version of NCCL in use, which is 0 for none."""
+    """0, even where NCCL is used.
+
+    Scripts take anything else to mean that Adasum averages within a host, and scale their learning
+    rate to make up for it. Roundel's Adasum treats all ranks alike.
+    """
     return 0
 
 
 def mpi_threads_supported() -> bool:
-    """Raises ValueError, as Horovod does when MPI is not enabled."""
-    raise UsageError("MPI is not enabled: the ranks communicate through shared memory")
+    """Whether the script may use MPI beside Roundel. Raises ValueError unless `mpi_enabled()`."""
+    if not mpi_enabled():
+        raise UsageError("MPI is not enabled; start the job with `roundel run --mpi` or mpirun")
+    return _native.mpi_threads_supported()
 
 
 def start_timeline(file_path: str, mark_cycles: bool = False) -> None:

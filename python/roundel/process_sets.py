@@ -4,23 +4,29 @@ import operator
 import weakref
 from collections.abc import Iterable
 from functools import cached_property
+from typing import Any
 
-from roundel import _native, workers
+from roundel import _native, mpi, workers
 from roundel.errors import NotInitializedError, UsageError
 
 
 class ProcessSet:
-    """A set of ranks, usable once `init` or `add_process_set` has registered it."""
+    """A set of ranks, usable once `init` or `add_process_set` has registered it.
 
-    def __init__(self, ranks_or_comm: Iterable[int]) -> None:
+    Given an mpi4py communicator, each rank passes the one that holds it, as `Split` returns them,
+    or `COMM_NULL`. `ranks` is then empty until the set is registered.
+    """
+
+    def __init__(self, ranks_or_comm: Iterable[int] | Any) -> None:
+        self.process_set_id: int | None = None
+        self.mpi_comm = ranks_or_comm if mpi.is_communicator(ranks_or_comm) else None
         try:
-            self.ranks = sorted(operator.index(rank) for rank in ranks_or_comm)
+            listed = ranks_or_comm if self.mpi_comm is None else []
+            self.ranks = sorted(operator.index(rank) for rank in listed)
         except TypeError:
             raise UsageError(
-                f"a process set takes a list of ranks, not {ranks_or_comm!r}"
+                f"a process set takes a list of ranks or a communicator, not {ranks_or_comm!r}"
             ) from None
-        self.process_set_id: int | None = None
-        self.mpi_comm = None
 
     @cached_property
     def group(self) -> _native.Group:
@@ -40,7 +46,8 @@ class ProcessSet:
 
     def __getstate__(self) -> dict[str, object]:
         """Lets a set be copied or pickled along with an optimizer or layer that refers to it."""
-        return {name: value for name, value in vars(self).items() if name != "group"}
+        state = {name: value for name, value in vars(self).items() if name != "group"}
+        return state | {"mpi_comm": None}
 
     def size(self) -> int | None:
         """The number of members, or None if the set is not registered."""
@@ -63,6 +70,8 @@ global_process_set.process_set_id = 0
 
 _groups: dict[int | None, _native.Group] = {}
 _registered: list[ProcessSet] = []
+# By rank: its number with the launcher, and so in MPI's world.
+_launcher_ranks: list[int] = []
 _holding_a_group: weakref.WeakSet[ProcessSet] = weakref.WeakSet()
 
 
@@ -93,8 +102,30 @@ def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
     _require_initialized()
     if not isinstance(process_set, ProcessSet):
         process_set = ProcessSet(process_set)
-    _attach(process_set, _native.add_process_set(process_set.ranks))
+    if process_set.mpi_comm is None:
+        _attach(process_set, _native.add_process_set(process_set.ranks))
+    else:
+        _add_communicators(process_set)
     return process_set
+
+
+def _add_communicators(process_set: ProcessSet) -> None:
+    """Registers each rank's communicator on all ranks, and attaches this rank's own."""
+    from roundel.objects import allgather_object  # That module builds on this one.
+
+    own = mpi.launcher_ranks(process_set.mpi_comm) if process_set.mpi_comm else []
+    everybody = allgather_object(sorted(own), name="roundel.communicators")
+    if strangers := {rank for ranks in everybody for rank in ranks} - set(_launcher_ranks):
+        raise UsageError(f"a communicator holds MPI's ranks {sorted(strangers)}, outside this job")
+    for listed in sorted({tuple(ranks) for ranks in everybody if ranks}):
+        ranks = sorted(_launcher_ranks.index(rank) for rank in listed)
+        group = next((group for group in _groups.values() if group.ranks == ranks), None)
+        group = group or _native.add_process_set(ranks)
+        _groups[group.id] = group
+        # A rank outside every communicator gets the first, of which it is not a member.
+        if list(listed) == sorted(own) or (not own and process_set.process_set_id is None):
+            process_set.ranks = ranks
+            _attach(process_set, group)
 
 
 def remove_process_set(process_set: ProcessSet) -> bool:
@@ -116,11 +147,16 @@ def remove_process_set(process_set: ProcessSet) -> bool:
     return True
 
 
-def register_initial(process_sets: list[ProcessSet]) -> None:
+def register_initial(process_sets: list[ProcessSet], launcher_ranks: list[int] | None) -> None:
     """Registers the global set, and those of `process_sets` that an earlier `init` has not."""
     _groups[0] = _native.world()
     global_process_set.ranks = _groups[0].ranks
+    _launcher_ranks[:] = launcher_ranks or _groups[0].ranks
     for process_set in process_sets:
+        if process_set.mpi_comm is not None:
+            if process_set.process_set_id is None:
+                _add_communicators(process_set)
+            continue
         twins = [group for group in _groups.values() if group.ranks == process_set.ranks]
         if twins and twins[0].id != 0:
             _attach(process_set, twins[0])

@@ -4,11 +4,12 @@ import atexit
 import multiprocessing
 from collections.abc import Iterable
 
-from roundel import _native, workers
+from roundel import _native, mpi, workers
 from roundel.errors import NotInitializedError, UsageError
 from roundel.process_sets import ProcessSet, forget_all, register_initial
 
 _placement: workers.Placement | None = None
+_members: list[int] | None = None
 
 
 def init(
@@ -16,22 +17,30 @@ def init(
 ) -> None:
     """Joins the job, waiting for its other ranks. With no launcher this is rank 0 of 1.
 
+    `comm`, a list of the launcher's ranks or an mpi4py communicator, makes a job of those ranks
+    alone, numbered in that order. Only they pass it.
+
     `process_sets` lists sets to register at once. Sets can always be added later, so "dynamic" is
     accepted and changes nothing. Calling `init` again is harmless, also after `shutdown`.
     In a process that a rank has started, it only learns that rank's place.
     """
-    global _placement
-    if comm is not None and comm != []:
-        raise UsageError("init(comm=...) is not supported; use a ProcessSet for a subset of ranks")
+    global _members, _placement
     initial_sets = _parse_process_sets(process_sets)
     parent = workers.parent_placement()
     if parent is not None and parent.size > 1:
         _placement = parent
         return
-    placed = _native.init()
+    mpi.prepare_for_init()
+    members = (mpi.launcher_ranks(comm) or None) if comm is not None else None
+    if _placement is None:
+        _members = members
+    elif members is not None and members != (_members or list(range(_placement.size))):
+        raise UsageError(f"cannot form a job of the ranks {members}: call shutdown() first")
+    placed = _native.init(_members)
+    mpi.preparer.joined = True
     _placement = workers.Placement(*(getattr(placed, name) for name in workers.Placement._fields))
     workers.leave_note(_placement)
-    register_initial(initial_sets)
+    register_initial(initial_sets, _members)
 
 
 def _parse_process_sets(
@@ -42,7 +51,8 @@ def _parse_process_sets(
     if isinstance(given, str) or not isinstance(given, Iterable):
         raise UsageError(f'process_sets must be a list of ProcessSet or "dynamic", not {given!r}')
     sets = [each if isinstance(each, ProcessSet) else ProcessSet(each) for each in given]
-    if len({tuple(each.ranks) for each in sets}) < len(sets):
+    listed = [tuple(each.ranks) for each in sets if each.mpi_comm is None]
+    if len(set(listed)) < len(listed):
         raise UsageError(f"process_sets lists the same ranks twice: {[s.ranks for s in sets]}")
     return sets
 
@@ -102,4 +112,4 @@ def cross_size() -> int:
 
 def is_homogeneous() -> bool:
     """Whether every host runs the same number of ranks."""
-    return local_size() * cross_size() == size()
+    return _placed().homogeneous

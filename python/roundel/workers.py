@@ -9,6 +9,7 @@ import os
 from typing import NamedTuple
 
 _NOTE = "ROUNDEL_PARENT_RANK"
+_JOB_VARIABLES = ("ROUNDEL_JOB_ID", "PMIX_NAMESPACE", "PMI_FD", "SLURM_STEP_ID")
 
 
 class Placement(NamedTuple):
@@ -18,11 +19,12 @@ class Placement(NamedTuple):
     local_size: int
     cross_rank: int
     cross_size: int
+    homogeneous: bool
 
 
 def _job() -> list[str | None]:
     """A launcher that a rank starts changes one of these for its own ranks."""
-    return [os.environ.get("ROUNDEL_JOB_ID"), os.environ.get("PMIX_NAMESPACE")]
+    return [os.environ.get(name) for name in _JOB_VARIABLES]
 
 
 def leave_note(placement: Placement) -> None:

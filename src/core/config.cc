@@ -1,113 +1,105 @@
 #include "core/config.h"
 
+#include <sched.h>
+
 #include <algorithm>
 #include <array>
-#include <cctype>
-#include <charconv>
-#include <cmath>
 #include <limits>
+#include <set>
 
-#include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "roundel/errors.h"
+#include "core/launchers.h"
+#include "core/settings.h"
 
 namespace roundel {
 namespace {
 
-using Setting = Environment::Setting;
-
 constexpr std::size_t kMinStagingBytes = 256;
 constexpr std::size_t kMaxStagingBytes = std::size_t{1} << 30;
 constexpr std::size_t kMaxJobIdBytes = 256;
-constexpr int kMaxRanks = 1 << 24;
-constexpr int kMaxSeconds = 100'000'000;
 
-std::string_view trimmed(std::string_view text) {
-  constexpr std::string_view kSpace = " \t\r\n";
-  text.remove_prefix(std::min(text.size(), text.find_first_not_of(kSpace)));
-  return text.substr(0, text.find_last_not_of(kSpace) + 1);
-}
-
-template <typename Number>
-Number parse_number(const Setting& setting, Number least, Number most) {
-  const std::string_view text = trimmed(setting.value);
-  Number value{};
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-  if (error != std::errc() || end != text.data() + text.size() ||
-      !(value >= least && value <= most)) {
-    throw UsageError(
-        fmt::format("{}='{}' must be a {} from {} to {}", setting.variable, setting.value,
-                    std::is_integral_v<Number> ? "whole number" : "number", least, most));
-  }
-  return value;
-}
-
-std::chrono::milliseconds parse_seconds(const Setting& setting) {
-  return std::chrono::milliseconds(
-      static_cast<std::int64_t>(std::ceil(1000 * parse_number<double>(setting, 0, kMaxSeconds))));
-}
-
-/// `choices` are in lower case, in the order of the enumeration.
-template <typename Enum>
-Enum parse_choice(const Setting& setting, std::initializer_list<std::string_view> choices) {
-  std::string word(trimmed(setting.value));
-  for (char& letter : word) {
-    letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-  }
-  const auto* found = std::ranges::find(choices, word);
-  if (found == choices.end()) {
-    throw UsageError(fmt::format("{}='{}' must be one of {}", setting.variable, setting.value,
-                                 fmt::join(choices, ", ")));
-  }
-  return static_cast<Enum>(found - choices.begin());
-}
-
-struct LauncherVariables {
-  std::string_view job_id;
-  std::string_view rank;
-  std::string_view size;
-  std::string_view local_size;
+// Horovod's settings that tune what Roundel does not have, or always does.
+constexpr std::array<std::string_view, 26> kIdleSettings{
+    "ADASUM_MPI_CHUNK_SIZE",
+    "AUTOTUNE",
+    "AUTOTUNE_BAYES_OPT_MAX_SAMPLES",
+    "AUTOTUNE_GAUSSIAN_PROCESS_NOISE",
+    "AUTOTUNE_LOG",
+    "AUTOTUNE_STEPS_PER_SAMPLE",
+    "AUTOTUNE_WARMUP_SAMPLES",
+    "BATCH_D2D_MEMCOPIES",
+    "CACHE_CAPACITY",
+    "CCL_CACHE",
+    "CONTROLLER",
+    "CPU_OPERATIONS",
+    "CYCLE_TIME",
+    "DISABLE_GROUP_FUSION",
+    "DISABLE_NVTX_RANGES",
+    "DYNAMIC_PROCESS_SETS",
+    "ELASTIC_TIMEOUT",
+    "ENABLE_ASYNC_COMPLETION",
+    "ENABLE_XLA_OPS",
+    "GLOO_TIMEOUT_SECONDS",
+    "HIERARCHICAL_ALLGATHER",
+    "HIERARCHICAL_ALLREDUCE",
+    "NUM_NCCL_STREAMS",
+    "TIMELINE",
+    "TIMELINE_MARK_CYCLES",
+    "TORUS_ALLREDUCE",
 };
 
-// Innermost first: `roundel run` inside an mpirun job starts a job of its own.
-constexpr std::array kLaunchers{
-    LauncherVariables{"ROUNDEL_JOB_ID", "ROUNDEL_RANK", "ROUNDEL_SIZE", "ROUNDEL_LOCAL_SIZE"},
-    LauncherVariables{"PMIX_NAMESPACE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
-                      "OMPI_COMM_WORLD_LOCAL_SIZE"},
-};
-
-// Under any other launcher each process would take itself for rank 0 of 1 and train alone.
-constexpr std::array<std::string_view, 4> kUnsupportedSizes{
-    "HOROVOD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS", "LOCAL_WORLD_SIZE"};
-
-void read_placement(const Environment& environment, Config& config) {
-  for (const LauncherVariables& launcher : kLaunchers) {
-    const auto size = environment.get(launcher.size);
-    if (!size) continue;
-    const auto required = [&](std::string_view variable) {
-      if (auto found = environment.get(variable)) return *found;
-      throw UsageError(fmt::format("{} is set but {} is not; start the job with `roundel run`",
-                                   launcher.size, variable));
-    };
-    Placement& placement = config.placement;
-    placement.size = placement.local_size = parse_number(*size, 1, kMaxRanks);
-    placement.rank = placement.local_rank =
-        parse_number(required(launcher.rank), 0, placement.size - 1);
-    if (const auto local_size = environment.get(launcher.local_size)) {
-      placement.local_size = parse_number(*local_size, 1, placement.size);
-    }
-    if (placement.size > 1) config.job_id = required(launcher.job_id).value;
-    return;
-  }
-  for (const std::string_view variable : kUnsupportedSizes) {
-    const auto size = environment.get(variable);
-    if (size && parse_number(*size, 1, kMaxRanks) > 1) {
+void read_idle_settings(const Environment& environment, Config& config) {
+  if (const auto found = environment.setting("CONTROLLER")) parse_choice(*found, {"mpi", "gloo"});
+  if (const auto found = environment.setting("CPU_OPERATIONS")) {
+    if (parse_choice(*found, {"mpi", "gloo", "ccl"}) == 2) {
       throw UsageError(
-          fmt::format("{}={} comes from a launcher that Roundel does not support; start the job "
-                      "with `roundel run` or Open MPI's mpirun",
-                      variable, size->value));
+          fmt::format("{}='{}' asks for oneCCL, which Roundel does not offer; unset it",
+                      found->variable, found->value));
     }
+  }
+  for (const std::string_view suffix : kIdleSettings) {
+    if (const auto found = environment.setting(suffix)) {
+      config.idle_settings.push_back(found->variable);
+    }
+  }
+}
+
+std::vector<int> parse_cpus(const Environment::Setting& setting) {
+  std::vector<int> cpus;
+  for (std::size_t begin = 0; begin <= setting.value.size();) {
+    const std::size_t end = std::min(setting.value.find(',', begin), setting.value.size());
+    cpus.push_back(
+        parse_number({"an item of " + setting.variable, setting.value.substr(begin, end - begin)},
+                     0, CPU_SETSIZE - 1));
+    begin = end + 1;
+  }
+  return cpus;
+}
+
+void read_stall_settings(const Environment& environment, Config& config) {
+  if (const auto found = environment.setting("STALL_CHECK_TIME_SECONDS")) {
+    config.stall_warning = parse_seconds(*found);
+  }
+  if (const auto found = environment.setting("STALL_SHUTDOWN_TIME_SECONDS")) {
+    config.stall_shutdown = parse_seconds(*found);
+    if (config.stall_shutdown.count() > 0 && config.stall_shutdown < config.stall_warning) {
+      config.stall_shutdown = {};
+      config.idle_settings.push_back(found->variable + ", being below the warning time,");
+    }
+  }
+  if (const auto found = environment.setting("STALL_CHECK_DISABLE")) {
+    if (parse_switch(*found)) config.stall_warning = config.stall_shutdown = {};
+  }
+}
+
+void validate_members(const Config& config) {
+  const std::set<int> distinct(config.members.begin(), config.members.end());
+  if (distinct.empty()) return;
+  if (distinct.size() < config.members.size() || *distinct.begin() < 0 ||
+      *distinct.rbegin() >= config.placement.size) {
+    throw UsageError(fmt::format("a job needs different ranks from 0 to {}, not {}",
+                                 config.placement.size - 1, config.members));
   }
 }
 
@@ -115,25 +107,35 @@ void read_placement(const Environment& environment, Config& config) {
 
 Config parse_config(const Environment& environment) {
   Config config;
-  read_placement(environment, config);
+  read_launcher(environment, config);
+  read_stall_settings(environment, config);
+  read_idle_settings(environment, config);
   if (const auto found = environment.get("ROUNDEL_STAGING_BYTES")) {
     config.staging_bytes = parse_number(*found, kMinStagingBytes, kMaxStagingBytes);
   }
   if (const auto found = environment.get("ROUNDEL_DIRECT_READ")) {
-    config.direct_read = parse_choice<DirectRead>(*found, {"auto", "never", "always"});
+    config.direct_read = static_cast<DirectRead>(parse_choice(*found, {"auto", "never", "always"}));
+  }
+  if (const auto found = environment.get("ROUNDEL_MPI_LIBRARY")) config.mpi_library = found->value;
+  if (const auto found = environment.setting("MPI_THREADS_DISABLE")) {
+    config.mpi_threads = !parse_switch(*found);
+  }
+  if (const auto found = environment.setting("FUSION_THRESHOLD")) {
+    config.bucket_bytes =
+        parse_number<std::int64_t>(*found, 0, std::numeric_limits<std::int64_t>::max());
+  }
+  if (const auto found = environment.setting("THREAD_AFFINITY")) {
+    config.progress_cpus = parse_cpus(*found);
   }
   if (const auto found = environment.setting("START_TIMEOUT")) {
     config.start_timeout = parse_seconds(*found);
   }
-  if (const auto found = environment.setting("STALL_CHECK_TIME_SECONDS")) {
-    config.stall_warning = parse_seconds(*found);
-  }
-  if (const auto found = environment.setting("STALL_CHECK_DISABLE")) {
-    if (parse_number(*found, 0, std::numeric_limits<int>::max()) > 0) config.stall_warning = {};
-  }
   if (const auto found = environment.setting("LOG_LEVEL")) {
-    config.log_level =
-        parse_choice<LogLevel>(*found, {"trace", "debug", "info", "warning", "error", "fatal"});
+    config.log_level = static_cast<LogLevel>(
+        parse_choice(*found, {"trace", "debug", "info", "warning", "error", "fatal"}));
+  }
+  if (const auto found = environment.setting("LOG_HIDE_TIME")) {
+    config.log_time = !parse_switch(*found);
   }
   return config;
 }
@@ -143,16 +145,8 @@ void validate(const Config& config) {
   if (placement.rank < 0 || placement.rank >= placement.size) {
     throw UsageError(fmt::format("rank {} is not in a job of {}", placement.rank, placement.size));
   }
-  if (placement.local_size != placement.size || placement.local_rank != placement.rank) {
-    throw UsageError(fmt::format(
-        "Roundel runs on one host, but rank {} of {} is local rank {} of {} on this one",
-        placement.rank, placement.size, placement.local_rank, placement.local_size));
-  }
-  if (placement.local_size > kMaxRanksPerHost) {
-    throw UsageError(fmt::format("{} ranks on one host is above the limit of {}",
-                                 placement.local_size, kMaxRanksPerHost));
-  }
-  if ((placement.size > 1 && config.job_id.empty()) || config.job_id.size() > kMaxJobIdBytes) {
+  if ((placement.size > 1 && config.job_id.empty() && !provides_mpi(config.launcher)) ||
+      config.job_id.size() > kMaxJobIdBytes) {
     throw UsageError(fmt::format("a job of several ranks needs an id of 1 to {} bytes, not {}",
                                  kMaxJobIdBytes, config.job_id.size()));
   }
@@ -160,6 +154,7 @@ void validate(const Config& config) {
     throw UsageError(fmt::format("staging_bytes is {} but must be from {} to {}",
                                  config.staging_bytes, kMinStagingBytes, kMaxStagingBytes));
   }
+  validate_members(config);
 }
 
 Config Config::from_environment() { return parse_config(Environment::of_this_process()); }

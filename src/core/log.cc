@@ -1,6 +1,8 @@
 #include "core/log.h"
 
+#include <array>
 #include <cstdio>
+#include <ctime>
 
 #include <fmt/core.h>
 
@@ -8,7 +10,13 @@ namespace roundel {
 
 void Log::write(LogLevel level, std::string_view message) const {
   if (level < threshold_) return;
-  const std::string line = fmt::format("roundel: rank {}: {}\n", rank_, message);
+  std::array<char, 32> time{};
+  if (with_time_) {
+    const std::time_t now = std::time(nullptr);
+    std::tm local{};
+    std::strftime(time.data(), time.size(), "[%F %T] ", localtime_r(&now, &local));
+  }
+  const std::string line = fmt::format("{}roundel: rank {}: {}\n", time.data(), rank_, message);
   std::fwrite(line.data(), 1, line.size(), stderr);
 }
 

@@ -9,13 +9,15 @@ namespace roundel {
 
 class Log {
  public:
-  explicit Log(const Config& config) : threshold_(config.log_level), rank_(config.placement.rank) {}
+  explicit Log(const Config& config)
+      : threshold_(config.log_level), with_time_(config.log_time), rank_(config.placement.rank) {}
 
   /// Writes one line to standard error, unless `level` is below the configured one.
   void write(LogLevel level, std::string_view message) const;
 
  private:
   LogLevel threshold_;
+  bool with_time_;
   int rank_;
 };
 

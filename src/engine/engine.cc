@@ -1,5 +1,7 @@
 #include "engine/engine.h"
 
+#include <pthread.h>
+
 #include <algorithm>
 #include <numeric>
 
@@ -64,6 +66,18 @@ Engine::Engine(Config config, std::unique_ptr<Transport> transport)
   std::iota(everybody.begin(), everybody.end(), 0);
   open_set(std::move(everybody));
   progress_thread_ = start_background_thread("roundel-engine", [this] { run_progress_thread(); });
+  if (!config_.progress_cpus.empty()) pin_progress_thread();
+}
+
+void Engine::pin_progress_thread() {
+  const auto index = static_cast<std::size_t>(config_.placement.local_rank);
+  cpu_set_t cpus{};
+  if (index < config_.progress_cpus.size()) CPU_SET(config_.progress_cpus[index], &cpus);
+  if (pthread_setaffinity_np(progress_thread_.native_handle(), sizeof cpus, &cpus) == 0) return;
+  log_.write(LogLevel::kWarning,
+             fmt::format("ROUNDEL_THREAD_AFFINITY has no usable CPU for local rank {}, so its "
+                         "progress thread is not pinned",
+                         index));
 }
 
 void Engine::require_own_process() const {
@@ -77,11 +91,14 @@ std::shared_ptr<ProcessSet> Engine::open_set(std::vector<int> ranks) {
   if (stopping_) throw ShutdownError("this rank has shut down");
   const int id = next_set_id_++;
   std::unique_ptr<Channel> channel = transport_->open_channel(ranks);
-  return sets_.emplace_back(std::make_shared<ProcessSet>(
-      id, std::move(ranks), config_.placement.rank, std::move(channel), config_.staging_bytes));
+  auto set = std::make_shared<ProcessSet>(id, std::move(ranks), config_.placement.rank,
+                                          std::move(channel), config_.staging_bytes);
+  set->serve_devices(config_, [this] { transport_->wake(); });
+  return sets_.emplace_back(std::move(set));
 }
 
 void Engine::close_set(const ProcessSet& set) {
+  set.await_devices();
   Operations finished;
   {
     const std::scoped_lock lock(drive_mutex_, sets_mutex_);
@@ -316,21 +333,32 @@ bool Engine::poll(std::unique_lock<std::mutex> driving) {
 
 template <typename Stop>
 void Engine::sleep(Duration limit, Stop stop) {
-  report_stalls();
+  check_stalls();
   transport_->sleep(std::min<Duration>(limit, kLongestSleep),
                     [&] { return !poll(std::unique_lock(drive_mutex_)) && !stop(); });
 }
 
-void Engine::report_stalls() {
-  const std::unique_lock driving(drive_mutex_, std::try_to_lock);
+void Engine::check_stalls() {
+  std::unique_lock driving(drive_mutex_, std::try_to_lock);
   const Clock::time_point now = Clock::now();
-  if (!driving || config_.stall_warning == 0ms || now < next_stall_check_) return;
+  if (!driving || now < next_stall_check_) return;
   next_stall_check_ = now + kLongestSleep;
+  Operations finished;
   for (const std::shared_ptr<ProcessSet>& set : sets_) {
-    if (const auto report = set->report_stall(now, config_.stall_warning)) {
-      log_.write(LogLevel::kWarning, *report);
+    if (config_.stall_warning > 0ms) {
+      const auto report = set->report_stall(now, config_.stall_warning);
+      if (report) log_.write(LogLevel::kWarning, *report);
+    }
+    try {
+      if (config_.stall_shutdown > 0ms) set->fail_if_stalled(now, config_.stall_shutdown);
+    } catch (const PeerLostError&) {
+      // Otherwise the late ranks would arrive, and wait for this one.
+      transport_->leave();
+      set->close(std::current_exception(), finished);
     }
   }
+  driving.unlock();
+  complete(finished);
 }
 
 void Engine::complete(const Operations& finished) {
@@ -350,6 +378,7 @@ void Engine::complete(const Operations& finished) {
 void Engine::shutdown() {
   if (in_forked_child()) return;
   std::call_once(stopped_, [this] {
+    for (const std::shared_ptr<ProcessSet>& set : sets()) set->await_devices();
     stopping_ = true;
     {
       const std::scoped_lock lock(idle_mutex_);

@@ -69,13 +69,14 @@ class Engine {
   void drive(Operation& operation, Duration patience);
   void run_progress_thread();
   void call_progress_thread();
+  void pin_progress_thread();
 
   /// Returns whether anything advanced. Gives up the lock before it calls back.
   bool poll(std::unique_lock<std::mutex> driving);
   bool try_poll();
   template <typename Stop>
   void sleep(Duration limit, Stop stop);
-  void report_stalls();
+  void check_stalls();
   void complete(const Operations& finished);
 
   const Config config_;

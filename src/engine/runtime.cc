@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <mutex>
+#include <set>
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -9,14 +10,28 @@
 #include "core/config.h"
 #include "engine/engine.h"
 #include "roundel/errors.h"
-#include "transport/shm/shm_transport.h"
+#include "transport/connect.h"
+#include "transport/mpi/session.h"
 
 namespace roundel {
 namespace {
 
-std::shared_ptr<Engine> start_engine(const Config& config) {
+std::shared_ptr<Engine> start_engine(Config config) {
   validate(config);
-  return std::make_shared<Engine>(config, shm::make_transport(config, shm::meet(config)));
+  std::unique_ptr<Transport> transport = connect(config);
+  if (config.placement.rank == 0 && !config.idle_settings.empty()) {
+    Log(config).write(
+        LogLevel::kWarning,
+        fmt::format("{} {} no effect in Roundel", fmt::join(config.idle_settings, ", "),
+                    config.idle_settings.size() > 1 ? "have" : "has"));
+  }
+  auto engine = std::make_shared<Engine>(std::move(config), std::move(transport));
+  if (std::ranges::max(engine->config().hosts) > 0) {
+    mpi::before_end([weak = std::weak_ptr(engine)] {
+      if (const std::shared_ptr<Engine> running = weak.lock()) running->shutdown();
+    });
+  }
+  return engine;
 }
 
 constexpr std::string_view kChangeOfSets = "roundel.process_sets";
@@ -71,6 +86,15 @@ Runtime::~Runtime() { shutdown(); }
 
 const Placement& Runtime::placement() const { return engine_->config().placement; }
 
+const Config& Runtime::config() const { return engine_->config(); }
+
+int Runtime::count_hosts(const Group& group) const {
+  if (config().hosts.empty()) return 1;
+  std::set<int> hosts;
+  for (const int rank : group.ranks()) hosts.insert(config().hosts.at(rank));
+  return static_cast<int>(hosts.size());
+}
+
 std::optional<Group> Runtime::find_process_set(int id) const {
   if (id == 0) return world_;
   std::shared_ptr<ProcessSet> set = engine_->find_set(id);
@@ -117,9 +141,14 @@ void Runtime::shutdown() {
 }
 
 std::shared_ptr<Runtime> init() {
+  std::shared_ptr<Runtime> running = ProcessWide::get().load();
+  return running ? running : init(Config::from_environment());
+}
+
+std::shared_ptr<Runtime> init(const Config& config) {
   ProcessWide& state = ProcessWide::get();
   const std::scoped_lock lock(state.lifecycle_mutex);
-  if (!state.load()) state.exchange(std::make_shared<Runtime>());
+  if (!state.load()) state.exchange(std::make_shared<Runtime>(config));
   return state.load();
 }
 
@@ -136,6 +165,12 @@ std::shared_ptr<Runtime> current_runtime() {
   if (!runtime) throw NotInitializedError("Roundel has not been initialized; call init() first");
   return runtime;
 }
+
+void load_mpi(const Config& config) { mpi::load(config); }
+
+void start_mpi(const Config& config) { mpi::start(config); }
+
+bool mpi_threads_supported(const Config& config) { return mpi::threads_supported(config); }
 
 std::string_view version() { return ROUNDEL_VERSION; }
 

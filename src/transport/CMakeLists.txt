@@ -1,5 +1,17 @@
 add_library(roundel_transport OBJECT
+  connect.cc
+  shared_settings.cc
   stream.cc
+  cluster/alltoall.cc
+  cluster/cluster_transport.cc
+  cluster/exchange.cc
+  cluster/geography.cc
+  cluster/link.cc
+  cluster/pipeline.cc
+  mpi/api.cc
+  mpi/communicator.cc
+  mpi/search.cc
+  mpi/session.cc
   shm/arena.cc
   shm/direct.cc
   shm/host.cc

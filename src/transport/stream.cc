@@ -4,8 +4,6 @@
 #include <cstdint>
 #include <cstring>
 
-#include "roundel/config.h"
-
 namespace roundel {
 namespace {
 
@@ -33,7 +31,7 @@ void pack_part(const Piece& part, std::byte* packed) {
 
 void unpack_part(const Piece& part, const std::byte* packed, Stores stores) {
   if (part.output == nullptr) return;
-  if (part.wire == part.dtype) {
+  if (part.wire == part.dtype || part.output_is_packed) {
     copy(packed, part.output, part.count * size_of(part.wire), stores);
   } else {
     kernels::convert(part.wire, packed, part.dtype, part.output, part.count);
@@ -90,21 +88,6 @@ std::span<const Stream::Entry> Stream::entries_from(std::size_t position) const 
   return {std::ranges::upper_bound(entries_, position, {}, &Entry::end), entries_.end()};
 }
 
-template <typename Body>
-void Stream::for_each_part(Window window, Body body) const {
-  const std::size_t window_end = window.begin + window.bytes;
-  for (const Entry& entry : entries_from(window.begin)) {
-    if (entry.offset >= window_end) break;
-    const std::size_t begin = std::max(entry.offset, window.begin);
-    const std::size_t skipped = (begin - entry.offset) / size_of(entry.wire) * size_of(entry.dtype);
-    Piece part = entry;
-    part.count = (std::min(entry.end(), window_end) - begin) / size_of(entry.wire);
-    if (part.input != nullptr) part.input += skipped;
-    if (part.output != nullptr) part.output += skipped;
-    body(part, begin - window.begin);
-  }
-}
-
 void Stream::pack(Window window, std::byte* block) const {
   for_each_part(window, [&](const Piece& part, std::size_t at) { pack_part(part, block + at); });
 }
@@ -146,8 +129,27 @@ void Stream::copy_through(Window window, Stores stores) const {
 
 void Stream::reduce(Window window, std::span<std::byte* const> blocks, std::size_t self,
                     bool share) const {
-  std::array<const std::byte*, kMaxRanksPerHost> sources;
-  std::array<std::byte*, kMaxRanksPerHost> destinations;
+  reduce(window, blocks, self, share ? Copies::kPeers : Copies::kNone);
+}
+
+void Stream::reduce_and_keep(Window window, std::span<std::byte* const> blocks,
+                             std::size_t self) const {
+  reduce(window, blocks, self, Copies::kOwn);
+}
+
+void Stream::reduce(Window window, std::span<std::byte* const> blocks, std::size_t self,
+                    Copies copies) const {
+  // The lists are on the stack for all but the largest jobs.
+  constexpr std::size_t kNearby = 512;
+  std::array<const std::byte*, kNearby> few_sources;
+  std::array<std::byte*, kNearby> few_destinations;
+  const bool many = blocks.size() > kNearby;
+  std::vector<const std::byte*> many_sources(many ? blocks.size() : 0);
+  std::vector<std::byte*> many_destinations(many_sources.size());
+  const std::span sources(many ? many_sources.data() : few_sources.data(), blocks.size());
+  const std::span destinations(many ? many_destinations.data() : few_destinations.data(),
+                               blocks.size());
+
   for_each_part(window, [&](const Piece& part, std::size_t at) {
     for (std::size_t member = 0; member < blocks.size(); ++member) {
       sources[member] = destinations[member] = blocks[member] + at;
@@ -161,15 +163,18 @@ void Stream::reduce(Window window, std::span<std::byte* const> blocks, std::size
     } else {
       sources[self] = part.input;
     }
-    if (!compressed && part.output != nullptr) destinations[self] = part.output;
+    const bool writes_output = part.output != nullptr && (!compressed || part.output_is_packed);
+    if (writes_output) destinations[self] = part.output;
+    const std::array own{destinations[self], scratch};
+    const kernels::Destinations results =
+        copies == Copies::kPeers
+            ? destinations
+            : kernels::Destinations(own).first(copies == Copies::kOwn && writes_output ? 2 : 1);
 
     kernels::Reduction reduction = part.reduction;
     if (compressed) reduction.prescale = 1.0;
-    kernels::reduce(reduction, part.wire, {sources.data(), blocks.size()},
-                    share ? kernels::Destinations(destinations.data(), blocks.size())
-                          : kernels::Destinations(&destinations[self], 1),
-                    part.count);
-    if (compressed) unpack_part(part, scratch, Stores::kCached);
+    kernels::reduce(reduction, part.wire, sources, results, part.count);
+    if (!writes_output) unpack_part(part, scratch, Stores::kCached);
   });
 }
 

@@ -22,6 +22,8 @@ struct Piece {
   /// its purpose is to bring values into the narrower range.
   DType wire = DType::kUint8;
   kernels::Reduction reduction{};
+  /// The output has the type `wire`, not `dtype`.
+  bool output_is_packed = false;
 };
 
 /// The bytes [begin, begin + bytes) of a stream. It may reach past the end. Both numbers are
@@ -47,6 +49,10 @@ class Stream {
   void append(const Piece& piece);
 
   [[nodiscard]] std::size_t bytes() const { return bytes_; }
+  /// How many of them lie in the window.
+  [[nodiscard]] std::size_t bytes_in(Window window) const {
+    return std::min(window.bytes, bytes_ - std::min(bytes_, window.begin));
+  }
   /// The pieces that are not empty.
   [[nodiscard]] std::span<const Entry> entries() const { return entries_; }
 
@@ -66,11 +72,30 @@ class Stream {
   /// With `share`, each peer's block is overwritten with the result, ready to be unpacked there.
   void reduce(Window window, std::span<std::byte* const> blocks, std::size_t self,
               bool share) const;
+  /// As `reduce`, but leaves the result, ready to be unpacked elsewhere, in `blocks[self]` alone.
+  void reduce_and_keep(Window window, std::span<std::byte* const> blocks, std::size_t self) const;
 
- private:
   /// Calls `body(part of a piece, its position in the window)` for all that the window covers.
   template <typename Body>
-  void for_each_part(Window window, Body body) const;
+  void for_each_part(Window window, Body body) const {
+    const std::size_t window_end = window.begin + window.bytes;
+    for (const Entry& entry : entries_from(window.begin)) {
+      if (entry.offset >= window_end) break;
+      const std::size_t begin = std::max(entry.offset, window.begin);
+      const std::size_t packed = begin - entry.offset;
+      const std::size_t skipped = packed / size_of(entry.wire) * size_of(entry.dtype);
+      Piece part = entry;
+      part.count = (std::min(entry.end(), window_end) - begin) / size_of(entry.wire);
+      if (part.input != nullptr) part.input += skipped;
+      if (part.output != nullptr) part.output += part.output_is_packed ? packed : skipped;
+      body(part, begin - window.begin);
+    }
+  }
+
+ private:
+  enum class Copies : std::uint8_t { kNone, kOwn, kPeers };
+  void reduce(Window window, std::span<std::byte* const> blocks, std::size_t self,
+              Copies copies) const;
 
   /// The entries that end after `position`.
   [[nodiscard]] std::span<const Entry> entries_from(std::size_t position) const;

@@ -5,7 +5,9 @@ add_custom_target(sanitized_tests)
 
 add_executable(engine_tests
   support/job.cc
+  support/memory_network.cc
   support/reference.cc
+  engine/cluster_test.cc
   engine/config_test.cc
   engine/disagreement_test.cc
   engine/kernels_test.cc

@@ -5,6 +5,7 @@ import pickle
 import subprocess
 import sys
 import tempfile
+import textwrap
 import time
 import traceback
 from multiprocessing.connection import Client, Connection, wait
@@ -39,6 +40,34 @@ def launch(ranks, *command, env=None, timeout=120, cwd=None):
     )
 
 
+def under(starter, command, env=None):
+    """A command line on which mpirun gives its ranks what `environment` adds, on every host."""
+    variables = {"PYTHONPATH": environment()["PYTHONPATH"], "OMP_NUM_THREADS": "1", **(env or {})}
+    return [*starter, "env", *(f"{name}={value}" for name, value in variables.items()), *command]
+
+
+def stop(launcher):
+    """Gives a launcher the chance to end its ranks, which a killed mpirun would leave behind."""
+    launcher.terminate()
+    try:
+        launcher.wait(15)
+    except subprocess.TimeoutExpired:
+        launcher.kill()
+        launcher.wait()
+
+
+def run_under(starter, script, env=None, timeout=120):
+    """Runs Python source on the ranks of an mpirun to its end, and captures the output as text."""
+    command = under(starter, [sys.executable, "-c", textwrap.dedent(script)], env)
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, text=True, **pipes) as launcher:
+        try:
+            output, errors = launcher.communicate(timeout=timeout)
+        finally:
+            stop(launcher)
+    return subprocess.CompletedProcess(command, launcher.returncode, output, errors)
+
+
 class RankError(AssertionError):
     pass
 
@@ -47,10 +76,15 @@ class Job:
     """Ranks that stay up and run functions on request, so that many tests share one start-up.
 
     After a failure the ranks may be out of step, so the next `run` gets fresh ones.
+    `starter` is a command, such as `Cluster.mpirun` gives, to use in place of `roundel run`.
     """
 
-    def __init__(self, ranks, env=None, timeout=120, python=sys.executable):
+    # A function from a number of ranks to a starter, for jobs that name none.
+    default_starter = None
+
+    def __init__(self, ranks, env=None, timeout=120, python=sys.executable, starter=None):
         self.ranks = ranks
+        self._starter = starter
         self._env = env
         self._timeout = timeout
         self._python = python
@@ -85,8 +119,12 @@ class Job:
             listener.bind(address)
             listener.listen(self.ranks)
             listener.settimeout(self._timeout)
+            starter = self._starter or (Job.default_starter and Job.default_starter(self.ranks))
+            command = [self._python, __file__, address]
             self._launcher = subprocess.Popen(
-                [LAUNCHER, "run", "-np", str(self.ranks), self._python, __file__, address],
+                under(starter, command, self._env)
+                if starter
+                else [LAUNCHER, "run", "-np", str(self.ranks), *command],
                 env=environment(self._env),
                 stdin=subprocess.DEVNULL,
             )
@@ -121,13 +159,13 @@ class Job:
             if not force:
                 assert launcher.wait(self._timeout) == 0, "the ranks did not exit cleanly"
         finally:
-            launcher.kill()
-            launcher.wait()
+            stop(launcher)
 
 
 def serve(address):
     connection = Client(address)
-    connection.send(int(os.environ["ROUNDEL_RANK"]))
+    variables = ("ROUNDEL_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
+    connection.send(next(int(os.environ[name]) for name in variables if name in os.environ))
     while True:
         try:
             request = connection.recv_bytes()

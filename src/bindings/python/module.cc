@@ -1,4 +1,5 @@
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
@@ -26,17 +27,34 @@ void bind_runtime(nb::module_& module) {
       .def_ro("local_rank", &Placement::local_rank)
       .def_ro("local_size", &Placement::local_size)
       .def_ro("cross_rank", &Placement::cross_rank)
-      .def_ro("cross_size", &Placement::cross_size);
+      .def_ro("cross_size", &Placement::cross_size)
+      .def_ro("homogeneous", &Placement::homogeneous);
 
   nb::class_<Group>(module, "Group")
       .def_prop_ro("id", &Group::id)
       .def_prop_ro("ranks", &Group::ranks)
+      .def_prop_ro("hosts",
+                   [](const Group& group) { return current_runtime()->count_hosts(group); })
       .def_prop_ro("included", &Group::included)
       .def_prop_ro("rank", &Group::rank)
       .def("decline", &Group::decline, "collective"_a, "name"_a, "reason"_a);
 
   module.def("version", &version);
-  module.def("init", [] { return init()->placement(); }, WithoutGil());
+  module.def(
+      "init",
+      [](std::optional<std::vector<int>> ranks) {
+        if (is_initialized()) return init()->placement();
+        Config config = Config::from_environment();
+        if (ranks) config.members = std::move(*ranks);
+        return init(config)->placement();
+      },
+      "ranks"_a = nb::none(), WithoutGil());
+  module.def("bucket_bytes", [] { return current_runtime()->config().bucket_bytes.value_or(-1); });
+  module.def("launcher_size", [] { return Config::from_environment().placement.size; });
+  module.def("mpi_launched", [] { return provides_mpi(Config::from_environment().launcher); });
+  module.def("mpi_threads_supported", [] { return mpi_threads_supported(); });
+  module.def("load_mpi", [] { load_mpi(); });
+  module.def("start_mpi", [] { start_mpi(); }, WithoutGil());
   module.def("shutdown", [] {
     {
       const ReleasedGil released;

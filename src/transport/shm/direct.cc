@@ -122,10 +122,11 @@ Task DirectDelivery::deliver(std::span<const Stream> outgoing, std::span<const S
   const auto failure = std::ranges::find_if_not(inbox_, &std::string::empty);
   if (failure == inbox_.end()) co_return;
   works_ = false;
-  log_.write(LogLevel::kInfo,
-             fmt::format("staging through shared memory, since rank {} cannot read its peers "
-                         "directly: {}",
-                         arena_.ranks()[failure - inbox_.begin()], *failure));
+  log_.write(
+      LogLevel::kInfo,
+      fmt::format("staging through shared memory, since rank {} cannot read its peers "
+                  "directly: {}",
+                  arena_.host().job_ranks()[arena_.ranks()[failure - inbox_.begin()]], *failure));
 }
 
 }  // namespace roundel::shm

@@ -58,10 +58,10 @@ void Host::require_present(std::span<const int> ranks) const {
   }
   if (!first) return;
   const bool died = (states_[*first].fate & 1U) != 0;
-  throw PeerLostError(*first,
-                      fmt::format("rank {} {}", *first,
-                                  died ? "died, or exited without shutting down"
-                                       : "has shut down or reached the end of its program"));
+  const int lost = job_ranks()[*first];
+  throw PeerLostError(lost, fmt::format("rank {} {}", lost,
+                                        died ? "died, or exited without shutting down"
+                                             : "has shut down or reached the end of its program"));
 }
 
 void Host::record_departure(int rank, bool died) const {

@@ -13,7 +13,7 @@
 
 namespace roundel::shm {
 
-/// The ranks of one host: who is still there, and how to wake them.
+/// The ranks of one host: who is still there, and how to wake them. Its ranks are local ones.
 class Host {
  public:
   Host(int rank, Meeting meeting);
@@ -23,6 +23,8 @@ class Host {
 
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return static_cast<int>(meeting_.peers.size()); }
+  /// By local rank: the rank within the whole job.
+  [[nodiscard]] const std::vector<int>& job_ranks() const { return meeting_.ranks; }
   [[nodiscard]] pid_t pid_of(int rank) const { return meeting_.peers[rank].pid; }
   [[nodiscard]] bool oversubscribed() const { return size() > meeting_.processors; }
   [[nodiscard]] SharedFile& memory() const { return *meeting_.memory; }

@@ -12,8 +12,10 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include "core/hash.h"
 #include "core/log.h"
 #include "roundel/errors.h"
+#include "transport/shared_settings.h"
 #include "transport/shm/unix_socket.h"
 
 namespace roundel::shm {
@@ -21,31 +23,33 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-/// Changes with the layout of shared memory or of any message.
-constexpr std::uint64_t kProtocol = 1;
-
 /// Each rank sends this to each lower one, which answers with its own. Later protocols keep the
-/// fields up to `protocol`, and the size, so that they can be told apart.
+/// fields up to `settings.protocol`, and the size, so that they can be told apart.
 struct Greeting {
   std::array<char, 256> job_id{};
   std::int32_t rank = 0;
   std::int32_t size = 0;
-  std::uint64_t protocol = kProtocol;
-  std::uint64_t staging_bytes = 0;
-  std::uint64_t direct_read = 0;
+  SharedSettings settings;
   cpu_set_t processors{};
 };
 
+/// Here a rank is a local one, except in messages.
 class Rendezvous {
  public:
   explicit Rendezvous(const Config& config)
-      : config_(config), rank_(config.placement.rank), greetings_(config.placement.size) {
+      : config_(config),
+        rank_(config.placement.local_rank),
+        greetings_(config.placement.local_size) {
+    for (int rank = 0; rank < config.placement.size; ++rank) {
+      if (config.hosts.empty() || config.hosts[rank] == config.hosts[config.placement.rank]) {
+        meeting_.ranks.push_back(rank);
+      }
+    }
     Greeting& own = greetings_[rank_].emplace();
     config.job_id.copy(own.job_id.data(), own.job_id.size());
     own.rank = rank_;
-    own.size = config.placement.size;
-    own.staging_bytes = config.staging_bytes;
-    own.direct_read = static_cast<std::uint64_t>(config.direct_read);
+    own.size = config.placement.local_size;
+    own.settings = SharedSettings(config);
     if (sched_getaffinity(0, sizeof own.processors, &own.processors) != 0) {
       // The machine has more processors than the mask has bits.
       for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) CPU_SET(cpu, &own.processors);
@@ -59,7 +63,9 @@ class Rendezvous {
     cpu_set_t processors{};
     for (const std::optional<Greeting>& greeting : greetings_) {
       if (!greeting) continue;
-      check_settings(*greeting);
+      // Checked only once all have met, so that every rank gets the error.
+      require_same_settings(own().settings, config_.placement.rank, greeting->settings,
+                            meeting_.ranks[greeting->rank]);
       CPU_OR(&processors, &processors, &greeting->processors);
     }
     meeting_.processors = CPU_COUNT(&processors);
@@ -82,8 +88,8 @@ class Rendezvous {
   void wait_for_all() {
     const PrivateDescriptor listener = listen_at(socket_name(config_.job_id, rank_));
     if (!listener.is_open()) {
-      throw UsageError(fmt::format("another process is already rank {} of job {}", rank_,
-                                   quote(config_.job_id)));
+      throw UsageError(fmt::format("another process is already rank {} of job {}",
+                                   config_.placement.rank, quote(config_.job_id)));
     }
     const Clock::time_point deadline = Clock::now() + config_.start_timeout;
     // Nothing signals that a socket has appeared, so calls to lower ranks are repeated.
@@ -101,12 +107,13 @@ class Rendezvous {
   }
 
   [[noreturn]] void time_out() const {
-    const std::vector<int> ranks = missing();
+    std::vector<int> ranks = missing();
+    for (int& rank : ranks) rank = meeting_.ranks[rank];
     throw PeerLostError(
         ranks.front(),
         fmt::format("rank{} {} of {} did not call init() within {} s; if start-up is just slow, "
                     "raise ROUNDEL_START_TIMEOUT",
-                    ranks.size() > 1 ? "s" : "", fmt::join(ranks, ", "), own().size,
+                    ranks.size() > 1 ? "s" : "", fmt::join(ranks, ", "), config_.placement.size,
                     std::chrono::duration<double>(config_.start_timeout).count()));
   }
 
@@ -151,7 +158,7 @@ class Rendezvous {
                                  rank_ == 0 ? meeting_.memory->descriptor() : -1)) {
       return caller.socket.close();
     }
-    require_same("the job's size", *greeting, own().size, greeting->size);
+    require_same_size(*greeting);
     if (!in_range) return caller.socket.close();
     greetings_[rank] = greeting;
     meeting_.peers[rank] = std::move(caller);
@@ -163,7 +170,7 @@ class Rendezvous {
     FileDescriptor memory;
     const std::optional<Greeting> greeting = receive_greeting(peer, memory);
     if (!greeting) return;
-    require_same("the job's size", *greeting, own().size, greeting->size);
+    require_same_size(*greeting);
     greetings_[rank] = greeting;
     if (rank != 0) return;
     if (!memory.is_open()) {
@@ -172,21 +179,11 @@ class Rendezvous {
     meeting_.memory = std::make_shared<SharedFile>(std::move(memory));
   }
 
-  /// Checked only once all have met, so that every rank gets the error.
-  void check_settings(const Greeting& theirs) const {
-    constexpr std::array kDirectReadNames{"auto", "never", "always"};
-    require_same("Roundel's protocol version", theirs, own().protocol, theirs.protocol);
-    require_same("ROUNDEL_STAGING_BYTES", theirs, own().staging_bytes, theirs.staging_bytes);
-    require_same<std::string_view>("ROUNDEL_DIRECT_READ", theirs,
-                                   kDirectReadNames.at(own().direct_read),
-                                   kDirectReadNames.at(theirs.direct_read));
-  }
-
-  template <typename Value>
-  void require_same(std::string_view what, const Greeting& peer, Value ours, Value theirs) const {
-    if (ours == theirs) return;
-    throw MismatchError(fmt::format("the ranks disagree on {}: rank {} has {}, rank {} has {}",
-                                    what, rank_, ours, peer.rank, theirs));
+  void require_same_size(const Greeting& theirs) const {
+    if (theirs.size == own().size) return;
+    throw MismatchError(
+        fmt::format("the ranks disagree on the job's size: rank {} has {}, rank {} has {}", rank_,
+                    own().size, theirs.rank, theirs.size));
   }
 
   const Config& config_;
@@ -202,11 +199,8 @@ class Rendezvous {
 Meeting meet(const Config& config) { return Rendezvous(config).run(); }
 
 std::string socket_name(const std::string& job_id, int rank) {
-  // FNV-1a. A name holds 107 bytes, which a job id may exceed; the greeting compares it whole.
-  std::uint64_t hash = 0xCBF29CE484222325;
-  for (const char letter : job_id)
-    hash = (hash ^ static_cast<unsigned char>(letter)) * 0x100000001B3;
-  return fmt::format("roundel-{}-{:016x}-{}", geteuid(), hash, rank);
+  // A name holds 107 bytes, which a job id may exceed; the greeting compares it whole.
+  return fmt::format("roundel-{}-{:016x}-{}", geteuid(), hash(job_id), rank);
 }
 
 }  // namespace roundel::shm

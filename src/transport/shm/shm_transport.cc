@@ -96,11 +96,16 @@ class ShmTransport final : public Transport {
  public:
   ShmTransport(const Config& config, Meeting meeting)
       : config_(config),
-        host_(std::make_shared<Host>(config.placement.rank, std::move(meeting))),
+        host_(std::make_shared<Host>(config.placement.local_rank, std::move(meeting))),
         next_offset_(host_->reserved_bytes()) {}
 
   // Offsets are never reused, so a new arena is zero without anybody clearing it.
-  std::unique_ptr<Channel> open_channel(const std::vector<int>& ranks) override {
+  std::unique_ptr<Channel> open_channel(const std::vector<int>& job_ranks) override {
+    std::vector<int> ranks;
+    for (int rank = 0; rank < host_->size(); ++rank) {
+      if (std::ranges::binary_search(job_ranks, host_->job_ranks()[rank])) ranks.push_back(rank);
+    }
+    if (ranks.empty()) return nullptr;
     const Layout layout(ranks.size(), config_.staging_bytes);
     const std::size_t offset = std::exchange(next_offset_, next_offset_ + layout.total_bytes);
     if (!std::ranges::binary_search(ranks, host_->rank())) return nullptr;

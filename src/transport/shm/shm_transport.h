@@ -8,7 +8,7 @@
 
 namespace roundel::shm {
 
-/// The transport between the ranks of one host.
+/// The transport between the ranks of one host. A channel joins those of its ranks that are here.
 std::unique_ptr<Transport> make_transport(const Config& config, Meeting meeting);
 
 }  // namespace roundel::shm

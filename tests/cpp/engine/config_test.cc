@@ -22,14 +22,50 @@ TEST(Config, WithNoLauncherAProcessIsRankZeroOfOne) {
 }
 
 TEST(Config, TheInnermostLauncherWins) {
-  Environment::Variables variables{
-      {"OMPI_COMM_WORLD_RANK", "3"}, {"OMPI_COMM_WORLD_SIZE", "4"}, {"PMIX_NAMESPACE", "outer"}};
+  Environment::Variables variables{{"OMPI_COMM_WORLD_RANK", "3"},
+                                   {"OMPI_COMM_WORLD_SIZE", "4"},
+                                   {"SLURM_STEP_NUM_TASKS", "2"},
+                                   {"PMIX_NAMESPACE", "outer"}};
   EXPECT_EQ(parse(variables).placement.rank, 3);
   variables.insert({{"ROUNDEL_RANK", "1"}, {"ROUNDEL_SIZE", "2"}, {"ROUNDEL_JOB_ID", "inner"}});
   const Config config = parse(variables);
   EXPECT_EQ(config.placement.rank, 1);
   EXPECT_EQ(config.placement.local_size, 2);
   EXPECT_EQ(config.job_id, "inner");
+}
+
+TEST(Config, OnlyAJobOnOneHostHasAnIdAndSoNeedsNoMpi) {
+  Environment::Variables slurm{{"SLURM_STEP_NUM_TASKS", "4"}, {"SLURM_PROCID", "3"},
+                               {"SLURM_STEP_NUM_NODES", "1"}, {"SLURM_JOB_ID", "7"},
+                               {"SLURM_STEP_ID", "2"},        {"PMI_SIZE", "4"}};
+  EXPECT_EQ(parse(slurm).job_id, "slurm-7.2");
+  slurm["SLURM_STEP_NUM_NODES"] = "2";
+  EXPECT_EQ(parse(slurm).job_id, "");
+  EXPECT_EQ(parse(slurm).launcher, Launcher::kSlurm);
+
+  // Hydra starts its proxies by srun.
+  slurm.insert({{"MPI_LOCALNRANKS", "2"}, {"PMI_RANK", "1"}});
+  const Config hydra = parse(slurm);
+  EXPECT_EQ(hydra.launcher, Launcher::kMpich);
+  EXPECT_EQ(hydra.placement.rank, 1);
+  EXPECT_EQ(hydra.job_id, "");
+}
+
+TEST(Config, SettingsWithoutEffectAreListed) {
+  const Config config = parse({{"HOROVOD_CYCLE_TIME", "5"},
+                               {"HOROVOD_CONTROLLER", "Gloo"},
+                               {"HOROVOD_FUSION_THRESHOLD", "1024"},
+                               {"HOROVOD_STALL_SHUTDOWN_TIME_SECONDS", "59"}});
+  EXPECT_THAT(config.idle_settings,
+              testing::ElementsAre(HasSubstr("below the warning time"), "HOROVOD_CONTROLLER",
+                                   "HOROVOD_CYCLE_TIME"));
+  EXPECT_EQ(config.stall_shutdown, 0ms);
+  EXPECT_EQ(config.bucket_bytes, 1024);
+}
+
+TEST(Config, AHostHasALimitOfRanks) {
+  EXPECT_THAT(error_of<UsageError>([] { const Runtime runtime(config_for(0, 513, "many")); }),
+              HasSubstr("513 ranks on one host is above the limit of 512"));
 }
 
 TEST(Config, RoundelsSettingsWinOverHorovods) {
@@ -55,14 +91,17 @@ TEST(Config, RefusalsNameTheCause) {
       {{{"ROUNDEL_SIZE", "2"}, {"ROUNDEL_RANK", "2"}},
        "ROUNDEL_RANK='2' must be a whole number from 0 to 1"},
       {{{"ROUNDEL_SIZE", "2"}, {"ROUNDEL_RANK", "1"}}, "ROUNDEL_JOB_ID is not"},
-      {{{"ROUNDEL_SIZE", "513"}, {"ROUNDEL_RANK", "0"}, {"ROUNDEL_JOB_ID", "j"}},
-       "above the limit of 512"},
       {{{"ROUNDEL_SIZE", "4"},
         {"ROUNDEL_RANK", "0"},
         {"ROUNDEL_JOB_ID", "j"},
         {"ROUNDEL_LOCAL_SIZE", "2"}},
-       "Roundel runs on one host"},
-      {{{"PMI_SIZE", "2"}}, "PMI_SIZE=2 comes from a launcher that Roundel does not support"},
+       "reaches several hosts only through MPI"},
+      {{{"HOROVOD_SIZE", "2"}},
+       "HOROVOD_SIZE=2 comes from a launcher that Roundel does not support"},
+      {{{"HOROVOD_CONTROLLER", "tcp"}}, "must be one of mpi, gloo"},
+      {{{"HOROVOD_CPU_OPERATIONS", "Ccl"}}, "oneCCL, which Roundel does not offer"},
+      {{{"HOROVOD_THREAD_AFFINITY", "1,,2"}}, "an item of HOROVOD_THREAD_AFFINITY=''"},
+      {{{"HOROVOD_FUSION_THRESHOLD", "-1"}}, "must be a whole number from 0"},
   };
   for (const auto& refused : cases) {
     EXPECT_THAT(error_of<UsageError>([&] { return parse(refused.first); }),

@@ -26,7 +26,9 @@ Request make_request(const Fault& fault, bool spoiled, std::span<double> memory)
   return request;
 }
 
-TEST(Disagreement, EveryRankSeesBothSidesAndTheJobGoesOn) {
+ROUNDEL_IN_EVERY_LAYOUT(Disagreement);
+
+TEST_P(Disagreement, EveryRankSeesBothSidesAndTheJobGoesOn) {
   const std::vector<Fault> faults{
       {"shape: rank 0 has [6, 2], rank 2 has [2, 6]", [](auto&, auto& t) { t.shape = {2, 6}; }},
       {"shape: rank 0 has [6, 2], rank 2 has [600]", [](auto&, auto& t) { t.shape = {600}; }},
@@ -62,7 +64,7 @@ TEST(Disagreement, EveryRankSeesBothSidesAndTheJobGoesOn) {
   });
 }
 
-TEST(Disagreement, AnInvalidCallOnOneRankFailsOnAllAndTheJobGoesOn) {
+TEST_P(Disagreement, AnInvalidCallOnOneRankFailsOnAllAndTheJobGoesOn) {
   const auto splits = [](const Splits& rows) { return [=](auto&, auto& t) { t.splits = rows; }; };
   const std::vector<Fault> faults{
       {"the root, rank 7, is not among the ranks [0, 1]", [](auto& r, auto&) { r.root = 7; },
@@ -108,7 +110,7 @@ TEST(Disagreement, AnInvalidCallOnOneRankFailsOnAllAndTheJobGoesOn) {
   });
 }
 
-TEST(Disagreement, ANameIsFreeAgainOnlyOnceItsOperationHasEnded) {
+TEST_P(Disagreement, ANameIsFreeAgainOnlyOnceItsOperationHasEnded) {
   run_job(2, [](Runtime& runtime, int rank) {
     const Group& world = runtime.world();
     if (rank == 0) {
@@ -130,7 +132,7 @@ TEST(Disagreement, ANameIsFreeAgainOnlyOnceItsOperationHasEnded) {
   });
 }
 
-TEST(Disagreement, AFailedAllocationStaysOnItsRank) {
+TEST_P(Disagreement, AFailedAllocationStaysOnItsRank) {
   for (const DirectRead direct_read : {DirectRead::kNever, DirectRead::kAlways}) {
     const auto body = [](Runtime& runtime, int rank) {
       const std::vector<int> mine(100, rank);
@@ -150,7 +152,7 @@ TEST(Disagreement, AFailedAllocationStaysOnItsRank) {
   }
 }
 
-TEST(Disagreement, ProcessSetsAreCheckedOnEveryRank) {
+TEST_P(Disagreement, ProcessSetsAreCheckedOnEveryRank) {
   run_job(3, [](Runtime& runtime, int rank) {
     const auto add = [&](const std::vector<int>& ranks) {
       return [&runtime, ranks] { runtime.add_process_set(ranks); };

@@ -20,7 +20,9 @@ using namespace std::chrono_literals;
 using testing::Each;
 using testing::HasSubstr;
 
-TEST(Lifecycle, RanksThatLeaveAreNamedAndSetsWithoutThemGoOn) {
+ROUNDEL_IN_EVERY_LAYOUT(Lifecycle);
+
+TEST_P(Lifecycle, RanksThatLeaveAreNamedAndSetsWithoutThemGoOn) {
   run_job(3, [](Runtime& runtime, int rank) {
     const Group pair = runtime.add_process_set({0, 2});
     if (rank == 1) return;
@@ -38,7 +40,7 @@ TEST(Lifecycle, RanksThatLeaveAreNamedAndSetsWithoutThemGoOn) {
   });
 }
 
-TEST(Lifecycle, AnOperationThatIsAlreadyAnnouncedFailsToo) {
+TEST_P(Lifecycle, AnOperationThatIsAlreadyAnnouncedFailsToo) {
   run_job(2, [](Runtime& runtime, int rank) {
     Pending lonely =
         rank == 0 ? runtime.world().allreduce_async({}, {.name = "lonely"}) : Pending();
@@ -49,7 +51,7 @@ TEST(Lifecycle, AnOperationThatIsAlreadyAnnouncedFailsToo) {
   });
 }
 
-TEST(Lifecycle, LeavingStraightAfterAnOperationDoesNotFailItElsewhere) {
+TEST_P(Lifecycle, LeavingStraightAfterAnOperationDoesNotFailItElsewhere) {
   for (int round = 0; round < 40; ++round) {
     const auto body = [](Runtime& runtime, int rank) {
       std::vector<int> values(500, rank);
@@ -60,7 +62,7 @@ TEST(Lifecycle, LeavingStraightAfterAnOperationDoesNotFailItElsewhere) {
   }
 }
 
-TEST(Lifecycle, ShutdownReleasesABlockedThread) {
+TEST_P(Lifecycle, ShutdownReleasesABlockedThread) {
   std::latch released(1);
   run_job(2, [&](Runtime& runtime, int rank) {
     if (rank == 1) return released.wait();
@@ -73,7 +75,7 @@ TEST(Lifecycle, ShutdownReleasesABlockedThread) {
   });
 }
 
-TEST(Lifecycle, AStallWarningNamesTheLateRankOnce) {
+TEST_P(Lifecycle, AStallWarningNamesTheLateRankOnce) {
   std::latch warned(1);
   testing::internal::CaptureStderr();
   const auto body = [&](Runtime& runtime, int rank) {
@@ -90,6 +92,19 @@ TEST(Lifecycle, AStallWarningNamesTheLateRankOnce) {
             "roundel: rank 0: allreduce 'late' has waited 0.1 s. Missing ranks: 1\n");
 }
 
+TEST_P(Lifecycle, AnOperationThatStallsPastTheLimitFailsAndSoDoesTheLateRank) {
+  std::latch gave_up(1);
+  const auto body = [&](Runtime& runtime, int rank) {
+    if (rank == 1) gave_up.wait();
+    std::vector<int> values(1000);
+    EXPECT_THAT(error_of<PeerLostError>([&] { runtime.world().allreduce({view(values)}); }),
+                HasSubstr(rank == 0 ? "STALL_SHUTDOWN_TIME_SECONDS. Missing ranks: 1"
+                                    : "rank 0 has shut down"));
+    if (rank == 0) gave_up.count_down();
+  };
+  run_job(2, body, {.stall_shutdown = 50ms});
+}
+
 /// As a container's default policy does. It lasts for the calling thread's life.
 void forbid_direct_reads_on_this_thread() {
   std::array<sock_filter, 4> filter{{
@@ -103,7 +118,7 @@ void forbid_direct_reads_on_this_thread() {
   ASSERT_EQ(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program), 0);
 }
 
-TEST(Lifecycle, AllRanksFallBackToStagingWhenOneMayNotReadDirectly) {
+TEST(DirectReads, AllRanksFallBackToStagingWhenOneMayNotReadDirectly) {
   testing::internal::CaptureStderr();
   const auto body = [](Runtime& runtime, int rank) {
     if (rank == 1) forbid_direct_reads_on_this_thread();

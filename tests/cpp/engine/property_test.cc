@@ -55,7 +55,8 @@ std::pair<std::int64_t, std::int64_t> share(Splits splits, std::int64_t rows, st
   return {std::reduce(splits.data(), splits.data() + member), splits[member]};
 }
 
-void compute_expected(const Request& options, std::size_t root, Column& column) {
+void compute_expected(const Request& options, std::size_t root, const std::vector<int>& hosts,
+                      Column& column) {
   const std::size_t members = column.inputs.size();
   const Collective collective = options.collective;
   Array whole = column.inputs[root];
@@ -63,7 +64,7 @@ void compute_expected(const Request& options, std::size_t root, Column& column) 
     std::vector<Numbers> inputs;
     inputs.reserve(members);
     for (const Array& input : column.inputs) inputs.push_back(input.values);
-    whole.values = reduce_serially(options, column.dtype, inputs);
+    whole.values = reduce_serially(options, column.dtype, inputs, hosts);
   }
   column.expected.resize(members);
   column.expected_splits.resize(members);
@@ -87,9 +88,22 @@ void compute_expected(const Request& options, std::size_t root, Column& column) 
   }
 }
 
+/// A small allreduce reaches every member whole, and so is folded as on one host.
+bool is_folded_by_all(const Case& planned, std::size_t members) {
+  std::size_t bytes = 0;
+  for (const Column& column : planned.columns) {
+    const std::size_t element = size_of(wire_type(planned.options, column.dtype));
+    const std::size_t count = column.inputs[0].values.size();
+    if (count > 0) bytes = (bytes + element - 1) / element * element + count * element;
+  }
+  return planned.options.collective == Collective::kAllreduce &&
+         bytes <= std::clamp<std::size_t>(2048 / members, 64, 1024);
+}
+
 class Generator {
  public:
-  Generator(unsigned seed, std::int64_t most_rows) : random_(seed), most_rows_(most_rows) {}
+  Generator(unsigned seed, std::int64_t most_rows, std::vector<int> hosts)
+      : random_(seed), most_rows_(most_rows), hosts_(std::move(hosts)) {}
 
   Case make_case(const std::vector<std::vector<int>>& sets, int number) {
     Case made;
@@ -110,10 +124,12 @@ class Generator {
     made.in_place = one_in(2) && (options.collective == Collective::kAllreduce ||
                                   options.collective == Collective::kBroadcast);
     made.columns.resize(one_in(2) ? 1 : below(6));
-    for (Column& column : made.columns) {
-      column = make_column(options, ranks.size());
-      compute_expected(options, root, column);
+    for (Column& column : made.columns) column = make_column(options, ranks.size());
+    std::vector<int> hosts;
+    if (!hosts_.empty() && !is_folded_by_all(made, ranks.size())) {
+      for (const int rank : ranks) hosts.push_back(hosts_[rank]);
     }
+    for (Column& column : made.columns) compute_expected(options, root, hosts, column);
     return made;
   }
 
@@ -175,6 +191,7 @@ class Generator {
 
   std::mt19937 random_;
   std::int64_t most_rows_;
+  std::vector<int> hosts_;
 };
 
 /// One rank's part in one case.
@@ -240,7 +257,7 @@ class Attempt {
 
 void check_random_job(int size, unsigned seed, int case_count, std::int64_t most_rows,
                       const JobOptions& options) {
-  Generator generator(seed, most_rows);
+  Generator generator(seed, most_rows, options.hosts);
   std::vector<std::vector<int>> sets{std::vector<int>(size)};
   std::iota(sets[0].begin(), sets[0].end(), 0);
   for (int tries = 0; tries < 3; ++tries) {
@@ -306,6 +323,28 @@ TEST_P(RandomOperations, MatchTheReferenceWithDefaultBuffers) {
 }
 
 TEST(ManyRanks, MatchTheReference) { check_random_job(19, 0, 25, 8, {.staging_bytes = 4096}); }
+
+class AcrossHosts : public testing::TestWithParam<std::string> {
+ protected:
+  /// The parameter has a letter for each rank, which names its host.
+  static void check(unsigned seed, int case_count, std::int64_t most_rows, JobOptions options) {
+    for (const char host : GetParam()) options.hosts.push_back(host - 'a');
+    const auto size = static_cast<int>(GetParam().size());
+    check_random_job(size, 10 * size + seed, case_count, most_rows, options);
+  }
+};
+INSTANTIATE_TEST_SUITE_P(, AcrossHosts,
+                         testing::Values("ab", "aabb", "aaab", "abbb", "abcde", "abcabca",
+                                         "aabbcdefg"),
+                         [](const auto& each) { return each.param; });
+
+TEST_P(AcrossHosts, RandomOperationsMatchTheReferenceThroughTinyBuffers) {
+  for (unsigned seed = 0; seed < 2; ++seed) check(seed, 60, 70, {});
+}
+
+TEST_P(AcrossHosts, RandomOperationsMatchTheReferenceWithLargeBuffers) {
+  check(2, 10, 3000, {.staging_bytes = 1 << 16});
+}
 
 }  // namespace
 }  // namespace roundel::test

@@ -20,7 +20,9 @@ using testing::HasSubstr;
 
 const ReduceOptions kSum{.op = ReduceOp::kSum};
 
-TEST(Scheduling, AnOperationAndABarrierCompleteInOppositeOrders) {
+ROUNDEL_IN_EVERY_LAYOUT(Scheduling);
+
+TEST_P(Scheduling, AnOperationAndABarrierCompleteInOppositeOrders) {
   run_job(2, [](Runtime& runtime, int rank) {
     std::vector<int> values(1000, rank + 1);
     if (rank == 1) runtime.world().barrier();
@@ -31,7 +33,7 @@ TEST(Scheduling, AnOperationAndABarrierCompleteInOppositeOrders) {
   });
 }
 
-TEST(Scheduling, ABarrierHoldsEverybodyUntilTheLastArrives) {
+TEST_P(Scheduling, ABarrierHoldsEverybodyUntilTheLastArrives) {
   std::atomic<int> arrived = 0;
   run_job(4, [&](Runtime& runtime, int /*rank*/) {
     for (int round = 1; round <= 100; ++round) {
@@ -42,7 +44,7 @@ TEST(Scheduling, ABarrierHoldsEverybodyUntilTheLastArrives) {
   });
 }
 
-TEST(Scheduling, TheProgressThreadNeedsNoFurtherCall) {
+TEST_P(Scheduling, TheProgressThreadNeedsNoFurtherCall) {
   run_job(3, [](Runtime& runtime, int rank) {
     std::vector<float> values(1000, static_cast<float>(rank));
     std::promise<bool> succeeded;
@@ -57,7 +59,7 @@ TEST(Scheduling, TheProgressThreadNeedsNoFurtherCall) {
   });
 }
 
-TEST(Scheduling, AnImpatientCallerLeavesTheRestToTheProgressThread) {
+TEST_P(Scheduling, AnImpatientCallerLeavesTheRestToTheProgressThread) {
   std::latch gave_up(1);
   run_job(2, [&](Runtime& runtime, int rank) {
     if (rank == 1) {
@@ -74,7 +76,7 @@ TEST(Scheduling, AnImpatientCallerLeavesTheRestToTheProgressThread) {
   });
 }
 
-TEST(Scheduling, ProcessSetsInACycleDoNotDeadlock) {
+TEST_P(Scheduling, ProcessSetsInACycleDoNotDeadlock) {
   run_job(3, [](Runtime& runtime, int rank) {
     const std::array sets{runtime.add_process_set({0, 1}), runtime.add_process_set({1, 2}),
                           runtime.add_process_set({2, 0})};
@@ -90,7 +92,7 @@ TEST(Scheduling, ProcessSetsInACycleDoNotDeadlock) {
   });
 }
 
-TEST(Scheduling, SeveralThreadsOfARankBlockAtOnce) {
+TEST_P(Scheduling, SeveralThreadsOfARankBlockAtOnce) {
   run_job(2, [](Runtime& runtime, int rank) {
     run_threads(4, [&](int thread) {
       for (int round = 0; round < 200; ++round) {
@@ -104,7 +106,7 @@ TEST(Scheduling, SeveralThreadsOfARankBlockAtOnce) {
 }
 
 // A small blocking allreduce has a shortcut, which compares messages of equal length byte by byte.
-TEST(Scheduling, SmallOperationsThatOnlyLookAlikeAreNotConfused) {
+TEST_P(Scheduling, SmallOperationsThatOnlyLookAlikeAreNotConfused) {
   run_job(2, [](Runtime& runtime, int rank) {
     const Group& world = runtime.world();
     for (int round = 0; round < 300; ++round) {
@@ -124,7 +126,7 @@ TEST(Scheduling, SmallOperationsThatOnlyLookAlikeAreNotConfused) {
   });
 }
 
-TEST(Scheduling, OperationsWithoutNamesPairInCallOrder) {
+TEST_P(Scheduling, OperationsWithoutNamesPairInCallOrder) {
   run_job(3, [](Runtime& runtime, int rank) {
     std::vector<std::array<int, 1>> values(300);
     std::vector<Pending> pending;
@@ -138,7 +140,7 @@ TEST(Scheduling, OperationsWithoutNamesPairInCallOrder) {
   });
 }
 
-TEST(Scheduling, RemovingASetFinishesWhatMatchedAndFailsTheRest) {
+TEST_P(Scheduling, RemovingASetFinishesWhatMatchedAndFailsTheRest) {
   run_job(3, [](Runtime& runtime, int rank) {
     for (int id = 1; id <= 5; ++id) {
       const Group pair = runtime.add_process_set({0, 1});
@@ -157,7 +159,9 @@ TEST(Scheduling, RemovingASetFinishesWhatMatchedAndFailsTheRest) {
   });
 }
 
-TEST(Join, JoinedRanksFeedZerosAndTheAverageStillDividesByAll) {
+ROUNDEL_IN_EVERY_LAYOUT(Join);
+
+TEST_P(Join, JoinedRanksFeedZerosAndTheAverageStillDividesByAll) {
   run_job(3, [](Runtime& runtime, int rank) {
     for (int epoch = 0; epoch < 3; ++epoch) {
       // Rank r has 2r steps, alternately small enough to ride in an announcement and not.
@@ -172,7 +176,7 @@ TEST(Join, JoinedRanksFeedZerosAndTheAverageStillDividesByAll) {
   });
 }
 
-TEST(Join, OnlyAllreduceBarrierAndAForgivingAllgatherRunMeanwhile) {
+TEST_P(Join, OnlyAllreduceBarrierAndAForgivingAllgatherRunMeanwhile) {
   run_job(2, [](Runtime& runtime, int rank) {
     const Group& world = runtime.world();
     if (rank == 0) {
@@ -196,7 +200,7 @@ TEST(Join, OnlyAllreduceBarrierAndAForgivingAllgatherRunMeanwhile) {
   });
 }
 
-TEST(Join, WhatWasSubmittedBeforeCountsAndWhatComesAfterWaits) {
+TEST_P(Join, WhatWasSubmittedBeforeCountsAndWhatComesAfterWaits) {
   run_job(2, [](Runtime& runtime, int rank) {
     const Group& world = runtime.world();
     if (rank == 1) {
@@ -217,7 +221,9 @@ TEST(Join, WhatWasSubmittedBeforeCountsAndWhatComesAfterWaits) {
   });
 }
 
-TEST(Adasum, AveragesParallelVectorsAndAddsOrthogonalOnes) {
+ROUNDEL_IN_EVERY_LAYOUT(Adasum);
+
+TEST_P(Adasum, AveragesParallelVectorsAndAddsOrthogonalOnes) {
   run_job(4, [](Runtime& runtime, int rank) {
     std::array parallel{1.0, 2.0};
     std::array<double, 4> orthogonal{};

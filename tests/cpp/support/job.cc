@@ -11,6 +11,9 @@
 #include <fmt/core.h>
 
 #include "engine/engine.h"
+#include "support/memory_network.h"
+#include "transport/cluster/cluster_transport.h"
+#include "transport/connect.h"
 #include "transport/shm/shm_transport.h"
 
 namespace roundel::test {
@@ -41,22 +44,50 @@ void run_threads(int size, const std::function<void(int rank)>& body) {
   }
 }
 
+std::vector<int> hosts_for(Layout layout, int size) {
+  std::vector<int> hosts(size);
+  for (int rank = 0; rank < size; ++rank) {
+    const int last = rank > 0 && rank == size - 1 ? 1 : 0;
+    hosts[rank] =
+        std::array{0, rank, rank / 2, last, rank % 2}.at(static_cast<std::size_t>(layout));
+  }
+  return hosts;
+}
+
+std::string InEveryLayout::name(const testing::TestParamInfo<Layout>& info) {
+  return std::array{"OneHost", "HostEach", "Pairs", "AllButOne", "RoundRobin"}.at(
+      static_cast<std::size_t>(info.param));
+}
+
 void run_job(int size, const std::function<void(Runtime& runtime, int rank)>& body,
              const JobOptions& options) {
   const std::string job_id = unique_job_id();
-  std::promise<std::shared_ptr<shm::SharedFile>> created;
-  const std::shared_future memory = created.get_future().share();
+  const std::vector<int> hosts =
+      options.hosts.empty() ? hosts_for(InEveryLayout::current_layout, size) : options.hosts;
+  const auto switchboard =
+      options.switchboard ? options.switchboard : std::make_shared<Switchboard>(size);
+  using Memory = std::shared_ptr<shm::SharedFile>;
+  std::vector<std::promise<Memory>> created(std::ranges::max(hosts) + 1);
+  std::vector<std::shared_future<Memory>> memory;
+  memory.reserve(created.size());
+  for (std::promise<Memory>& promise : created) memory.push_back(promise.get_future().share());
   run_threads(size, [&](int rank) {
-    Config config = config_for(rank, size, job_id);
+    Config config = config_for(rank, size, fmt::format("{}-{}", job_id, hosts[rank]));
+    config.hosts = hosts;
+    config.placement = place(hosts, rank);
+    config.stall_shutdown = options.stall_shutdown;
     config.staging_bytes = options.staging_bytes;
     config.direct_read = options.direct_read;
     config.log_level = options.log_level;
     config.stall_warning = options.stall_warning;
     shm::Meeting meeting = shm::meet(config);
-    if (rank == 0) created.set_value(meeting.memory);
-    meeting.memory = memory.get();
-    Runtime runtime(
-        std::make_shared<Engine>(config, shm::make_transport(config, std::move(meeting))));
+    if (config.placement.local_rank == 0) created[hosts[rank]].set_value(meeting.memory);
+    meeting.memory = memory[hosts[rank]].get();
+    std::unique_ptr<Transport> transport = shm::make_transport(config, std::move(meeting));
+    if (created.size() > 1) {
+      transport = cluster::make_transport(config, std::move(transport), plug_in(switchboard, rank));
+    }
+    Runtime runtime(std::make_shared<Engine>(config, std::move(transport)));
     body(runtime, rank);
   });
 }

@@ -9,6 +9,8 @@
 
 namespace roundel::test {
 
+class Switchboard;
+
 /// So small that tensors of a few hundred bytes take many steps, and messages several letters.
 inline constexpr std::size_t kTinyStaging = 256;
 
@@ -24,7 +26,36 @@ struct JobOptions {
   DirectRead direct_read = DirectRead::kAuto;
   LogLevel log_level = LogLevel::kWarning;
   std::chrono::milliseconds stall_warning = std::chrono::seconds(60);
+  std::chrono::milliseconds stall_shutdown{};
+  /// By rank: its host, numbered by lowest rank. Empty means `current_layout`'s.
+  std::vector<int> hosts{};
+  /// Joins the hosts. Null makes one for the job.
+  std::shared_ptr<Switchboard> switchboard{};
 };
+
+/// How the ranks of a job are dealt to hosts.
+enum class Layout : std::uint8_t { kOneHost, kHostEach, kPairs, kAllButOne, kRoundRobin };
+std::vector<int> hosts_for(Layout layout, int size);
+
+/// The base of suites whose every test runs in each layout; see ROUNDEL_IN_EVERY_LAYOUT.
+class InEveryLayout : public testing::TestWithParam<Layout> {
+ public:
+  static inline Layout current_layout = Layout::kOneHost;
+  static std::string name(const testing::TestParamInfo<Layout>& info);
+
+ protected:
+  void SetUp() override { current_layout = GetParam(); }
+  void TearDown() override { current_layout = Layout::kOneHost; }
+};
+
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument names a class.
+#define ROUNDEL_IN_EVERY_LAYOUT(Suite)                                                          \
+  class Suite : public InEveryLayout {};                                                        \
+  INSTANTIATE_TEST_SUITE_P(, Suite,                                                             \
+                           testing::Values(Layout::kOneHost, Layout::kHostEach, Layout::kPairs, \
+                                           Layout::kAllButOne, Layout::kRoundRobin),            \
+                           InEveryLayout::name)
+// NOLINTEND(bugprone-macro-parentheses)
 
 /// Runs a job whose ranks are threads. They see the shared memory at one address, so that
 /// ThreadSanitizer checks the protocols between ranks as well as those within one.

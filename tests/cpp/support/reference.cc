@@ -114,6 +114,19 @@ Numbers adasum(const Request& request, DType dtype, std::vector<Numbers> level) 
   return level[0];
 }
 
+/// In order of each host's first member.
+std::vector<std::vector<Numbers>> by_host(const std::vector<Numbers>& inputs,
+                                          const std::vector<int>& hosts) {
+  std::vector<int> seen;
+  std::vector<std::vector<Numbers>> groups;
+  for (std::size_t member = 0; member < hosts.size(); ++member) {
+    if (std::ranges::count(seen, hosts[member]) == 0) seen.push_back(hosts[member]);
+    groups.resize(seen.size());
+    groups[std::ranges::find(seen, hosts[member]) - seen.begin()].push_back(inputs[member]);
+  }
+  return groups;
+}
+
 }  // namespace
 
 Number represent(DType dtype, Number value) {
@@ -175,8 +188,32 @@ DType wire_type(const Request& request, DType dtype) {
 
 Number epsilon(DType dtype) { return std::ldexp(1.0L, -format_of(dtype).mantissa_bits); }
 
-Numbers reduce_serially(const Request& request, DType dtype, const std::vector<Numbers>& inputs) {
+// NOLINTNEXTLINE(misc-no-recursion): two levels deep.
+Numbers reduce_serially(const Request& request, DType dtype, const std::vector<Numbers>& inputs,
+                        const std::vector<int>& hosts) {
   if (request.op == ReduceOp::kAdasum) return adasum(request, dtype, inputs);
+  const std::vector<std::vector<Numbers>> groups = by_host(inputs, hosts);
+  if (is_floating(dtype) && groups.size() > 1 && groups.size() < inputs.size()) {
+    const bool averages = request.op == ReduceOp::kAverage;
+    const ReduceOp op = averages ? ReduceOp::kSum : request.op;
+    const double factor = request.postscale / static_cast<double>(averages ? inputs.size() : 1);
+    // Sums in float16 are halved on their hosts, as far as both the factor and their number go.
+    const std::size_t most = std::ranges::max(groups, {}, &std::vector<Numbers>::size).size();
+    double early = 1;
+    while (op == ReduceOp::kSum && wire_type(request, dtype) == DType::kFloat16 && early > factor &&
+           early * static_cast<double>(most) > 1) {
+      early /= 2;
+    }
+    const Request first{.op = op,
+                        .prescale = request.prescale,
+                        .postscale = early,
+                        .compression = request.compression};
+    std::vector<Numbers> partial;
+    partial.reserve(groups.size());
+    for (const auto& group : groups) partial.push_back(reduce_serially(first, dtype, group));
+    return reduce_serially({.op = op, .postscale = factor / early}, wire_type(request, dtype),
+                           partial);
+  }
   Numbers result(inputs[0].size());
   Numbers column(inputs.size());
   for (std::size_t i = 0; i < result.size(); ++i) {

@@ -27,7 +27,9 @@ Numbers random_values(DType dtype, std::size_t count, std::mt19937& random);
 
 /// What an allreduce with the request's options makes of one input from each member. It is exact,
 /// except for Adasum.
-Numbers reduce_serially(const Request& request, DType dtype, const std::vector<Numbers>& inputs);
+/// `hosts` labels each member's host; floats are rounded once on each, and again in the end.
+Numbers reduce_serially(const Request& request, DType dtype, const std::vector<Numbers>& inputs,
+                        const std::vector<int>& hosts = {});
 
 /// The type in which the request sends `dtype`.
 DType wire_type(const Request& request, DType dtype);

@@ -1,0 +1,134 @@
+#include "core/launchers.h"
+
+#include <sys/socket.h>
+
+#include <array>
+#include <limits>
+
+#include "core/settings.h"
+
+namespace roundel {
+namespace {
+
+constexpr int kMaxRanks = 1 << 24;
+
+struct LauncherVariables {
+  Launcher launcher;
+  /// Set by this launcher alone.
+  std::string_view mark;
+  std::string_view rank;
+  std::string_view size;
+  std::string_view local_size;
+};
+
+// Innermost first: `roundel run` may be a rank of mpirun, and mpirun starts its daemons by srun.
+constexpr std::array kLaunchers{
+    LauncherVariables{Launcher::kRoundel, "ROUNDEL_SIZE", "ROUNDEL_RANK", "ROUNDEL_SIZE",
+                      "ROUNDEL_LOCAL_SIZE"},
+    LauncherVariables{Launcher::kTorchrun, "TORCHELASTIC_RUN_ID", "RANK", "WORLD_SIZE",
+                      "LOCAL_WORLD_SIZE"},
+    LauncherVariables{Launcher::kOpenMpi, "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK",
+                      "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"},
+    LauncherVariables{Launcher::kMpich, "MPI_LOCALNRANKS", "PMI_RANK", "PMI_SIZE",
+                      "MPI_LOCALNRANKS"},
+    LauncherVariables{Launcher::kSlurm, "SLURM_STEP_NUM_TASKS", "SLURM_PROCID",
+                      "SLURM_STEP_NUM_TASKS", ""},
+    LauncherVariables{Launcher::kMpich, "PMI_SIZE", "PMI_RANK", "PMI_SIZE", ""},
+};
+
+class LauncherReader {
+ public:
+  LauncherReader(const Environment& environment, const LauncherVariables& variables)
+      : environment_(environment), variables_(variables) {}
+
+  void read(Config& config) const {
+    config.launcher = variables_.launcher;
+    config.launcher_speaks_pmi = environment_.get("PMI_FD").has_value();
+    Placement& placement = config.placement;
+    placement.size = placement.local_size = parse_number(required(variables_.size), 1, kMaxRanks);
+    placement.rank = placement.local_rank =
+        parse_number(required(variables_.rank), 0, placement.size - 1);
+    if (placement.size == 1) return;
+    if (on_one_host(placement.size)) {
+      config.job_id = job_id();
+    } else if (!provides_mpi(config.launcher)) {
+      throw UsageError(fmt::format(
+          "{} is less than {}, but a job reaches several hosts only through MPI; start it with "
+          "`roundel run -H`, mpirun or srun",
+          variables_.local_size, variables_.size));
+    }
+  }
+
+ private:
+  [[nodiscard]] Environment::Setting required(std::string_view variable) const {
+    if (auto found = environment_.get(variable)) return *found;
+    throw UsageError(fmt::format("{} is set but {} is not; start the job with `roundel run`",
+                                 variables_.mark, variable));
+  }
+
+  [[nodiscard]] bool on_one_host(int size) const {
+    if (variables_.launcher == Launcher::kSlurm) {
+      return parse_number(required("SLURM_STEP_NUM_NODES"), 1, kMaxRanks) == 1;
+    }
+    const auto local_size = environment_.get(variables_.local_size);
+    if (!local_size) return !provides_mpi(variables_.launcher);
+    return parse_number(*local_size, 1, size) == size;
+  }
+
+  [[nodiscard]] std::string job_id() const {
+    switch (variables_.launcher) {
+      case Launcher::kTorchrun:
+        return fmt::format("torchrun-{}-{}", required("MASTER_PORT").value,
+                           required("TORCHELASTIC_RESTART_COUNT").value);
+      case Launcher::kOpenMpi:
+        return environment_.get("PMIX_NAMESPACE").value_or(Environment::Setting{}).value;
+      case Launcher::kMpich:
+        return hydra_job_id();
+      case Launcher::kSlurm:
+        return fmt::format("slurm-{}.{}", required("SLURM_JOB_ID").value,
+                           required("SLURM_STEP_ID").value);
+      default:
+        return required("ROUNDEL_JOB_ID").value;
+    }
+  }
+
+  // Hydra names its job in no variable, but runs one proxy for each job and host, which made the
+  // PMI socket. Asking the kernel for the maker, unlike asking the proxy for the job's name, cannot
+  // disturb an MPI library that shares the socket.
+  [[nodiscard]] std::string hydra_job_id() const {
+    const auto socket = environment_.get("PMI_FD");
+    ucred maker{};
+    socklen_t bytes = sizeof maker;
+    if (!socket ||
+        getsockopt(parse_number(*socket, 0, std::numeric_limits<int>::max()), SOL_SOCKET,
+                   SO_PEERCRED, &maker, &bytes) != 0 ||
+        maker.pid <= 0) {
+      return "";
+    }
+    return fmt::format("hydra-{}", maker.pid);
+  }
+
+  const Environment& environment_;
+  const LauncherVariables& variables_;
+};
+
+}  // namespace
+
+void read_launcher(const Environment& environment, Config& config) {
+  for (const LauncherVariables& variables : kLaunchers) {
+    if (!environment.get(variables.mark)) continue;
+    return LauncherReader(environment, variables).read(config);
+  }
+  // Otherwise each process would take itself for rank 0 of 1 and train alone.
+  for (const std::string_view variable : {"HOROVOD_SIZE", "LOCAL_WORLD_SIZE"}) {
+    const auto size = environment.get(variable);
+    if (size && parse_number(*size, 1, kMaxRanks) > 1) {
+      throw UsageError(
+          fmt::format("{}={} comes from a launcher that Roundel does not support; start the job "
+                      "with `roundel run`, mpirun or srun",
+                      variable, size->value));
+    }
+  }
+}
+
+}  // namespace roundel

@@ -1,0 +1,185 @@
+#include "transport/cluster/cluster_transport.h"
+
+#include <algorithm>
+#include <atomic>
+
+#include <fmt/core.h>
+
+#include "transport/cluster/alltoall.h"
+#include "transport/cluster/exchange.h"
+#include "transport/cluster/pipeline.h"
+#include "transport/cluster/stages.h"
+
+namespace roundel::cluster {
+namespace {
+
+using namespace std::chrono_literals;
+using Clock = std::chrono::steady_clock;
+
+class ClusterChannel final : public Channel {
+ public:
+  ClusterChannel(std::shared_ptr<Link> link, std::unique_ptr<Channel> local, Geography geography,
+                 std::size_t staging_bytes)
+      : link_(std::move(link)),
+        local_(std::move(local)),
+        geography_(std::move(geography)),
+        exchange_(*link_, *local_, geography_),
+        staged_(*link_, *local_, flights_, geography_, staging_bytes),
+        unstaged_(*link_, *local_, flights_,
+                  Geography::scattered(geography_.members(), geography_.self()), staging_bytes),
+        alltoall_(*link_, *local_, flights_, geography_, staging_bytes) {}
+
+  Task exchange(std::string_view message, std::span<std::string> inbox) override {
+    exchanging_ = true;
+    return link_->run(exchange_.run(message, inbox));
+  }
+  [[nodiscard]] bool exchange_wanted() const override {
+    return link_->doomed() || exchange_.wanted();
+  }
+  [[nodiscard]] std::vector<std::size_t> awaited() const override {
+    if (exchanging_) return exchange_.awaited();
+    std::vector<std::size_t> members;
+    for (const std::size_t index : local_->awaited()) {
+      members.push_back(geography_.neighbours()[index]);
+    }
+    if (members.empty()) flights_.append_partners(*link_, members);
+    std::ranges::sort(members);
+    members.erase(std::ranges::unique(members).begin(), members.end());
+    return members;
+  }
+  [[nodiscard]] std::uint64_t activity() const override {
+    return link_->activity() + local_->activity();
+  }
+
+  Task allreduce(const Stream& stream) override { return transfer(reduce({&stream, 1})); }
+  Task reducescatter(std::span<const Stream> shares) override { return transfer(reduce(shares)); }
+  Task allgather(std::span<const Stream> blocks, Traffic /*traffic*/) override {
+    return transfer(staged_.allgather(blocks));
+  }
+  Task alltoall(std::span<const Stream> outgoing, std::span<const Stream> incoming,
+                Traffic traffic) override {
+    return transfer(alltoall_.run(outgoing, incoming, traffic));
+  }
+
+ private:
+  Task transfer(Task task) {
+    exchanging_ = false;
+    return link_->run(std::move(task));
+  }
+
+  /// An allreduce of one stream, or a reducescatter of one for each member.
+  Task reduce(std::span<const Stream> streams) {
+    const auto through = [](Pipeline& pipeline, std::span<const Stream> chosen) {
+      return chosen.size() == 1 ? pipeline.allreduce(chosen[0]) : pipeline.reducescatter(chosen);
+    };
+    if (std::ranges::all_of(streams, [](const Stream& stream) {
+          return std::ranges::all_of(stream.entries(), has_stages);
+        })) {
+      co_await through(staged_, streams);
+      co_return;
+    }
+    std::vector<Stream> with_stages(streams.size());
+    std::vector<Stream> without(streams.size());
+    for (std::size_t index = 0; index < streams.size(); ++index) {
+      for (const Piece& piece : streams[index].entries()) {
+        (has_stages(piece) ? with_stages : without)[index].append(piece);
+      }
+    }
+    co_await through(staged_, with_stages);
+    co_await through(unstaged_, without);
+  }
+
+  std::shared_ptr<Link> link_;
+  std::unique_ptr<Channel> local_;
+  Geography geography_;
+  Flights flights_;
+  Exchange exchange_;
+  Pipeline staged_;
+  /// Sends every member's own values to the owner, for what cannot be reduced host by host.
+  Pipeline unstaged_;
+  Alltoall alltoall_;
+  bool exchanging_ = false;
+};
+
+class ClusterTransport final : public Transport {
+ public:
+  ClusterTransport(Config config, std::unique_ptr<Transport> local,
+                   std::shared_ptr<Network> network)
+      : config_(std::move(config)), local_(std::move(local)), network_(std::move(network)) {}
+
+  std::unique_ptr<Channel> open_channel(const std::vector<int>& ranks) override {
+    std::vector<int> hosts;
+    hosts.reserve(ranks.size());
+    for (const int rank : ranks) hosts.push_back(config_.hosts[rank]);
+    const bool on_one_host = std::ranges::count(hosts, hosts[0]) == std::ssize(hosts);
+    const int first_tag = on_one_host ? 0 : take_tags();
+    std::unique_ptr<Channel> local = local_->open_channel(ranks);
+    if (!local || on_one_host) return local;
+
+    const std::size_t self = std::ranges::find(ranks, config_.placement.rank) - ranks.begin();
+    auto link = std::make_shared<Link>(network_, ranks, self, first_tag);
+    std::erase_if(links_, [](const std::weak_ptr<Link>& each) { return each.expired(); });
+    links_.push_back(link);
+    return std::make_unique<ClusterChannel>(std::move(link), std::move(local),
+                                            Geography(hosts, self), config_.staging_bytes);
+  }
+
+  // MPI offers nothing to sleep on, so a sleeper naps, and looks in between. Naps lengthen with the
+  // wait, which they therefore prolong by a small fraction at most. Neighbours still wake it at
+  // once.
+  void sleep(std::chrono::nanoseconds timeout, const std::function<bool()>& still_idle) override {
+    constexpr std::chrono::nanoseconds kShortestNap = 50us;
+    constexpr std::chrono::nanoseconds kLongestNap = 4ms;
+    constexpr int kNapsPerWait = 8;
+    const Clock::time_point start = Clock::now();
+    const bool resumed = start - timed_out_at_.load(std::memory_order_relaxed) < kShortestNap * 4;
+    bool idle = true;
+    for (std::chrono::nanoseconds waited{}; waited < timeout; waited = Clock::now() - start) {
+      const auto nap =
+          resumed ? kLongestNap : std::clamp(waited / kNapsPerWait, kShortestNap, kLongestNap);
+      local_->sleep(std::min(nap, timeout - waited), [&] { return idle = still_idle(); });
+      if (!idle) return;
+    }
+    if (timeout >= kLongestNap * kNapsPerWait) {
+      timed_out_at_.store(Clock::now(), std::memory_order_relaxed);
+    }
+  }
+  void wake() override { local_->wake(); }
+  [[nodiscard]] bool oversubscribed() const override { return local_->oversubscribed(); }
+
+  void leave() override {
+    for (const std::weak_ptr<Link>& each : links_) {
+      if (const std::shared_ptr<Link> link = each.lock()) link->say_farewell();
+    }
+    network_->close();
+    local_->leave();
+  }
+
+ private:
+  // Tags are never reused, so that no message of a removed set reaches a later one.
+  int take_tags() {
+    if (next_tag_ > network_->max_tag() - kTagsPerSet) {
+      throw UsageError(
+          fmt::format("this MPI allows a job {} process sets that span hosts, removed "
+                      "ones included",
+                      next_tag_ / kTagsPerSet));
+    }
+    return std::exchange(next_tag_, next_tag_ + kTagsPerSet);
+  }
+
+  Config config_;
+  std::unique_ptr<Transport> local_;
+  std::shared_ptr<Network> network_;
+  std::vector<std::weak_ptr<Link>> links_;
+  int next_tag_ = 0;
+  std::atomic<Clock::time_point> timed_out_at_;
+};
+
+}  // namespace
+
+std::unique_ptr<Transport> make_transport(const Config& config, std::unique_ptr<Transport> local,
+                                          std::shared_ptr<Network> network) {
+  return std::make_unique<ClusterTransport>(config, std::move(local), std::move(network));
+}
+
+}  // namespace roundel::cluster

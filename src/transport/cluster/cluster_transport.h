@@ -1,0 +1,16 @@
+#pragma once
+
+#include <memory>
+
+#include "roundel/config.h"
+#include "transport/network.h"
+#include "transport/transport.h"
+
+namespace roundel::cluster {
+
+/// The transport of a job on several hosts, which `config.hosts` tells apart. `local` connects the
+/// ranks of this host.
+std::unique_ptr<Transport> make_transport(const Config& config, std::unique_ptr<Transport> local,
+                                          std::shared_ptr<Network> network);
+
+}  // namespace roundel::cluster

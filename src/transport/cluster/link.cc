@@ -1,0 +1,111 @@
+#include "transport/cluster/link.h"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+
+#include <fmt/core.h>
+
+namespace roundel::cluster {
+namespace {
+
+struct Farewell {
+  std::uint64_t completed = 0;
+  /// The sender, unless it stops because it has lost another rank.
+  std::int32_t culprit = 0;
+  std::array<char, 244> reason{};
+};
+
+}  // namespace
+
+Link::Link(std::shared_ptr<Network> network, std::vector<int> ranks, std::size_t self,
+           int first_tag)
+    : network_(std::move(network)),
+      ranks_(std::move(ranks)),
+      self_(self),
+      first_tag_(first_tag),
+      farewell_(std::make_shared<Parcel>(sizeof(Farewell))) {
+  await_farewell();
+}
+
+// A set that all members remove together needs no farewell.
+Link::~Link() {
+  if (running_) say_farewell();
+  network_->withdraw(first_tag_, first_tag_ + kTagsPerSet);
+}
+
+void Link::send(const std::shared_ptr<Parcel>& parcel, std::span<const std::byte> bytes,
+                std::size_t member, Tag tag) {
+  network_->send(parcel, bytes, ranks_[member], number(tag));
+}
+
+void Link::receive(const std::shared_ptr<Parcel>& parcel, std::span<std::byte> bytes,
+                   std::size_t member, Tag tag) {
+  network_->receive(parcel, bytes, ranks_[member], number(tag));
+}
+
+void Link::append_partners(const Parcel& parcel, std::vector<std::size_t>& members) const {
+  for (const int rank : parcel.partners) {
+    members.push_back(std::ranges::lower_bound(ranks_, rank) - ranks_.begin());
+  }
+}
+
+Task Link::run(Task task) {
+  running_ = true;
+  co_await Until([&] { return advance(task); });
+  running_ = false;
+  ++completed_;
+}
+
+bool Link::advance(Task& task) {
+  try {
+    if (task.poll()) return true;
+    if (!doomed()) return task.poll();
+  } catch (const PeerLostError& on_this_host) {
+    // A neighbour may have left only because of a loss elsewhere, which is then the one to name.
+    if (!doomed()) loss_ = on_this_host;
+  }
+  throw PeerLostError(loss_.value());  // NOLINT(bugprone-unchecked-optional-access): see doomed.
+}
+
+void Link::await_farewell() {
+  network_->receive(farewell_, farewell_->bytes(), Network::kAnyRank, number(Tag::kFarewell));
+}
+
+bool Link::doomed() {
+  network_->poll();
+  if (!said_farewell_ && farewell_->settled()) {
+    Farewell farewell;
+    std::memcpy(&farewell, farewell_->bytes().data(), sizeof farewell);
+    await_farewell();
+    if (farewell.completed < possible_) {
+      possible_ = farewell.completed;
+      loss_.emplace(farewell.culprit, farewell.reason.data());
+    }
+  }
+  for (const auto& [rank, reason] : network_->failures()) {
+    if (possible_ <= completed_ || !std::ranges::binary_search(ranks_, rank)) continue;
+    possible_ = completed_;
+    loss_.emplace(rank, fmt::format("the connection to rank {} failed: {}", rank, reason));
+  }
+  return possible_ <= completed_;
+}
+
+void Link::say_farewell() {
+  if (std::exchange(said_farewell_, true)) return;
+  if (!loss_ || !running_) {
+    loss_.emplace(
+        ranks_[self_],
+        fmt::format("rank {} has shut down or reached the end of its program", ranks_[self_]));
+  }
+  possible_ = 0;
+  Farewell farewell{completed_, loss_->rank()};
+  std::string_view(loss_->what()).copy(farewell.reason.data(), farewell.reason.size() - 1);
+  const auto parcel = std::make_shared<Parcel>(sizeof farewell);
+  std::memcpy(parcel->bytes().data(), &farewell, sizeof farewell);
+  for (std::size_t member = 0; member < ranks_.size(); ++member) {
+    if (member != self_) send(parcel, parcel->bytes(), member, Tag::kFarewell);
+  }
+}
+
+}  // namespace roundel::cluster

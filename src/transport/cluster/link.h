@@ -1,0 +1,85 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "core/task.h"
+#include "roundel/errors.h"
+#include "transport/network.h"
+
+namespace roundel::cluster {
+
+/// How many chunks of a collective are on their way at once.
+inline constexpr std::size_t kSlots = 4;
+
+/// A process set's kinds of message. The last two have one tag for each slot.
+enum class Tag : std::uint8_t {
+  kFarewell,
+  kKnock,
+  kLetter,
+  kLetterRest,
+  kInward,
+  kOutward = kInward + kSlots,
+};
+inline constexpr int kTagsPerSet = static_cast<int>(Tag::kOutward) + kSlots;
+
+constexpr Tag in_slot(Tag tag, std::size_t slot) {
+  return static_cast<Tag>(static_cast<std::size_t>(tag) + slot);
+}
+
+/// One process set's share of the network, and what it knows of members that have gone.
+///
+/// All members run the same tasks in the same order, so they can count them. One that stops sends
+/// the others a *farewell* with the number that it has completed: those can still complete
+/// everywhere, in whatever order the messages arrive, and the next one cannot.
+class Link {
+ public:
+  Link(std::shared_ptr<Network> network, std::vector<int> ranks, std::size_t self, int first_tag);
+  Link(const Link&) = delete;
+  Link& operator=(const Link&) = delete;
+  ~Link();
+
+  void send(const std::shared_ptr<Parcel>& parcel, std::span<const std::byte> bytes,
+            std::size_t member, Tag tag);
+  void receive(const std::shared_ptr<Parcel>& parcel, std::span<std::byte> bytes,
+               std::size_t member, Tag tag);
+  /// For `co_await`, inside a task that `run` runs.
+  auto settled(const Parcel& parcel) {
+    return Until([this, &parcel] { return parcel.settled() && ++activity_ != 0; });
+  }
+  /// Appends the members with which the parcel has unfinished transfers.
+  void append_partners(const Parcel& parcel, std::vector<std::size_t>& members) const;
+
+  /// Runs one of the set's tasks, and polls the network for it.
+  Task run(Task task);
+  /// Polls the network. Returns whether the task that runs, or else the next, is bound to fail.
+  bool doomed();
+  [[nodiscard]] std::uint64_t activity() const { return activity_; }
+
+  void say_farewell();
+
+ private:
+  bool advance(Task& task);
+  void await_farewell();
+  [[nodiscard]] int number(Tag tag) const { return first_tag_ + static_cast<int>(tag); }
+
+  std::shared_ptr<Network> network_;
+  std::vector<int> ranks_;
+  std::size_t self_;
+  int first_tag_;
+
+  std::uint64_t activity_ = 0;
+  std::uint64_t completed_ = 0;
+  bool running_ = false;
+  bool said_farewell_ = false;
+  std::shared_ptr<Parcel> farewell_;
+  /// How many tasks can complete, and why no more can.
+  std::uint64_t possible_ = UINT64_MAX;
+  std::optional<PeerLostError> loss_;
+};
+
+}  // namespace roundel::cluster

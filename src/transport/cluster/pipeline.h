@@ -1,0 +1,88 @@
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <vector>
+
+#include "transport/cluster/flights.h"
+#include "transport/cluster/geography.h"
+#include "transport/cluster/link.h"
+#include "transport/transport.h"
+
+namespace roundel::cluster {
+
+/// Allreduce, reducescatter and allgather across hosts. See Channel for what each computes.
+///
+/// The data is cut into chunks, and each chunk into one block for each member, its *owner*. Every
+/// host has one *agent* for each owner; see Geography. A block passes through up to four stages:
+///   1. each host reduces it, through shared memory, into its agent's parcel;
+///   2. the agents send these partial results inward to the owner, who folds them in host order;
+///   3. the owner sends the result outward to the agents;
+///   4. each agent hands it to its neighbours, through shared memory.
+/// A reducescatter is stages 1 and 2, and an allgather 3 and 4. So a block crosses to each host
+/// once in each direction, however many ranks that has, and while some chunks cross, others are in
+/// the local stages.
+class Pipeline {
+ public:
+  /// `local` connects this host's members. It is not used if the geography shows no neighbour.
+  Pipeline(Link& link, Channel& local, Flights& flights, Geography geography,
+           std::size_t staging_bytes);
+
+  Task allreduce(const Stream& stream);
+  Task reducescatter(std::span<const Stream> shares);
+  Task allgather(std::span<const Stream> blocks);
+
+ private:
+  struct Plan {
+    /// One for each owner, or else one that they share.
+    std::span<const Stream> streams;
+    std::size_t block_bytes = 0;
+    std::size_t chunks = 0;
+    bool reduces = false;
+    bool spreads = false;
+    /// To how many hosts each passes a block on its way outward.
+    std::size_t fan_out = 0;
+  };
+  struct Block {
+    const Stream& stream;
+    Window window;
+    /// What the stream has in the window.
+    std::size_t bytes;
+  };
+
+  [[nodiscard]] Plan plan_for(std::span<const Stream> streams) const;
+  [[nodiscard]] Block block(std::size_t chunk, std::size_t owner) const;
+  /// Where a chunk's parcel holds the block of an owner for whom this rank is the agent.
+  [[nodiscard]] std::span<std::byte> held(std::size_t chunk, std::size_t owner) const;
+  /// Where it holds another host's contribution to this rank's own block.
+  [[nodiscard]] std::span<std::byte> inbound(std::size_t chunk, std::size_t host) const;
+
+  Task run(Plan plan);
+  void pack(std::size_t chunk) const;
+  Task reduce_locally(std::size_t chunk);
+  Task cross(std::size_t chunk);
+  void move_inward(std::size_t chunk);
+  void fold(std::size_t chunk);
+  void receive_outward(std::size_t chunk);
+  void send_outward(std::size_t chunk, std::size_t owner);
+  void unpack(std::size_t chunk) const;
+  Task spread_locally(std::size_t chunk);
+
+  Link& link_;
+  Channel& local_;
+  Flights& flights_;
+  Geography geography_;
+  std::size_t max_block_bytes_;
+  /// By neighbour: the owners for whom it is the agent.
+  std::vector<std::vector<std::size_t>> owners_;
+  /// This rank's index among the neighbours.
+  std::size_t local_self_;
+  /// By owner: its index in its agent's list.
+  std::vector<std::size_t> positions_;
+
+  Plan plan_;
+  std::vector<Stream> local_streams_;
+  std::vector<std::byte*> operands_;
+};
+
+}  // namespace roundel::cluster

@@ -1,0 +1,123 @@
+#include "transport/connect.h"
+
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <fstream>
+#include <map>
+#include <numeric>
+#include <random>
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include "core/hash.h"
+#include "roundel/errors.h"
+#include "transport/cluster/cluster_transport.h"
+#include "transport/mpi/session.h"
+#include "transport/shared_settings.h"
+#include "transport/shm/shm_transport.h"
+
+namespace roundel {
+namespace {
+
+/// What each rank tells all the others through MPI. Later protocols keep its size.
+struct Greeting {
+  SharedSettings settings;
+  std::uint64_t token = 0;
+  std::array<char, 160> host{};
+};
+
+/// Equal for processes that can meet at an abstract socket and count as being on one host.
+std::string host_identity() {
+  std::array<char, 65> name{};
+  gethostname(name.data(), name.size() - 1);
+  std::string boot;
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
+  struct stat network{};
+  stat("/proc/self/ns/net", &network);
+  return fmt::format("{} {} {} {}", name.data(), boot, network.st_ino, geteuid());
+}
+
+/// Fills in the hosts, and an id for the ranks of this one.
+std::shared_ptr<Network> meet_through_mpi(Config& config, const std::vector<int>& members,
+                                          int rank) {
+  std::random_device random;
+  Greeting own{SharedSettings(config), (std::uint64_t{random()} << 32U) | random()};
+  host_identity().copy(own.host.data(), own.host.size());
+  std::vector<Greeting> greetings(members.size());
+  std::shared_ptr<Network> network =
+      mpi::connect(config, members, std::as_bytes(std::span(&own, 1)),
+                   std::as_writable_bytes(std::span(greetings)));
+  std::map<decltype(own.host), int> numbers;
+  for (int other = 0; other < std::ssize(greetings); ++other) {
+    require_same_settings(own.settings, rank, greetings[other].settings, other);
+    config.hosts[other] = numbers.try_emplace(greetings[other].host, numbers.size()).first->second;
+  }
+  config.job_id = fmt::format("mpi-{:016x}-{}", greetings[0].token, config.hosts[rank]);
+  return numbers.size() > 1 ? network : nullptr;
+}
+
+void require_room_on_hosts(const std::vector<int>& hosts) {
+  std::map<int, int> ranks;
+  for (const int host : hosts) ++ranks[host];
+  for (const auto& [host, count] : ranks) {
+    if (count <= kMaxRanksPerHost) continue;
+    throw UsageError(
+        fmt::format("{} ranks on one host is above the limit of {}", count, kMaxRanksPerHost));
+  }
+}
+
+}  // namespace
+
+Placement place(const std::vector<int>& hosts, int rank) {
+  const int home = hosts[rank];
+  std::vector<int> sizes(std::ranges::max(hosts) + 1);
+  for (const int host : hosts) ++sizes[host];
+  const auto local_rank = static_cast<int>(std::count(hosts.begin(), hosts.begin() + rank, home));
+  const auto with_this_local_rank = [&](auto end) {
+    return static_cast<int>(
+        std::count_if(sizes.begin(), end, [&](int size) { return size > local_rank; }));
+  };
+  return {.rank = rank,
+          .size = static_cast<int>(hosts.size()),
+          .local_rank = local_rank,
+          .local_size = sizes[home],
+          .cross_rank = with_this_local_rank(sizes.begin() + home),
+          .cross_size = with_this_local_rank(sizes.end()),
+          .homogeneous = std::ranges::min(sizes) == std::ranges::max(sizes)};
+}
+
+std::unique_ptr<Transport> connect(Config& config) {
+  const bool through_mpi = config.job_id.empty() && config.placement.size > 1;
+  std::vector<int> members = config.members;
+  if (members.empty()) {
+    members.resize(config.placement.size);
+    std::iota(members.begin(), members.end(), 0);
+  } else if (!through_mpi) {
+    config.job_id = fmt::format("{:016x}", hash(fmt::format("{} {}", config.job_id, members)));
+  }
+  const auto found = std::ranges::find(members, config.placement.rank);
+  if (found == members.end()) {
+    // The members cannot start MPI without this rank.
+    if (through_mpi) mpi::start(config);
+    throw UsageError(
+        fmt::format("rank {} cannot join a job of the ranks {}; call init() with them "
+                    "on those ranks only",
+                    config.placement.rank, members));
+  }
+
+  const auto rank = static_cast<int>(found - members.begin());
+  config.hosts.assign(members.size(), 0);
+  std::shared_ptr<Network> network =
+      through_mpi ? meet_through_mpi(config, members, rank) : nullptr;
+  require_room_on_hosts(config.hosts);
+  config.placement = place(config.hosts, rank);
+  std::unique_ptr<Transport> local = shm::make_transport(config, shm::meet(config));
+  if (!network) return local;
+  return cluster::make_transport(config, std::move(local), std::move(network));
+}
+
+}  // namespace roundel

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "transport/mpi/api.h"
+#include "transport/network.h"
+
+namespace roundel::mpi {
+
+/// One job's communicator and its unfinished requests. Callers hold the session's mutex.
+/// See Network for the calls of the same names.
+class Communicator {
+ public:
+  /// Blocks until each of `members`, which are ranks in MPI's world, has done the same.
+  Communicator(const Api& api, std::span<const int> members);
+
+  [[nodiscard]] int max_tag() const { return max_tag_; }
+  /// Blocks. `all` has room for every rank's bytes.
+  void allgather(std::span<const std::byte> own, std::span<std::byte> all) const;
+
+  void send(const std::shared_ptr<Parcel>& parcel, std::span<const std::byte> bytes, int rank,
+            int tag);
+  void receive(const std::shared_ptr<Parcel>& parcel, std::span<std::byte> bytes, int rank,
+               int tag);
+  void poll();
+  [[nodiscard]] std::span<const Network::Failure> failures() const { return failures_; }
+  void withdraw(int first, int last);
+  void close();
+
+  /// Moves data but changes no parcel, so that any thread may call it. After `close` it also takes
+  /// the next steps towards freeing the communicator.
+  void tend();
+  /// True if all that was sent before `close` has left this process.
+  [[nodiscard]] bool flushed() const;
+  /// True once every rank has closed it and no message is left, as MPI_Finalize requires.
+  [[nodiscard]] bool freed() const { return state_ == State::kFreed; }
+
+ private:
+  enum class State : std::uint8_t { kOpen, kDraining, kAtBarrier, kFreed };
+  enum class Kind : std::uint8_t { kSend, kReceive, kWithdrawn, kClosing };
+  struct Transfer {
+    std::shared_ptr<Parcel> parcel;
+    int rank;
+    int tag;
+    Kind kind;
+  };
+
+  void track(int error, Handle request, Transfer transfer);
+  void finish(const Transfer& transfer, int error);
+  void discard_arrivals();
+
+  const Api& api_;
+  Handle handle_ = 0;
+  int max_tag_ = 0;
+  State state_ = State::kOpen;
+  /// By rank.
+  std::vector<bool> sent_to_;
+  std::vector<Network::Failure> failures_;
+
+  /// `requests_` is the array of handles that MPI takes, one for each transfer.
+  std::vector<Transfer> transfers_;
+  std::vector<std::byte> requests_;
+  std::vector<int> finished_;
+  std::vector<int> statuses_;
+};
+
+}  // namespace roundel::mpi
