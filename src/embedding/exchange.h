@@ -1,0 +1,110 @@
+#pragma once
+
+// Joins model-parallel tables to a data-parallel model. Each rank has two roles. As an *owner* it
+// looks up its shards for the samples of every rank; as a *consumer* it wants every input's output
+// for its own samples. This moves ids, outputs and gradients between the two, and holds no table.
+//
+//   begin ─▶ route_ids or use_ids ─▶ fill the jobs ─▶ send_outputs ─▶ read
+//                                    use the jobs ◀─ return_gradients ◀─ write
+//
+// Gradients overwrite the outputs that they belong to, and what a rank has for itself is not
+// copied.
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "embedding/bags.h"
+#include "embedding/buffer.h"
+#include "embedding/plan.h"
+#include "roundel/group.h"
+
+namespace roundel::embedding {
+
+/// Alltoall of one flat tensor, into memory that `allocate` provides given the element count.
+void exchange_flat(const Group& group, std::string name, const void* data, DType dtype,
+                   const Splits& splits, const std::function<void*(std::size_t)>& allocate);
+
+class Exchange {
+ public:
+  /// `plan` must outlive this. `name` tells its operations from those of another exchange.
+  Exchange(Group group, const Plan& plan, const std::string& name);
+
+  /// The floats that a rank's buffers hold when `batch` samples are shared evenly.
+  static std::size_t floats_needed(const Plan& plan, std::size_t rank, std::size_t batch);
+
+  /// Starts a batch in which rank r has `samples[r]` samples.
+  void begin(std::span<const std::size_t> samples);
+
+  // Both take bags by input, which must stay valid until the batch is done with.
+
+  /// Data-parallel input: each holds this rank's samples. Collective.
+  void route_ids(std::span<const Bags> inputs);
+  /// Model-parallel input: those of this rank's `lookups` hold the samples of all ranks in order,
+  /// and those of its `replica_lookups` its own. The rest are not read.
+  void use_ids(std::span<const Bags> inputs);
+
+  /// What an owner looks up once: bags, and room for their [samples, columns] outputs.
+  struct Job {
+    std::size_t shard = 0;
+    Bags bags;
+    float* pooled = nullptr;
+  };
+  /// Ordered by shard, then input, then the rank whose samples they are.
+  [[nodiscard]] std::span<const Job> jobs() const { return jobs_; }
+
+  /// Collective.
+  void send_outputs();
+  /// Puts the output of input i for one of this rank's samples at `row + starts[i]`.
+  void read(std::size_t sample, std::span<const std::size_t> starts, float* row) const;
+  /// The reverse, for gradients. Threads may read and write different samples at once.
+  void write(std::size_t sample, std::span<const std::size_t> starts, const float* row) const;
+  /// Collective.
+  void return_gradients();
+
+ private:
+  /// What one owner contributes to one input.
+  struct Piece {
+    std::size_t input = 0;
+    std::size_t owner = 0;
+    std::size_t first_column = 0;
+    std::size_t columns = 0;
+    /// A row slice after the first.
+    bool adds = false;
+    float* values = nullptr;
+  };
+
+  [[nodiscard]] const RankPlan& mine() const { return plan_.ranks[rank_]; }
+  [[nodiscard]] Job& job(std::size_t lookup, std::size_t rank) {
+    return jobs_[lookup * samples_.size() + rank];
+  }
+  void use_replica_ids(std::span<const Bags> inputs);
+  void pack_ids(std::span<const Bags> inputs);
+
+  Group group_;
+  const Plan& plan_;
+  std::size_t rank_;
+  std::string ids_name_;
+  std::string outputs_name_;
+  std::string gradients_name_;
+
+  std::vector<std::size_t> samples_;
+  std::vector<Job> jobs_;
+  std::vector<Piece> pieces_;
+
+  // Each is laid out as [rank][lookup][sample][column], and the first two leave this rank out.
+  Buffer for_others_;
+  Buffer from_others_;
+  Buffer own_;
+  Splits for_others_splits_;
+  Splits from_others_splits_;
+
+  std::vector<std::int32_t> ids_out_;
+  std::vector<std::int32_t> ids_in_;
+  Splits id_splits_;
+};
+
+}  // namespace roundel::embedding

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "embedding/exchange.h"
+#include "embedding/plan.h"
+#include "embedding/row_groups.h"
+#include "embedding/table.h"
+#include "embedding/thread_pool.h"
+#include "roundel/group.h"
+
+namespace roundel::embedding {
+
+/// This rank's shards of a set of tables, with sum pooling and sparse updates. No dense gradient of
+/// a table is ever formed, and the result does not depend on the plan beyond rounding.
+class ShardedEmbedding {
+ public:
+  ShardedEmbedding(Group group, Plan plan, const Storage& storage, ThreadPool& pool);
+  ShardedEmbedding(const ShardedEmbedding&) = delete;
+  ShardedEmbedding& operator=(const ShardedEmbedding&) = delete;
+
+  [[nodiscard]] const Group& group() const { return group_; }
+  [[nodiscard]] const Plan& plan() const { return plan_; }
+  /// As the rank's `shards` in the plan.
+  [[nodiscard]] std::span<const Table> tables() const { return tables_; }
+  [[nodiscard]] Exchange& exchange() { return exchange_; }
+
+  /// Fills the jobs of the exchange, once it has the ids.
+  void look_up();
+  /// Applies the gradients that the exchange has returned. Collective.
+  void update(const Update& update);
+
+ private:
+  /// The summed gradients of a replica: this rank's, and then those of all ranks.
+  struct Replica {
+    std::size_t shard = 0;
+    std::size_t count = 0;
+    std::vector<std::int32_t> rows{};
+    Buffer sums{};
+    std::vector<std::int32_t> all_rows{};
+    Buffer all_sums{};
+  };
+
+  void combine_replica_gradients();
+
+  Group group_;
+  Plan plan_;
+  ThreadPool& pool_;
+  std::vector<Table> tables_;
+  Exchange exchange_;
+
+  std::vector<std::vector<Contribution>> contributions_;  // By shard.
+  std::vector<std::size_t> largest_first_;
+  std::vector<RowGroups> groups_;  // By thread.
+  std::vector<Replica> replicas_;
+  std::vector<std::int32_t> counting_;  // 0, 1, 2, ...: the offsets of bags of one id.
+};
+
+}  // namespace roundel::embedding

@@ -1,0 +1,203 @@
+#include "recommender/blueprint.h"
+
+#include <algorithm>
+#include <charconv>
+#include <random>
+#include <sstream>
+#include <string>
+#include <system_error>
+#include <utility>
+
+#include <fmt/core.h>
+
+#include "core/log.h"
+#include "data/file.h"
+#include "recommender/checkpoint.h"
+#include "recommender/checkpoint_store.h"
+#include "recommender/job.h"
+#include "recommender/json.h"
+#include "roundel/errors.h"
+
+namespace roundel::recommender {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::size_t kMaxJsonBytes = std::size_t{16} << 20;
+
+data::Dataset open_dataset(const Settings& settings, std::int64_t seed) {
+  const data::Format format = data::parse_format(settings.dataset_type);
+  const data::SyntheticOptions synthetic{
+      .seed = static_cast<std::uint64_t>(seed),
+      .train_batches = static_cast<std::size_t>(settings.synthetic_dataset_train_batches),
+      .test_batches = static_cast<std::size_t>(settings.synthetic_dataset_valid_batches)};
+  if (format == data::Format::kSynthetic && !synthetic_from_spec(settings)) {
+    return {
+        data::synthetic_spec(settings.synthetic_dataset_cardinalities,
+                             settings.synthetic_dataset_hotness, settings.synthetic_dataset_alpha,
+                             settings.synthetic_dataset_num_numerical_features),
+        synthetic};
+  }
+  return {format, fs::path(settings.dataset_path.value_or("")) / settings.feature_spec, synthetic};
+}
+
+/// Empty unless `text` is positive numbers between commas.
+std::vector<std::size_t> parse_list(const std::string& text) {
+  std::vector<std::size_t> numbers;
+  std::istringstream items(text + ",");
+  for (std::string item; std::getline(items, item, ',');) {
+    item.erase(item.find_last_not_of(' ') + 1).erase(0, item.find_first_not_of(' '));
+    std::size_t number = 0;
+    const char* end = item.data() + item.size();
+    if (std::from_chars(item.data(), end, number).ptr != end || number == 0) return {};
+    numbers.push_back(number);
+  }
+  return numbers;
+}
+
+std::vector<std::size_t> table_widths(const std::string& flag, std::size_t tables) {
+  std::vector<std::size_t> widths = parse_list(flag);
+  if (std::error_code error; widths.size() == 1) {
+    widths.resize(tables, widths.front());
+  } else if (fs::exists(flag, error)) {
+    widths = parse_json_widths(data::read_text_file(flag, kMaxJsonBytes), quote(flag));
+  } else if (widths.empty()) {
+    throw UsageError(fmt::format(
+        "--embedding_dim {} is not a positive width, a list of them, or a file", quote(flag)));
+  }
+  if (widths.size() != tables) {
+    throw UsageError(fmt::format("--embedding_dim gives {} widths, but the data set has {} tables",
+                                 widths.size(), tables));
+  }
+  return widths;
+}
+
+Architecture architecture_for(const Settings& settings, const data::FeatureSpec& spec) {
+  Architecture architecture{
+      .numerical_features = spec.numerical.size(),
+      .bottom = {settings.bottom_mlp_dims.begin(), settings.bottom_mlp_dims.end()},
+      .top = {settings.top_mlp_dims.begin(), settings.top_mlp_dims.end()}};
+  if (settings.interaction == "cross") {
+    architecture.interaction = Interaction::kCross;
+    architecture.cross_layers = static_cast<std::size_t>(settings.num_cross_layers);
+    architecture.projection = static_cast<std::size_t>(settings.cross_layer_projection_dim);
+  }
+  const std::vector<std::size_t> widths =
+      table_widths(settings.embedding_dim, spec.categorical.size());
+  for (std::size_t i = 0; i < widths.size(); ++i) {
+    architecture.tables.push_back(
+        {.rows = static_cast<std::size_t>(spec.categorical[i].cardinality), .width = widths[i]});
+  }
+  return architecture;
+}
+
+void check_fit(const Architecture& saved, const data::FeatureSpec& spec) {
+  if (saved.numerical_features != spec.numerical.size() ||
+      saved.tables.size() != spec.categorical.size()) {
+    throw UsageError(
+        fmt::format("the checkpoint has {} numerical and {} categorical features, but the data set "
+                    "has {} and {}",
+                    saved.numerical_features, saved.tables.size(), spec.numerical.size(),
+                    spec.categorical.size()));
+  }
+  for (std::size_t i = 0; i < saved.tables.size(); ++i) {
+    const data::CategoricalFeature& feature = spec.categorical[i];
+    if (std::cmp_equal(saved.tables[i].rows, feature.cardinality)) continue;
+    throw UsageError(
+        fmt::format("table {} of the checkpoint has {} rows, but {} has a cardinality of {}", i,
+                    saved.tables[i].rows, quote(feature.name), feature.cardinality));
+  }
+}
+
+void note_overridden(const Architecture& saved, const Architecture& asked, const Settings& settings,
+                     Console& console) {
+  const auto check = [&](const std::string& flag, bool same) {
+    if (same || !settings.given.contains(flag)) return;
+    console.note(fmt::format("--{} has no effect: the checkpoint's architecture is used", flag));
+  };
+  check("bottom_mlp_dims", saved.bottom == asked.bottom);
+  check("top_mlp_dims", saved.top == asked.top);
+  check("embedding_dim", saved.tables == asked.tables);
+  check("interaction", saved.interaction == asked.interaction);
+  check("num_cross_layers", std::cmp_equal(saved.cross_layers, settings.num_cross_layers));
+  check("cross_layer_projection_dim",
+        std::cmp_equal(saved.projection, settings.cross_layer_projection_dim));
+}
+
+Sharding sharding_for(const Settings& settings, const std::optional<Manifest>& restored) {
+  Sharding sharding = restored ? restored->sharding : Sharding{};
+  const auto take = [&](const char* flag, auto& field, const auto& value) {
+    if (!restored || settings.given.contains(flag)) field = value;
+  };
+  take("dist_strategy", sharding.dist_strategy, settings.dist_strategy);
+  take("column_slice_threshold", sharding.column_slice_threshold, settings.column_slice_threshold);
+  take("row_slice_threshold", sharding.row_slice_threshold, settings.row_slice_threshold);
+  take("data_parallel_threshold", sharding.data_parallel_threshold,
+       settings.data_parallel_threshold.value_or(0));
+  take("cpu_offloading_threshold_gb", sharding.cpu_offloading_threshold_gb,
+       settings.cpu_offloading_threshold_gb);
+  return sharding;
+}
+
+embedding::PlanOptions plan_options(const Sharding& sharding) {
+  constexpr std::size_t kFloatsPerGigabyte = 1'000'000'000 / sizeof(float);
+  return {.strategy = embedding::parse_strategy(sharding.dist_strategy),
+          .column_slice_threshold = static_cast<std::size_t>(sharding.column_slice_threshold),
+          .row_slice_threshold = static_cast<std::size_t>(sharding.row_slice_threshold),
+          .data_parallel_threshold = static_cast<std::size_t>(sharding.data_parallel_threshold),
+          .resident_budget =
+              static_cast<std::size_t>(sharding.cpu_offloading_threshold_gb) * kFloatsPerGigabyte};
+}
+
+}  // namespace
+
+bool synthetic_from_spec(const Settings& settings) {
+  if (settings.given.contains("synthetic_dataset_use_feature_spec")) {
+    return settings.synthetic_dataset_use_feature_spec;
+  }
+  return settings.dataset_path && !settings.given.contains("synthetic_dataset_cardinalities");
+}
+
+Blueprint::Blueprint(const Group& group, const Settings& settings, Console& console) {
+  if (const auto& path = settings.restore_checkpoint_path) {
+    std::string text;
+    agree(group, [&] {
+      if (group.rank() != 0) return;
+      restored_folder = find_checkpoint(*path);
+      const fs::path file = restored_folder / kManifestName;
+      text = data::read_text_file(file, kMaxJsonBytes);
+      check_arrays(restored_folder, parse_manifest(text, data::quote_path(file)));
+    });
+    restored = parse_manifest(broadcast_text(group, text), kManifestName);
+    manifest = *restored;
+  } else {
+    manifest.seed = std::stoll(broadcast_text(group, std::to_string(std::random_device()())));
+  }
+  manifest.seed = settings.seed.value_or(manifest.seed);
+  manifest.sharding = sharding_for(settings, restored);
+
+  const bool adam = settings.training() && settings.optimizer == "adam";
+  if (restored && settings.training() && adam != restored->dense_moments) {
+    console.note(adam ? "the checkpoint has no state for Adam, which starts afresh"
+                      : "the checkpoint's state for Adam is not used by --optimizer sgd");
+    manifest.adam_steps = 0;
+  }
+  manifest.dense_moments = adam;
+  manifest.table_moments = adam && settings.embedding_trainable;
+
+  agree(group, [&] {
+    dataset = std::make_unique<data::Dataset>(open_dataset(settings, manifest.seed));
+    const data::FeatureSpec& spec = dataset->spec();
+    if (restored) {
+      check_fit(manifest.architecture, spec);
+      note_overridden(manifest.architecture, architecture_for(settings, spec), settings, console);
+    } else {
+      manifest.architecture = architecture_for(settings, spec);
+      manifest.architecture.validate();
+    }
+    plan = make_plan(manifest.architecture.tables, static_cast<std::size_t>(group.size()),
+                     plan_options(manifest.sharding));
+  });
+}
+
+}  // namespace roundel::recommender

@@ -1,0 +1,44 @@
+#pragma once
+
+// A directory of checkpoints:
+//
+//   save-7/                     one whole checkpoint
+//   current -> save-7           replaced by one rename, once a newer one is whole and on disk
+//   dense   -> current/dense
+//   sparse  -> current/sparse
+//
+// A link, unlike a directory, can be replaced atomically on every POSIX file system.
+
+#include <cstddef>
+#include <filesystem>
+#include <functional>
+
+#include "core/file_descriptor.h"
+
+namespace roundel::recommender {
+
+inline constexpr const char* kManifestName = "checkpoint.json";
+
+/// The checkpoint in `path`, which is such a directory or a checkpoint itself. Throws UsageError.
+std::filesystem::path find_checkpoint(const std::filesystem::path& path);
+
+class CheckpointStore {
+ public:
+  /// Creates and locks the directory. Throws UsageError if saving there could not work, or would
+  /// replace something that is not ours.
+  explicit CheckpointStore(std::filesystem::path directory);
+
+  /// Has `write` fill a new folder, makes that the current one, and removes the last.
+  void replace(const std::function<void(const std::filesystem::path&)>& write);
+
+ private:
+  [[nodiscard]] std::filesystem::path folder(std::size_t number) const;
+  void link(const std::filesystem::path& target, const char* name) const;
+
+  std::filesystem::path directory_;
+  FileDescriptor lock_;
+  /// Of the current save, from 1.
+  std::size_t number_ = 0;
+};
+
+}  // namespace roundel::recommender

@@ -1,0 +1,75 @@
+#include "recommender/run_log.h"
+
+#include <fcntl.h>
+
+#include <array>
+#include <cerrno>
+#include <ctime>
+#include <system_error>
+
+#include <fmt/core.h>
+
+#include "core/log.h"
+#include "launch/writer.h"
+#include "recommender/json.h"
+#include "roundel/errors.h"
+
+namespace roundel::recommender {
+namespace {
+
+/// As Python prints it, except that text with control characters is quoted.
+std::string show(const LogEntry& entry) {
+  const auto& value = entry.value;
+  if (const auto* flag = std::get_if<bool>(&value)) return *flag ? "True" : "False";
+  if (const auto* whole = std::get_if<std::int64_t>(&value)) return std::to_string(*whole);
+  if (const auto* real = std::get_if<double>(&value)) {
+    return fmt::format(fmt::runtime(entry.format), *real);
+  }
+  if (const auto* text = std::get_if<std::string>(&value)) {
+    const std::string quoted = quote(*text);
+    return quoted.size() == text->size() + 2 ? *text : quoted;
+  }
+  const auto* list = std::get_if<std::vector<std::string>>(&value);
+  if (list == nullptr) return "None";
+  std::string items;
+  for (const std::string& item : *list) items += (items.empty() ? "" : ", ") + quote(item);
+  return "[" + items + "]";
+}
+
+}  // namespace
+
+RunLog::RunLog(int rank, const std::string& path, Console& console)
+    : path_(path), console_(console) {
+  if (rank != 0) return;
+  file_ = FileDescriptor(open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666));
+  if (!file_.is_open()) {
+    const std::string cause = std::generic_category().message(errno);
+    throw UsageError(fmt::format("cannot write --log_path {}: {}", quote(path), cause));
+  }
+}
+
+void RunLog::write(bool parameters, const std::vector<LogEntry>& entries) {
+  if (!file_.is_open()) return;
+  timespec now{};
+  clock_gettime(CLOCK_REALTIME, &now);
+  std::tm local{};
+  localtime_r(&now.tv_sec, &local);
+  std::array<char, 32> date{};
+  std::strftime(date.data(), date.size(), "%F %T", &local);
+  const std::string fraction = fmt::format(".{:06}", now.tv_nsec / 1000);
+  const std::string datetime = date.data() + fraction;
+
+  const std::string record = fmt::format(
+      R"(DLLL {{"timestamp": "{}{}", "datetime": "{}", "elapsedtime": "{:.6f}", "type": "LOG", )"
+      R"("step": {}, "data": {}}})",
+      now.tv_sec, fraction, datetime, seconds_since(start_), parameters ? R"("PARAMETER")" : "[]",
+      json_object(entries));
+  std::string echo = fmt::format("DLL {} - {}", datetime, parameters ? "PARAMETER" : "()");
+  for (const LogEntry& entry : entries) echo += fmt::format(" {} : {} ", entry.key, show(entry));
+  console_.print(echo);
+  if (const std::error_code error = launch::write_all(file_.get(), record + "\n")) {
+    throw Error(fmt::format("cannot write {}: {}", quote(path_), error.message()));
+  }
+}
+
+}  // namespace roundel::recommender

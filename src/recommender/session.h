@@ -1,0 +1,78 @@
+#pragma once
+
+#include <memory>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "data/file.h"
+#include "recommender/blueprint.h"
+#include "recommender/checkpoint_store.h"
+#include "recommender/console.h"
+#include "recommender/feed.h"
+#include "recommender/model.h"
+#include "recommender/run_log.h"
+#include "recommender/settings.h"
+#include "recommender/trace.h"
+#include "roundel/runtime.h"
+
+namespace roundel::recommender {
+
+/// One run on one rank. Everything that can be refused is refused before the model is allocated.
+class Session {
+ public:
+  /// `parameters` are the flags, for the log.
+  Session(const Runtime& runtime, const Settings& settings, const std::vector<LogEntry>& parameters,
+          Console& console);
+
+  void run();
+
+ private:
+  struct Evaluation {
+    double auc = 0;
+    double loss = 0;
+    std::size_t samples = 0;
+    /// In seconds, with the samples of each batch.
+    std::vector<std::pair<double, std::size_t>> latencies{};
+  };
+
+  // session.cc
+  void open_feeds();
+  void open_outputs();
+  [[nodiscard]] Model::Options model_options(const Placement& placement);
+  void require_finite(double loss, std::string_view what);
+
+  // training.cc
+  std::vector<LogEntry> train();
+  [[nodiscard]] std::size_t resume_position(std::size_t batches);
+  [[nodiscard]] embedding::Update next_update(double rate);
+  void save(const Input* last_input);
+
+  // evaluation.cc
+  std::vector<LogEntry> test();
+  std::vector<LogEntry> measure_inference();
+  /// The last evaluation of a run writes the predictions.
+  Evaluation evaluate(std::size_t batches, bool last);
+  void write_predictions();
+  [[nodiscard]] std::size_t print_period() const;
+
+  const Group& group_;
+  const Settings& settings_;
+  Console& console_;
+  Blueprint blueprint_;
+  /// Kept up to date while training.
+  Manifest manifest_;
+  Trace trace_;
+
+  // Built in stages that the ranks agree on. The train split is opened only for training.
+  std::unique_ptr<Feed> train_feed_;
+  std::unique_ptr<Feed> test_feed_;
+  std::unique_ptr<RunLog> log_;
+  std::unique_ptr<Model> model_;
+
+  // On rank 0, if asked for.
+  std::unique_ptr<CheckpointStore> store_;
+  std::unique_ptr<data::AtomicFile> predictions_;
+};
+
+}  // namespace roundel::recommender
