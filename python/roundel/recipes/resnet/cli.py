@@ -1,0 +1,215 @@
+"""The command line. No framework is imported until the configuration and the data are checked."""
+
+import argparse
+import contextlib
+import importlib.util
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
+
+import roundel
+from roundel.errors import CollectiveError, UsageError
+from roundel.recipes.resnet import values
+from roundel.recipes.resnet.team import SharedError, describe, require_same, together
+
+if TYPE_CHECKING:
+    from roundel.recipes.resnet.config import Config
+
+_PROGRAM = "roundel resnet"
+_MAX_RANKS = 512
+#: The keys that a flag sets.
+_FLAG_KEYS = {
+    "mode": ["mode"],
+    "model_dir": ["model_dir"],
+    "data_dir": ["train_dataset.data_dir", "validation_dataset.data_dir"],
+    "log_steps": ["train.time_history.log_steps"],
+    "run_eagerly": ["runtime.run_eagerly"],
+    "tpu": ["runtime.tpu"],
+}
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        _PROGRAM,
+        usage="%(prog)s [-np N] [--config_file=FILE] [--data_dir=DIR] [--model_dir=DIR] [FLAG...]",
+        description="Trains ResNet-50 v1.5 on ImageNet TFRecords or synthetic data.",
+        epilog="Flags win over overrides, and those over files. Flags take hyphens or underscores.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("-np", "--np", metavar="N", help="start N ranks on this host; not under a launcher")
+    for name, placeholder, meaning in (
+        ("config_file", "FILE", "a YAML file, or a shipped one: imagenet, dummy or lars"),
+        ("params_override", "TEXT", "YAML, JSON, key=value,key=value or a file"),
+    ):
+        add(f"--{name}", metavar=placeholder, action="append", default=[], help=meaning)
+    add("--data_dir", metavar="DIR", help="holds the TFRecord files train* and validation*")
+    add("--model_dir", metavar="DIR", help="for checkpoints, logs and the trained model")
+    add("--mode", help="train_and_eval (default) or export_only")
+    add("--model_type", metavar="NAME", default="resnet", help="resnet")
+    add("--dataset", metavar="NAME", default="imagenet", help="imagenet")
+    add("--log_steps", metavar="N", help="steps between TimeHistory lines (default: 100)")
+    add("--run_eagerly", nargs="?", const="true", metavar="BOOL", help="build no graph")
+    add("--tpu", help=argparse.SUPPRESS)
+    add("--print_config", action="store_true", help="print every setting as YAML, and exit")
+    return parser
+
+
+def _respelled(argument: str) -> str:
+    """Takes flags as absl does: with one hyphen or two, and a switch negated by `no`."""
+    if not argument.startswith("-") or argument == "-h" or not argument.lstrip("-")[:1].isalpha():
+        return argument
+    name, equals, value = argument.lstrip("-").partition("=")
+    name = name.replace("-", "_")
+    return "--run_eagerly=false" if name == "norun_eagerly" else f"--{name}{equals}{value}"
+
+
+def _require(*modules: str) -> None:
+    if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
+        raise OSError(f"needs {', '.join(missing)}: pip install 'roundel[train]'")
+
+
+def _configure(flags: argparse.Namespace) -> "Config":
+    _require("yaml")
+    from roundel.recipes.resnet import sources
+    from roundel.recipes.resnet.config import Config
+
+    if flags.model_type.lower() != "resnet":
+        raise UsageError(
+            f"--model_type must be resnet, not {flags.model_type!r}; "
+            "`roundel train` offers EfficientNet and others"
+        )
+    if flags.dataset.lower() != "imagenet":
+        raise UsageError(
+            f"--dataset must be imagenet, not {flags.dataset!r}; "
+            "that reads any images in ImageNet's TFRecord format"
+        )
+    layers = [sources.from_file(name) for name in flags.config_file if name]
+    layers += [sources.from_override(text) for text in flags.params_override]
+    for flag, keys in _FLAG_KEYS.items():
+        typed = getattr(flags, flag)
+        # Job scripts pass an empty --data_dir with synthetic data.
+        if typed is not None and (typed or flag != "data_dir"):
+            layers += [sources.from_flag(f"--{flag}", key, typed) for key in keys]
+    return Config(layers)
+
+
+def _notify(message: str) -> None:
+    if roundel.rank() == 0:
+        print(f"{_PROGRAM}: note: {message}", file=sys.stderr)
+
+
+def _set_up_tensorflow(config: "Config") -> None:
+    """These are read when the frameworks are imported."""
+    if os.environ.get("KERAS_BACKEND", "tensorflow") != "tensorflow":
+        _notify("KERAS_BACKEND has no effect: this recipe runs on TensorFlow")
+    if os.environ.pop("TF_USE_LEGACY_KERAS", "0").lower() in ("1", "true"):
+        _notify("TF_USE_LEGACY_KERAS has no effect: this recipe uses Keras 3")
+    os.environ["KERAS_BACKEND"] = "tensorflow"
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    for variable, key in (
+        ("TF_GPU_THREAD_MODE", "gpu_thread_mode"),
+        ("TF_GPU_THREAD_COUNT", "per_gpu_thread_count"),
+        ("TF_USE_CUDNN_BATCHNORM_SPATIAL_PERSISTENT", "batchnorm_spatial_persistent"),
+    ):
+        if value := config[f"runtime.{key}"]:
+            os.environ[variable] = "1" if value is True else str(value)
+
+
+def _check_libraries(config: "Config") -> None:
+    has_board = config["model_dir"] and config["train.callbacks.enable_tensorboard"]
+    _require("tensorflow", *(["tensorboard"] if has_board else []))
+
+
+def _export(config: "Config") -> None:
+    from roundel.recipes.resnet import checkpoints, model_dir
+
+    source = model_dir.checkpoint_to_export(config)
+    arrays = checkpoints.read(source).arrays
+    _set_up_tensorflow(config)
+    from roundel.recipes.resnet import export
+
+    export.write_model(export.for_inference(config, arrays), Path(config["export.destination"]))
+    print(f"Exported {source} to {config['export.destination']}")
+
+
+def _train(config: "Config") -> None:
+    from roundel.recipes.resnet.model_dir import ModelDir
+    from roundel.recipes.resnet.plan import make_plan
+
+    plan = make_plan(config, roundel.size(), _notify)
+    with contextlib.closing(ModelDir(config, _notify)) as folder:
+        folder.checkpoint_to_resume()  # Refuses one that does not fit, before the slow imports.
+        _set_up_tensorflow(config)
+        from roundel.recipes.resnet.trainer import Trainer
+
+        Trainer(config, plan, folder).run()
+
+
+def _become_launcher(config: "Config", ranks: int) -> NoReturn:
+    """The checks run here first, so that bad input gives status 2 and one message."""
+    from roundel.recipes.resnet.model_dir import ModelDir
+    from roundel.recipes.resnet.plan import make_plan
+
+    def silent(notice: str) -> None:
+        """Rank 0 will say it."""
+
+    make_plan(config, ranks, silent)
+    with contextlib.closing(ModelDir(config, silent)) as folder:
+        folder.checkpoint_to_resume()
+    roundel.shutdown()
+    # The ranks get the merged settings, since a file may have been a pipe that is now empty.
+    settings = f"--params_override={config.given_as_json()}"
+    command = [sys.executable, "-m", "roundel.recipes.resnet", settings]
+    os.execv(sys.executable, [sys.executable, "-m", "roundel", "run", "-np", str(ranks), *command])
+
+
+def _run(flags: argparse.Namespace) -> None:
+    try:
+        ranks = None if flags.np is None else values.whole(1, _MAX_RANKS)(flags.np)
+    except ValueError as error:
+        raise UsageError(f"-np must be {error}, not {flags.np!r}") from None
+    config = _configure(flags)
+    if flags.print_config:
+        print(config.as_yaml(), end="")
+        return
+    from roundel.recipes.resnet.model_dir import check_destination
+
+    roundel.init()
+    if ranks is not None and roundel.size() > 1:
+        raise SharedError(f"a launcher has started {roundel.size()} ranks, so leave out -np", 2)
+    require_same(config.as_yaml(), "configurations")
+    together(lambda: _check_libraries(config))
+    together(lambda: check_destination(config) if roundel.rank() == 0 else None)
+    is_export = config["mode"] == "export_only"
+    if ranks is not None and not is_export:
+        _become_launcher(config, ranks)
+    for notice in config.notices():
+        _notify(notice)
+    if not is_export:
+        _train(config)
+    elif roundel.rank() == 0:
+        if ranks is not None:
+            _notify("-np has no effect: one process exports")
+        _export(config)
+
+
+def main(arguments: list[str]) -> int:
+    """Takes the arguments after `roundel resnet`, and returns the exit status."""
+    try:
+        _run(_parser().parse_args([_respelled(each) for each in arguments]))
+    except SystemExit as request:  # From argparse, which has said why.
+        return int(request.code or 0)
+    except SharedError as error:
+        if roundel.rank() == 0:
+            print(f"{_PROGRAM}: {error}", file=sys.stderr, flush=True)
+        roundel.barrier()  # A launcher ends the job when the first rank exits.
+        return error.status
+    except (UsageError, CollectiveError, OSError) as error:
+        print(f"{_PROGRAM}: {describe(error)}", file=sys.stderr)
+        return 2 if isinstance(error, UsageError) else 1
+    except KeyboardInterrupt:
+        print(f"{_PROGRAM}: interrupted", file=sys.stderr)
+        return 1
+    return 0
