@@ -24,3 +24,5 @@ set_source_files_properties(random.cc PROPERTIES
 # These run once for a data set or a batch, and optimizing them only lengthens the build.
 set_source_files_properties(dataset.cc example.cc feature_spec.cc file.cc prefetcher.cc
   record_files.cc split_binary.cc yaml.cc PROPERTIES COMPILE_OPTIONS -O0)
+
+add_subdirectory(prepare)

@@ -68,6 +68,21 @@ Dataset::Dataset(Format format, const std::filesystem::path& spec_file, Syntheti
 Dataset::Dataset(FeatureSpec spec, SyntheticOptions synthetic)
     : format_(Format::kSynthetic), spec_(std::move(spec)), synthetic_(synthetic) {}
 
+std::vector<std::filesystem::path> Dataset::files() const {
+  std::vector<std::filesystem::path> paths;
+  for (const Split split : kSplits) {
+    for (const Chunk& chunk : spec_.chunks(split)) paths.push_back(directory_ / chunk.file);
+    if (format_ != Format::kTfRecords) continue;
+    std::error_code ignored;  // Opening the split says what is wrong.
+    for (const auto& entry :
+         std::filesystem::recursive_directory_iterator(directory_ / name_of(split), ignored)) {
+      if (entry.is_regular_file()) paths.push_back(entry.path());
+    }
+  }
+  std::ranges::sort(paths);
+  return paths;
+}
+
 std::unique_ptr<Source> Dataset::source(Split split, std::size_t batch_size) const {
   if (batch_size == 0) refuse("the batch size must be at least 1");
   if (format_ == Format::kSplitBinary) return open_split_binary(spec_, directory_, split);

@@ -60,6 +60,8 @@ class Dataset {
   Dataset(FeatureSpec spec, SyntheticOptions synthetic);
 
   [[nodiscard]] const FeatureSpec& spec() const { return spec_; }
+  /// The files that hold the samples of both splits.
+  [[nodiscard]] std::vector<std::filesystem::path> files() const;
 
   /// Checks that every file of the split, selected or not, is there and that all agree in length,
   /// so all ranks refuse alike. The batch size need not be the one that TFRecords were written

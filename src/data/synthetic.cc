@@ -131,11 +131,9 @@ std::vector<std::string> synthetic_variants() {
   return names;
 }
 
-FeatureSpec synthetic_variant(std::string_view name) {
+std::vector<std::int64_t> variant_cardinalities(std::string_view name) {
   for (const Variant& variant : kVariants) {
-    if (variant.name != name) continue;
-    return synthetic_spec({variant.cardinalities.begin(), variant.cardinalities.end()}, {1}, {1.45},
-                          13);
+    if (variant.name == name) return {variant.cardinalities.begin(), variant.cardinalities.end()};
   }
   refuse("there is no synthetic variant {}", excerpt(name));
 }

@@ -18,6 +18,6 @@ std::unique_ptr<Source> open_synthetic(const FeatureSpec& spec, Split split, std
 
 /// The names of specs with the shape of Criteo's terabyte at three frequency thresholds.
 std::vector<std::string> synthetic_variants();
-FeatureSpec synthetic_variant(std::string_view name);
+std::vector<std::int64_t> variant_cardinalities(std::string_view name);
 
 }  // namespace roundel::data

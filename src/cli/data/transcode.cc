@@ -1,0 +1,30 @@
+#include "data/prepare/transcode.h"
+
+#include "cli/data/command.h"
+#include "data/prepare/workspace.h"
+
+namespace roundel::cli {
+
+void transcode(DataArguments arguments) {
+  DataCommand command("transcode",
+                      "Converts CSV files that hold ids and numbers already to tf_raw data.\n"
+                      "A feature spec with chunks of `type: csv` describes them.");
+  std::string input;
+  std::string output;
+  std::string spec_in(data::kSpecFile);
+  std::string spec_out(data::kSpecFile);
+  std::int64_t chunk_size = 65536;
+  FlagSet& flags = command.flags();
+  flags.add("input", &input, "The directory that holds the spec.").required();
+  flags.add("output", &output, "The directory to write.").required();
+  flags.add("feature_spec_in", &spec_in, "The spec, relative to --input.");
+  flags.add("feature_spec_out", &spec_out, "The name of the spec to write.");
+  flags.add("chunk_size", &chunk_size, "Has no effect: files are always streamed.").within(1);
+  if (!command.parse(arguments)) return;
+  if (flags.given("chunk_size"))
+    print_line("--chunk_size has no effect: files are always streamed.");
+
+  data::transcode(command.job(output), std::filesystem::path(input) / spec_in, spec_out);
+}
+
+}  // namespace roundel::cli

@@ -1,0 +1,142 @@
+#include "data/prepare/csv_tables.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <utility>
+
+#include "data/prepare/csv_records.h"
+#include "data/refuse.h"
+#include "data/values.h"
+
+namespace roundel::data {
+namespace {
+
+// A block has a column for each of the file's, and then one with each row's 64-bit line number. A
+// cell is a length and its bytes. The length is one byte, or kLong and then four.
+constexpr unsigned char kLong = 255;
+
+template <typename Integer>
+void append_integer(Integer value, std::string& bytes) {
+  bytes.append(reinterpret_cast<const char*>(&value), sizeof(value));
+}
+
+void append_cell(std::string_view cell, std::string& bytes) {
+  bytes += static_cast<char>(std::min<std::size_t>(cell.size(), kLong));
+  if (cell.size() >= kLong) append_integer(static_cast<std::uint32_t>(cell.size()), bytes);
+  bytes += cell;
+}
+
+void check_width(const CsvLayout& layout, const CsvRecords& records) {
+  const std::span<const std::string_view> fields = records.fields();
+  if (fields.size() >= layout.width &&
+      std::ranges::all_of(fields.subspan(layout.width), &std::string_view::empty)) {
+    return;
+  }
+  const bool is_cut_off = records.is_unterminated() && fields.size() < layout.width;
+  refuse("{}, line {}: expected {} fields, but found {}{}", quote_path(layout.path), records.line(),
+         layout.width, fields.size(), is_cut_off ? "; the file is truncated" : "");
+}
+
+/// Files that were joined repeat their header, and perhaps their byte-order mark.
+bool repeats_header(const CsvLayout& layout, std::span<const std::string_view> fields) {
+  if (layout.header.empty() || !std::ranges::equal(fields.subspan(1, layout.width - 1),
+                                                   std::span(layout.header).subspan(1))) {
+    return false;
+  }
+  return fields[0] == layout.header[0] || fields[0].starts_with("\xef\xbb\xbf");
+}
+
+void parse_rows(const CsvLayout& layout, const TextChunk& chunk, Block& block) {
+  block.rows = 0;
+  block.columns.resize(layout.width + 1);
+  for (std::string& column : block.columns) column.clear();
+  const bool needs_no_conversion = is_utf8(chunk.text);
+  CsvRecords records(chunk.text, layout.separator, layout.path, chunk.first_line);
+  while (records.next()) {
+    if (records.line() < layout.first_line) continue;
+    check_width(layout, records);
+    if (repeats_header(layout, records.fields())) continue;
+    for (std::size_t column = 0; column < layout.width; ++column) {
+      const std::string_view cell = records.fields()[column];
+      if (needs_no_conversion) {
+        append_cell(cell, block.columns[column]);
+      } else {
+        append_cell(trim(to_utf8(cell)), block.columns[column]);
+      }
+    }
+    append_integer<std::uint64_t>(records.line(), block.columns.back());
+    ++block.rows;
+  }
+}
+
+std::vector<SpoolInput> spool_inputs(const std::vector<CsvLayout>& layouts) {
+  std::vector<SpoolInput> inputs;
+  inputs.reserve(layouts.size());
+  for (const CsvLayout& layout : layouts) {
+    inputs.push_back(
+        {.path = layout.path,
+         .cut = [&](std::string_view text) { return cut_at_last_record(text, layout.separator); },
+         .parse = [&](const TextChunk& chunk, Block& block) { parse_rows(layout, chunk, block); }});
+  }
+  return inputs;
+}
+
+}  // namespace
+
+CsvTables::CsvTables(const Workspace& workspace, std::vector<CsvLayout> layouts)
+    : layouts_(std::move(layouts)), spool_(workspace, spool_inputs(layouts_)) {
+  for (std::size_t file = 0; file < layouts_.size(); ++file) {
+    if (rows(file) == 0) refuse("{} has no rows of data", quote_path(layouts_[file].path));
+  }
+}
+
+void CsvTables::scan(CsvColumn column, const std::function<void(std::size_t, Cells)>& visit) const {
+  std::vector<std::string_view> cells;
+  std::size_t first_row = 0;
+  spool_.scan(column.file, column.index, [&](std::size_t count, std::string_view bytes) {
+    cells.resize(count);
+    for (std::string_view& cell : cells) {
+      std::size_t length = static_cast<unsigned char>(bytes[0]);
+      const std::size_t begin = length == kLong ? 1 + sizeof(std::uint32_t) : 1;
+      if (length == kLong) length = load<std::uint32_t>(&bytes[1]);
+      cell = bytes.substr(begin, length);
+      bytes.remove_prefix(begin + length);
+    }
+    visit(first_row, cells);
+    first_row += count;
+  });
+}
+
+std::string CsvTables::locate(std::size_t file, std::size_t row) const {
+  std::uint64_t line = 0;
+  std::size_t first_row = 0;
+  spool_.scan(file, layouts_[file].width, [&](std::size_t count, std::string_view bytes) {
+    if (row >= first_row && row < first_row + count) {
+      line = load<std::uint64_t>(&bytes[(row - first_row) * sizeof(line)]);
+    }
+    first_row += count;
+  });
+  return fmt::format("{}, line {}", quote_path(layouts_[file].path), line);
+}
+
+void interleave(const std::vector<std::filesystem::path>& columns, std::size_t rows,
+                ColumnWriter writer) {
+  const std::size_t run_rows = std::max<std::size_t>((std::size_t{1} << 20) / columns.size(), 1024);
+  std::vector<std::uint16_t> column;
+  std::vector<std::uint16_t> joined;
+  for (std::size_t first = 0; first < rows; first += run_rows) {
+    column.resize(std::min(run_rows, rows - first));
+    joined.resize(column.size() * columns.size());
+    for (std::size_t i = 0; i < columns.size(); ++i) {
+      // Opened for each run, since there may be more columns than a process may keep open.
+      InputFile(columns[i]).read_at(first * kHalfBytes, std::as_writable_bytes(std::span(column)));
+      for (std::size_t row = 0; row < column.size(); ++row) {
+        joined[row * columns.size() + i] = column[row];
+      }
+    }
+    writer.append(std::as_bytes(std::span(joined)));
+  }
+  writer.finish();
+}
+
+}  // namespace roundel::data

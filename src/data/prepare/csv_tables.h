@@ -1,0 +1,73 @@
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "data/prepare/column_writer.h"
+#include "data/prepare/csv_layout.h"
+#include "data/prepare/spool.h"
+
+namespace roundel::data {
+
+/// A column of one of the files.
+struct CsvColumn {
+  std::size_t file = 0;
+  std::size_t index = 0;
+};
+
+/// CSV files, parsed and ready to be read by column, by any number of threads.
+class CsvTables {
+ public:
+  /// Refuses a file without rows.
+  CsvTables(const Workspace& workspace, std::vector<CsvLayout> layouts);
+
+  [[nodiscard]] const CsvLayout& layout(std::size_t file) const { return layouts_[file]; }
+  [[nodiscard]] std::size_t rows(std::size_t file) const { return spool_.rows(file); }
+
+  using Cells = std::span<const std::string_view>;
+  /// Calls `visit(first_row, cells)` on successive runs of rows. Cells are UTF-8.
+  void scan(CsvColumn column, const std::function<void(std::size_t, Cells)>& visit) const;
+
+  /// Calls `visit(row, cell)` on every row.
+  template <typename Visit>
+  void for_each(CsvColumn column, Visit visit) const {
+    scan(column, [&](std::size_t row, Cells cells) {
+      for (const std::string_view cell : cells) visit(row++, cell);
+    });
+  }
+
+  /// Writes `convert(row, cell)` of every row, and finishes the file. It gives an `int32_t` for an
+  /// id or a label, or a `float` for a numerical value.
+  template <typename Convert>
+  void write(CsvColumn column, ColumnWriter writer, Convert convert) const {
+    using Value = std::invoke_result_t<Convert, std::size_t, std::string_view>;
+    std::vector<Value> values;
+    scan(column, [&](std::size_t row, Cells cells) {
+      values.clear();
+      for (const std::string_view cell : cells) values.push_back(convert(row++, cell));
+      if constexpr (std::is_same_v<Value, float>) {
+        writer.append_numerical(values);
+      } else {
+        writer.append_ids(values);
+      }
+    });
+    writer.finish();
+  }
+
+  /// The file and line of a row, for messages.
+  [[nodiscard]] std::string locate(std::size_t file, std::size_t row) const;
+
+ private:
+  std::vector<CsvLayout> layouts_;
+  Spool spool_;
+};
+
+/// Writes files of one half-precision value for each row side by side into one.
+void interleave(const std::vector<std::filesystem::path>& columns, std::size_t rows,
+                ColumnWriter writer);
+
+}  // namespace roundel::data
