@@ -1,14 +1,38 @@
 """Which gradients are shared, among whom and in which groups, whatever the framework."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from roundel import _native
 from roundel.basics import Average, Compression, ProcessSet, global_process_set, size
 from roundel.errors import UsageError
 
 Groups = int | Sequence[Sequence[Any]] | None
 Item = TypeVar("Item")
+
+# The first bucket's wait and the last one's transfer are not hidden, so there should be many. But
+# each costs an agreement, which is as long as a transfer of a few hundred KiB on a fast network.
+_BUCKETS_PER_STEP = 32
+_SMALLEST_BUCKET_BYTES = 1 << 20
+_LARGEST_BUCKET_BYTES = 32 << 20
+
+
+def fill_buckets(sizes: Mapping[Item, int]) -> list[list[Item]]:
+    """Consecutive runs of the items, each of which ends as soon as it holds a bucket's bytes."""
+    capacity = _native.bucket_bytes()
+    if capacity < 0:
+        share = sum(sizes.values()) // _BUCKETS_PER_STEP
+        capacity = min(max(share, _SMALLEST_BUCKET_BYTES), _LARGEST_BUCKET_BYTES)
+    buckets: list[list[Item]] = []
+    held = capacity
+    for item, nbytes in sizes.items():
+        if held >= capacity:
+            buckets.append([])
+            held = 0
+        buckets[-1].append(item)
+        held += nbytes
+    return buckets
 
 
 def split_list(items: list[Item], parts: int) -> list[list[Item]]:
@@ -89,6 +113,9 @@ class GradientPlan:
         if members is None:
             raise UsageError(f"{self.process_set} is not registered: pass it to add_process_set")
         return members if self.process_set.included() else 1
+
+    def prepare_to_train(self, model: Any, accumulates: bool) -> None:
+        """Called when Keras has made a model's `train_function`, which this may replace."""
 
     def _partition(self, indices: list[int], sources: Sequence[Any]) -> list[list[int]]:
         if self.groups is None:

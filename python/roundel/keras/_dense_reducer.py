@@ -38,8 +38,14 @@ class DenseReducer(GradientPlan):
                 shared.append(index)
             elif self.scale_local_gradients and results[index] is not None:
                 results[index] = results[index] / members
-        sent = self._for_sending([results[i] for i in shared], [sources[i] for i in shared])
-        present = {i: each for i, each in zip(shared, sent, strict=True) if each is not None}
+        reduced = self._reduce_shared([results[i] for i in shared], [sources[i] for i in shared])
+        for index, gradient in zip(shared, reduced, strict=True):
+            results[index] = gradient
+        return results
+
+    def _reduce_shared(self, gradients: list[Any], sources: list[Any]) -> list[Any]:
+        results = self._for_sending(gradients, sources)
+        present = {index: each for index, each in enumerate(results) if each is not None}
         factor = self.gradient_predivide_factor
         for group in self._partition(list(present), sources):
             reduced = self.collectives.grouped_allreduce(

@@ -52,7 +52,12 @@ def _extend_model() -> None:
                 )
             model.jit_compile = False
             force = True
-        return make_train_function(model, force)
+        before = model.train_function
+        made = make_train_function(model, force)
+        own = Reduction.of(getattr(model, "optimizer", None))
+        if own and model.train_function is not before:
+            own.reducer.prepare_to_train(model, accumulates=own.accumulator is not None)
+        return made
 
     keras.Model.make_train_function = make_reducing_train_function
 

@@ -11,9 +11,10 @@ from roundel import torch as collectives
 from roundel.keras._dense_reducer import DenseReducer
 from roundel.keras._multi_backend import *  # noqa: F403
 from roundel.keras._version import keras
+from roundel.torch import reducer
+from roundel.torch.ballot import settle_buckets
 from roundel.torch.compression import wire_of
-
-join = roundel.join
+from roundel.torch.exchange import GradientExchange
 
 #: Keeps `torch.compile` out of a function.
 untraced = torch.compiler.disable
@@ -21,10 +22,48 @@ untraced = torch.compiler.disable
 
 class Reducer(DenseReducer):
     collectives: ClassVar[Any] = collectives
+    #: Set while Keras' own training step runs, whose gradients it reduces as they are computed.
+    _watcher: reducer.Reducer | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         wire_of(self.compression)
+
+    def prepare_to_train(self, model: Any, accumulates: bool) -> None:
+        """Only Keras' own step is known to apply every pass's gradients, and as they were."""
+        is_own_step = getattr(model.train_step, "__func__", None) is keras.Model.train_step
+        if not is_own_step or model.jit_compile or accumulates or self.groups is not None:
+            return
+        exchange = GradientExchange(
+            self.process_set, self.op, self.compression, self.gradient_predivide_factor, False
+        )
+        values = [each.value for each in model.trainable_weights]
+        if self.member_count() == 1 or not exchange.gains_from_overlap(values):
+            return
+        watcher = reducer.Reducer(exchange, passes_per_step=1)
+        watcher.paused = True
+        train_function = model.train_function
+
+        def train_with_overlap(data: Any) -> Any:
+            self._watcher, watcher.paused = watcher, False
+            try:
+                return train_function(data)
+            finally:
+                self._watcher, watcher.paused = None, True
+                watcher.reset()
+
+        model.train_function = train_with_overlap
+
+    def _reduce_shared(self, gradients: list[Any], sources: list[Any]) -> list[Any]:
+        watcher = self._watcher
+        if watcher is None:
+            return super()._reduce_shared(gradients, sources)
+        values = [each.value for each in sources]
+        if list(map(id, values)) != list(map(id, watcher.parameters)):
+            watcher.follow(values)
+        watcher.finish()
+        watcher.reset()
+        return [None if each.grad is None else dense(each.grad) for each in values]
 
     def _for_sending(self, gradients: list[Any], sources: list[Any]) -> list[Any]:
         """A weight that only some ranks used gets zeros from the rest."""
@@ -35,6 +74,11 @@ class Reducer(DenseReducer):
             if sent[index] is None:
                 sent[index] = torch.zeros_like(sources[index].value)
         return sent
+
+
+def join(*, process_set: roundel.ProcessSet) -> int:
+    settle_buckets(process_set)
+    return roundel.join(process_set=process_set)
 
 
 def is_eager() -> bool:

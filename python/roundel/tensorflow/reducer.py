@@ -1,5 +1,6 @@
 """Combines the ranks' gradients: the part that the tape and the Keras optimizer share."""
 
+import itertools
 import warnings
 import weakref
 import zlib
@@ -11,7 +12,8 @@ import tensorflow as tf
 
 from roundel.basics import Average, Sum
 from roundel.errors import UsageError
-from roundel.gradient_plan import GradientPlan, Groups
+from roundel.gradient_plan import GradientPlan, Groups, fill_buckets
+from roundel.tensorflow._buckets import can_pair_by_name, reduce_buckets
 from roundel.tensorflow._compiled import is_compiling
 from roundel.tensorflow._ops import Address, no_autograph
 from roundel.tensorflow.collectives import allreduce, allreduce_at
@@ -56,6 +58,19 @@ def _merge_repeated_rows(slices: tf.IndexedSlices) -> tf.IndexedSlices:
 def _no_rows(source: Any) -> tf.IndexedSlices:
     values = tf.zeros([0, *source.shape[1:]], source.dtype)
     return tf.IndexedSlices(values, tf.zeros([0], tf.int64), tf.constant(list(source.shape)))
+
+
+def _guard(facts: object) -> tf.Tensor:
+    """An empty tensor whose shape stands for `facts`. Ranks that differ in those get a mismatch."""
+    return tf.zeros([0, zlib.crc32(repr(facts).encode()) >> 1])
+
+
+def _bytes_of(source: Any) -> int:
+    """Nothing for a tensor, whose shape a graph need not know."""
+    variable = _backing(source)
+    if isinstance(variable, tf.Tensor):
+        return 0
+    return int((variable.shape.num_elements() or 0) * variable.dtype.size)
 
 
 def resolve_groups(num_groups: int, groups: Groups) -> Groups:
@@ -151,19 +166,58 @@ class GradientReducer(GradientPlan):
             elif self.scale_local_gradients:
                 results[index] = _map_values(results[index], lambda values: values / members)
 
-        # Ranks whose dense gradients belong to different variables must not pair them up. An empty
-        # tensor whose shape stands for the others makes that a mismatch, at no cost.
-        guard = [tf.zeros([0, zlib.crc32(repr(not_dense).encode()) >> 1])] if not_dense else []
-        # The last layers come first, because the backward pass finishes them first.
-        for group in reversed(self._partition(shared, sources) or [[]]):
-            reduced = self._allreduce([results[index] for index in group] + guard)
-            for index, gradient in zip(group, reduced, strict=False):
-                # Keras 3's optimizers would square a row's parts one by one, and so depend on how
-                # the batch was dealt among the ranks.
-                sparse = isinstance(gradient, tf.IndexedSlices)
-                results[index] = _merge_repeated_rows(gradient) if sparse else gradient
-            guard = []
+        buckets = self._buckets(sources)
+        if len(buckets) > 1:
+            reduced = self._reduce_buckets(buckets, {i: results[i] for i in shared}, not_dense)
+        else:
+            reduced = {}
+            # Ranks whose dense gradients belong to different variables must not pair them up.
+            guard = [_guard(not_dense)] if not_dense else []
+            # The last layers come first, because the backward pass finishes them first.
+            for group in reversed(self._partition(shared, sources) or [[]]):
+                gradients = self._allreduce(self._address(), [results[i] for i in group] + guard)
+                reduced.update(zip(group, gradients, strict=False))
+                guard = []
+        for index, gradient in reduced.items():
+            # Keras 3's optimizers would square a row's parts one by one, and so depend on how the
+            # batch was dealt among the ranks.
+            sparse = isinstance(gradient, tf.IndexedSlices)
+            results[index] = _merge_repeated_rows(gradient) if sparse else gradient
         return results
+
+    def _buckets(self, sources: Sequence[Any]) -> list[list[int]]:
+        """The last layers first, and nothing where overlap cannot pay. No gradient has a say."""
+        # A user's compressor may communicate, which the backward pass must not be made to wait for.
+        custom = wire_format(self.compression) is None
+        if self.process_set.group.hosts == 1 or custom or not can_pair_by_name():
+            return []
+        shared = [i for i, is_local in enumerate(self.which_are_local(sources)) if not is_local]
+        if self.groups is not None:
+            return self._partition(shared, sources)[::-1]
+        return fill_buckets({index: _bytes_of(sources[index]) for index in reversed(shared)})
+
+    def _reduce_buckets(
+        self, buckets: list[list[int]], gradients: dict[int, Any], not_dense: object
+    ) -> dict[int, Any]:
+        """Sparse gradients travel with the last bucket, which follows the backward pass."""
+        dense = {i for i, each in gradients.items() if not isinstance(each, tf.IndexedSlices)}
+        early = [[index for index in bucket if index in dense] for bucket in buckets[:-1]]
+        late = sorted(gradients.keys() - itertools.chain.from_iterable(early))
+        factor = self.gradient_predivide_factor
+        reduced_early, reduced_late = reduce_buckets(
+            self._address(),
+            [[tf.convert_to_tensor(gradients[i]) for i in each] or [_guard(())] for each in early],
+            [*(gradients[index] for index in late), _guard((not_dense, buckets))],
+            self._allreduce,
+            reduce_op=self.op,
+            prescale=1 / factor,
+            postscale=factor,
+            compression=wire_format(self.compression),
+        )
+        reduced: dict[int, Any] = {}
+        for pair in zip([*early, late], [*reduced_early, reduced_late], strict=True):
+            reduced.update(zip(*pair, strict=False))
+        return reduced
 
     @no_autograph
     def spread_overflow(self, gradients: Sequence[Any], sources: Sequence[Any]) -> list[Any]:
@@ -194,10 +248,11 @@ class GradientReducer(GradientPlan):
             gradient = _merge_repeated_rows(gradient)
         return gradient
 
-    def _allreduce(self, gradients: list[Any]) -> list[Any]:
+    def _address(self) -> Address:
         advice = "" if tf.executing_eagerly() else _ADVICE_FOR_GRAPHS
-        address = replace(Address.of(self.process_set), advice=advice)
+        return replace(Address.of(self.process_set), advice=advice)
 
+    def _allreduce(self, address: Address, gradients: list[Any]) -> list[Any]:
         def run(tensors: list[Any], factor: float) -> list[Any]:
             return allreduce_at(
                 address,

@@ -1,4 +1,4 @@
-"""Tells a watcher when a backward pass that gave its parameters gradients has ended."""
+"""Tells a watcher which of its parameters a backward pass gives gradients, and when it ends."""
 
 import weakref
 from collections.abc import Callable
@@ -7,8 +7,9 @@ from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
-from roundel._native import PassDetector
+from roundel._native import Arrivals, PassDetector
 from roundel.torch.uncompiled import uncompiled
 
 Watcher = TypeVar("Watcher")
@@ -17,27 +18,56 @@ _current_pass = torch._C._current_graph_task_id
 _call_at_end_of_pass = torch.autograd.Variable._execution_engine.queue_callback
 
 
-class BackwardPasses(Generic[Watcher]):
-    """Calls `on_end` once for each pass, with the positions of the parameters of each watcher."""
+class Watch:
+    """The hooks on one list of parameters. They last until `end`, or until this is collected."""
 
-    def __init__(self, on_end: Callable[[dict[Watcher, set[int]]], None]) -> None:
+    def __init__(self, arrivals: Arrivals, handles: list[RemovableHandle]) -> None:
+        self.arrivals = arrivals
+        self.end = weakref.finalize(self, _remove, handles)
+        self._handles = handles
+
+    def follow_other_hooks(self) -> None:
+        """Lets those that were added since, and may change a gradient, run first."""
+        for handle in self._handles:
+            hooks = handle.hooks_dict_ref()
+            if hooks and len(hooks) > 1 and handle.id in hooks:
+                hooks[handle.id] = hooks.pop(handle.id)
+
+
+class BackwardPasses(Generic[Watcher]):
+    """Calls `on_end` once for each pass, with the positions of each watcher's parameters in the
+    order in which the pass reached them."""
+
+    def __init__(
+        self,
+        on_full: Callable[[Watcher, int], None],
+        on_end: Callable[[dict[Watcher, list[int]]], None],
+    ) -> None:
+        self._on_full = on_full
         self._on_end = on_end
-        self._reached: weakref.WeakKeyDictionary[Watcher, set[int]] = weakref.WeakKeyDictionary()
+        self._arrivals: weakref.WeakKeyDictionary[Watcher, Arrivals] = weakref.WeakKeyDictionary()
         self._detector = PassDetector(_current_pass, partial(_call_at_end_of_pass, self._end))
 
-    def watch(self, watcher: Watcher, parameters: list[Tensor]) -> Callable[[], object]:
-        """Lasts until the result is called or `watcher` is collected."""
-        reached = self._reached[watcher] = set()
+    def watch(self, watcher: Watcher, parameters: list[Tensor]) -> Watch:
+        """The hooks do not keep `watcher` alive."""
+        reference = weakref.ref(watcher)
+
+        @uncompiled
+        def on_full(bucket: int) -> None:
+            if (alive := reference()) is not None:
+                self._on_full(alive, bucket)
+
+        arrivals = self._arrivals[watcher] = Arrivals(len(parameters), on_full)
         handles = []
         for position, parameter in enumerate(parameters):
             if parameter.is_floating_point() and parameter.is_leaf:
                 # A frozen parameter takes no hook, but keeps one for when it is thawed.
                 trainable = parameter.requires_grad
                 parameter.requires_grad_(True)
-                hook = self._detector.hook(reached, position)
+                hook = self._detector.hook(arrivals, position)
                 handles.append(parameter.register_post_accumulate_grad_hook(hook))
                 parameter.requires_grad_(trainable)
-        return weakref.finalize(watcher, _remove, handles)
+        return Watch(arrivals, handles)
 
     @uncompiled
     def _end(self) -> None:
@@ -46,10 +76,8 @@ class BackwardPasses(Generic[Watcher]):
             self._await_enclosing_pass(enclosing)
             return
         ended = {
-            watcher: set(positions) for watcher, positions in self._reached.items() if positions
+            watcher: order for watcher, each in self._arrivals.items() if (order := each.take())
         }
-        for watcher in ended:
-            self._reached[watcher].clear()
         if ended:
             self._on_end(ended)
 
@@ -67,6 +95,6 @@ class BackwardPasses(Generic[Watcher]):
         handles = [each.register_prehook(resume) for each, _ in node.next_functions if each]
 
 
-def _remove(handles: list[torch.utils.hooks.RemovableHandle]) -> None:
+def _remove(handles: list[RemovableHandle]) -> None:
     for handle in handles:
         handle.remove()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from roundel import collectives
-from roundel._native import call
+from roundel._native import Form, Handle, call
 from roundel.errors import MismatchError, UsageError
 from roundel.options import Max
 from roundel.process_sets import ProcessSet
@@ -78,18 +78,29 @@ class GradientExchange:
                 parameter.grad = gradient
         return gradients
 
+    def gains_from_overlap(self, parameters: list[Tensor]) -> bool:
+        """Within a host, the cores that would move the data are the ones that compute.
+
+        A user's compressor may keep state or communicate, and so must run just once, in order.
+        """
+        gains = self.process_set.group.hosts > 1 or (
+            torch.cuda.is_initialized() and any(each.is_cuda for each in parameters)
+        )
+        return gains and wire_of(self.compression) is not None
+
+    def start(self, tensors: list[Tensor], name: str) -> Handle:
+        """Begins a reduction into new tensors."""
+        wire = wire_of(self.compression)
+        handle: Handle = self._call(forms.GROUPED_ALLREDUCE_ASYNC, tensors, name, wire)
+        return handle
+
+    def _call(self, form: Form, tensors: list[Tensor], name: str, wire: int | None) -> Any:
+        factor = self.predivide_factor
+        return call(self.process_set.group, form, tensors, name, self.op, 1 / factor, factor, wire)
+
     def reduce_in_place(self, tensors: list[Tensor]) -> None:
         def reduce(values: list[Tensor], wire: int = UNCOMPRESSED) -> Any:
-            return call(
-                self.process_set.group,
-                forms.GROUPED_ALLREDUCE_IN_PLACE,
-                values,
-                "roundel.gradients",
-                self.op,
-                1 / self.predivide_factor,
-                self.predivide_factor,
-                wire,
-            )
+            return self._call(forms.GROUPED_ALLREDUCE_IN_PLACE, values, "roundel.gradients", wire)
 
         wire = wire_of(self.compression)
         if wire is not None:

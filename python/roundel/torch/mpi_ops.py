@@ -25,6 +25,7 @@ from roundel.errors import CollectiveError, UsageError
 from roundel.options import Average, Sum, resolve_op
 from roundel.process_sets import ProcessSet, global_process_set
 from roundel.torch import differentiable, forms
+from roundel.torch.ballot import settle_buckets
 from roundel.torch.compression import UNCOMPRESSED, NoneCompressor, reduce_compressed, wire_of
 from roundel.torch.differentiable import Reduction
 from roundel.torch.handles import poll, register, synchronize
@@ -465,4 +466,5 @@ def join(device: int = -1) -> int:
     Meanwhile it feeds zeros into the others' allreduces. Those need no memory, so it makes no
     difference which `device` is named for them. Returns the rank that joined last.
     """
+    settle_buckets(global_process_set)
     return collectives.join()

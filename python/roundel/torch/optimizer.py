@@ -139,4 +139,4 @@ def _check_groups(num_groups: int, groups: int | list[list[Tensor]] | None) -> N
     elif not isinstance(groups, int) or groups <= 0:
         raise UsageError(f"groups must be a positive integer or a list of lists, not {groups!r}")
     if rank() == 0:
-        warnings.warn("groups has no effect: a step's gradients are always one group", stacklevel=3)
+        warnings.warn("groups has no effect: gradients are grouped automatically", stacklevel=3)

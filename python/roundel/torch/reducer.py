@@ -6,46 +6,29 @@ and in which optimizers those reach, and must not then wait for each other in di
 they vote, under one name for all optimizers. A rank whose pass has ended votes once, and reduces
 for those optimizers that are due on every rank. A rank that is about to step votes until all are,
 and then all reduce whatever is left.
+
+Where that pays, a pass that is going to vote sends buckets of gradients ahead. Their results are
+used only if the vote then calls for a reduction, so the outcome is the same without them.
 """
 
 import itertools
 import operator
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
-import numpy as np
 from torch import Tensor
 
-from roundel import collectives
 from roundel.errors import CollectiveError, UsageError
-from roundel.options import Average, Max
-from roundel.process_sets import ProcessSet
-from roundel.torch.backward import BackwardPasses
+from roundel.options import Average
+from roundel.torch.backward import BackwardPasses, Watch
+from roundel.torch.ballot import NOT_DUE, NOT_REDUCED, NOT_STEPPING, OVERLAPS, flights_of, vote
+from roundel.torch.buckets import BucketPlan, can_send_early, store_gradient
 from roundel.torch.exchange import GradientExchange
-
-# A ballot's bytes are objections, so that the zeros of a rank that has joined raise none.
-_NOT_STEPPING = 0
-_NOT_REDUCED = 1
-_NOT_DUE = range(2, 64)  # One for each optimizer, given out in turn.
+from roundel.torch.flights import Landed
 
 _gradient_of = operator.attrgetter("grad")
-
-
-def _vote(process_set: ProcessSet, ballot: bytearray) -> bytearray:
-    votes = np.frombuffer(ballot, np.uint8)
-    collectives.allreduce_(votes, name="roundel.gradients.due", op=Max, process_set=process_set)
-    return ballot
-
-
-def _ballot(*, stepping: bool, reduced: bool = False, due: Iterable[int] = ()) -> bytearray:
-    ballot = bytearray(b"\1" * _NOT_DUE.stop)
-    ballot[_NOT_STEPPING] = not stepping
-    ballot[_NOT_REDUCED] = not reduced
-    for seat in due:
-        ballot[seat] = False
-    return ballot
 
 
 class _Witness(NamedTuple):
@@ -73,10 +56,15 @@ class Reducer:
         self.finished_for_scaler = False
         #: Whether passes may be added or thrown away without it being a mistake.
         self.lenient = False
+        #: Whether passes go unnoticed.
+        self.paused = False
         self._serial = next(_serials[tuple(exchange.process_set.ranks)])
-        self._seat = _NOT_DUE[self._serial % len(_NOT_DUE)]
+        self._seat = NOT_DUE[self._serial % len(NOT_DUE)]
         self._superseded = False
-        self._unwatch: Callable[[], object] = lambda: None
+        #: The reducers with which this one has parameters in common.
+        self._rivals: weakref.WeakSet[Reducer] = weakref.WeakSet()
+        self._watch: Watch = _backward_passes.watch(self, [])
+        self._plan = BucketPlan(self._serial, [])
         self._passes: list[set[int]] = []
         self._witness: _Witness | None = None
         #: By parameter, the gradient that is known to be reduced.
@@ -88,13 +76,17 @@ class Reducer:
         self.parameters = parameters
         self._reduced = [known.get(id(parameter)) for parameter in parameters]
         self._restart_count()
-        self._unwatch()
-        self._unwatch = _backward_passes.watch(self, parameters)
+        self._watch.end()
+        self._watch = _backward_passes.watch(self, parameters)
+        self._plan = BucketPlan(self._serial, parameters)
         # An optimizer that was replaced may linger, and must not reduce by its own settings.
         own = set(map(id, parameters))
         for other in _reducers:
             if other._serial < self._serial and own.issuperset(map(id, other.parameters)):
                 other._superseded = True
+            if other is not self and not own.isdisjoint(map(id, other.parameters)):
+                self._rivals.add(other)
+                other._rivals.add(self)
         _reducers.add(self)
 
     @property
@@ -109,10 +101,10 @@ class Reducer:
             self._check_count()
         process_set = self.exchange.process_set
         reduced = all(map(operator.is_, map(_gradient_of, self.parameters), self._reduced))
-        votes = _vote(process_set, _ballot(stepping=True, reduced=reduced))
-        while votes[_NOT_STEPPING]:
-            votes = _vote(process_set, _ballot(stepping=True, reduced=reduced))
-        if votes[_NOT_REDUCED]:
+        votes, _ = vote(process_set, stepping=True, reduced=reduced)
+        while votes[NOT_STEPPING]:
+            votes, _ = vote(process_set, stepping=True, reduced=reduced)
+        if votes[NOT_REDUCED]:
             self._reduce()
         self._restart_count()
 
@@ -175,8 +167,8 @@ class Reducer:
                 f"step(). It is {limit}; increase it to accumulate gradients locally"
             )
 
-    def _is_due(self) -> bool:
-        if self._superseded or len(self._passes) % self.passes_per_step != 0:
+    def _is_due_after(self, n_passes: int) -> bool:
+        if self._superseded or n_passes % self.passes_per_step != 0:
             return False
         # Passes may reach different parameters, and then more are to come. An average can be taken
         # again after those, but a sum cannot.
@@ -192,6 +184,42 @@ class Reducer:
     def _reduce(self) -> None:
         self._reduced = self.exchange.run(self.parameters, self._unreduced())
 
+    def _overlaps(self) -> bool:
+        # A rival's reduction would change the gradients after they were sent, and leave no trace.
+        return self.exchange.gains_from_overlap(self.parameters) and all(
+            rival._superseded for rival in self._rivals
+        )
+
+    def _send_ahead(self, index: int) -> None:
+        """Runs within a pass, which has just filled the bucket."""
+        if self.paused or not self._overlaps():
+            return
+        counts_on = self._passes and not self._was_cleared(set(self._watch.arrivals.order))
+        bucket = self._plan.buckets[index]
+        parameters = [self.parameters[position] for position in bucket.positions]
+        if self._is_due_after(len(self._passes) + 1 if counts_on else 1) and all(
+            map(can_send_early, map(_gradient_of, parameters))
+        ):
+            flights_of(self.exchange.process_set).start(bucket.key, parameters, self.exchange.start)
+
+    def _reduce_with_buckets(self, landed: Landed, order: list[int]) -> None:
+        """Reduces what has not `landed`, and plans the buckets of the next pass."""
+        early: dict[int, Tensor] = {}
+        for key, positions in self._plan.buckets:
+            if key in landed:
+                early.update(zip(positions, landed[key], strict=True))
+        process_set = self.exchange.process_set
+        finish_revising = self._plan.start_revising(process_set, order if self._overlaps() else [])
+        late = [None if i in early else each for i, each in enumerate(self._unreduced())]
+        try:
+            self._reduced = self.exchange.run(self.parameters, late)
+        finally:
+            if finish_revising():
+                self._watch.arrivals.expect([bucket.positions for bucket in self._plan.buckets])
+        for position, reduced in early.items():
+            self._reduced[position] = store_gradient(self.parameters[position], reduced)
+        self._watch.follow_other_hooks()
+
     def _learn_from(self, other: "Reducer") -> None:
         """Takes note of the shared parameters that `other` has just reduced."""
         if other.exchange.process_set.ranks == self.exchange.process_set.ranks:
@@ -203,26 +231,35 @@ def is_finite(gradient: Tensor) -> bool:
     return bool((gradient._values() if gradient.is_sparse else gradient).isfinite().all())
 
 
-def _reduce_those_due(reducers: list[Reducer]) -> None:
+def _reduce_those_due(reducers: list[Reducer], orders: dict[Reducer, list[int]]) -> None:
     """Takes reducers of one process set."""
-    due = [reducer for reducer in reducers if reducer._is_due()]
+    due = [reducer for reducer in reducers if reducer._is_due_after(len(reducer._passes))]
     if not due:
         return
-    ballot = _ballot(stepping=False, due=(reducer._seat for reducer in due))
     try:
-        votes = _vote(due[0].exchange.process_set, ballot)
+        votes, landed = vote(
+            due[0].exchange.process_set,
+            stepping=False,
+            overlaps=any(map(Reducer._overlaps, due)),
+            due=(reducer._seat for reducer in due),
+        )
     except (CollectiveError, UsageError):
         # The job is over. That is no fault of a backward pass, and a step would report it.
         return
     for reducer in due:
-        if not votes[reducer._seat]:
+        if votes[reducer._seat]:
+            continue
+        if votes[OVERLAPS] or landed:
+            reducer._reduce_with_buckets(landed, orders[reducer])
+        else:
             reducer._reduce()
-            for other in reducers:
-                if other is not reducer:
-                    other._learn_from(reducer)
+        for other in reducers:
+            if other is not reducer:
+                other._learn_from(reducer)
 
 
-def _end_pass(reached: dict[Reducer, set[int]]) -> None:
+def _end_pass(orders: dict[Reducer, list[int]]) -> None:
+    reached = {reducer: set(order) for reducer, order in orders.items() if not reducer.paused}
     by_set = defaultdict(list)
     for reducer in sorted(reached, key=lambda each: -each._serial):
         reducer._count_pass(reached[reducer], shared=len(reached) > 1)
@@ -230,9 +267,9 @@ def _end_pass(reached: dict[Reducer, set[int]]) -> None:
             reducer._check_count()
         by_set[tuple(reducer.exchange.process_set.ranks)].append(reducer)
     for ranks in sorted(by_set):
-        _reduce_those_due(by_set[ranks])
+        _reduce_those_due(by_set[ranks], orders)
     for reducer, positions in reached.items():
         reducer._note_witness(positions)
 
 
-_backward_passes = BackwardPasses(_end_pass)
+_backward_passes = BackwardPasses(Reducer._send_ahead, _end_pass)

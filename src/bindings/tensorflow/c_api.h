@@ -149,6 +149,7 @@ struct Api {
   Function<TF_Tensor*(TF_OpKernelContext*, const int*, int, int, const std::int64_t*, int, int*,
                       TF_Status*)>
       forward_or_allocate_output{"TF_ForwardInputOrAllocateOutput"};
+  Function<void(TF_OpKernelContext*, int, const TF_Tensor*, TF_Status*)> set_output{"TF_SetOutput"};
   Function<void(TF_OpKernelContext*, TF_Status*)> fail{"TF_OpKernelContext_Failure"};
 };
 

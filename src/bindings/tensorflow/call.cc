@@ -50,13 +50,18 @@ void* data_of(const Owned<TF_Tensor>& tensor) {
 
 }  // namespace
 
-// The handle is released on return. While it lives, TensorFlow refuses to forward the input.
-ConstTensorView Call::input(int index) const {
+Owned<TF_Tensor> Call::hold_input(int index) const {
   TF_Tensor* handle = nullptr;
   tf().input(context_, index, &handle, status_.get());
-  const Owned<TF_Tensor> tensor(handle);
+  Owned<TF_Tensor> tensor(handle);
   status_.check();
+  return tensor;
+}
 
+// The handle is released on return. While it lives, TensorFlow refuses to forward the input.
+ConstTensorView Call::input(int index) const {
+  const Owned<TF_Tensor> tensor = hold_input(index);
+  const TF_Tensor* handle = tensor.get();
   Shape shape(tf().tensor_axes(handle));
   for (std::size_t axis = 0; axis < shape.size(); ++axis) {
     shape[axis] = tf().tensor_length(handle, static_cast<int>(axis));
@@ -79,11 +84,21 @@ void* Call::allocate_output(int index, const Shape& shape) const {
 
 void* Call::forward_or_allocate_output(int index, const Shape& shape) const {
   int forwarded = -1;
-  const Owned<TF_Tensor> tensor(
-      tf().forward_or_allocate_output(context_, &index, 1, index, shape.data(),
-                                      static_cast<int>(shape.size()), &forwarded, status_.get()));
+  Owned<TF_Tensor> tensor(tf().forward_or_allocate_output(context_, &index, 1, index, shape.data(),
+                                                          static_cast<int>(shape.size()),
+                                                          &forwarded, status_.get()));
   status_.check();
-  return data_of(tensor);
+  void* data = data_of(tensor);
+  if (kept_ != nullptr) {
+    kept_->push_back(std::move(tensor));
+    if (forwarded < 0) kept_->push_back(hold_input(index));
+  }
+  return data;
+}
+
+void Call::pass_on(int index) const {
+  tf().set_output(context_, index, hold_input(index).get(), status_.get());
+  status_.check();
 }
 
 }  // namespace roundel::tensorflow

@@ -4,7 +4,9 @@
 #include <atomic>
 #include <chrono>
 #include <functional>
+#include <map>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <string>
 #include <utility>
@@ -85,13 +87,16 @@ class CollectiveKernel {
   [[nodiscard]] Collective collective() const { return settings_.collective; }
   [[nodiscard]] Group group() const { return find_group(process_set_); }
 
+  [[nodiscard]] std::string name(const Call& call) const {
+    if (!settings_.name.empty()) return settings_.name;
+    const ConstTensorView key = call.input(call.input_count() - 2);
+    return {static_cast<const char*>(key.data), element_count(key.shape)};
+  }
+
   /// The request refers to `call`. If there can be none, tells the other members before throwing.
   [[nodiscard]] Request prepare(const Group& group, const Call& call) const {
     Request request = settings_;
-    if (request.name.empty()) {
-      const ConstTensorView name = call.input(call.input_count() - 2);
-      request.name.assign(static_cast<const char*>(name.data), element_count(name.shape));
-    }
+    request.name = name(call);
     try {
       add_operands(call, request);
       check_like_horovod(request);
@@ -204,6 +209,17 @@ class Flight {
   std::atomic<int> holders_ = 2;
 };
 
+/// Puts `pending` in the place of the allreduce that was begun under this name, and returns that.
+/// One that a failed step never ended stays here until its name is used again.
+Pending swap_begun(const Group& group, std::string name, Pending pending) {
+  static std::mutex mutex;
+  // Never destroyed, because a Pending would wait for its operation.
+  static auto* const begun = new std::map<std::pair<int, std::string>, Pending>;
+  const std::scoped_lock lock(mutex);
+  std::swap((*begun)[{group.id(), std::move(name)}], pending);
+  return pending;
+}
+
 struct QueryKernel {
   Query query;
   int process_set;
@@ -277,6 +293,33 @@ void start_collective(void* kernel, TF_OpKernelContext* context,
     flight->release();  // For the engine, which did not accept the request.
   }
   flight->release();
+}
+
+void begin_allreduce(void* kernel, TF_OpKernelContext* context) noexcept {
+  const auto& self = *static_cast<const CollectiveKernel*>(kernel);
+  const auto kept = std::make_shared<Call::Tensors>();
+  const Call call(context, kept.get());
+  try {
+    const Group group = self.group();
+    Request request = self.prepare(group, call);
+    request.allocate = nullptr;  // It refers to `call`, and all outputs are there.
+    request.on_done = [kept](Result&, const std::exception_ptr&) { kept->clear(); };
+    swap_begun(group, self.name(call), group.start(std::move(request))).detach();
+  } catch (const std::exception&) {
+    self.fail(call);
+  }
+}
+
+void end_allreduce(void* kernel, TF_OpKernelContext* context) noexcept {
+  const auto& self = *static_cast<const CollectiveKernel*>(kernel);
+  const Call call(context);
+  try {
+    swap_begun(self.group(), self.name(call), {}).wait();
+    const int count = call.input_count() - inputs_after_tensors(Collective::kAllreduce);
+    for (int index = 0; index < count; ++index) call.pass_on(index);
+  } catch (const std::exception&) {
+    self.fail(call);
+  }
 }
 
 void* create_query(Query query, TF_OpKernelConstruction* construction) noexcept {

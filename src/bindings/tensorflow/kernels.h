@@ -19,6 +19,11 @@ void run_collective(void* kernel, TF_OpKernelContext* context) noexcept;
 void start_collective(void* kernel, TF_OpKernelContext* context,
                       TF_AsyncOpKernelDoneCallback* done) noexcept;
 
+/// Hands an allreduce to the engine and returns. Its outputs, which the engine is still writing,
+/// are only for the op that runs `end_allreduce`, on a kernel with the same attributes and name.
+void begin_allreduce(void* kernel, TF_OpKernelContext* context) noexcept;
+void end_allreduce(void* kernel, TF_OpKernelContext* context) noexcept;
+
 /// What the query op reports about this rank and a process set.
 enum class Query : std::uint8_t { kSize, kRank, kLocalSize, kLocalRank, kIncluded };
 

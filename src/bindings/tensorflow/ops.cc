@@ -4,6 +4,9 @@
 // must not hold a thread. RoundelAllreduceBlocking is for eager calls, where it is quicker, and for
 // a TensorFlow that cannot run the other. All ops are stateful, so that none is pruned, merged
 // with its twin or folded into a constant.
+//
+// RoundelBeginAllreduce and RoundelEndAllreduce are the halves of an allreduce, so that other ops
+// can be made to wait until it is under way.
 #include <cstdint>
 #include <exception>
 #include <limits>
@@ -123,6 +126,15 @@ void define_collective(const std::string& name) {
   }
 }
 
+void define_allreduce_half(const char* name, Compute compute) {
+  constexpr Collective kAllreduce = Collective::kAllreduce;
+  const CreateKernel create = [](TF_OpKernelConstruction* construction) {
+    return create_collective(kAllreduce, construction);
+  };
+  define(name, signature_of(kAllreduce), infer_shapes<kAllreduce>,
+         tf().new_kernel(name, "CPU", create, compute, delete_collective));
+}
+
 template <Query kQuery>
 void define_query(const char* name) {
   const CreateKernel create = [](TF_OpKernelConstruction* construction) {
@@ -141,6 +153,8 @@ std::string define_ops() noexcept {
     define_collective<Collective::kAlltoall>("RoundelAlltoall");
     define_collective<Collective::kReducescatter>("RoundelReducescatter");
     define_collective<Collective::kJoin>("RoundelJoin");
+    define_allreduce_half("RoundelBeginAllreduce", begin_allreduce);
+    define_allreduce_half("RoundelEndAllreduce", end_allreduce);
     define_query<Query::kSize>("RoundelSize");
     define_query<Query::kRank>("RoundelRank");
     define_query<Query::kLocalSize>("RoundelLocalSize");

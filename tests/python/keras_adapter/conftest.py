@@ -21,6 +21,10 @@ PARAMS = [
 ]
 
 
+def environment_of(flavor):
+    return {"TF_CPP_MIN_LOG_LEVEL": "2", "OMP_NUM_THREADS": "1", **FLAVORS[flavor]}
+
+
 @pytest.fixture(scope="session", params=PARAMS)
 def flavor(request):
     return request.param
@@ -28,7 +32,7 @@ def flavor(request):
 
 @pytest.fixture(scope="session")
 def flavor_env(flavor):
-    return {"TF_CPP_MIN_LOG_LEVEL": "2", "OMP_NUM_THREADS": "1", **FLAVORS[flavor]}
+    return environment_of(flavor)
 
 
 @pytest.fixture(scope="session")

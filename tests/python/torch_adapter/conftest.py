@@ -1,9 +1,23 @@
 import pytest
 
 from harness import Job
+from overlap import job_across_hosts
+
+ENV = {"OMP_NUM_THREADS": "1"}
 
 
 @pytest.fixture(scope="session")
-def job():
-    with Job(ranks=2, env={"OMP_NUM_THREADS": "1"}, timeout=90) as started:
+def one_host():
+    with Job(ranks=2, env=ENV, timeout=90) as started:
         yield started
+
+
+@pytest.fixture(scope="session")
+def two_hosts(cluster):
+    with job_across_hosts(cluster, {"a": 1, "b": 1}, ENV, timeout=90) as started:
+        yield started
+
+
+@pytest.fixture(scope="session")
+def job(one_host):
+    return one_host

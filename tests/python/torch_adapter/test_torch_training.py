@@ -23,6 +23,12 @@ from torch_adapter.support import (
 )
 
 
+@pytest.fixture(params=["one_host", "two_hosts"])
+def job(request):
+    """Between the two hosts, every gradient is a bucket."""
+    return request.getfixturevalue(request.param)
+
+
 class Halving:
     """A user's own compressor."""
 

@@ -1,0 +1,86 @@
+"""Chooses the gradients that travel together while a backward pass goes on."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from roundel import collectives
+from roundel.gradient_plan import fill_buckets
+from roundel.options import Max
+from roundel.process_sets import ProcessSet
+from roundel.torch.flights import key_of
+
+_NEVER = np.iinfo(np.int32).max
+
+
+class Bucket(NamedTuple):
+    key: int
+    positions: list[int]
+
+
+def can_send_early(gradient: Tensor | None) -> bool:
+    """Views of one buffer share a version, so each would seem to change with every other."""
+    return gradient is not None and gradient.layout is torch.strided and gradient._base is None
+
+
+class BucketPlan:
+    """The buckets of the next pass follow from the order of the last, on the slowest rank.
+
+    They depend on nothing earlier, so a rank that has missed steps in `join` catches up in one.
+    """
+
+    def __init__(self, serial: int, parameters: list[Tensor]) -> None:
+        self.buckets: list[Bucket] = []
+        self._serial = serial
+        self._parameters = parameters
+        self._turns = np.full(len(parameters), _NEVER, np.int32)
+
+    def start_revising(self, process_set: ProcessSet, order: list[int]) -> Callable[[], bool]:
+        """Returns the function that finishes, and says whether the buckets have changed."""
+        turns = np.full_like(self._turns, _NEVER)
+        for turn, position in enumerate(order):
+            if can_send_early(self._parameters[position].grad):
+                turns[position] = turn
+        # With reentrant checkpoints, a gradient may arrive in parts.
+        turns[np.bincount(np.array(order, np.intp), minlength=len(turns)) > 1] = _NEVER
+        handle = collectives.allreduce_async_(
+            turns, name="roundel.gradients.order", op=Max, process_set=process_set
+        )
+
+        def finish() -> bool:
+            handle.wait()
+            if np.array_equal(turns, self._turns):
+                return False
+            self._turns = turns
+            self.buckets = self._fill()
+            return True
+
+        return finish
+
+    def _fill(self) -> list[Bucket]:
+        order = np.argsort(self._turns, kind="stable").tolist()
+        sizes = {i: self._parameters[i].nbytes for i in order if self._turns[i] != _NEVER}
+        buckets = []
+        # The last is full only as the pass ends, when it can be reduced in place.
+        for positions in fill_buckets(sizes)[:-1]:
+            by_device = defaultdict(list)
+            for position in positions:
+                by_device[self._parameters[position].device].append(position)
+            buckets += [Bucket(key_of((self._serial, each)), each) for each in by_device.values()]
+        return buckets
+
+
+def store_gradient(parameter: Tensor, reduced: Tensor) -> Tensor:
+    """Returns the parameter's gradient, which then has the values of `reduced`."""
+    gradient = parameter.grad
+    # One that nothing was ever added to is this pass's own, and so nobody else refers to it.
+    if gradient._version == 0 and not gradient.requires_grad:
+        same_layout = gradient.stride() == reduced.stride()
+        parameter.grad = reduced if same_layout else torch.empty_like(gradient).copy_(reduced)
+    else:
+        gradient.data.copy_(reduced)
+    return parameter.grad
