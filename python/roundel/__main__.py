@@ -1,5 +1,6 @@
-"""The `roundel` command: hands the process over to the bundled executable."""
+"""The `roundel` command: runs a recipe, or hands the process over to the bundled executable."""
 
+import importlib
 import os
 import signal
 import sys
@@ -10,7 +11,14 @@ _EXECUTABLE = Path(__file__).parent / "bin" / "roundel"
 
 
 def main() -> NoReturn:
-    _become_executable(sys.argv[1:])
+    arguments = sys.argv[1:]
+    first = arguments[0] if arguments else None
+    # Imported only now, so that the launcher never waits for a framework.
+    if first in ("train", "eval", "predict", "benchmark", "list"):
+        sys.exit(importlib.import_module("roundel.recipes.cli").main(arguments))
+    if first == "resnet":
+        sys.exit(importlib.import_module("roundel.recipes.resnet.cli").main(arguments[1:]))
+    _become_executable(arguments)
 
 
 def horovodrun() -> NoReturn:
@@ -21,6 +29,8 @@ def _become_executable(arguments: list[str]) -> NoReturn:
     # Python ignores these at start-up, and an ignored signal stays ignored across exec.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
+    if arguments[:1] == ["run"]:
+        os.environ["ROUNDEL_PYTHON"] = sys.executable  # The [mpi] extra's mpirun lies beside it.
     try:
         os.execv(_EXECUTABLE, ["roundel", *arguments])
     except OSError as error:

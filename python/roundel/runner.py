@@ -1,14 +1,15 @@
 """Runs a Python function as a job, and returns what it returned on each rank."""
 
+import base64
+import contextlib
 import os
 import pickle
-import socket
 import subprocess
 import sys
 import tempfile
 import traceback
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -22,10 +23,15 @@ Result = TypeVar("Result")
 
 _SERVE = """
 import sys
-sys.path += [entry for entry in sys.argv[2:] if entry not in sys.path]
+sys.path += [entry for entry in sys.argv[1:] if entry not in sys.path]
 import roundel.runner
-roundel.runner._serve(sys.argv[1])
+roundel.runner._serve()
 """
+_CALL = "ROUNDEL_CALL"
+# Linux allows a variable 128 KiB, and by default 2 MiB for all.
+_PIECE_BYTES = 32 << 10
+_MAX_INLINE_BYTES = 256 << 10
+_FAILED = b"!"  # No pickle starts so.
 
 
 def run(
@@ -57,7 +63,7 @@ def run(
     min_np: int | None = None,
     max_np: int | None = None,
 ) -> list[Result]:
-    """Calls `func(*args, **kwargs)` in `num_proc` new interpreters on this host.
+    """Calls `func(*args, **kwargs)` in `num_proc` new interpreters, here or on `hosts`.
 
     `func` calls `init` itself. Returns the results by rank, or raises RuntimeError with the
     traceback of the rank that failed. The parameters are those of `horovod.run`.
@@ -77,83 +83,109 @@ def run(
         raise UsageError("use_gloo and use_mpi exclude each other")
     if hosts is not None and hostfile is not None:
         raise UsageError("hosts and hostfile exclude each other")
-    if hosts is not None:
-        _require_local_slots(hosts, ranks)
     if refused := _given(
         min_num_proc=min_num_proc or min_np,
         max_num_proc=max_num_proc or max_np,
         slots=slots,
         reset_limit=reset_limit,
         cooldown_range=cooldown_range,
-        hostfile=hostfile,
         host_discovery_script=host_discovery_script,
     ):
-        raise UsageError(f"{refused}: Roundel runs a fixed number of ranks on this host")
-    if ignored := _given(
-        ssh_port=ssh_port,
-        ssh_identity_file=ssh_identity_file,
-        disable_cache=disable_cache,
-        use_gloo=use_gloo,
-        use_mpi=use_mpi,
-        mpi_args=mpi_args,
-        network_interfaces=network_interfaces or network_interface,
-    ):
-        print(f"roundel: ignoring {ignored}: the ranks use shared memory", file=sys.stderr)
+        raise UsageError(f"{refused}: Roundel runs a fixed number of ranks")
+    if ignored := _given(disable_cache=disable_cache, use_gloo=use_gloo):
+        print(f"roundel: ignoring {ignored}: Roundel has no such setting", file=sys.stderr)
 
-    flags = ["-np", str(ranks), *(["--verbose"] if verbose else [])]
-    if start_timeout is not None:
-        flags.append(f"--start-timeout={start_timeout}")
-    if output_filename is not None:
-        flags.append(f"--output-filename={output_filename}")
+    interfaces = network_interfaces or network_interface or None
+    if interfaces is not None and not isinstance(interfaces, str):
+        interfaces = ",".join(interfaces)
+    options = {
+        "np": ranks,
+        "hosts": hosts,
+        "hostfile": hostfile,
+        "start-timeout": start_timeout,
+        "ssh-port": ssh_port,
+        "ssh-identity-file": ssh_identity_file,
+        "output-filename": output_filename,
+        "mpi-args": mpi_args,
+        "network-interfaces": interfaces,
+    }
+    flags = [f"--{name}={value}" for name, value in options.items() if value is not None]
+    flags += [flag for flag, on in (("--verbose", verbose), ("--mpi", use_mpi)) if on]
     call = cloudpickle.dumps((func, tuple(args), dict(kwargs or {})))
-    return _launch(call, ranks, flags, executable or sys.executable)
+    may_leave_host = hosts is not None or hostfile is not None or "SLURM_JOB_ID" in os.environ
+    with _offered(call, Path.cwd() if may_leave_host else None) as variables:
+        return _launch(ranks, flags, executable or sys.executable, variables)
 
 
 def _given(**arguments: object) -> str:
     return ", ".join(name for name, value in arguments.items() if value)
 
 
-def _require_local_slots(hosts: str, ranks: int) -> None:
-    total = 0
-    for entry in hosts.split(","):
-        name, _, slots = entry.strip().rpartition(":")
-        if not slots.isdecimal():
-            raise UsageError(f"hosts must have the form name:slots,name:slots, not {hosts!r}")
-        if name not in ("localhost", "127.0.0.1", socket.gethostname()):
-            raise UsageError(f"Roundel runs on one host, and {name!r} is not this one")
-        total += int(slots)
-    if total < ranks:
-        raise UsageError(f"hosts={hosts!r} has {total} slots, too few for {ranks} ranks")
+@contextlib.contextmanager
+def _offered(call: bytes, shared: Path | None) -> Iterator[dict[str, str]]:
+    """Variables that bring `call` to the ranks: in themselves if it is small, else in a file."""
+    if len(call) <= _MAX_INLINE_BYTES:
+        text = base64.b64encode(call).decode()
+        starts = range(0, len(text), _PIECE_BYTES)
+        pieces = {f"{_CALL}_{i}": text[at : at + _PIECE_BYTES] for i, at in enumerate(starts)}
+        yield {_CALL: str(len(pieces)), **pieces}
+        return
+    with tempfile.NamedTemporaryFile(prefix=".roundel-call-", dir=shared) as file:
+        file.write(call)
+        file.flush()
+        yield {_CALL: file.name}
 
 
-def _launch(call: bytes, ranks: int, flags: list[str], python: str) -> list[Any]:
+def _take_call() -> bytes:
+    where = os.environ.pop(_CALL)
+    if where.isdecimal():
+        return base64.b64decode("".join(os.environ.pop(f"{_CALL}_{i}") for i in range(int(where))))
+    if not Path(where).exists():
+        raise UsageError(
+            f"the function and its arguments are above {_MAX_INLINE_BYTES >> 10} KiB, so the hosts"
+            f" must share {Path(where).parent}; or let the function load its own data"
+        )
+    return Path(where).read_bytes()
+
+
+def _launch(ranks: int, flags: list[str], python: str, variables: dict[str, str]) -> list[Any]:
     launcher = Path(__file__).parent / "bin" / "roundel"
+    # The function may need modules on the caller's path, which another interpreter cannot use.
+    path = [os.fspath(entry) for entry in sys.path] if python == sys.executable else []
     # Only this user can enter the folder, so nobody else's pickle is ever loaded.
     with tempfile.TemporaryDirectory(prefix="roundel-") as name:
-        folder = Path(name)
-        # The function may need modules on the caller's path, which another interpreter cannot use.
-        path = [os.fspath(entry) for entry in sys.path] if python == sys.executable else []
-        (folder / "call").write_bytes(call)
-        command = [str(launcher), "run", *flags, "--", python, "-c", _SERVE, name, *path]
-        status = subprocess.run(command, stdin=subprocess.DEVNULL, check=False).returncode
-        results = [folder / f"result.{rank}" for rank in range(ranks)]
-        if status == 0 and all(result.exists() for result in results):
-            return [pickle.loads(result.read_bytes()) for result in results]
-        if failures := sorted(folder.glob("failure.*"), key=lambda file: file.stat().st_mtime_ns):
-            rank = failures[0].suffix[1:]
-            raise RuntimeError(f"rank {rank} failed:\n{failures[0].read_text()}")
-        silent = [rank for rank, result in enumerate(results) if not result.exists()]
+        status = subprocess.run(
+            [launcher, "run", f"--results={name}", *flags, "--", python, "-c", _SERVE, *path],
+            env={**os.environ, **variables, "ROUNDEL_PYTHON": sys.executable},
+            stdin=subprocess.DEVNULL,
+            check=False,
+        ).returncode
+        return _collect(Path(name), ranks, status)
+
+
+def _collect(folder: Path, ranks: int, status: int) -> list[Any]:
+    if (folder / "error").exists():
+        message = (folder / "error").read_text(errors="replace")
+        raise UsageError(message) if status == 2 else RuntimeError(message)
+    results = {}
+    for file in sorted(folder.iterdir(), key=lambda file: file.stat().st_mtime_ns):
+        content = file.read_bytes()
+        if content.startswith(_FAILED):
+            raise RuntimeError(f"rank {file.name} failed:\n{content[1:].decode(errors='replace')}")
+        results[int(file.name)] = content
+    silent = [rank for rank in range(ranks) if rank not in results]
+    if status != 0 or silent:
         raise RuntimeError(f"the job ended with status {status}; no result from ranks {silent}")
+    return [pickle.loads(results[rank]) for rank in range(ranks)]
 
 
-def _serve(name: str) -> None:
-    folder = Path(name)
-    rank = os.environ["ROUNDEL_RANK"]
+def _serve() -> None:
+    result = Path(os.environ.pop("ROUNDEL_RESULT_FILE"))
     try:
-        func, args, kwargs = pickle.loads((folder / "call").read_bytes())
-        (folder / f"result.{rank}").write_bytes(cloudpickle.dumps(func(*args, **kwargs)))
+        func, args, kwargs = pickle.loads(_take_call())
+        result.write_bytes(cloudpickle.dumps(func(*args, **kwargs)))
     except PeerLostError:
         raise  # A consequence, which must not hide its cause.
     except Exception:
-        (folder / f"failure.{rank}").write_text(traceback.format_exc())
+        result.write_bytes(_FAILED + traceback.format_exc().encode(errors="replace"))
         raise

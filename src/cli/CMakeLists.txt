@@ -3,14 +3,25 @@ add_library(roundel_arguments STATIC arguments.cc)
 target_compile_options(roundel_arguments PRIVATE -O0)
 target_link_libraries(roundel_arguments PUBLIC roundel_settings CLI11::CLI11)
 
-add_executable(roundel_cli main.cc run.cc siblings.cc)
+add_executable(roundel_cli
+  check_build.cc
+  config_file.cc
+  knobs.cc
+  main.cc
+  remote.cc
+  run.cc
+  siblings.cc)
 set_target_properties(roundel_cli PROPERTIES OUTPUT_NAME roundel)
 target_compile_definitions(roundel_cli PRIVATE ROUNDEL_VERSION="${PROJECT_VERSION}")
 target_compile_options(roundel_cli PRIVATE -O0)
-target_link_libraries(roundel_cli PRIVATE roundel_core roundel_launch roundel_arguments)
+target_link_libraries(roundel_cli PRIVATE roundel_core roundel_launch roundel_arguments yaml-cpp)
 
-install(TARGETS roundel_cli RUNTIME DESTINATION bin)
-add_dependencies(installed roundel_cli)
+add_executable(roundel_ssh ssh_main.cc)
+set_target_properties(roundel_ssh PROPERTIES OUTPUT_NAME roundel-ssh)
+target_link_libraries(roundel_ssh PRIVATE roundel_core roundel_launch)
+
+install(TARGETS roundel_cli roundel_ssh RUNTIME DESTINATION bin)
+add_dependencies(installed roundel_cli roundel_ssh)
 
 add_subdirectory(data)
 add_subdirectory(recommender)

@@ -43,14 +43,17 @@ std::optional<Arguments> parse_flags(CLI::App& app, Arguments arguments) {
       if (equals != std::string::npos) refuse(app, fmt::format("{} takes no value", spelling));
       continue;
     }
-    std::string value;
+    const bool takes_any = option->get_type_name() == kArgumentsType;
+    std::optional<std::string> value;
     if (equals != std::string::npos) {
       value = word.substr(equals + 1);
-    } else if (!arguments.empty() && !arguments.front().starts_with("--")) {
+    } else if (!arguments.empty() && (takes_any || !arguments.front().starts_with("--"))) {
       value = take();
     }
-    if (value.empty()) refuse(app, fmt::format("{} needs a value", spelling));
-    flags.push_back(std::move(value));
+    if (!value || (value->empty() && !takes_any)) {
+      refuse(app, fmt::format("{} needs a value", spelling));
+    }
+    flags.push_back(std::move(*value));
   }
 
   try {

@@ -15,19 +15,28 @@ namespace {
 
 struct Subcommand {
   std::string_view name;
-  std::string_view summary;
+  std::string_view summary;  // Empty for those that only the launcher runs.
   int (*function)(Arguments);
 };
 
+// The `roundel` command of the Python package takes these before it starts this executable.
+int in_python(Arguments /*arguments*/) {
+  throw UsageError("this subcommand is part of the Python package; use `python -m roundel`");
+}
+
 constexpr std::array kSubcommands{
-    Subcommand{.name = "run", .summary = "Start a command as the ranks of a job", .function = run},
-    Subcommand{.name = "dlrm", .summary = "Train or evaluate a DLRM recommender", .function = dlrm},
-    Subcommand{
-        .name = "dcnv2",
-        .summary = "Train or evaluate a DCNv2 recommender",
-        .function = dcnv2,
-    },
-    Subcommand{.name = "data", .summary = "Prepare data for the recommenders", .function = data},
+    Subcommand{"run", "Start a command as the ranks of a job", run},
+    Subcommand{"train", "Fine-tune a pretrained model", in_python},
+    Subcommand{"eval", "Evaluate a trained model", in_python},
+    Subcommand{"predict", "Run a trained model on new data", in_python},
+    Subcommand{"benchmark", "Measure a trained model's speed", in_python},
+    Subcommand{"list", "List models, data sets and use cases", in_python},
+    Subcommand{"resnet", "Train ResNet-50 from scratch", in_python},
+    Subcommand{"dlrm", "Train or evaluate a DLRM recommender", dlrm},
+    Subcommand{"dcnv2", "Train or evaluate a DCNv2 recommender", dcnv2},
+    Subcommand{"data", "Prepare data for the recommenders", data},
+    Subcommand{"rank", "", rank},
+    Subcommand{"probe", "", probe},
 };
 
 void print_help() {
@@ -37,6 +46,7 @@ void print_help() {
       "       roundel --help | --version\n\n"
       "Subcommands, each with its own --help:\n");
   for (const Subcommand& subcommand : kSubcommands) {
+    if (subcommand.summary.empty()) continue;
     fmt::print("  {:<10}{}\n", subcommand.name, subcommand.summary);
   }
 }

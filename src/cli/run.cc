@@ -1,79 +1,247 @@
-#include <charconv>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+#include <fstream>
 #include <string>
+#include <system_error>
 
 #include <CLI/CLI.hpp>
 #include <fmt/format.h>
 
 #include "cli/arguments.h"
+#include "cli/check_build.h"
+#include "cli/knobs.h"
 #include "cli/subcommands.h"
-#include "core/config.h"
-#include "launch/local_job.h"
+#include "launch/job.h"
+#include "launch/network.h"
 #include "roundel/errors.h"
 
 namespace roundel::cli {
 namespace {
 
+using launch::Words;
+
+constexpr int kMaxRanks = 1 << 16;
+constexpr const char* kHidden = "";
+
+constexpr std::array kElasticFlags{
+    "--min-np,--min-num-proc",    "--max-np,--max-num-proc", "--slots-per-host,--slots",
+    "--elastic-timeout",          "--reset-limit",           "--host-discovery-script",
+    "--blacklist-cooldown-range",
+};
+
 // Not left to CLI11, which reads "010" as eight.
-int parse_ranks(const std::string& text) {
-  int ranks = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), ranks);
-  if (error != std::errc() || end != text.data() + text.size() || ranks < 1 ||
-      ranks > kMaxRanksPerHost) {
-    throw UsageError(
-        fmt::format("-np must be a whole number from 1 to {}, not '{}'", kMaxRanksPerHost, text));
+int parse_count(std::string_view flag, const std::string& text, int most) {
+  const int count = launch::whole_number(text).value_or(0);
+  if (count < 1 || count > most) {
+    throw UsageError(fmt::format("{} must be a whole number from 1 to {}, not {}", flag, most,
+                                 launch::shown(text)));
   }
-  return ranks;
+  return count;
 }
 
-/// Adds a flag that sets a variable for the ranks, and is checked by the rules of that variable.
-CLI::Option* add_setting(CLI::App& app, const std::string& flag, const std::string& variable,
-                         Environment::Variables& settings, const std::string& help) {
-  const auto set = [flag, variable, &settings](const std::string& value) {
-    try {
-      parse_config(Environment(Environment::Variables{{variable, value}}));
-    } catch (const UsageError& error) {
-      throw UsageError(fmt::format("{}: {}", flag, error.what()));
-    }
-    settings[variable] = value;
-  };
-  return app.add_option_function<std::string>(flag, set, help);
+std::string readable_file(const std::string& path) {
+  if (access(path.c_str(), R_OK) == 0) return std::filesystem::absolute(path);
+  throw UsageError(
+      fmt::format("cannot read '{}': {}", path, std::generic_category().message(errno)));
 }
+
+class RunCommand {
+ public:
+  RunCommand() {
+    app_.footer(
+        "The command and its arguments follow the options, and run without a shell:\n"
+        "  roundel run -np 4 python train.py --epochs 3\n"
+        "  roundel run -np 8 -H a:4,b:4 python train.py\n"
+        "horovodrun's other tuning flags are accepted, with a line that says they have no effect.");
+    add_general_flags();
+    add_host_flags();
+    add_knobs();
+    add_refused_flags();
+  }
+
+  int run(Arguments arguments) {
+    try {
+      return parse_and_launch(arguments);
+    } catch (const Error& error) {
+      if (!job_.results.empty()) std::ofstream(job_.results / "error") << error.what();
+      throw;
+    }
+  }
+
+ private:
+  int parse_and_launch(Arguments arguments) {
+    const auto command = parse_flags(app_, arguments);
+    if (!command) return launch::kSuccess;
+    const Environment environment = Environment::of_this_process();
+    if (wants_version_ || wants_build_check_) {
+      if (!command->empty()) throw UsageError("--version and --check-build run no command");
+      if (wants_version_) fmt::print("{} (roundel {})\n", kHorovodVersion, ROUNDEL_VERSION);
+      if (wants_build_check_) print_build_check(environment);
+      return launch::kSuccess;
+    }
+    if (command->empty()) {
+      throw UsageError("a command is required, as in `roundel run -np 2 python train.py`");
+    }
+    job_.command.assign(command->begin(), command->end());
+    if (!config_file_.empty()) values_.merge(read_config_file(config_file_));  // Flags win.
+    job_.settings.merge(knob_variables(values_));
+    const auto controller = values_.find("controller");
+    job_.mpi.required =
+        controller != values_.end() && launch::lower_case(controller->second.text) == "mpi";
+    return launch::run(job_, environment);
+  }
+
+  CLI::Option* add_option(const std::string& names, const std::string& type,
+                          const std::function<void(const std::string&)>& take,
+                          const std::string& help = "") {
+    return app_.add_option_function<std::string>(names, take, help)->type_name(type);
+  }
+
+  /// Adds a flag without a value, which gives `knob` the value `text`.
+  CLI::Option* add_preset(const std::string& flag, std::string_view knob, const std::string& text,
+                          const std::string& help = "") {
+    const auto set = [=, this] {
+      const auto [value, is_new] = values_.emplace(knob, KnobValue{.text = text, .name = flag});
+      if (!is_new) {
+        throw UsageError(fmt::format("{} and {} exclude each other", value->second.name, flag));
+      }
+    };
+    return app_.add_flag_callback(flag, set, help);
+  }
+
+  void add_general_flags() {
+    // For `roundel.run`. It is first, so that it is known when another flag is refused.
+    add_option("--results", "DIR", [this](const std::string& path) {
+      job_.results = path;
+    })->group(kHidden);
+    add_option(
+        "-n,--np,--num-proc", "N",
+        [this](const std::string& text) { job_.ranks = parse_count("-np", text, kMaxRanks); },
+        "Number of ranks; also -np");
+    add_option(
+        "--output-filename", "DIR",
+        [this](const std::string& path) { job_.output.directory = path; },
+        "Also write output to DIR/rank.N/stdout and stderr");
+    app_.add_flag("--prefix-output-with-timestamp,--prefix-timestamp", job_.output.timestamps,
+                  "Start each line of output with the time");
+    app_.add_flag_callback(
+        "--no-bind", [this] { job_.bind = false; }, "Let every rank use every CPU");
+    app_.add_flag_callback(
+        "--no-prefix", [this] { job_.output.tags = false; }, "Do not start lines with the rank");
+    app_.add_flag("--verbose", job_.verbose, "Print each rank's CPUs and how it is started");
+    app_.add_flag("--dry-run", job_.dry_run, "Print the command, and start nothing");
+    app_.add_flag("-v,--version", wants_version_, "Print the version");
+    app_.add_flag("--check-build,--cb", wants_build_check_, "List what is usable here; also -cb");
+  }
+
+  void add_host_flags() {
+    app_.option_defaults()->group("Hosts");
+    launch::MpiOptions& mpi = job_.mpi;
+    CLI::Option* hosts = add_option(
+        "-H,--hosts", "LIST",
+        [this](const std::string& text) { job_.hosts = launch::parse_host_list(text); },
+        "Hosts and their slots, as in a:4,b:4");
+    add_option(
+        "--hostfile", "FILE",
+        [this](const std::string& path) {
+          job_.hosts = launch::parse_hostfile(launch::read_text_file(path), path);
+        },
+        "The same as lines of the form `a slots=4`")
+        ->excludes(hosts);
+    CLI::Option* per_host = add_option(
+        "--nproc-per-node", "K",
+        [this](const std::string& text) {
+          job_.ranks_per_host = parse_count("--nproc-per-node", text, kMaxRanksPerHost);
+        },
+        "Give each host K slots");
+    add_option(
+        "--nnodes", "N",
+        [this](const std::string& text) {
+          job_.host_count = parse_count("--nnodes", text, kMaxRanks);
+        },
+        "With that, use the first N hosts; 1 by default")
+        ->needs(per_host);
+    add_option(
+        "-p,--ssh-port", "PORT",
+        [&mpi](const std::string& text) { mpi.ssh.port = parse_count("--ssh-port", text, 65535); },
+        "The port of sshd on the other hosts");
+    add_option(
+        "-i,--ssh-identity-file", "FILE",
+        [&mpi](const std::string& path) { mpi.ssh.identity_file = readable_file(path); },
+        "The private key for ssh");
+    const auto add_interfaces = [&mpi](const std::string& list) {
+      for (const std::string& choice : launch::split(list, ',')) {
+        launch::check_interface_choice(mpi.interfaces.emplace_back(launch::trim(choice)));
+      }
+    };
+    add_option("--network-interfaces,--network-interface", "LIST", add_interfaces,
+               "Interfaces or subnets; each host uses those that it has")
+        ->trigger_on_parse();
+    add_preset("--mpi", "controller", "mpi", "Use mpirun even on one host, as mpi4py needs");
+    add_preset("--gloo", "controller", "gloo")->group(kHidden);
+    add_option(
+        "--mpi-args", kArgumentsType,
+        [&mpi](const std::string& line) { mpi.arguments = launch::split_like_shell(line); },
+        "More arguments for mpirun");
+    add_option(
+        "--binding-args", kArgumentsType,
+        [&mpi](const std::string& line) { mpi.binding_arguments = launch::split_like_shell(line); },
+        "Have mpirun bind the ranks, with these arguments")
+        ->excludes("--no-bind");
+    app_.add_flag_callback(
+        "--tcp", [this] { job_.settings["NCCL_IB_DISABLE"] = "1"; }, "Keep NCCL off InfiniBand");
+  }
+
+  void add_knobs() {
+    app_.option_defaults()->group("Settings");
+    app_.add_option("--config-file", config_file_, "Settings in YAML, over which flags win")
+        ->type_name("FILE");
+    for (const Knob& knob : knobs()) {
+      if (knob.kind == Knob::Kind::kController) continue;
+      const std::string flag = fmt::format("--{}", knob.flag);
+      const std::string help(knob.help);
+      const auto set = [this, flag, &knob](const std::string& text) {
+        values_[knob.flag] = {.text = text, .name = flag};
+      };
+      CLI::Option* option = knob.is_switch() ? add_preset(flag, knob.flag, "true", help)
+                                             : add_option(flag, "VALUE", set, help);
+      if (help.empty()) option->group(kHidden);
+      if (knob.is_switch()) {
+        add_preset(fmt::format("--no-{}", knob.flag), knob.flag, "false")->group(kHidden);
+      }
+    }
+    add_preset("--log-without-timestamp", "log-with-timestamp", "false")->group(kHidden);
+    for (const char* deprecated : {"--log-hide-timestamp", "--no-log-hide-timestamp"}) {
+      app_.get_option(deprecated)->excludes("--log-with-timestamp", "--log-without-timestamp");
+    }
+  }
+
+  void add_refused_flags() {
+    app_.option_defaults()->group(kHidden);
+    for (const std::string_view names : kElasticFlags) {
+      add_option(std::string(names), "VALUE", [names](const std::string&) {
+        throw UsageError(
+            fmt::format("{} is for elastic training, and Roundel runs a fixed number of ranks",
+                        names.substr(0, names.find(','))));
+      });
+    }
+    app_.add_flag_callback("--jsrun", [] {
+      throw UsageError("--jsrun is not supported; name the hosts with -H or --hostfile");
+    });
+  }
+
+  CLI::App app_{"Start a command as the ranks of a job, on this host or on many.", "roundel run"};
+  launch::Job job_;
+  KnobValues values_;
+  std::string config_file_;
+  bool wants_version_ = false;
+  bool wants_build_check_ = false;
+};
 
 }  // namespace
 
-int run(Arguments arguments) {
-  launch::LocalJob job;
-  std::string ranks;
-  std::string directory;
-
-  CLI::App app("Start a command as the ranks of a job on this host.", "roundel run");
-  app.footer(
-      "The command and its arguments follow the options, and run without a shell:\n"
-      "  roundel run -np 4 python train.py --epochs 3");
-  app.add_option("-n,--np,--num-proc", ranks,
-                 fmt::format("Number of ranks, from 1 to {}; also -np", kMaxRanksPerHost))
-      ->type_name("N");
-  add_setting(app, "--start-timeout", "ROUNDEL_START_TIMEOUT", job.settings,
-              "How long ranks wait for each other in init()")
-      ->type_name("SECONDS");
-  app.add_option("--output-filename", directory,
-                 "Also write output to DIR/rank.N/stdout and stderr")
-      ->type_name("DIR");
-  app.add_flag("--prefix-output-with-timestamp,--prefix-timestamp", job.output.timestamps,
-               "Start each line of output with the time");
-  app.add_flag_callback("--no-bind", [&] { job.bind = false; }, "Let every rank use every CPU");
-  app.add_flag("--verbose", job.verbose, "Print each rank's CPUs and the variables chosen for it");
-
-  const auto command = parse_flags(app, arguments);
-  if (!command) return launch::kSuccess;
-  if (ranks.empty() || command->empty()) {
-    throw UsageError(fmt::format("{} is required, as in `roundel run -np 2 python train.py`",
-                                 ranks.empty() ? "-np" : "a command"));
-  }
-  job.ranks = parse_ranks(ranks);
-  job.command.assign(command->begin(), command->end());
-  job.output.directory = directory;
-  return launch::run(job, Environment::of_this_process());
-}
+int run(Arguments arguments) { return RunCommand().run(arguments); }
 
 }  // namespace roundel::cli

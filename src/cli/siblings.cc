@@ -1,33 +1,24 @@
 // Subcommands that are programs of their own, so that their libraries stay out of the launcher. An
 // OpenMP runtime, for one, may pin the process that loads it to a single CPU.
 
-#include <unistd.h>
-
-#include <cerrno>
-#include <filesystem>
-#include <string>
-#include <system_error>
-#include <vector>
-
-#include <fmt/format.h>
+#include <fmt/core.h>
 
 #include "cli/subcommands.h"
+#include "launch/process.h"
+#include "launch/words.h"
 #include "roundel/errors.h"
 
 namespace roundel::cli {
 namespace {
 
 /// Becomes the program that the first of `words` names, and appends `arguments` to the others.
-[[noreturn]] void become_sibling(std::vector<std::string> words, Arguments arguments) {
-  words.front() = std::filesystem::read_symlink("/proc/self/exe").replace_filename(words.front());
+[[noreturn]] void become_sibling(launch::Words words, Arguments arguments) {
+  words.front() = launch::this_executable().replace_filename(words.front());
+  if (!launch::is_program(words.front())) {
+    throw Error(fmt::format("{} is missing; reinstall the package", words.front()));
+  }
   words.insert(words.end(), arguments.begin(), arguments.end());
-  std::vector<char*> argv;
-  argv.reserve(words.size() + 1);
-  for (std::string& word : words) argv.push_back(word.data());
-  argv.push_back(nullptr);
-  execv(argv.front(), argv.data());
-  throw Error(fmt::format("cannot run {}: {}; reinstall the package", words.front(),
-                          std::generic_category().message(errno)));
+  launch::become({words.front(), words, Environment::of_this_process().variables(), {}});
 }
 
 }  // namespace

@@ -13,5 +13,7 @@ int run(Arguments arguments);
 int dlrm(Arguments arguments);
 int dcnv2(Arguments arguments);
 int data(Arguments arguments);
+int rank(Arguments arguments);
+int probe(Arguments arguments);
 
 }  // namespace roundel::cli

@@ -1,14 +1,32 @@
 add_library(roundel_launch STATIC
   blame.cc
+  capture.cc
+  cluster_job.cc
   cpu_quota.cc
+  frames.cc
+  hosts.cc
+  job.cc
+  job_watcher.cc
   line_prefixer.cc
   local_job.cc
+  mpirun.cc
+  mpirun_supervisor.cc
+  network.cc
   output.cc
   placement.cc
+  preflight.cc
   process.cc
   rank_environment.cc
+  rank_relay.cc
+  remote_rank.cc
   signals.cc
+  slurm.cc
+  ssh.cc
   supervisor.cc
   topology.cc
+  watcher.cc
+  words.cc
   writer.cc)
+# Starting a job needs no speed, and compiles sooner this way.
+target_compile_options(roundel_launch PRIVATE -O1)
 target_link_libraries(roundel_launch PUBLIC roundel_settings PRIVATE hwloc::hwloc)

@@ -37,6 +37,7 @@ std::string describe(const Failure& failure) {
       fmt::format("Process {} exit with status code {}.", failure.rank, failure.exit_code);
   if (failure.signal != 0)
     line += fmt::format(" It was killed by {}.", signal_name(failure.signal));
+  if (!failure.host.empty()) line += fmt::format(" It ran on {}.", failure.host);
   return line;
 }
 

@@ -14,6 +14,7 @@ struct Failure {
   int signal = 0;
   std::chrono::steady_clock::time_point exited_at{};
   std::optional<std::chrono::steady_clock::time_point> last_stderr{};
+  std::string host{};  // Empty if the job has only this one.
 };
 
 /// Whether the rank ended as one does that has merely lost a peer: with status 1.
@@ -25,7 +26,7 @@ bool may_be_consequence(const Failure& failure);
 /// peers that notice may overtake it.
 const Failure& first_cause(std::span<const Failure> failures);
 
-/// Horovod's line, followed by the name of the signal if there was one.
+/// Horovod's line, followed by the name of the signal and of the host, if there are any.
 std::string describe(const Failure& failure);
 
 }  // namespace roundel::launch

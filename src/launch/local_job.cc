@@ -2,17 +2,16 @@
 
 #include <gnu/libc-version.h>
 #include <sys/random.h>
-#include <sys/utsname.h>
 
 #include <array>
 #include <cstdint>
-#include <filesystem>
 #include <utility>
 
 #include <fmt/format.h>
 
 #include "core/config.h"
 #include "launch/cpu_quota.h"
+#include "launch/network.h"
 #include "launch/placement.h"
 #include "launch/rank_environment.h"
 
@@ -25,24 +24,9 @@ std::string new_job_id() {
   return fmt::format("{:016x}{:016x}", bits[0], bits[1]);
 }
 
-std::string hostname() {
-  utsname system{};
-  check_system_call(uname(&system), "read the host name");
-  return system.nodename;
-}
-
-/// The folder of `horovod` and the other aliases, if this executable came with the Python package.
-std::optional<std::string> alias_folder() {
-  std::error_code error;
-  const auto package =
-      std::filesystem::read_symlink("/proc/self/exe", error).parent_path().parent_path();
-  if (error || !std::filesystem::is_directory(package / "aliases", error)) return std::nullopt;
-  return package / "aliases";
-}
-
 void print_plan(const std::vector<ProcessSpec>& ranks, const Domain& machine,
                 const std::optional<std::string>& unbound, const Environment::Variables& tuning) {
-  fmt::print(stderr, "roundel: -np {} on {}, CPUs {}\n", ranks.size(), hostname(),
+  fmt::print(stderr, "roundel: -np {} on {}, CPUs {}\n", ranks.size(), local_hostname(),
              format_cpus(machine.cpus));
   if (unbound) {
     fmt::print(stderr, "roundel: ranks are not bound: {}\n", *unbound);
@@ -57,7 +41,7 @@ void print_plan(const std::vector<ProcessSpec>& ranks, const Domain& machine,
 
 }  // namespace
 
-ExitStatus run(const LocalJob& job, const Environment& environment) {
+ExitStatus run_locally(const Job& job, const Environment& environment) {
   const std::string program = find_program(job.command.at(0), environment);
   const Domain machine = usable_topology();
   const CpuShares shares = divide_cpus(machine, job.ranks, cpu_quota());
@@ -65,11 +49,7 @@ ExitStatus run(const LocalJob& job, const Environment& environment) {
   const auto tuning = tuning_variables(environment, shares.threads, gnu_get_libc_version());
   const std::string job_id = new_job_id();
   Environment::Variables settings = job.settings;
-  // First, so that `import horovod` gets Roundel even where a real Horovod is installed.
-  if (const auto aliases = alias_folder()) {
-    const auto inherited = environment.get("PYTHONPATH");
-    settings["PYTHONPATH"] = inherited ? *aliases + ":" + inherited->value : *aliases;
-  }
+  settings.merge(alias_variables(environment));
 
   std::vector<ProcessSpec> ranks;
   for (int rank = 0; rank < job.ranks; ++rank) {
@@ -79,7 +59,8 @@ ExitStatus run(const LocalJob& job, const Environment& environment) {
         .local_rank = rank,
         .local_size = job.ranks,
     };
-    auto variables = identity_variables(placement, job_id, hostname());
+    auto variables = identity_variables(placement, job_id, local_hostname());
+    if (!job.results.empty()) variables[kResultVariable] = job.results / std::to_string(rank);
     // insert() keeps what is there, so the earlier source wins.
     for (const auto* source : {&std::as_const(settings), &tuning, &environment.variables()}) {
       variables.insert(source->begin(), source->end());
@@ -94,7 +75,11 @@ ExitStatus run(const LocalJob& job, const Environment& environment) {
   // A malformed setting is reported once, here, and not by every rank.
   validate(parse_config(Environment(ranks.front().variables)));
 
-  if (job.verbose) print_plan(ranks, machine, unbound, tuning);
+  if (job.verbose || job.dry_run) print_plan(ranks, machine, unbound, tuning);
+  if (job.dry_run) {
+    print_command(job.settings, job.command);
+    return kSuccess;
+  }
   return supervise(ranks, job.output);
 }
 

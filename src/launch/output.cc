@@ -65,7 +65,7 @@ Output::Output(const OutputOptions& options, int ranks)
     for (const Stream stream : kStreams) {
       Source& source = sources_.emplace_back();
       source.stream = stream;
-      source.tag = fmt::format("[{}]<{}>:", rank, name_of(stream));
+      if (options.tags) source.tag = fmt::format("[{}]<{}>:", rank, name_of(stream));
       if (options.directory.empty()) continue;
       source.log_path =
           options.directory / fmt::format("rank.{:0{}}", rank, digits) / name_of(stream);
@@ -80,6 +80,15 @@ FileDescriptor Output::connect(int rank, Stream stream) {
   sources_[index_of(rank, stream)].pipe = std::move(pipe.read);
   return std::move(pipe.write);
 }
+
+bool Output::feed(int rank, Stream stream, std::string_view bytes, Time now) {
+  Source& source = sources_[index_of(rank, stream)];
+  source.last_read = now;
+  deliver(source, source.prefixer.feed(bytes, prefix(source)));
+  return source.log.is_open() || writer(stream).error() != std::errc::broken_pipe;
+}
+
+bool Output::is_lagging() { return backlog() > kMaxBacklogBytes; }
 
 // One entry for each source, then one for each stream's writer. poll() skips negative descriptors.
 std::vector<pollfd> Output::poll_entries() {

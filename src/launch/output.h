@@ -24,6 +24,8 @@ struct OutputOptions {
   /// If not empty, lines also go to <directory>/rank.<r>/stdout and stderr.
   std::filesystem::path directory;
   bool timestamps = false;
+  /// Whether lines start with "[rank]<stream>:".
+  bool tags = true;
 };
 
 /// Forwards what ranks print to this process's stdout and stderr. No call waits for their readers:
@@ -37,6 +39,11 @@ class Output {
 
   /// Returns the end of a new pipe for the rank to write to.
   FileDescriptor connect(int rank, Stream stream);
+
+  /// Takes bytes that came another way than by such a pipe. False if they have nowhere to go.
+  bool feed(int rank, Stream stream, std::string_view bytes, Time now);
+  /// Whether a reader is so far behind that nothing more should be fed.
+  [[nodiscard]] bool is_lagging();
 
   /// What to wait for. Pass the same entries to `forward` once poll() has filled them in.
   [[nodiscard]] std::vector<pollfd> poll_entries();

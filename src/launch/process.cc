@@ -4,6 +4,7 @@
 #include <sched.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include <array>
@@ -45,7 +46,12 @@ bool is_file(const fs::path& path) {
   return fs::is_regular_file(path, ignored);
 }
 
-bool is_program(const fs::path& path) { return is_file(path) && access(path.c_str(), X_OK) == 0; }
+std::vector<std::string> assignments_of(const Environment::Variables& variables) {
+  std::vector<std::string> assignments;
+  assignments.reserve(variables.size());
+  for (const auto& [name, value] : variables) assignments.push_back(name + "=" + value);
+  return assignments;
+}
 
 std::vector<char*> null_terminated(std::vector<std::string>& strings) {
   std::vector<char*> pointers;
@@ -72,6 +78,10 @@ void reset_signals() {
   sigset_t none;
   sigemptyset(&none);
   pthread_sigmask(SIG_SETMASK, &none, nullptr);
+}
+
+bool apply_mask(const std::vector<cpu_set_t>& mask) {
+  return mask.empty() || sched_setaffinity(0, mask.size() * sizeof(cpu_set_t), mask.data()) == 0;
 }
 
 /// What a child reports if it does not become the program.
@@ -102,6 +112,26 @@ Pipe make_pipe() {
   return {.read = FileDescriptor(ends[0]), .write = FileDescriptor(ends[1])};
 }
 
+FileDescriptor open_null() {
+  return FileDescriptor(
+      check_system_call(open("/dev/null", O_RDONLY | O_CLOEXEC), "open /dev/null"));
+}
+
+void open_missing_standard_streams() {
+  for (const int descriptor : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
+    if (fcntl(descriptor, F_GETFD) < 0)
+      check_system_call(open("/dev/null", O_RDWR), "open /dev/null");
+  }
+}
+
+int exit_code(int wait_status) {
+  return WIFSIGNALED(wait_status) ? 128 + WTERMSIG(wait_status) : WEXITSTATUS(wait_status);
+}
+
+fs::path this_executable() { return fs::read_symlink("/proc/self/exe"); }
+
+bool is_program(const fs::path& path) { return is_file(path) && access(path.c_str(), X_OK) == 0; }
+
 std::string find_program(const std::string& name, const Environment& environment) {
   const auto refusal = [&](std::string_view reason) {
     return UsageError(fmt::format("cannot run '{}': {}", name, reason));
@@ -125,10 +155,23 @@ std::string find_program(const std::string& name, const Environment& environment
       "command not found; put ./ or an interpreter, such as python, before a file's name");
 }
 
-ProcessTree::ProcessTree() {
+void become(const ProcessSpec& spec) {
+  std::vector<std::string> arguments = spec.arguments;
+  std::vector<std::string> assignments = assignments_of(spec.variables);
+  if (!apply_mask(cpu_mask(spec.cpus))) {
+    throw_start_failure(spec, {.step = StartFailure::Step::kBind, .error = errno});
+  }
+  execve(spec.program.c_str(), null_terminated(arguments).data(),
+         null_terminated(assignments).data());
+  throw_start_failure(spec, {.step = StartFailure::Step::kExecute, .error = errno});
+}
+
+ProcessTree::ProcessTree(Descriptors inherited) {
   check_system_call(prctl(PR_SET_CHILD_SUBREAPER, 1), "adopt orphaned processes");
   for (const int descriptor : numbers_in("/proc/self/fd")) {
-    if (descriptor > STDERR_FILENO) fcntl(descriptor, F_SETFD, FD_CLOEXEC);
+    if (descriptor > STDERR_FILENO && inherited == Descriptors::kStandard) {
+      fcntl(descriptor, F_SETFD, FD_CLOEXEC);
+    }
   }
   // Each child costs up to four descriptors, and the usual soft limit is 1024.
   check_system_call(getrlimit(RLIMIT_NOFILE, &original_file_limit_), "read the open file limit");
@@ -137,13 +180,14 @@ ProcessTree::ProcessTree() {
   setrlimit(RLIMIT_NOFILE, &raised);
 }
 
+ProcessTree::~ProcessTree() {
+  setrlimit(RLIMIT_NOFILE, &original_file_limit_);
+  prctl(PR_SET_CHILD_SUBREAPER, 0);
+}
+
 pid_t ProcessTree::spawn(const ProcessSpec& spec, StandardStreams streams) const {
   std::vector<std::string> arguments = spec.arguments;
-  std::vector<std::string> assignments;
-  assignments.reserve(spec.variables.size());
-  for (const auto& [name, value] : spec.variables) {
-    assignments.push_back(fmt::format("{}={}", name, value));
-  }
+  std::vector<std::string> assignments = assignments_of(spec.variables);
   const std::vector<char*> argv = null_terminated(arguments);
   const std::vector<char*> envp = null_terminated(assignments);
   const std::vector<cpu_set_t> mask = cpu_mask(spec.cpus);
@@ -157,9 +201,7 @@ pid_t ProcessTree::spawn(const ProcessSpec& spec, StandardStreams streams) const
         dup2(streams.error, STDERR_FILENO) < 0) {
       return StartFailure::Step::kPrepare;
     }
-    if (!mask.empty() && sched_setaffinity(0, mask.size() * sizeof(cpu_set_t), mask.data()) < 0) {
-      return StartFailure::Step::kBind;
-    }
+    if (!apply_mask(mask)) return StartFailure::Step::kBind;
     setrlimit(RLIMIT_NOFILE, &original_file_limit_);
     reset_signals();
     execve(spec.program.c_str(), argv.data(), envp.data());

@@ -3,6 +3,8 @@
 #include <sys/resource.h>
 #include <sys/types.h>
 
+#include <cstdint>
+#include <filesystem>
 #include <string>
 #include <vector>
 
@@ -20,6 +22,17 @@ struct Pipe {
 /// Both ends close on exec.
 Pipe make_pipe();
 
+FileDescriptor open_null();
+
+/// Otherwise a descriptor opened later would take the number of a closed stream.
+void open_missing_standard_streams();
+
+/// What a shell reports for a wait status: 128 plus the signal, if one ended the process.
+int exit_code(int wait_status);
+
+std::filesystem::path this_executable();
+bool is_program(const std::filesystem::path& path);
+
 /// The file that a shell would run for `name`. Throws UsageError if there is none.
 std::string find_program(const std::string& name, const Environment& environment);
 
@@ -32,6 +45,12 @@ struct ProcessSpec {
   CpuList cpus;
 };
 
+/// Replaces this process. Throws as `ProcessTree::spawn` does.
+[[noreturn]] void become(const ProcessSpec& spec);
+
+/// Which of the descriptors that this process inherited its children get.
+enum class Descriptors : std::uint8_t { kStandard, kAll };
+
 struct StandardStreams {
   int input;
   int output;
@@ -42,9 +61,12 @@ struct StandardStreams {
 /// so that no daemon escapes. A process has at most one, and no other children.
 class ProcessTree {
  public:
-  ProcessTree();
+  explicit ProcessTree(Descriptors inherited = Descriptors::kStandard);
+  ProcessTree(const ProcessTree&) = delete;
+  ProcessTree& operator=(const ProcessTree&) = delete;
+  ~ProcessTree();
 
-  /// The child has default signal handling, the three descriptors and no other, and dies with the
+  /// The child has default signal handling, the three descriptors, and dies with the
   /// calling thread. It leads a new session: a terminal sends it no signals of its own, and lets it
   /// read without being in the foreground. Throws UsageError if the program cannot be run.
   [[nodiscard]] pid_t spawn(const ProcessSpec& spec, StandardStreams streams) const;

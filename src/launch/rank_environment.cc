@@ -2,11 +2,15 @@
 
 #include <algorithm>
 #include <array>
+#include <cctype>
 #include <charconv>
 #include <cstring>
+#include <filesystem>
 #include <string_view>
 
 #include <fmt/format.h>
+
+#include "launch/process.h"
 
 namespace roundel::launch {
 namespace {
@@ -19,6 +23,25 @@ constexpr std::array<std::string_view, 4> kThreadCounts{
     "OPENBLAS_NUM_THREADS",
     "TF_NUM_INTRAOP_THREADS",
 };
+
+/// A pattern that ends with "*" stands for every name that starts so.
+bool matches_any(std::string_view name, std::initializer_list<std::string_view> patterns) {
+  return std::ranges::any_of(patterns, [&](std::string_view pattern) {
+    return pattern.ends_with('*') ? name.starts_with(pattern.substr(0, pattern.size() - 1))
+                                  : name == pattern;
+  });
+}
+
+bool is_identity(std::string_view name) {
+  if (matches_any(name, {"ROUNDEL_*", "HOROVOD_*"})) {
+    return matches_any(name.substr(name.find('_') + 1),
+                       {"JOB_ID", "RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE", "CROSS_RANK",
+                        "CROSS_SIZE", "HOSTNAME", "PARENT_RANK"});
+  }
+  return matches_any(name, {"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK",
+                            "TORCHELASTIC_*", "OMPI_COMM_WORLD_*", "PMIX_NAMESPACE", "PMIX_RANK",
+                            "PMI_*", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"});
+}
 
 /// OpenMP allows a list, whose first number is for the outermost level.
 std::optional<int> thread_count(const Environment& user, std::string_view variable) {
@@ -99,8 +122,10 @@ void add_allocator_settings(const Environment& user, int threads, const std::str
 
 Variables identity_variables(const Placement& placement, const std::string& job_id,
                              const std::string& hostname) {
-  Variables variables{{"ROUNDEL_JOB_ID", job_id}};
+  Variables variables;
+  if (!job_id.empty()) variables["ROUNDEL_JOB_ID"] = job_id;
   for (const std::string prefix : {"ROUNDEL_", "HOROVOD_"}) {
+    if (job_id.empty() && prefix == "ROUNDEL_") continue;
     variables[prefix + "RANK"] = std::to_string(placement.rank);
     variables[prefix + "SIZE"] = std::to_string(placement.size);
     variables[prefix + "LOCAL_RANK"] = std::to_string(placement.local_rank);
@@ -110,6 +135,33 @@ Variables identity_variables(const Placement& placement, const std::string& job_
     variables[prefix + "HOSTNAME"] = hostname;
   }
   return variables;
+}
+
+Variables without_identity(Variables variables) {
+  std::erase_if(variables, [](const auto& entry) { return is_identity(entry.first); });
+  return variables;
+}
+
+bool is_forwarded(std::string_view name) {
+  const auto is_plain = [](char letter) {
+    return std::isalnum(static_cast<unsigned char>(letter)) != 0 || letter == '_' ||
+           letter == '.' || letter == '-';
+  };
+  // mpirun passes on its own parameters by itself, and the scheduler sets its own on each host.
+  return name.find_first_not_of('-') == 0 && std::ranges::all_of(name, is_plain) &&
+         !name.ends_with("CUDA_VISIBLE_DEVICES") &&
+         !matches_any(name, {"_", "OLDPWD", "SHLVL", "HOSTNAME", "DISPLAY", "SSH_*",
+                             "XDG_SESSION_*", "XDG_RUNTIME_DIR", "DBUS_SESSION_BUS_ADDRESS",
+                             "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "ZE_AFFINITY_MASK",
+                             "ROUNDEL_SSH_*", "SLURM*", "OMPI_*", "PMIX_*", "PRTE_*"});
+}
+
+Variables alias_variables(const Environment& user) {
+  const std::string aliases = this_executable().parent_path().parent_path() / "aliases";
+  std::error_code ignored;
+  if (!std::filesystem::is_directory(aliases, ignored)) return {};
+  const auto inherited = user.get("PYTHONPATH");
+  return {{"PYTHONPATH", inherited ? aliases + ":" + inherited->value : aliases}};
 }
 
 Variables tuning_variables(const Environment& user, int threads, const std::string& glibc_version) {

@@ -2,6 +2,7 @@
 
 #include <optional>
 #include <string>
+#include <string_view>
 
 #include "core/environment.h"
 #include "launch/placement.h"
@@ -9,9 +10,23 @@
 
 namespace roundel::launch {
 
-/// The variables that tell a rank who it is. They replace inherited ones.
+/// Names the file in which a rank of `roundel.run` leaves what its function returned.
+inline constexpr const char* kResultVariable = "ROUNDEL_RESULT_FILE";
+
+/// The variables that tell a rank who it is. They replace inherited ones. With no `job_id`, the
+/// engine is to ask MPI, and only Horovod's are set.
 Environment::Variables identity_variables(const Placement& placement, const std::string& job_id,
                                           const std::string& hostname);
+
+/// `variables` without those that make this process a rank of some outer job.
+Environment::Variables without_identity(Environment::Variables variables);
+
+/// Whether an inherited variable holds on other hosts too, and so is sent there.
+bool is_forwarded(std::string_view name);
+
+/// A PYTHONPATH with which `import horovod` gets Roundel even where a real Horovod is installed. It
+/// is empty unless this executable came with the Python package.
+Environment::Variables alias_variables(const Environment& user);
 
 /// Thread counts, allocator settings and the like for a rank that has `threads` cores, leaving out
 /// whatever `user` has decided. `glibc_version` is of the form "2.36".

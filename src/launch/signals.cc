@@ -1,6 +1,5 @@
 #include "launch/signals.h"
 
-#include <fcntl.h>
 #include <poll.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
@@ -13,6 +12,7 @@
 
 #include <fmt/format.h>
 
+#include "launch/process.h"
 #include "roundel/errors.h"
 
 namespace roundel::launch {
@@ -33,14 +33,6 @@ bool is_ignored(int signal) {
   return sigaction(signal, nullptr, &action) == 0 && action.sa_handler == SIG_IGN;
 }
 
-/// Otherwise a descriptor opened later would take the number of a closed stream.
-void open_missing_standard_streams() {
-  for (const int descriptor : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
-    if (fcntl(descriptor, F_GETFD) < 0)
-      check_system_call(open("/dev/null", O_RDWR), "open /dev/null");
-  }
-}
-
 /// Stops as Ctrl-Z would, and returns when continued; at once, if there is no shell to do that.
 void suspend() {
   sigset_t stop;
@@ -58,7 +50,7 @@ int relay_until_exit(const SignalQueue& signals, pid_t child) {
     poll(&readable, 1, -1);
     while (const auto info = signals.take()) {
       const auto signal = static_cast<int>(info->ssi_signo);
-      if (signal == SIGCHLD || signal == SIGCONT) continue;
+      if (signal == SIGCHLD) continue;
       kill(child, signal);
       if (signal == SIGTSTP) {
         suspend();
@@ -79,13 +71,14 @@ std::string signal_name(int signal) {
                                      : fmt::format("SIG{}", found->second);
 }
 
-SignalQueue::SignalQueue() {
+SignalQueue::SignalQueue(std::span<const int> also) {
   std::signal(SIGCHLD, SIG_DFL);  // While it is ignored, exit statuses are thrown away.
   std::signal(SIGPIPE, SIG_IGN);  // These two turn into errors of write().
   std::signal(SIGXFSZ, SIG_IGN);
   sigset_t signals;
   sigemptyset(&signals);
   for (const int signal : {SIGCHLD, SIGCONT, kOrphanedSignal}) sigaddset(&signals, signal);
+  for (const int signal : also) sigaddset(&signals, signal);
   for (const int signal : {SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGTSTP}) {
     if (!is_ignored(signal)) sigaddset(&signals, signal);
   }
@@ -100,9 +93,9 @@ std::optional<signalfd_siginfo> SignalQueue::take() const {
   return info;
 }
 
-int run_guarded(const std::function<int(const SignalQueue&)>& body) {
+int run_guarded(const std::function<int(const SignalQueue&)>& body, std::span<const int> also) {
   open_missing_standard_streams();
-  const SignalQueue signals;  // After the fork, each process reads its own signals from it.
+  const SignalQueue signals(also);  // After the fork, each process reads its own signals from it.
   const pid_t parent = getpid();
   const pid_t child = check_system_call(fork(), "start the supervisor");
   if (child != 0) return relay_until_exit(signals, child);

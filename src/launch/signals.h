@@ -5,6 +5,7 @@
 #include <csignal>
 #include <functional>
 #include <optional>
+#include <span>
 #include <string>
 
 #include "core/file_descriptor.h"
@@ -20,8 +21,8 @@ inline constexpr int kOrphanedSignal = SIGPWR;
 /// The signals that concern a job, as data. The caller's ignored ones (under nohup, say) stay out.
 class SignalQueue {
  public:
-  /// Blocks the signals, so it must come before any thread.
-  SignalQueue();
+  /// Blocks the signals, and `also` those, so it must come before any thread.
+  explicit SignalQueue(std::span<const int> also);
 
   [[nodiscard]] int descriptor() const { return descriptor_.get(); }
   [[nodiscard]] std::optional<signalfd_siginfo> take() const;
@@ -34,6 +35,6 @@ class SignalQueue {
 /// Whatever kills this process or its group, even SIGKILL, thus leaves someone to clean up. The
 /// child also starts without children, where this process may have some: bash's `> >(tee log)`.
 /// `body` must not throw.
-int run_guarded(const std::function<int(const SignalQueue&)>& body);
+int run_guarded(const std::function<int(const SignalQueue&)>& body, std::span<const int> also = {});
 
 }  // namespace roundel::launch

@@ -67,9 +67,9 @@ def test_run_notices_a_rank_that_leaves_without_a_result():
         ({"num_proc": 0}, "at least 1"),
         ({"use_gloo": True, "use_mpi": True}, "exclude each other"),
         ({"hosts": "localhost:1", "hostfile": "hosts"}, "exclude each other"),
-        ({"hosts": "localhost"}, "name:slots"),
+        ({"hosts": "localhost:x"}, "name:slots"),
         ({"hosts": "localhost:1", "num_proc": 2}, "too few"),
-        ({"hosts": "elsewhere.invalid:2"}, "is not this one"),
+        ({"hostfile": "no-such-file"}, "cannot read 'no-such-file'"),
         ({"min_num_proc": 1}, "min_num_proc: Roundel runs a fixed number"),
     ],
 )

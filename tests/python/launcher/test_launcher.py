@@ -1,107 +1,36 @@
 """`roundel run` with real processes. The ranks are plain Python or sh and load no engine."""
 
-import contextlib
 import os
 import re
 import resource
 import signal
-import subprocess
 import sys
 import time
 from pathlib import Path
-from subprocess import DEVNULL, PIPE, STDOUT
+from subprocess import PIPE, STDOUT
 
 import pytest
 
-PACKAGE = Path(__file__).parents[2] / "python" / "roundel"
-ROUNDEL = PACKAGE / "bin" / "roundel"
-CPUS = sorted(os.sched_getaffinity(0))
-TIMEOUT = 60
-SLEEP = "exec sleep 300"
+from launching import (
+    CPUS,
+    FAMILY,
+    PACKAGE,
+    ROUNDEL,
+    SLEEP,
+    TIMEOUT,
+    all_dead,
+    default_signals,
+    eventually,
+    last_line,
+    lines_of,
+    python,
+    read_numbers,
+    sh,
+    state_of,
+    variables_of,
+)
 
 pytestmark = pytest.mark.timeout(120)
-
-
-def python(code):
-    preamble = "import os, signal, sys, time\nrank = int(os.environ['ROUNDEL_RANK'])\n"
-    return [sys.executable, "-S", "-c", preamble + code]
-
-
-def sh(script):
-    return ["sh", "-c", "rank=$ROUNDEL_RANK\n" + script]
-
-
-def default_signals():
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGTSTP):
-        signal.signal(number, signal.SIG_DFL)
-
-
-@pytest.fixture
-def start(tmp_path):
-    """Starts `roundel run` in an empty folder and a bare environment."""
-    with contextlib.ExitStack() as stack:
-
-        def start(*arguments, env=None, launcher=(ROUNDEL, "run"), **options):
-            defaults = {"stdin": DEVNULL, "stdout": PIPE, "stderr": PIPE}
-            job = subprocess.Popen(
-                [*launcher, *map(str, arguments)],
-                cwd=tmp_path,
-                env={"PATH": os.environ["PATH"], **(env or {})},
-                bufsize=0,
-                **{**defaults, "preexec_fn": default_signals, **options},
-            )
-            stack.enter_context(job)
-            stack.callback(job.kill)
-            return job
-
-        yield start
-
-
-@pytest.fixture
-def run(start):
-    def run(*arguments, status=0, **options):
-        job = start(*arguments, **options)
-        out, err = job.communicate(timeout=TIMEOUT)
-        assert job.returncode == status, err
-        return out, err
-
-    return run
-
-
-def lines_of(rank, output, stream="stdout"):
-    prefix = f"[{rank}]<{stream}>:"
-    lines = output.decode().splitlines()
-    return [line.removeprefix(prefix) for line in lines if line.startswith(prefix)]
-
-
-def variables_of(rank, output):
-    return dict(line.split("=", 1) for line in lines_of(rank, output))
-
-
-def read_numbers(job, lines):
-    return [int(n) for _ in range(lines) for n in job.stdout.readline().split(b":")[1].split()]
-
-
-def last_line(output):
-    return output.decode().splitlines()[-1]
-
-
-def state_of(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
-    except (FileNotFoundError, ProcessLookupError):
-        return "gone"
-
-
-def all_dead(pids):
-    return all(state_of(pid) in ("gone", "Z") for pid in pids)
-
-
-def eventually(condition):
-    deadline = time.monotonic() + TIMEOUT
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 class TestCommandLine:
@@ -137,8 +66,8 @@ class TestCommandLine:
             ("true", "-np is required"),
             ("-np 2", "a command is required"),
             ("-np", "-np needs a value"),
-            ("-np 0 true", "from 1 to 512, not '0'"),
-            ("-np -1 true", "from 1 to 512, not '-1'"),
+            ("-np 0 true", "from 1 to 65536, not '0'"),
+            ("-np -1 true", "from 1 to 65536, not '-1'"),
             ("-np 513 true", "from 1 to 512, not '513'"),
             ("-np 2x true", "not '2x'"),
             ("-np 1 -np 2 true", "--np"),
@@ -365,10 +294,6 @@ input()
             assert job.stdout.readline() == b"[0]<stdout>:interrupted\n"
             keys.write(b"\n")
             assert job.communicate(timeout=TIMEOUT)[0] == b""
-
-
-# Each rank prints the ids of itself, of a child, and of a daemon that has left its session.
-FAMILY = "sleep 300 & echo $$ $! $(setsid sh -c 'sleep 300 >&2 & echo $!')\n"
 
 
 class TestEnding:

@@ -1,0 +1,22 @@
+// What the launcher runs on a job's hosts.
+
+#include <fmt/core.h>
+
+#include "cli/subcommands.h"
+#include "launch/preflight.h"
+#include "launch/remote_rank.h"
+#include "launch/supervisor.h"
+
+namespace roundel::cli {
+
+int rank(Arguments arguments) {
+  return launch::run_remote_rank(launch::parse_remote_rank(arguments),
+                                 Environment::of_this_process());
+}
+
+int probe(Arguments arguments) {
+  fmt::print("{}", launch::answer_probe(arguments, Environment::of_this_process()));
+  return launch::kSuccess;
+}
+
+}  // namespace roundel::cli

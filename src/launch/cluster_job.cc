@@ -1,0 +1,138 @@
+#include "launch/cluster_job.h"
+
+#include <algorithm>
+
+#include <fmt/format.h>
+
+#include "core/config.h"
+#include "launch/mpirun.h"
+#include "launch/mpirun_supervisor.h"
+#include "launch/network.h"
+#include "launch/preflight.h"
+#include "launch/rank_environment.h"
+#include "launch/remote_rank.h"
+#include "launch/slurm.h"
+#include "roundel/errors.h"
+
+namespace roundel::launch {
+namespace {
+
+namespace fs = std::filesystem;
+using Variables = Environment::Variables;
+
+Mpirun require_mpirun(const Environment& environment) {
+  if (const auto mpirun = find_mpirun(environment)) return *mpirun;
+  throw UsageError(
+      "this job needs mpirun, and there is none on PATH or in the Python environment; install one "
+      "on every host, for example with `pip install 'roundel[mpi]'`");
+}
+
+/// As the shell knows it, since a mounted folder's physical path may hold on this host alone.
+std::string working_directory(const Environment& environment) {
+  const auto logical = environment.get("PWD");
+  std::error_code ignored;
+  const bool holds =
+      logical && logical->value.starts_with('/') && fs::equivalent(logical->value, ".", ignored);
+  return holds ? logical->value : fs::current_path().string();
+}
+
+/// The inherited variables under `added`, for a job of its own.
+Environment with(Variables added, const Environment& environment) {
+  added.merge(without_identity(environment.variables()));
+  return Environment(std::move(added));
+}
+
+/// Also reports a malformed setting once, here, and not from every rank.
+std::chrono::milliseconds start_timeout(const Environment& environment) {
+  return parse_config(with(identity_variables({}, "alone", ""), environment)).start_timeout;
+}
+
+bool uses_our_ssh(const Job& job, const std::vector<Host>& hosts, const Environment& environment) {
+  const bool has_options = job.mpi.ssh.port || !job.mpi.ssh.identity_file.empty();
+  if (hosts.size() == 1 && hosts.front().name == local_hostname()) {
+    if (has_options)
+      fmt::print(stderr, "roundel: ignoring ssh's flags: the job has no other host\n");
+    return false;
+  }
+  if (!chooses_own_ssh(job.mpi.arguments, environment)) {
+    return has_options || !in_slurm_allocation(environment);
+  }
+  if (!has_options) return false;
+  throw UsageError(
+      "--ssh-port and --ssh-identity-file cannot apply, because --mpi-args or a variable tells "
+      "mpirun how to reach the hosts; give the options there");
+}
+
+RemoteRank describe_ranks(const Job& job, const std::vector<Host>& hosts,
+                          const Environment& environment) {
+  RemoteRank rank;
+  rank.command = job.command;
+  rank.directory = working_directory(environment);
+  for (const Host& host : hosts) rank.slots.push_back(host.slots);
+  rank.interfaces = job.mpi.interfaces;
+  if (!job.mpi.binding_arguments.empty()) {
+    rank.binding = Binding::kByMpirun;
+  } else if (!job.bind) {
+    rank.binding = Binding::kNone;
+  }
+  rank.verbose = job.verbose;
+  rank.relay = !job.dry_run;
+  rank.has_result = !job.results.empty();
+  return rank;
+}
+
+}  // namespace
+
+ExitStatus run_with_mpirun(const Job& job, const std::vector<Host>& hosts,
+                           const Environment& environment) {
+  Variables added = job.settings;
+  added.merge(ssh_agent_variables(job.mpi.ssh));
+  const Environment inherited = with(added, environment);
+  const auto timeout = start_timeout(inherited);
+  const Mpirun mpirun = require_mpirun(inherited);
+
+  RemoteRank rank = describe_ranks(job, hosts, inherited);
+  MpirunRequest request{.hosts = hosts};
+  request.mpi_arguments = job.mpi.arguments;
+  request.binding_arguments = job.mpi.binding_arguments;
+  if (uses_our_ssh(job, hosts, inherited)) request.ssh_agent = ssh_agent();
+  if (!job.dry_run) {
+    // Without our ssh, only this host can be checked.
+    std::vector<Host> reachable = hosts;
+    std::erase_if(reachable, [&](const Host& host) {
+      return request.ssh_agent.empty() && host.name != local_hostname();
+    });
+    const Survey survey = check_hosts(reachable, rank, mpirun.path, inherited, timeout);
+    if (reachable.size() == hosts.size()) rank.threads = survey.threads;
+    request.own_address = survey.own_address;
+    if (rank.interfaces.empty()) request.unusable_subnets = survey.unusable_subnets;
+  }
+  if (const auto own = select_interfaces(local_interfaces(), rank.interfaces); !own.empty()) {
+    request.own_address = own.front().address;
+    request.interfaces = rank.interfaces;
+  }
+  for (const auto& [name, value] : inherited.variables()) {
+    if (is_forwarded(name)) request.forwarded.push_back(name);
+  }
+  request.command = command_for(rank, "rank");
+
+  MpirunCommand command = mpirun_command(mpirun, request, inherited);
+  added.merge(command.variables);
+  if (job.verbose || job.dry_run) {
+    print_command(added, command.arguments, job.dry_run ? stdout : stderr);
+  }
+  if (job.dry_run) return kSuccess;
+
+  std::vector<std::string> host_of_rank;
+  for (const Host& host : hosts) host_of_rank.insert(host_of_rank.end(), host.slots, host.name);
+  return supervise_mpirun({
+      .mpirun = {mpirun.path, command.arguments, with(added, environment).variables(), {}},
+      .flavour = mpirun.flavour,
+      .host_of_rank = host_of_rank,
+      .start_timeout = timeout,
+      .output = job.output,
+      .results = job.results,
+  });
+}
+
+}  // namespace roundel::launch

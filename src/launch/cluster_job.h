@@ -1,0 +1,13 @@
+#pragma once
+
+#include <vector>
+
+#include "launch/job.h"
+
+namespace roundel::launch {
+
+/// Checks the hosts, then has mpirun start as many ranks on each as it has slots.
+ExitStatus run_with_mpirun(const Job& job, const std::vector<Host>& hosts,
+                           const Environment& environment);
+
+}  // namespace roundel::launch

@@ -1,0 +1,34 @@
+#pragma once
+
+// mpirun hangs on a host that does not answer, and seldom says which one lacks what. So each is
+// asked first, through `roundel probe`.
+
+#include <chrono>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "launch/hosts.h"
+#include "launch/remote_rank.h"
+
+namespace roundel::launch {
+
+struct Survey {
+  /// The most threads for a rank that every host has room for.
+  int threads = 0;
+  /// An IPv4 address of this host that all others can reach, if one is evident.
+  std::string own_address;
+  /// Those in which two hosts have the same address, as they do on Docker's bridge.
+  Words unusable_subnets;
+};
+
+/// Asks all hosts at once whether they can run the job. Throws with a line for each that cannot:
+/// UsageError if all answered, else Error.
+Survey check_hosts(const std::vector<Host>& hosts, const RemoteRank& rank,
+                   const std::string& mpirun, const Environment& environment,
+                   std::chrono::milliseconds timeout);
+
+/// The other end: returns this host's answer, or throws UsageError.
+std::string answer_probe(std::span<const std::string> arguments, const Environment& environment);
+
+}  // namespace roundel::launch

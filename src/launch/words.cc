@@ -1,0 +1,190 @@
+#include "launch/words.h"
+
+#include <fcntl.h>
+#include <iconv.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cctype>
+#include <cerrno>
+#include <charconv>
+#include <system_error>
+
+#include <fmt/core.h>
+
+#include "core/file_descriptor.h"
+#include "roundel/errors.h"
+
+namespace roundel::launch {
+namespace {
+
+constexpr std::string_view kSpace = " \t\r\n";
+
+bool is_plain(char letter) {
+  return std::isalnum(static_cast<unsigned char>(letter)) != 0 ||
+         std::string_view("_-./,:=@").find(letter) != std::string_view::npos;
+}
+
+std::string shell_word(std::string_view word) {
+  const auto is_safe = [](char letter) {
+    return is_plain(letter) || letter == '+' || letter == '%';
+  };
+  if (!word.empty() && std::ranges::all_of(word, is_safe)) return std::string(word);
+  std::string quoted = "'";
+  for (const char letter : word) quoted += letter == '\'' ? R"('\'')" : std::string(1, letter);
+  return quoted + "'";
+}
+
+/// Moves the text inside the quotation that starts at `line[at]` to `word`, and returns its end.
+std::size_t take_quotation(std::string_view line, std::size_t at, std::string& word) {
+  const char quote = line[at];
+  for (++at; at < line.size() && line[at] != quote; ++at) {
+    if (quote == '"' && line[at] == '\\' && line.find_first_of("\"\\$`", at + 1) == at + 1) ++at;
+    word += line[at];
+  }
+  if (at == line.size()) throw UsageError(fmt::format("{} has an unclosed quote", shown(line)));
+  return at;
+}
+
+std::optional<std::string> from_utf16(std::string wide) {
+  std::string narrow(2 * wide.size(), '\0');
+  char* input = wide.data();
+  char* output = narrow.data();
+  std::size_t unread = wide.size();
+  std::size_t room = narrow.size();
+  iconv_t converter = iconv_open("UTF-8", "UTF-16");
+  if (reinterpret_cast<std::intptr_t>(converter) == -1) return std::nullopt;
+  iconv(converter, &input, &unread, &output, &room);
+  iconv_close(converter);
+  if (unread != 0) return std::nullopt;
+  narrow.resize(narrow.size() - room);
+  return narrow;
+}
+
+}  // namespace
+
+std::string shell_line(std::span<const std::string> words) {
+  std::string line;
+  for (const std::string& word : words) line += (line.empty() ? "" : " ") + shell_word(word);
+  return line;
+}
+
+Words split_like_shell(std::string_view line) {
+  Words words;
+  bool in_word = false;
+  for (std::size_t at = 0; at < line.size(); ++at) {
+    if (line.substr(at).starts_with("\\\n")) {
+      ++at;
+      continue;
+    }
+    const bool is_space = kSpace.find(line[at]) != std::string_view::npos;
+    if (!is_space && !in_word) words.emplace_back();
+    in_word = !is_space;
+    if (line[at] == '\'' || line[at] == '"') {
+      at = take_quotation(line, at, words.back());
+    } else if (in_word) {
+      if (line[at] == '\\' && at + 1 < line.size()) ++at;
+      words.back() += line[at];
+    }
+  }
+  return words;
+}
+
+Words split(std::string_view text, char separator) {
+  Words pieces(1);
+  for (const char letter : text) {
+    if (letter == separator) {
+      pieces.emplace_back();
+    } else {
+      pieces.back() += letter;
+    }
+  }
+  return pieces;
+}
+
+std::string armor(std::string_view word) {
+  if (word.find_first_not_of("-:=") == 0 && std::ranges::all_of(word, is_plain)) {
+    return std::string(word);
+  }
+  std::string armored = "+";
+  for (const char letter : word) {
+    armored += is_plain(letter) ? std::string(1, letter)
+                                : fmt::format("%{:02X}", static_cast<unsigned char>(letter));
+  }
+  return armored;
+}
+
+std::string unarmor(std::string_view word) {
+  if (!word.starts_with('+')) return std::string(word);
+  std::string plain;
+  for (std::size_t at = 1; at < word.size(); ++at) {
+    auto byte = static_cast<unsigned char>(word[at]);
+    if (byte == '%' && at + 2 < word.size()) {
+      std::from_chars(word.data() + at + 1, word.data() + at + 3, byte, 16);
+      at += 2;
+    }
+    plain += static_cast<char>(byte);
+  }
+  return plain;
+}
+
+std::string shown(std::string_view text) {
+  constexpr std::size_t kLongest = 80;
+  std::string quoted = "'";
+  for (const char letter : text.substr(0, kLongest)) {
+    const auto byte = static_cast<unsigned char>(letter);
+    quoted += byte >= ' ' && byte <= '~' ? std::string(1, letter) : fmt::format("\\x{:02x}", byte);
+  }
+  return quoted + (text.size() > kLongest ? "...'" : "'");
+}
+
+std::string_view trim(std::string_view text) {
+  text.remove_prefix(std::min(text.size(), text.find_first_not_of(kSpace)));
+  return text.substr(0, text.find_last_not_of(kSpace) + 1);
+}
+
+std::string lower_case(std::string_view text) {
+  std::string lowered(text);
+  for (char& letter : lowered) {
+    letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  }
+  return lowered;
+}
+
+std::optional<int> whole_number(std::string_view text) {
+  int value = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+  if (error != std::errc() || end != text.data() + text.size() || text.starts_with('-')) {
+    return std::nullopt;
+  }
+  return value;
+}
+
+std::string read_text_file(const std::filesystem::path& path) {
+  const auto refusal = [&](std::string_view reason) {
+    return UsageError(fmt::format("cannot read '{}': {}", path.string(), reason));
+  };
+  const FileDescriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  if (!file.is_open()) throw refusal(std::generic_category().message(errno));
+  std::string bytes(kMaxTextBytes + 1, '\0');
+  std::size_t size = 0;
+  while (const ssize_t count = read(file.get(), bytes.data() + size, bytes.size() - size)) {
+    if (count < 0) throw refusal(std::generic_category().message(errno));
+    size += count;
+  }
+  if (size > kMaxTextBytes) throw refusal("it is above the limit of 1 MiB");
+  bytes.resize(size);
+
+  if (bytes.starts_with("\xFF\xFE") || bytes.starts_with("\xFE\xFF")) {
+    const auto narrow = from_utf16(bytes);
+    if (!narrow) throw refusal("it is not valid UTF-16; save it as UTF-8");
+    bytes = *narrow;
+  }
+  std::string text;
+  for (std::size_t at = bytes.starts_with("\xEF\xBB\xBF") ? 3 : 0; at < bytes.size(); ++at) {
+    if (bytes.compare(at, 2, "\r\n") != 0) text += bytes[at] == '\r' ? '\n' : bytes[at];
+  }
+  return text;
+}
+
+}  // namespace roundel::launch

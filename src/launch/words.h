@@ -1,0 +1,45 @@
+#pragma once
+
+// Text on its way through command lines that other programs parse.
+
+#include <cstddef>
+#include <filesystem>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace roundel::launch {
+
+using Words = std::vector<std::string>;
+
+/// A line from which a POSIX shell recovers exactly these words.
+std::string shell_line(std::span<const std::string> words);
+
+/// Splits as a POSIX shell does, but expands nothing. Throws UsageError at an open quote.
+Words split_like_shell(std::string_view line);
+
+/// The pieces between separators, empty ones included.
+Words split(std::string_view text, char separator);
+
+/// Rewrites a word so that no mpirun or shell takes it for an option, a separator or a quotation.
+/// A plain word stays as it is; any other gets a leading "+", and %XX for each special byte.
+std::string armor(std::string_view word);
+std::string unarmor(std::string_view word);
+
+/// In quotes, cut short if long, and with unprintable bytes spelled out: for messages.
+std::string shown(std::string_view text);
+
+std::string_view trim(std::string_view text);
+std::string lower_case(std::string_view text);
+
+/// The value of decimal digits, if that is all there is and it fits.
+std::optional<int> whole_number(std::string_view text);
+
+/// Reads a file, or a pipe, that someone wrote by hand. Drops a byte-order mark, narrows UTF-16 to
+/// UTF-8, and ends lines with \n. Throws UsageError if it is unreadable or above `kMaxTextBytes`.
+inline constexpr std::size_t kMaxTextBytes = std::size_t{1} << 20U;
+std::string read_text_file(const std::filesystem::path& path);
+
+}  // namespace roundel::launch

@@ -1,0 +1,67 @@
+"""What the launcher's tests share."""
+
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+PACKAGE = Path(__file__).parents[2] / "python" / "roundel"
+ROUNDEL = PACKAGE / "bin" / "roundel"
+CPUS = sorted(os.sched_getaffinity(0))
+TIMEOUT = 60
+SLEEP = "exec sleep 300"
+
+
+def python(code):
+    preamble = "import os, signal, sys, time\nrank = int(os.environ['HOROVOD_RANK'])\n"
+    return [sys.executable, "-S", "-c", preamble + code]
+
+
+def sh(script):
+    return ["sh", "-c", "rank=$HOROVOD_RANK\n" + script]
+
+
+def default_signals():
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGTSTP):
+        signal.signal(number, signal.SIG_DFL)
+
+
+def lines_of(rank, output, stream="stdout"):
+    prefix = f"[{rank}]<{stream}>:"
+    lines = output.decode().splitlines()
+    return [line.removeprefix(prefix) for line in lines if line.startswith(prefix)]
+
+
+def variables_of(rank, output):
+    return dict(line.split("=", 1) for line in lines_of(rank, output))
+
+
+def read_numbers(job, lines):
+    return [int(n) for _ in range(lines) for n in job.stdout.readline().split(b":")[1].split()]
+
+
+def last_line(output):
+    return output.decode().splitlines()[-1]
+
+
+def state_of(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
+    except (FileNotFoundError, ProcessLookupError):
+        return "gone"
+
+
+def all_dead(pids):
+    return all(state_of(pid) in ("gone", "Z") for pid in pids)
+
+
+def eventually(condition):
+    deadline = time.monotonic() + TIMEOUT
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+# Each rank prints the ids of itself, of a child, and of a daemon that has left its session.
+FAMILY = "sleep 300 & echo $$ $! $(setsid sh -c 'sleep 300 >&2 & echo $!')\n"
