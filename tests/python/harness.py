@@ -63,6 +63,8 @@ def run_under(starter, script, env=None, timeout=120):
     with subprocess.Popen(command, text=True, **pipes) as launcher:
         try:
             output, errors = launcher.communicate(timeout=timeout)
+        except subprocess.TimeoutExpired as late:
+            raise AssertionError(f"no end after {timeout} s: {late.stdout} {late.stderr}") from None
         finally:
             stop(launcher)
     return subprocess.CompletedProcess(command, launcher.returncode, output, errors)

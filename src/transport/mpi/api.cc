@@ -28,6 +28,7 @@ Api::Api(void* library, std::string library_path) : path(std::move(library_path)
   };
   bind(init_thread, "MPI_Init_thread");
   bind(initialized, "MPI_Initialized");
+  bind(abort, "MPI_Abort");
   bind(finalize, "MPI_Finalize");
   bind(finalized, "MPI_Finalized");
   bind(query_thread, "MPI_Query_thread");

@@ -52,6 +52,7 @@ struct Api {
 
   int (*init_thread)(int*, char***, int, int*) = nullptr;
   int (*initialized)(int*) = nullptr;
+  int (*abort)(Handle, int) = nullptr;
   int (*finalize)() = nullptr;
   int (*finalized)(int*) = nullptr;
   int (*query_thread)(int*) = nullptr;

@@ -9,6 +9,8 @@ namespace {
 
 // Tells Roundel's creation of a communicator from one that the user's threads make meanwhile.
 constexpr int kCreationTag = 0x526f;
+// A probe costs as much as a poll, and what it looks for is rare.
+constexpr std::chrono::microseconds kProbeInterval(100);
 
 }  // namespace
 
@@ -54,11 +56,37 @@ void Communicator::receive(const std::shared_ptr<Parcel>& parcel, std::span<std:
                            int rank, int tag) {
   parcel->partners.push_back(rank);
   if (state_ != State::kOpen) return;
+  if (rank == Network::kAnyRank) return open_receives_.push_back({parcel, bytes, tag});
   Handle request = 0;
-  const int error =
-      api_.irecv(bytes.data(), static_cast<int>(bytes.size()), api_.byte,
-                 rank == Network::kAnyRank ? api_.any_source : rank, tag, handle_, &request);
+  const int error = api_.irecv(bytes.data(), static_cast<int>(bytes.size()), api_.byte, rank, tag,
+                               handle_, &request);
   track(error, request, {parcel, rank, tag, Kind::kReceive});
+}
+
+std::optional<Communicator::Arrival> Communicator::probe(int tag) const {
+  std::array<int, Api::kMaxStatusInts> status{};
+  int arrived = 0;
+  int bytes = 0;
+  if (api_.iprobe(api_.any_source, tag, handle_, &arrived, status.data()) != 0 || arrived == 0 ||
+      api_.get_count(status.data(), api_.byte, &bytes) != 0) {
+    return std::nullopt;
+  }
+  return Arrival{status[api_.status_source], status[api_.status_source + 1], bytes};
+}
+
+// No receive is posted with MPI_ANY_SOURCE. Once MPICH has cancelled one, a later communicator can
+// lose a message that has its tag.
+void Communicator::match_open_receives() {
+  const auto now = std::chrono::steady_clock::now();
+  if (now < next_probe_) return;
+  next_probe_ = now + kProbeInterval;
+  std::erase_if(open_receives_, [this](const OpenReceive& open) {
+    const std::optional<Arrival> arrival = probe(open.tag);
+    if (!arrival) return false;
+    std::erase(open.parcel->partners, Network::kAnyRank);
+    receive(open.parcel, open.bytes, arrival->rank, open.tag);
+    return true;
+  });
 }
 
 void Communicator::track(int error, Handle request, Transfer transfer) {
@@ -79,6 +107,7 @@ void Communicator::finish(const Transfer& transfer, int error) {
 }
 
 void Communicator::poll() {
+  match_open_receives();
   if (transfers_.empty()) return;
   finished_.resize(transfers_.size());
   statuses_.resize(transfers_.size() * api_.status_ints);
@@ -106,6 +135,8 @@ void Communicator::poll() {
 }
 
 void Communicator::withdraw(int first, int last) {
+  std::erase_if(open_receives_,
+                [&](const OpenReceive& open) { return open.tag >= first && open.tag < last; });
   for (std::size_t index = 0; index < transfers_.size(); ++index) {
     Transfer& transfer = transfers_[index];
     if (transfer.kind != Kind::kReceive || transfer.tag < first || transfer.tag >= last) continue;
@@ -130,31 +161,22 @@ void Communicator::close() {
 }
 
 void Communicator::discard_arrivals() {
-  while (true) {
-    std::array<int, Api::kMaxStatusInts> status{};
-    int arrived = 0;
-    int bytes = 0;
-    if (api_.iprobe(api_.any_source, api_.any_tag, handle_, &arrived, status.data()) != 0 ||
-        arrived == 0 || api_.get_count(status.data(), api_.byte, &bytes) != 0) {
-      return;
-    }
+  while (const std::optional<Arrival> arrival = probe(api_.any_tag)) {
+    const auto [rank, tag, bytes] = *arrival;
     const auto bin = std::make_shared<Parcel>(bytes);
-    const int rank = status[api_.status_source];
     Handle request = 0;
-    const int error = api_.irecv(bin->bytes().data(), bytes, api_.byte, rank,
-                                 status[api_.status_source + 1], handle_, &request);
+    const int error =
+        api_.irecv(bin->bytes().data(), bytes, api_.byte, rank, tag, handle_, &request);
     if (error != 0) return;
-    track(error, request, {bin, rank, 0, Kind::kClosing});
+    track(error, request, {bin, rank, tag, Kind::kClosing});
   }
 }
 
 void Communicator::tend() {
   if (state_ == State::kFreed) return;
   if (state_ == State::kOpen) {
-    std::array<int, Api::kMaxStatusInts> status{};
-    int arrived = 0;
     // A probe that finds nothing must look at the network.
-    api_.iprobe(api_.any_source, max_tag_ + 2, handle_, &arrived, status.data());
+    static_cast<void>(probe(max_tag_ + 2));
     return;
   }
   discard_arrivals();

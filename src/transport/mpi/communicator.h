@@ -1,6 +1,8 @@
 #pragma once
 
+#include <chrono>
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -47,6 +49,20 @@ class Communicator {
     Kind kind;
   };
 
+  struct Arrival {
+    int rank;
+    int tag;
+    int bytes;
+  };
+  /// A receive from any rank, which waits here until a probe has found its sender.
+  struct OpenReceive {
+    std::shared_ptr<Parcel> parcel;
+    std::span<std::byte> bytes;
+    int tag;
+  };
+
+  [[nodiscard]] std::optional<Arrival> probe(int tag) const;
+  void match_open_receives();
   void track(int error, Handle request, Transfer transfer);
   void finish(const Transfer& transfer, int error);
   void discard_arrivals();
@@ -58,6 +74,8 @@ class Communicator {
   /// By rank.
   std::vector<bool> sent_to_;
   std::vector<Network::Failure> failures_;
+  std::vector<OpenReceive> open_receives_;
+  std::chrono::steady_clock::time_point next_probe_;
 
   /// `requests_` is the array of handles that MPI takes, one for each transfer.
   std::vector<Transfer> transfers_;

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <atomic>
 #include <condition_variable>
+#include <csignal>
+#include <cstdio>
 #include <cstdlib>
 #include <future>
 #include <mutex>
@@ -46,6 +48,8 @@ class StartWatchdog {
                     "ROUNDEL_START_TIMEOUT",
                     config.placement.size,
                     std::chrono::duration<double>(config.start_timeout).count()));
+    // MPICH's launcher ends a job whose rank is killed, but not one whose rank exits.
+    if (config.launcher == Launcher::kMpich) kill(getpid(), SIGKILL);
     _exit(EXIT_FAILURE);
   }
 
@@ -60,7 +64,7 @@ class Session {
   static inline std::atomic<Session*> instance = nullptr;
   static inline std::mutex starting;
 
-  explicit Session(const Config& config) : api_(open_library(config)) {
+  explicit Session(const Config& config) : api_(open_library(config)), launcher_(config.launcher) {
     int started = 0;
     api_.initialized(&started);
     if (started == 0) {
@@ -171,16 +175,24 @@ class Session {
     }
   }
 
-  // A process that fails must not wait for the others. Its launcher ends them once it has gone.
+  // A process that fails must not wait for the others. Open MPI's launcher ends them once it has
+  // gone; the other launchers must be told to.
   void end(int status) {
     if (fork_detector_.in_forked_child()) return;
     wind_down(/*failed=*/status != 0);
     int ended = 0;
     api_.finalized(&ended);
-    if (owns_mpi_ && ended == 0 && status == 0) api_.finalize();
+    if (!owns_mpi_ || ended != 0) return;
+    if (status == 0) {
+      api_.finalize();
+    } else if (launcher_ != Launcher::kOpenMpi) {
+      std::fflush(nullptr);
+      api_.abort(api_.world, status);
+    }
   }
 
   const Api api_;
+  const Launcher launcher_;
   const ForkDetector fork_detector_;
   bool owns_mpi_ = false;
   int thread_level_ = 0;

@@ -26,7 +26,7 @@ def flavour(request):
 @pytest.fixture
 def run(cluster, flavour):
     def run_script(slots, script, env=None):
-        return run_under(cluster.mpirun(flavour, slots), f"{PRELUDE}if True:{script}", env, 60)
+        return run_under(cluster.mpirun(flavour, slots), f"{PRELUDE}if True:{script}", env, 30)
 
     return run_script
 
@@ -85,7 +85,7 @@ def test_the_wire_carries_one_copy_for_a_host_and_half_of_that_compressed(cluste
 def test_a_job_can_start_again_and_a_rank_can_leave_long_before_it_exits(run, tmp_path):
     script = """
         import roundel
-        for life in range(3):
+        for life in range(8):
             roundel.init()
             assert roundel.allreduce(life) == life
             roundel.shutdown()
