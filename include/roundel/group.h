@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -50,6 +51,8 @@ class ROUNDEL_API Pending {
 
 struct Options {
   std::string name{};
+  /// Says that the tensors are on a GPU; see `Request::cuda`.
+  std::optional<CudaStream> cuda{};
 };
 
 struct ReduceOptions {
@@ -58,12 +61,14 @@ struct ReduceOptions {
   double prescale = 1.0;
   double postscale = 1.0;
   Compression compression = Compression::kNone;
+  std::optional<CudaStream> cuda{};
 };
 
 struct BroadcastOptions {
   std::string name{};
   /// Numbered within the whole job.
   int root = 0;
+  std::optional<CudaStream> cuda{};
 };
 
 /// A set of ranks that run collectives together: a cheap handle that any thread may use.

@@ -4,10 +4,12 @@
 #include <cstdint>
 #include <exception>
 #include <functional>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "roundel/cuda.h"
 #include "roundel/dtype.h"
 #include "roundel/export.h"
 #include "roundel/tensor.h"
@@ -34,6 +36,15 @@ enum class ReduceOp : std::uint8_t { kAverage, kSum, kAdasum, kMin, kMax, kProdu
 /// The 16-bit form in which float32 and float64 values travel. Other types travel as they are.
 enum class Compression : std::uint8_t { kNone, kFloat16, kBfloat16 };
 
+/// Where an operand's buffers are. Members must agree on whether that is `kHost`.
+enum class Memory : std::uint8_t {
+  kHost,
+  /// On the GPU of `Request::cuda`.
+  kCuda,
+  /// In host memory, to which an adapter has copied a tensor from some device.
+  kStaged,
+};
+
 ROUNDEL_API std::string_view to_string(Collective collective);
 ROUNDEL_API std::string_view to_string(ReduceOp op);
 ROUNDEL_API std::string_view to_string(Compression compression);
@@ -54,11 +65,14 @@ struct Operand {
   /// Alltoall: the rows sent to each member; empty means equal parts.
   /// Reducescatter: the rows that each member keeps; empty means as even as possible.
   Splits splits{};
+  Memory memory = Memory::kHost;
 };
 
 struct Result {
   /// The new buffers, by operand. Empty if there were none or `Request::allocate` made them.
   std::vector<Tensor> outputs;
+  /// Likewise, for the operands that are on a GPU.
+  std::vector<CudaTensor> cuda_outputs;
   /// Alltoall: the rows received from each member, by operand.
   std::vector<Splits> received_splits;
   /// Join: the rank, numbered within the whole job, that joined last.
@@ -87,12 +101,17 @@ struct Request {
 
   /// Provides the buffer for an operand whose `output` is null. It runs on whichever thread is
   /// driving the engine and must not call Roundel. If it throws, the request fails on this rank
-  /// alone.
+  /// alone. A buffer on a GPU must be free for any stream to write at once.
   std::function<void*(std::size_t operand, const Shape& shape)> allocate{};
 
   /// Runs once when an accepted request ends, on any thread, with a null error on success.
   /// It must not throw, block, or shut the runtime down.
   std::function<void(Result& result, std::exception_ptr error)> on_done{};
+
+  /// For operands on a GPU. The operation runs after what this stream holds when it is submitted.
+  /// It ends as soon as it is queued on the GPU, and waiting for it makes the stream wait in turn,
+  /// so the host never waits for the GPU. With `on_done`, it ends only once the GPU has run it.
+  std::optional<CudaStream> cuda{};
 };
 
 }  // namespace roundel

@@ -1,12 +1,17 @@
 add_library(roundel_engine OBJECT
   adasum.cc
   agreement.cc
+  alarm.cc
   announcement.cc
   engine.cc
   executor.cc
+  gpu_executor.cc
+  gpu_transfers.cc
   group.cc
+  host_copy.cc
   matcher.cc
   operands.cc
+  operation.cc
   process_set.cc
   runtime.cc
   shortcut.cc

@@ -41,6 +41,9 @@ std::vector<Property> properties_of(const Request& request) {
     const std::string which =
         request.operands.size() > 1 ? fmt::format(" of tensor {}", index) : "";
     properties.push_back({"the dtype" + which, std::string(to_string(operand.dtype))});
+    properties.push_back({"the device" + which, operand.memory == Memory::kHost
+                                                    ? "the CPU"
+                                                    : "a GPU or other accelerator"});
     properties.push_back({"the shape" + which, shape_text(operand.shape)});
     properties.push_back({"the splits" + which, shape_text(operand.splits)});
   }

@@ -11,8 +11,22 @@
 namespace roundel {
 namespace {
 
-// A signature's first byte is the collective, plus this.
+// A signature's first byte is the collective, plus these. An operand's dtype takes the second too.
 constexpr int kDeclinedFlag = 0x40;
+constexpr int kDeviceFlag = 0x20;
+
+bool is_on_device(const Operand& operand) { return operand.memory != Memory::kHost; }
+
+template <typename Enum>
+void put_flagged(std::string& message, Enum value, bool on_device) {
+  put_number(message, static_cast<int>(value) | (on_device ? kDeviceFlag : 0));
+}
+
+int gpu_of(const Request& request) {
+  const auto on_gpu = std::ranges::count(request.operands, Memory::kCuda, &Operand::memory);
+  if (!request.cuda || on_gpu == 0) return Announcement::kNoGpu;
+  return on_gpu == std::ssize(request.operands) ? request.cuda->device : Announcement::kPartlyOnGpu;
+}
 
 void put_list(std::string& message, std::span<const std::int64_t> numbers) {
   put_number(message, numbers.size());
@@ -38,7 +52,7 @@ double read_factor(Reader& message) {
 
 void put_signature(const Request& request, std::string& signature) {
   const Collective collective = request.collective;
-  put_number(signature, collective);
+  put_flagged(signature, collective, std::ranges::any_of(request.operands, is_on_device));
   if (reduces(collective)) {
     put_number(signature, request.op);
     put_number(signature, request.compression);
@@ -48,7 +62,7 @@ void put_signature(const Request& request, std::string& signature) {
   if (collective == Collective::kBroadcast) put_number(signature, request.root);
   if (collective == Collective::kAllgather) put_number(signature, request.skip_joined);
   for (const Operand& operand : request.operands) {
-    put_number(signature, operand.dtype);
+    put_flagged(signature, operand.dtype, is_on_device(operand));
     put_list(signature, std::span(operand.shape).subspan(has_uneven_rows(collective) ? 1 : 0));
     if (collective == Collective::kReducescatter) put_list(signature, operand.splits);
   }
@@ -73,6 +87,9 @@ void put_detail(const Request& request, std::size_t members, std::string& detail
     default:
       break;
   }
+  if (std::ranges::any_of(request.operands, is_on_device)) {
+    detail.push_back(static_cast<char>(gpu_of(request) - Announcement::kPartlyOnGpu));
+  }
 }
 
 }  // namespace
@@ -82,10 +99,16 @@ Announcement Announcement::read(Reader& message) {
 }
 
 Collective Announcement::collective() const {
-  return static_cast<Collective>(signature[0] & ~kDeclinedFlag);
+  return static_cast<Collective>(signature[0] & ~(kDeclinedFlag | kDeviceFlag));
 }
 
 bool Announcement::declined() const { return (signature[0] & kDeclinedFlag) != 0; }
+
+bool Announcement::on_device() const { return present() && (signature[0] & kDeviceFlag) != 0; }
+
+int Announcement::gpu() const {
+  return on_device() ? static_cast<std::uint8_t>(detail.back()) + kPartlyOnGpu : kNoGpu;
+}
 
 Request Announcement::request() const {
   Request request{.collective = collective(), .name = std::string(name)};
@@ -100,12 +123,31 @@ Request Announcement::request() const {
   if (request.collective == Collective::kAllgather) request.skip_joined = fields.number<bool>();
   while (!fields.rest().empty()) {
     Operand& operand = request.operands.emplace_back();
-    operand.dtype = fields.number<DType>();
+    const int type = fields.number<int>();
+    operand.dtype = static_cast<DType>(type & ~kDeviceFlag);
+    if ((type & kDeviceFlag) != 0) operand.memory = Memory::kStaged;
     if (has_uneven_rows(request.collective)) operand.shape.push_back(-1);
     read_list(fields, operand.shape);
     if (request.collective == Collective::kReducescatter) read_list(fields, operand.splits);
   }
   return request;
+}
+
+std::vector<Splits> rows_arriving(std::span<const Announcement> members, std::size_t operands,
+                                  std::size_t receiver) {
+  std::vector<Splits> rows(operands, Splits(members.size()));
+  for (std::size_t sender = 0; sender < members.size(); ++sender) {
+    if (!members[sender].present()) continue;
+    const bool same_for_all = members[sender].collective() == Collective::kAllgather;
+    Reader detail(members[sender].detail);
+    for (Splits& of_operand : rows) {
+      for (std::size_t to = 0; to < (same_for_all ? 1 : members.size()); ++to) {
+        const auto sent = detail.number<std::int64_t>();
+        if (same_for_all || to == receiver) of_operand[sender] = sent;
+      }
+    }
+  }
+  return rows;
 }
 
 bool is_eager(const Request& request, std::size_t members, Stream& data) {
@@ -115,7 +157,7 @@ bool is_eager(const Request& request, std::size_t members, Stream& data) {
   data.clear();
   for (const Operand& operand : request.operands) {
     data.append(reduction_piece(request, operand));
-    if (data.bytes() > limit) return false;
+    if (data.bytes() > limit || is_on_device(operand)) return false;
   }
   return true;
 }

@@ -1,8 +1,10 @@
 #pragma once
 
 #include <cstddef>
+#include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "engine/encoding.h"
 #include "roundel/request.h"
@@ -22,7 +24,12 @@ struct Announcement {
   ///   alltoall   each operand's rows for each member;
   ///   join       when it was called;
   ///   declined   the reason.
+  /// If `on_device()`, one more byte follows, for `gpu()`.
   std::string_view detail;
+
+  static constexpr int kNoGpu = -1;
+  /// Some of the tensors are on a CUDA GPU, and some in host memory.
+  static constexpr int kPartlyOnGpu = -2;
 
   /// Consumes one announcement from a message, which is any number of them end to end.
   static Announcement read(Reader& message);
@@ -30,11 +37,22 @@ struct Announcement {
   [[nodiscard]] bool present() const { return !signature.empty(); }
   [[nodiscard]] Collective collective() const;
   [[nodiscard]] bool declined() const;
+  /// Whether any of the tensors belongs to a device.
+  [[nodiscard]] bool on_device() const;
+  /// The CUDA GPU that has all the buffers, or else one of the constants above.
+  [[nodiscard]] int gpu() const;
   [[nodiscard]] bool is_join() const { return collective() == Collective::kJoin && !declined(); }
 
   /// The request without its buffers. Where axis 0 may differ, its length is -1.
   [[nodiscard]] Request request() const;
 };
+
+/// The highest number that a GPU may have, so that it fits in a byte.
+inline constexpr int kHighestGpu = 127;
+
+/// For an allgather or alltoall: by operand, the rows that `receiver` gets from each member.
+std::vector<Splits> rows_arriving(std::span<const Announcement> members, std::size_t operands,
+                                  std::size_t receiver);
 
 /// No allreduce with more bytes than this on the wire travels inside its announcement.
 inline constexpr std::size_t kMaxEagerBytes = 1024;

@@ -1,7 +1,6 @@
 #include "engine/executor.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "engine/agreement.h"
 #include "engine/operands.h"
@@ -9,20 +8,6 @@
 
 namespace roundel {
 namespace {
-
-const Announcement& first_present(const Match& match) {
-  return *std::ranges::find_if(match.members, &Announcement::present);
-}
-
-std::size_t row_bytes(const Operand& operand) {
-  return row_elements(operand.shape) * size_of(operand.dtype);
-}
-
-Piece bytes_piece(const void* input, void* output, std::size_t bytes) {
-  return {.input = static_cast<const std::byte*>(input),
-          .output = static_cast<std::byte*>(output),
-          .count = bytes};
-}
 
 std::vector<Reader> details_of(const Match& match) {
   std::vector<Reader> details;
@@ -55,10 +40,10 @@ bool Executor::settle(const Match& match) {
     }
     return true;
   }
-  const Announcement& announcement = first_present(match);
+  const Announcement& announcement = match.first_present();
   switch (announcement.collective()) {
     case Collective::kAllreduce:
-      if (announcement.detail.empty()) return false;
+      if (announcement.detail.empty() || announcement.on_device()) return false;
       if (match.own != nullptr) reduce_announced(match);
       return true;
     case Collective::kJoin:
@@ -86,7 +71,7 @@ void Executor::reduce_announced(const Match& match) {
 }
 
 bool Executor::can_fuse(const Match& match) {
-  const Announcement& announcement = first_present(match);
+  const Announcement& announcement = match.first_present();
   if (announcement.collective() != Collective::kAllreduce) return false;
   return (match.own != nullptr ? match.own->request.op : announcement.request().op) !=
          ReduceOp::kAdasum;
@@ -95,7 +80,7 @@ bool Executor::can_fuse(const Match& match) {
 Operation& Executor::operation_for(const Match& match) {
   if (match.own != nullptr) return *match.own;
   stand_in_ = std::make_unique<Operation>();
-  stand_in_->request = first_present(match).request();
+  stand_in_->request = match.first_present().request();
   stand_in_->request.allocate = [](std::size_t, const Shape&) { return nullptr; };
   return *stand_in_;
 }
@@ -152,11 +137,9 @@ Task Executor::reducescatter(const Request& request) {
 
 // A broadcast is an allgather to which only the root contributes.
 Task Executor::broadcast(const Request& request) {
-  const std::vector<int>& ranks = membership_.ranks;
-  Stream& block = incoming_[std::ranges::find(ranks, request.root) - ranks.begin()];
+  Stream& block = incoming_[membership_.member_of(request.root)];
   for (const Operand& operand : request.operands) {
-    block.append(bytes_piece(operand.input, operand.output,
-                             element_count(operand.shape) * size_of(operand.dtype)));
+    block.append(bytes_piece(operand.input, operand.output, input_bytes(operand)));
   }
   return channel_.allgather(incoming_, {block.bytes(), request.operands.size(), true});
 }
@@ -164,14 +147,7 @@ Task Executor::broadcast(const Request& request) {
 void Executor::expect_rows(Operation& operation, std::size_t operand, const Splits& rows,
                            const std::byte* own_rows) {
   const Operand& tensor = operation.request.operands[operand];
-  std::byte* output = nullptr;
-  try {
-    const std::size_t total = std::reduce(rows.begin(), rows.end());
-    output = static_cast<std::byte*>(operation.allocate(operand, with_rows(tensor.shape, total)));
-  } catch (...) {
-    // The peers are committed by now, so this rank still sends, and drops what it receives.
-    operation.error = std::current_exception();
-  }
+  std::byte* output = allocate_rows(operation, operand, rows);
   for (std::size_t member = 0; member < rows.size(); ++member) {
     const std::size_t bytes = static_cast<std::size_t>(rows[member]) * row_bytes(tensor);
     incoming_[member].append(
@@ -182,13 +158,10 @@ void Executor::expect_rows(Operation& operation, std::size_t operand, const Spli
 
 Task Executor::allgather(const Match& match, Operation& operation) {
   const std::vector<Operand>& operands = operation.request.operands;
-  std::vector<Reader> details = details_of(match);
-  Splits rows(membership_.size());
+  const std::vector<Splits> rows = rows_arriving(match.members, operands.size(), membership_.self);
   for (std::size_t index = 0; index < operands.size(); ++index) {
-    for (std::size_t member = 0; member < rows.size(); ++member) {
-      rows[member] = match.members[member].present() ? details[member].number<std::int64_t>() : 0;
-    }
-    expect_rows(operation, index, rows, static_cast<const std::byte*>(operands[index].input));
+    expect_rows(operation, index, rows[index],
+                static_cast<const std::byte*>(operands[index].input));
   }
   const std::size_t longest = std::ranges::max_element(incoming_, {}, &Stream::bytes)->bytes();
   return channel_.allgather(incoming_, {longest, operands.size(), true});

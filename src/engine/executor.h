@@ -29,10 +29,10 @@ class Executor {
   /// Runs one match that `settle` left, or several that can fuse.
   Task transfer(std::span<const Match* const> batch);
 
- private:
   /// This rank's operation, or else one without buffers that stands in for it while it has joined.
   Operation& operation_for(const Match& match);
 
+ private:
   void reduce_announced(const Match& match);
   Task adasum(const Request& request);
   Task reducescatter(const Request& request);

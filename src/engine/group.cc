@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include "engine/engine.h"
+#include "engine/flight.h"
 #include "roundel/errors.h"
 
 namespace roundel {
@@ -10,34 +11,67 @@ namespace {
 
 Result take_result(const std::shared_ptr<Operation>& operation) {
   if (!operation) return {};
+  operation->hold_back_stream();
   if (operation->error) std::rethrow_exception(operation->error);
+  if (operation->flight && operation->flight->aborted) {
+    throw Error(fmt::format("{} was aborted on the GPU, because its process set failed",
+                            describe(operation->request.collective, operation->request.name)));
+  }
   return std::move(operation->result);
 }
 
-Request in_place(Collective collective, std::string name, std::vector<TensorView> tensors) {
-  Request request{.collective = collective, .name = std::move(name)};
-  request.operands.reserve(tensors.size());
-  for (TensorView& tensor : tensors) {
-    request.operands.push_back({tensor.data, tensor.data, tensor.dtype, std::move(tensor.shape)});
+/// Waits until the operation's buffers may be reused, whatever its outcome.
+void abandon(Engine& engine, Operation& operation) {
+  engine.wait_for(operation, Engine::kForever);
+  try {
+    if (!engine.in_forked_child()) operation.hold_back_stream();
+  } catch (const Error&) {
+    return;  // The GPU has failed, and runs nothing any more.
+  }
+}
+
+template <typename AnyOptions>
+Request request_for(Collective collective, const AnyOptions& options, std::size_t operands) {
+  Request request{.collective = collective, .name = options.name, .cuda = options.cuda};
+  request.operands.resize(operands);
+  if (options.cuda) {
+    for (Operand& operand : request.operands) operand.memory = Memory::kCuda;
   }
   return request;
 }
 
-Request into_new(const Group& group, Collective collective, std::string name,
+template <typename View>
+void set_input(Operand& operand, View& tensor) {
+  operand.input = tensor.data;
+  operand.dtype = tensor.dtype;
+  operand.shape = std::move(tensor.shape);
+}
+
+template <typename AnyOptions>
+Request in_place(Collective collective, const AnyOptions& options,
+                 std::vector<TensorView> tensors) {
+  Request request = request_for(collective, options, tensors.size());
+  for (std::size_t index = 0; index < tensors.size(); ++index) {
+    set_input(request.operands[index], tensors[index]);
+    request.operands[index].output = tensors[index].data;
+  }
+  return request;
+}
+
+template <typename AnyOptions>
+Request into_new(const Group& group, Collective collective, const AnyOptions& options,
                  std::vector<ConstTensorView> tensors, std::vector<Splits> splits = {}) {
   if (!splits.empty() && splits.size() != tensors.size()) {
     const std::string fault =
         fmt::format("there are {} lists of splits for {} tensors", splits.size(), tensors.size());
-    group.decline(collective, name, fault);
-    throw UsageError(fmt::format("{}: {}", describe(collective, name), fault));
+    group.decline(collective, options.name, fault);
+    throw UsageError(fmt::format("{}: {}", describe(collective, options.name), fault));
   }
   splits.resize(tensors.size());
-  Request request{.collective = collective, .name = std::move(name)};
-  request.operands.reserve(tensors.size());
+  Request request = request_for(collective, options, tensors.size());
   for (std::size_t index = 0; index < tensors.size(); ++index) {
-    ConstTensorView& tensor = tensors[index];
-    request.operands.push_back(
-        {tensor.data, nullptr, tensor.dtype, std::move(tensor.shape), std::move(splits[index])});
+    set_input(request.operands[index], tensors[index]);
+    request.operands[index].splits = std::move(splits[index]);
   }
   return request;
 }
@@ -51,11 +85,11 @@ Request reducing(Request request, const ReduceOptions& options) {
 }
 
 Request allreduce_request(std::vector<TensorView> tensors, const ReduceOptions& options) {
-  return reducing(in_place(Collective::kAllreduce, options.name, std::move(tensors)), options);
+  return reducing(in_place(Collective::kAllreduce, options, std::move(tensors)), options);
 }
 
 Request broadcast_request(std::vector<TensorView> tensors, const BroadcastOptions& options) {
-  Request request = in_place(Collective::kBroadcast, options.name, std::move(tensors));
+  Request request = in_place(Collective::kBroadcast, options, std::move(tensors));
   request.root = options.root;
   return request;
 }
@@ -67,14 +101,14 @@ Pending::Pending(std::shared_ptr<Engine> engine, std::shared_ptr<Operation> oper
 
 Pending& Pending::operator=(Pending&& other) noexcept {
   if (this == &other) return *this;
-  if (operation_) engine_->wait_for(*operation_, Engine::kForever);
+  if (operation_) abandon(*engine_, *operation_);
   engine_ = std::move(other.engine_);
   operation_ = std::move(other.operation_);
   return *this;
 }
 
 Pending::~Pending() {
-  if (operation_) engine_->wait_for(*operation_, Engine::kForever);
+  if (operation_) abandon(*engine_, *operation_);
 }
 
 bool Pending::done() const { return !operation_ || operation_->done; }
@@ -143,37 +177,37 @@ Pending Group::broadcast_async(std::vector<TensorView> tensors,
 }
 
 Result Group::allgather(std::vector<ConstTensorView> tensors, const Options& options) const {
-  return run(into_new(*this, Collective::kAllgather, options.name, std::move(tensors)));
+  return run(into_new(*this, Collective::kAllgather, options, std::move(tensors)));
 }
 
 Pending Group::allgather_async(std::vector<ConstTensorView> tensors, const Options& options) const {
-  return start(into_new(*this, Collective::kAllgather, options.name, std::move(tensors)));
+  return start(into_new(*this, Collective::kAllgather, options, std::move(tensors)));
 }
 
 Result Group::alltoall(std::vector<ConstTensorView> tensors, std::vector<Splits> splits,
                        const Options& options) const {
   return run(
-      into_new(*this, Collective::kAlltoall, options.name, std::move(tensors), std::move(splits)));
+      into_new(*this, Collective::kAlltoall, options, std::move(tensors), std::move(splits)));
 }
 
 Pending Group::alltoall_async(std::vector<ConstTensorView> tensors, std::vector<Splits> splits,
                               const Options& options) const {
   return start(
-      into_new(*this, Collective::kAlltoall, options.name, std::move(tensors), std::move(splits)));
+      into_new(*this, Collective::kAlltoall, options, std::move(tensors), std::move(splits)));
 }
 
 Result Group::reducescatter(std::vector<ConstTensorView> tensors, std::vector<Splits> splits,
                             const ReduceOptions& options) const {
-  return run(reducing(into_new(*this, Collective::kReducescatter, options.name, std::move(tensors),
-                               std::move(splits)),
-                      options));
+  return run(reducing(
+      into_new(*this, Collective::kReducescatter, options, std::move(tensors), std::move(splits)),
+      options));
 }
 
 Pending Group::reducescatter_async(std::vector<ConstTensorView> tensors, std::vector<Splits> splits,
                                    const ReduceOptions& options) const {
-  return start(reducing(into_new(*this, Collective::kReducescatter, options.name,
-                                 std::move(tensors), std::move(splits)),
-                        options));
+  return start(reducing(
+      into_new(*this, Collective::kReducescatter, options, std::move(tensors), std::move(splits)),
+      options));
 }
 
 void Group::barrier() const { run({.collective = Collective::kBarrier}); }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <deque>
 #include <list>
@@ -20,6 +21,10 @@ struct Match {
   std::vector<std::string> storage{};
   /// Null if this rank has joined.
   Operation* own = nullptr;
+
+  [[nodiscard]] const Announcement& first_present() const {
+    return *std::ranges::find_if(members, &Announcement::present);
+  }
 };
 
 /// Pairs up the announcements of one process set. All members feed it the same rounds, so all get

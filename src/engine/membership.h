@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <vector>
 
@@ -12,6 +13,10 @@ struct Membership {
   std::size_t self = 0;
 
   [[nodiscard]] std::size_t size() const { return ranks.size(); }
+  /// `size()` for a rank that is not a member.
+  [[nodiscard]] std::size_t member_of(int rank) const {
+    return std::ranges::find(ranks, rank) - ranks.begin();
+  }
 };
 
 }  // namespace roundel

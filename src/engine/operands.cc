@@ -1,5 +1,7 @@
 #include "engine/operands.h"
 
+#include <numeric>
+
 #include "core/arithmetic.h"
 
 namespace roundel {
@@ -12,6 +14,14 @@ std::size_t row_elements(const Shape& shape) {
   return count;
 }
 
+std::size_t row_bytes(const Operand& operand) {
+  return row_elements(operand.shape) * size_of(operand.dtype);
+}
+
+std::size_t input_bytes(const Operand& operand) {
+  return element_count(operand.shape) * size_of(operand.dtype);
+}
+
 Shape with_rows(Shape shape, std::size_t rows) {
   shape[0] = static_cast<std::int64_t>(rows);
   return shape;
@@ -21,6 +31,24 @@ std::size_t rows_for(const Operand& operand, std::size_t member, std::size_t mem
   if (!operand.splits.empty()) return static_cast<std::size_t>(operand.splits[member]);
   const auto rows = static_cast<std::size_t>(operand.shape[0]);
   return share_begin(rows, members, member + 1) - share_begin(rows, members, member);
+}
+
+std::byte* allocate_rows(Operation& operation, std::size_t operand, const Splits& rows,
+                         std::optional<CudaStream> writer) {
+  try {
+    const Shape shape =
+        with_rows(operation.request.operands[operand].shape, std::reduce(rows.begin(), rows.end()));
+    return static_cast<std::byte*>(operation.allocate(operand, shape, writer));
+  } catch (...) {
+    operation.error = std::current_exception();
+    return nullptr;
+  }
+}
+
+Piece bytes_piece(const void* input, void* output, std::size_t bytes) {
+  return {.input = static_cast<const std::byte*>(input),
+          .output = static_cast<std::byte*>(output),
+          .count = bytes};
 }
 
 Piece reduction_piece(const Request& request, const Operand& operand) {

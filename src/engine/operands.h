@@ -4,6 +4,7 @@
 
 #include <cstddef>
 
+#include "engine/operation.h"
 #include "roundel/request.h"
 #include "transport/stream.h"
 
@@ -21,10 +22,20 @@ constexpr bool reduces(Collective collective) {
 /// The elements in one row of axis 0.
 std::size_t row_elements(const Shape& shape);
 
+std::size_t row_bytes(const Operand& operand);
+std::size_t input_bytes(const Operand& operand);
+
 Shape with_rows(Shape shape, std::size_t rows);
 
 /// The rows of an alltoall or reducescatter operand that are meant for `member`.
 std::size_t rows_for(const Operand& operand, std::size_t member, std::size_t members);
+
+/// Allocates an output for `rows[m]` rows from each member m. The peers are committed by then, so a
+/// failure goes into the operation, which still sends, and the result is null, which discards.
+std::byte* allocate_rows(Operation& operation, std::size_t operand, const Splits& rows,
+                         std::optional<CudaStream> writer = {});
+
+Piece bytes_piece(const void* input, void* output, std::size_t bytes);
 
 /// The whole operand, as the request wants it compressed and reduced.
 Piece reduction_piece(const Request& request, const Operand& operand);

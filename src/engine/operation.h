@@ -13,6 +13,11 @@
 
 namespace roundel {
 
+namespace cuda {
+class Event;
+}
+struct Flight;
+
 /// A request on its way through the engine. Until `done`, only the driving thread may use the
 /// fields that are not atomic; afterwards they belong to the caller.
 struct Operation {
@@ -24,6 +29,14 @@ struct Operation {
   /// Stands in for a request that this rank could not make.
   bool declined = false;
 
+  /// The point in the request's CUDA stream at which it was submitted.
+  std::shared_ptr<const cuda::Event> inputs_ready;
+  /// Set once it has been queued on a GPU.
+  std::shared_ptr<Flight> flight;
+  /// Set in an operation that takes the place of this one, which its caller has back, until the GPU
+  /// has run it. So the engine goes on watching for errors and lost peers.
+  std::shared_ptr<Operation> shadowed;
+
   /// Its place in its process set's list of unfinished operations.
   std::size_t slot = 0;
   std::optional<std::chrono::steady_clock::time_point> waiting_since;
@@ -34,12 +47,10 @@ struct Operation {
   std::atomic<bool> done = false;
 
   /// A new buffer for an operand, from the request's allocator or else kept in the result.
-  void* allocate(std::size_t operand, const Shape& shape) {
-    if (request.allocate) return request.allocate(operand, shape);
-    result.outputs.resize(request.operands.size());
-    result.outputs[operand] = Tensor(request.operands[operand].dtype, shape);
-    return result.outputs[operand].data();
-  }
+  /// `writer` is the stream that will write one on a GPU, if that does not wait for the request's.
+  void* allocate(std::size_t operand, const Shape& shape, std::optional<CudaStream> writer = {});
+  /// Makes the request's CUDA stream wait for the flight, if there is one.
+  void hold_back_stream() const;
 };
 
 using Operations = std::vector<std::shared_ptr<Operation>>;

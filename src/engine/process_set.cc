@@ -1,22 +1,25 @@
 #include "engine/process_set.h"
 
 #include <algorithm>
+#include <thread>
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
 #include "core/spin.h"
+#include "engine/gpu_executor.h"
 #include "roundel/errors.h"
 
 namespace roundel {
 namespace {
 
 bool holds_name(const Operation& operation) {
-  return !operation.declined && !operation.request.name.empty();
+  return !operation.declined && !operation.shadowed && !operation.request.name.empty();
 }
 
 bool is_join(const Operation& operation) {
-  return !operation.declined && operation.request.collective == Collective::kJoin;
+  return !operation.declined && !operation.shadowed &&
+         operation.request.collective == Collective::kJoin;
 }
 
 /// Says which operation a lost peer has ruined.
@@ -32,6 +35,31 @@ std::exception_ptr blame(const std::exception_ptr& reason, const Request& reques
   }
 }
 
+std::string message_of(const std::exception_ptr& reason) {
+  try {
+    std::rethrow_exception(reason);
+  } catch (const std::exception& error) {
+    return error.what();
+  }
+}
+
+/// Notes the point in its CUDA stream after which an operation may run.
+void mark_submission(Operation& operation) {
+  const Request& request = operation.request;
+  if (!request.cuda) return;
+  try {
+    operation.inputs_ready = std::make_shared<cuda::Event>(*request.cuda);
+  } catch (const Error& error) {
+    operation.announcement = announce_declined(request.collective, request.name, error.what());
+  }
+}
+
+bool can_fuse(const Match& first, const Match& second) {
+  const bool on_gpus = GpuExecutor::is_needed(first);
+  if (on_gpus != GpuExecutor::is_needed(second)) return false;
+  return !on_gpus || GpuExecutor::can_fuse(first, second);
+}
+
 /// The wait is counted from the first time that this is asked.
 bool has_waited(Operation& operation, std::chrono::steady_clock::time_point now,
                 std::chrono::milliseconds time) {
@@ -42,7 +70,8 @@ bool has_waited(Operation& operation, std::chrono::steady_clock::time_point now,
   return now - since >= time;
 }
 
-std::string name_missing(const std::vector<int>& ranks) {
+std::string name_missing(const Operation& operation, const std::vector<int>& ranks) {
+  if (operation.flight) return "Every rank has submitted it, but the GPU has not finished it";
   if (ranks.empty()) return "Missing ranks: on other hosts";
   return fmt::format("Missing ranks: {}", fmt::join(ranks, ", "));
 }
@@ -56,10 +85,12 @@ ProcessSet::Link::Link(std::unique_ptr<Channel> opened, const Membership& member
       executor(*channel, membership, staging_bytes),
       shortcut(membership) {}
 
+ProcessSet::Link::~Link() = default;
+
 ProcessSet::ProcessSet(int id, std::vector<int> ranks, int rank, std::unique_ptr<Channel> channel,
                        std::size_t staging_bytes)
     : id_(id), rank_(rank), membership_{std::move(ranks)}, inbox_(membership_.size()) {
-  membership_.self = std::ranges::find(membership_.ranks, rank) - membership_.ranks.begin();
+  membership_.self = membership_.member_of(rank);
   if (channel) link_ = std::make_unique<Link>(std::move(channel), membership_, staging_bytes);
 }
 
@@ -72,6 +103,7 @@ const Membership& ProcessSet::membership() const {
 }
 
 bool ProcessSet::enqueue(std::shared_ptr<Operation> operation) {
+  mark_submission(*operation);
   const Request& request = operation->request;
   const std::scoped_lock lock(mutex_);
   if (closed_) std::rethrow_exception(blame(closed_, request));
@@ -79,6 +111,15 @@ bool ProcessSet::enqueue(std::shared_ptr<Operation> operation) {
   submitted_.push_back(std::move(operation));
   has_submissions_ = true;
   return true;
+}
+
+void ProcessSet::await_devices() const {
+  if (!has_flights_) return;
+  const auto deadline = std::chrono::steady_clock::now() + config_->start_timeout;
+  while (has_flights_ && std::chrono::steady_clock::now() < deadline) {
+    wake_();
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
 }
 
 void ProcessSet::take_submissions() {
@@ -137,15 +178,17 @@ bool ProcessSet::advance(Operations& finished) {
   if (!link_) return false;
   if (has_submissions_) take_submissions();
   const std::uint64_t before = link_->channel->activity();
-  if (!link_->round) {
-    if (unfinished_.empty()) return false;
+  if (link_->gpus) watch_flights();
+  if (!link_->round && !unfinished_.empty()) {
     write_announcements();
-    if (announcing_.empty() && !link_->channel->exchange_wanted()) return false;
-    link_->exchange = link_->channel->exchange(outbox_, inbox_);
-    link_->round = run_round(*link_);
+    if (!announcing_.empty() || link_->channel->exchange_wanted()) {
+      link_->exchange = link_->channel->exchange(outbox_, inbox_);
+      link_->round = run_round(*link_);
+    }
   }
+  if (!link_->round && finished_.empty()) return false;
 
-  const bool round_over = link_->round.poll();
+  const bool round_over = link_->round && link_->round.poll();
   if (round_over) link_->round = {};
   const bool advanced = round_over || !finished_.empty() || link_->channel->activity() != before;
   std::ranges::move(finished_, std::back_inserter(finished));
@@ -161,9 +204,9 @@ Task ProcessSet::run_round(Link& link) {
   // Operations end in the order of their matches, so a barrier ends after all that preceded it.
   for (std::size_t next = 0; next < ready_.size();) {
     const std::size_t end = plan_batch(link.executor, next);
-    if (!batch_.empty()) co_await link.executor.transfer(batch_);
+    if (!batch_.empty()) co_await transfer_batch(link);
     for (; next < end; ++next) {
-      if (ready_[next].own != nullptr) finish(*ready_[next].own);
+      if (ready_[next].own != nullptr) conclude(*ready_[next].own);
     }
     // Lets those operations be handed back before another, perhaps long, transfer begins.
     if (next < ready_.size() && !finished_.empty()) co_await next_poll();
@@ -176,7 +219,7 @@ std::size_t ProcessSet::plan_batch(Executor& executor, std::size_t begin) {
     const Match& match = ready_[index];
     if (executor.settle(match)) continue;
     const bool fuses = Executor::can_fuse(match);
-    if (!fuses && !batch_.empty()) return index;
+    if (!batch_.empty() && !(fuses && can_fuse(*batch_.front(), match))) return index;
     batch_.push_back(&match);
     if (match.own != nullptr) match.own->transferring.store(true, std::memory_order_relaxed);
     if (!fuses) return index + 1;
@@ -184,12 +227,84 @@ std::size_t ProcessSet::plan_batch(Executor& executor, std::size_t begin) {
   return ready_.size();
 }
 
-void ProcessSet::finish(Operation& operation) {
+Task ProcessSet::transfer_batch(Link& link) {
+  if (!GpuExecutor::is_needed(*batch_.front())) return link.executor.transfer(batch_);
+  if (!link.gpus) {
+    link.gpus =
+        std::make_unique<GpuExecutor>(*link.channel, link.executor, membership_, *config_, wake_);
+  }
+  return link.gpus->transfer(batch_);
+}
+
+void ProcessSet::conclude(Operation& operation) {
+  // What this rank has launched while it stood in for others must be watched as well.
+  if (link_->gpus && is_join(operation)) operation.flight = link_->gpus->launched();
+  if (!operation.flight) return finish(operation);
+
+  has_flights_ = true;
+  if (operation.request.on_done) return flying_.push_back(&operation);
+  auto shadow = std::make_shared<Operation>();
+  shadow->request = {.collective = operation.request.collective, .name = operation.request.name};
+  shadow->flight = operation.flight;
+  shadow->slot = operation.slot;
+  shadow->shadowed = std::exchange(unfinished_[operation.slot], shadow);
+  flying_.push_back(shadow.get());
+  release_claims(operation);
+  operation.request.allocate = nullptr;
+  operation.done = true;
+  wake_();
+}
+
+void ProcessSet::watch_flights() {
+  if (unfinished_.empty()) return;
+  link_->gpus->check();
+  for (; !flying_.empty() && flying_.front()->flight->landed(); flying_.pop_front()) {
+    finish(*flying_.front());
+  }
+  has_flights_ = !flying_.empty();
+  // Nobody waits for a shadow, so the engine's own occasional poll will do for those.
+  const auto is_awaited = [](const Operation* operation) { return !operation->shadowed; };
+  if (std::ranges::any_of(flying_, is_awaited)) link_->gpus->poll_soon();
+}
+
+void ProcessSet::abort_flights(const std::exception_ptr& reason) {
+  GpuExecutor& gpus = *link_->gpus;
+  gpus.wind_down();
+  try {
+    watch_flights();
+  } catch (const Error& error) {
+    Log(*config_).write(LogLevel::kDebug, error.what());
+  }
+  for (const Operation* operation : flying_) operation->flight->aborted = true;
+  if (!flying_.empty()) {
+    const Request& request = flying_.front()->request;
+    Log(*config_).write(
+        LogLevel::kError,
+        fmt::format("{} was aborted on the GPU, so its outputs are not valid: {}",
+                    describe(request.collective, request.name), message_of(reason)));
+  }
+  flying_.clear();
+  try {
+    // An operation that was being launched may have conversions queued, which use its buffers.
+    const std::shared_ptr<Flight> rest = gpus.launched();
+    for (const auto& operation : unfinished_) {
+      if (operation->transferring && !operation->flight) operation->flight = rest;
+    }
+  } catch (const Error& error) {
+    Log(*config_).write(LogLevel::kDebug, error.what());
+  }
+}
+
+void ProcessSet::release_claims(const Operation& operation) {
   if (is_join(operation)) joining_ = false;
   if (holds_name(operation)) {
     const std::scoped_lock lock(mutex_);
     names_.erase(operation.request.name);
   }
+}
+
+void ProcessSet::finish(Operation& operation) {
+  release_claims(operation);
   unfinished_.back()->slot = operation.slot;
   std::swap(unfinished_[operation.slot], unfinished_.back());
   finished_.push_back(std::move(unfinished_.back()));
@@ -203,7 +318,9 @@ void ProcessSet::close(const std::exception_ptr& reason, Operations& finished) {
     names_.clear();
   }
   take_submissions();
+  if (link_ && link_->gpus) abort_flights(reason);
   link_.reset();
+  has_flights_ = false;
   unannounced_.clear();
   for (const auto& operation : unfinished_) operation->error = blame(reason, operation->request);
   std::ranges::move(finished_, std::back_inserter(finished));
@@ -213,6 +330,7 @@ void ProcessSet::close(const std::exception_ptr& reason, Operations& finished) {
 }
 
 std::vector<int> ProcessSet::late_ranks(const Operation& operation) const {
+  if (operation.flight) return {};
   // During a round, members that have not answered may hold back the news of those that have.
   const std::vector<std::size_t> members =
       link_->round ? link_->channel->awaited() : link_->matcher.missing(operation);
@@ -236,7 +354,7 @@ std::optional<std::string> ProcessSet::report_stall(std::chrono::steady_clock::t
   return fmt::format("{}{} has waited {} s. {}", describe(request.collective, request.name),
                      stalled.size() > 1 ? fmt::format(" (with {} more)", stalled.size() - 1) : "",
                      std::chrono::duration<double>(threshold).count(),
-                     name_missing(late_ranks(*stalled.front())));
+                     name_missing(*stalled.front(), late_ranks(*stalled.front())));
 }
 
 void ProcessSet::fail_if_stalled(std::chrono::steady_clock::time_point now,
@@ -248,7 +366,7 @@ void ProcessSet::fail_if_stalled(std::chrono::steady_clock::time_point now,
         late.empty() ? -1 : late.front(),
         fmt::format("{} has waited {} s, the limit set by ROUNDEL_STALL_SHUTDOWN_TIME_SECONDS. {}",
                     describe(operation->request.collective, operation->request.name),
-                    std::chrono::duration<double>(limit).count(), name_missing(late)));
+                    std::chrono::duration<double>(limit).count(), name_missing(*operation, late)));
   }
 }
 

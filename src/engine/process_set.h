@@ -24,6 +24,8 @@
 
 namespace roundel {
 
+class GpuExecutor;
+
 /// One process set's operations on this rank, from submission to completion.
 ///
 /// Members work in *rounds*: each tells all the others what it has newly submitted, then all run
@@ -47,7 +49,7 @@ class ProcessSet {
 
   /// Waits for the GPUs to finish what was launched, which peers need even if this rank does not.
   /// Another thread must be driving the engine.
-  void await_devices() const {}
+  void await_devices() const;
 
   [[nodiscard]] int id() const { return id_; }
   [[nodiscard]] const std::vector<int>& ranks() const { return membership_.ranks; }
@@ -79,11 +81,16 @@ class ProcessSet {
  private:
   struct Link {
     Link(std::unique_ptr<Channel> opened, const Membership& membership, std::size_t staging_bytes);
+    Link(const Link&) = delete;
+    Link& operator=(const Link&) = delete;
+    ~Link();
 
     std::unique_ptr<Channel> channel;
     Matcher matcher;
     Executor executor;
     Shortcut shortcut;
+    /// Made when first needed.
+    std::unique_ptr<GpuExecutor> gpus;
     // Declared last, so that they are abandoned before what they use goes away.
     Task exchange;
     Task round;
@@ -96,7 +103,15 @@ class ProcessSet {
   /// Settles matches from `begin` on, and leaves in `batch_` the next that need one transfer.
   /// Returns the end of the matches that are over once that has run.
   std::size_t plan_batch(Executor& executor, std::size_t begin);
+  Task transfer_batch(Link& link);
+  /// Finishes an operation whose match is over, or else lets it fly.
+  void conclude(Operation& operation);
   void finish(Operation& operation);
+  /// Lets the caller use the operation's name again, or submit more after a join.
+  void release_claims(const Operation& operation);
+  void watch_flights();
+  /// Finishes the flights that end soon, and marks the others as aborted.
+  void abort_flights(const std::exception_ptr& reason);
   [[nodiscard]] std::vector<int> late_ranks(const Operation& operation) const;
 
   int id_;
@@ -113,6 +128,9 @@ class ProcessSet {
 
   Operations unfinished_;
   Operations finished_;
+  /// Those of `unfinished_` that are left to a GPU, oldest first.
+  std::deque<Operation*> flying_;
+  std::atomic<bool> has_flights_ = false;
   std::deque<Operation*> unannounced_;
   /// While a join is pending this rank stands in for everything, so it must announce nothing.
   bool joining_ = false;

@@ -7,7 +7,9 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include "engine/announcement.h"
 #include "engine/operands.h"
+#include "transport/nccl/gpu.h"
 
 namespace roundel {
 namespace {
@@ -46,6 +48,22 @@ Fault check_options(const Request& request, const Membership& membership) {
   }
   if (collective == Collective::kReducescatter && request.op == ReduceOp::kAdasum) {
     return "Adasum is for allreduce only";
+  }
+  return {};
+}
+
+Fault check_stream(CudaStream stream) {
+  constexpr std::uintptr_t kPerThreadStream = 2;
+  if (stream.device < 0 || stream.device > kHighestGpu) {
+    return fmt::format("{} is not a GPU's number from 0 to {}", stream.device, kHighestGpu);
+  }
+  if (reinterpret_cast<std::uintptr_t>(stream.handle) == kPerThreadStream) {
+    return "cudaStreamPerThread cannot be used, since other threads work on the operation";
+  }
+  try {
+    if (cuda::is_capturing(stream)) return "a collective cannot be captured in a CUDA graph";
+  } catch (const Error& error) {
+    return fmt::format("GPU {} cannot be used: {}", stream.device, error.what());
   }
   return {};
 }
@@ -107,6 +125,10 @@ Fault check_splits(Collective collective, const Operand& operand, std::size_t me
 Fault check_operand(const Request& request, const Operand& operand, std::size_t members) {
   const Collective collective = request.collective;
   if (Fault fault = check_tensor(operand)) return fault;
+  if (operand.memory > Memory::kStaged) {
+    return fmt::format("{} is not a kind of memory", static_cast<int>(operand.memory));
+  }
+  if (operand.memory == Memory::kCuda && !request.cuda) return "a tensor on a GPU needs a stream";
   if (reduces(collective)) {
     if (Fault fault = check_reduction(request, operand.dtype)) return fault;
   }
@@ -176,6 +198,9 @@ Fault check_overlap(const Request& request, const Membership& membership) {
 
 std::optional<std::string> find_fault(const Request& request, const Membership& membership) {
   if (Fault fault = check_options(request, membership)) return fault;
+  if (request.cuda) {
+    if (Fault fault = check_stream(*request.cuda)) return fault;
+  }
   for (std::size_t index = 0; index < request.operands.size(); ++index) {
     if (Fault fault = check_operand(request, request.operands[index], membership.size())) {
       return request.operands.size() == 1 ? fault : fmt::format("tensor {}: {}", index, *fault);

@@ -30,11 +30,15 @@ def declining(kind: Kind, name: object, process_set: ProcessSet) -> Iterator[str
         raise
 
 
-def run_on_host(operation: Operation, arrays: Sequence[Any]) -> Any:
-    """Takes its turn after the compiled collectives, and returns what the NumPy form does."""
+def _take_turn(operation: Operation, arrays: Sequence[Any]) -> list[Array]:
+    """Waits for the compiled collectives, and returns the arrays in host memory."""
     with declining(operation.kind, operation.name, operation.process_set):
         synchronize()
-        inputs = [np.asarray(array) for array in arrays]
+        return [np.asarray(array) for array in arrays]
+
+
+def _call(operation: Operation, inputs: Sequence[Array]) -> Any:
+    """Returns what the NumPy form does."""
     return call(
         operation.process_set.group,
         Form(collective_of(operation.kind), grouped=True),
@@ -51,7 +55,8 @@ def run_on_host(operation: Operation, arrays: Sequence[Any]) -> Any:
 
 def exchange_rows(kind: Kind, name: str, process_set: ProcessSet, own: Rows) -> Rows:
     """An allgather or alltoall of row counts: tells how many rows each member will send here."""
-    counts = run_on_host(Operation(kind, name, process_set), [np.array(each) for each in own])
+    operation = Operation(kind, name, process_set)
+    counts = _call(operation, _take_turn(operation, own))
     return tuple(tuple(each.tolist()) for each in counts)
 
 
@@ -75,18 +80,23 @@ def _verify(operation: Operation, received: Sequence[Array]) -> None:
             )
 
 
-def run(*arrays: Any, operation: Operation) -> list[Any]:
+def run_on_host(*arrays: Array, operation: Operation) -> list[Array]:
     if operation.kind == "allgather":
         # The row counts travel as one more array, as they do in the compiled form.
         own_rows = np.array([[len(array) for array in arrays]], np.int64)
-        *results, all_rows = run_on_host(operation, [*arrays, own_rows])
+        *results, all_rows = _call(operation, [*arrays, own_rows])
         _verify(operation, all_rows.T)
     elif operation.kind == "alltoall" and arrays:
-        results, received = run_on_host(operation, arrays)
+        results, received = _call(operation, arrays)
         _verify(operation, received)
     else:
-        results = run_on_host(operation, arrays) or []
+        results = _call(operation, arrays) or []
     group = operation.process_set.group
     if operation.kind == "reduce" and group.ranks[group.rank] != operation.root:
-        results = [np.zeros_like(result) for result in results]
+        return [np.zeros_like(result) for result in results]
+    return list(results)
+
+
+def run(*arrays: Any, operation: Operation) -> list[Any]:
+    results = run_on_host(*_take_turn(operation, arrays), operation=operation)
     return [place_like(result, array) for result, array in zip(results, arrays, strict=True)]

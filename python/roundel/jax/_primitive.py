@@ -7,6 +7,7 @@ from typing import Any, get_args
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
@@ -43,9 +44,28 @@ def _lower(context: Any, *operands: Any, operation: Operation) -> list[Any]:
     return list(results)
 
 
+def _lower_to_callback(context: Any, *operands: Any, operation: Operation) -> list[Any]:
+    """On an accelerator, XLA copies the arrays to the host and back around a call to Python."""
+
+    def callback(*arrays: Any) -> tuple[Any, ...]:
+        return tuple(_eager.run_on_host(*map(np.asarray, arrays), operation=operation))
+
+    results, token, _ = mlir.emit_python_callback(
+        context,
+        callback,
+        context.tokens_in.get(effect),
+        list(operands),
+        context.avals_in,
+        context.avals_out,
+        has_side_effect=True,
+    )
+    context.set_tokens_out(context.tokens_in.update_tokens(mlir.TokenSet({effect: token})))
+    return list(results)
+
+
 def _refuse_platform(context: Any, *operands: Any, operation: Operation) -> list[Any]:
     raise UsageError(
-        f"{operation.kind} can be compiled for the CPU only, not for "
+        f"{operation.kind} cannot be compiled for "
         f"{', '.join(context.module_context.platforms)}; call it outside jit, "
         "where arrays are copied through the host"
     )
@@ -118,6 +138,8 @@ _primitive.def_impl(_eager.run)
 _primitive.def_effectful_abstract_eval(_abstract_eval)
 mlir.register_lowering(_primitive, _refuse_platform)
 mlir.register_lowering(_primitive, _lower, platform="cpu")
+for _platform in ("cuda", "rocm", "tpu"):
+    mlir.register_lowering(_primitive, _lower_to_callback, platform=_platform, cacheable=False)
 batching.primitive_batchers[_primitive] = _batch
 
 for _kind in get_args(Kind):

@@ -93,12 +93,18 @@ def _ordering_token(address: Address) -> tf.Tensor:
     return _token(address.process_set, address.name).handle
 
 
+@_library.on_host
 def _key(name: str) -> tf.Tensor:
     # An input and not an attribute, because eager mode keeps a kernel for each attribute value.
     return tf.constant(np.frombuffer(name.encode(), np.uint8))
 
 
 _eager_key = functools.lru_cache(maxsize=1024)(_key)
+
+
+@_library.on_host
+def _unordered_token() -> tf.Tensor:
+    return tf.raw_ops.VarHandleOp(dtype=tf.int32, shape=[], shared_name="roundel_token")
 
 
 def _graph_keeps_program_order() -> bool:
@@ -143,7 +149,7 @@ def issue(collective: str, address: Address, *inputs: Any, **attrs: Any) -> Any:
     if _graph_keeps_program_order():
         token, pair_by_node = _ordering_token(address), False
     else:
-        token = tf.raw_ops.VarHandleOp(dtype=tf.int32, shape=[], shared_name="roundel_token")
+        token = _unordered_token()
         pair_by_node = not address.exact
     node = f"Roundel{collective.title()}"
     if address.name:

@@ -463,8 +463,8 @@ def grouped_reducescatter_async(
 def join(device: int = -1) -> int:
     """Says that this rank has run out of data, and waits until all have.
 
-    Meanwhile it feeds zeros into the others' allreduces. Those need no memory, so it makes no
-    difference which `device` is named for them. Returns the rank that joined last.
+    Meanwhile it feeds zeros into the others' allreduces. It does so from the GPU that it has used
+    with them before, so `device` makes no difference. Returns the rank that joined last.
     """
     settle_buckets(global_process_set)
     return collectives.join()

@@ -31,7 +31,7 @@ def start_sparse_allreduce(
     for tensor in tensors:
         # The third has no rows. It makes the engine check that the ranks' shapes agree, without
         # which an index from a peer could lie outside the tensor.
-        witness = torch.empty((0, *tensor.shape), dtype=torch.uint8, device="cpu")
+        witness = torch.empty((0, *tensor.shape), dtype=torch.uint8, device=tensor.device)
         parts += [tensor._indices().T, tensor._values(), witness]
     handle = call(group, forms.GROUPED_ALLGATHER_FROM_ACTIVE_ASYNC, parts, name)
 

@@ -1,18 +1,22 @@
 """What the native module asks of PyTorch, beyond reading a row-major tensor in host memory."""
 
+import functools
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from roundel._native import cuda_available
 from roundel.errors import UsageError
 from roundel.torch.uncompiled import uncompiled
 
+# The type of device whose memory and streams are the CUDA driver's.
+_CUDA = "cuda"
+
 
 @uncompiled
-def to_host(tensor: Tensor, in_place: bool) -> Tensor:
-    """A row-major copy in host memory.
-
-    Elements thus pair up by index, however each rank happens to lay them out.
-    """
+def row_major_copy(tensor: Tensor, in_place: bool, device: str | None = None) -> Tensor:
+    """Lets elements pair up by index, however each rank happens to lay them out."""
     if tensor.layout is not torch.strided:
         raise UsageError(
             f"the layout {tensor.layout} is not supported; use sparse_allreduce_async or to_dense()"
@@ -22,7 +26,14 @@ def to_host(tensor: Tensor, in_place: bool) -> Tensor:
         for length, stride in zip(tensor.shape, tensor.stride(), strict=True)
     ):
         raise UsageError("an expanded tensor cannot be overwritten: its elements share memory")
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device=device or tensor.device).copy_(
+        tensor.detach()
+    )
+
+
+@uncompiled
+def to_host(tensor: Tensor, in_place: bool) -> Tensor:
+    return row_major_copy(tensor, in_place, "cpu")
 
 
 @uncompiled
@@ -43,3 +54,49 @@ def adopt(like: Tensor, buffer: object, shape: list[int]) -> Tensor:
 
 def integers(values: list[int], dtype: torch.dtype) -> Tensor:
     return torch.tensor(values, dtype=dtype, device="cpu")
+
+
+@functools.cache
+def _shares_cuda_driver() -> bool:
+    # A build for AMD's GPUs calls those "cuda" too.
+    return torch.version.cuda is not None and cuda_available()
+
+
+@uncompiled
+def gpu_of(tensor: Tensor) -> int:
+    """The number of the tensor's CUDA GPU, or -1 if it has to go through host memory."""
+    device = tensor.device
+    return device.index if device.type == _CUDA and _shares_cuda_driver() else -1
+
+
+@uncompiled
+def current_stream(tensor: Tensor) -> Any:
+    return getattr(torch, _CUDA).current_stream(tensor.device)
+
+
+@uncompiled
+def new_like(tensor: Tensor) -> Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+
+
+# An operation may be synchronized under another stream than it began on. It is completed on its
+# own, to which the caching allocator has tied its tensors, and the current one then follows that.
+
+
+@uncompiled
+def new_on_gpu(like: Tensor, shape: list[int], stream: Any) -> Tensor:
+    with getattr(torch, _CUDA).stream(stream):
+        return torch.empty(shape, dtype=like.dtype, device=like.device)
+
+
+@uncompiled
+def copy_back_on_gpu(tensor: Tensor, copy: Tensor, stream: Any) -> None:
+    with getattr(torch, _CUDA).stream(stream):
+        copy_back(tensor, copy)
+
+
+@uncompiled
+def follow(stream: Any) -> None:
+    current = getattr(torch, _CUDA).current_stream(stream.device)
+    if current != stream:
+        current.wait_stream(stream)

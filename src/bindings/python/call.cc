@@ -34,8 +34,11 @@ struct Form {
 };
 
 struct Loan {
-  Pending pending;
   std::vector<LentArray> arrays;
+  /// The library's CUDA stream, if any array is on a GPU.
+  nb::object stream;
+  /// Declared last, so that the stream waits for the operation before the arrays are released.
+  Pending pending;
 };
 
 /// Operations whose handles are gone. Their arrays are released by a later call, because the
@@ -55,7 +58,7 @@ class Handle {
       const nb::error_scope unwinding;
       if (PyErr_WarnEx(PyExc_RuntimeWarning,
                        "a handle was dropped unsynchronized, so an array that is not row-major "
-                       "in host memory did not get its result",
+                       "where the engine can reach it did not get its result",
                        1) != 0) {
         PyErr_WriteUnraisable(nullptr);
       }
@@ -98,7 +101,9 @@ class Handle {
   void collect() {
     if (value_.is_valid() || error_) return;
     try {
-      value_ = to_python(loan_.pending.wait());
+      nb::object value = to_python(loan_.pending.wait());
+      if (loan_.stream.is_valid()) form_.library->follow(loan_.stream);
+      value_ = std::move(value);
     } catch (...) {
       error_ = std::current_exception();
     }
@@ -118,7 +123,7 @@ class Handle {
     if (form_.collective == Collective::kJoin) return nb::int_(result.last_joined);
     nb::object outputs = one_or_list([&](std::size_t index) {
       const LentArray& array = loan_.arrays[index];
-      if (!form_.in_place) return form_.library->adopt(array, std::move(result.outputs[index]));
+      if (!form_.in_place) return form_.library->adopt(array, result, index);
       if (is_copy(array)) form_.library->copy_back(array);
       return array.original;
     });
@@ -160,12 +165,13 @@ void read_reduction(nb::handle op, nb::handle prescale, nb::handle postscale,
                             "compression must be Compression.none, fp16 or bf16"));
 }
 
-std::vector<LentArray> read_tensors(const Form& form, nb::handle tensors, Request& request) {
-  std::vector<LentArray> arrays;
+void read_tensors(const Form& form, nb::handle tensors, Request& request, Loan& loan) {
+  std::vector<LentArray>& arrays = loan.arrays;
+  Lending lending{.request = request, .in_place = form.in_place};
   const auto add = [&](nb::handle tensor) {
-    arrays.push_back(form.library->lend(tensor, form.in_place, request.operands.emplace_back()));
+    arrays.push_back(form.library->lend(tensor, lending));
   };
-  if (form.collective >= Collective::kBarrier) return arrays;
+  if (form.collective >= Collective::kBarrier) return;
   if (!form.grouped) {
     add(tensors);
   } else if (nb::isinstance<nb::list>(tensors) || nb::isinstance<nb::tuple>(tensors)) {
@@ -176,7 +182,7 @@ std::vector<LentArray> read_tensors(const Form& form, nb::handle tensors, Reques
     throw UsageError(fmt::format("a grouped operation takes a list or tuple of arrays, not a {}",
                                  nb::inst_name(tensors).c_str()));
   }
-  return arrays;
+  loan.stream = std::move(lending.stream);
 }
 
 void read_splits(const Form& form, nb::handle splits, Request& request) {
@@ -210,7 +216,7 @@ nb::object call(const Group& group, const Form& form, nb::handle tensors, nb::ha
     if (form.collective == Collective::kBroadcast) {
       request.root = convert<int>(root, "root_rank must be an integer");
     }
-    loan.arrays = read_tensors(form, tensors, request);
+    read_tensors(form, tensors, request, loan);
     if (!splits.is_none()) read_splits(form, splits, request);
   } catch (const std::exception& error) {
     group.decline(form.collective, request.name, error.what());

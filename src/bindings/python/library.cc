@@ -22,6 +22,9 @@ void bind_library(nb::module_& module) {
       {{.slot = Py_bf_getbuffer, .pfunc = reinterpret_cast<void*>(export_tensor)}, {}}};
   const nb::class_<Tensor> buffer(module, "Buffer", nb::type_slots(slots.data()),
                                   "The memory behind an array that a collective returned.");
+
+  module.def("cuda_available", &cuda_available);
+  module.def("nccl_version", &nccl_version);
 }
 
 }  // namespace roundel::python

@@ -10,8 +10,20 @@ namespace roundel::python {
 struct LentArray {
   /// What the caller passed.
   nanobind::object original;
-  /// Row-major, in host memory. It is `original`, unless that had to be converted.
+  /// Row-major, in host memory or on a CUDA GPU. It is `original`, unless that had to be converted.
   nanobind::object array;
+  /// On a GPU: the library's object for the request's stream.
+  nanobind::object stream{};
+  /// On a GPU: the output, if the library has allocated it.
+  nanobind::object output{};
+};
+
+/// A request that is being given its operands.
+struct Lending {
+  Request& request;
+  bool in_place = false;
+  /// The library's object for `request.cuda`, once that is set.
+  nanobind::object stream{};
 };
 
 /// All that differs between array libraries. Every call needs the GIL.
@@ -22,17 +34,21 @@ class Library {
  public:
   virtual ~Library() = default;
 
-  /// Points `operand` at `value`, or at a copy. Throws UsageError if the engine can use neither.
-  virtual LentArray lend(nanobind::handle value, bool in_place, Operand& operand) = 0;
+  /// Adds an operand for `value`, or for a copy. Throws UsageError if the engine can use neither.
+  virtual LentArray lend(nanobind::handle value, Lending& lending) = 0;
   /// Brings the result of an operation in place from the copy to the original.
   virtual void copy_back(const LentArray& lent) const = 0;
-  /// Wraps an output of the same type as `input`.
-  [[nodiscard]] virtual nanobind::object adopt(const LentArray& input, Tensor output) const = 0;
+  /// Takes the output for an operand out of the result, as an array of the same kind as `input`.
+  [[nodiscard]] virtual nanobind::object adopt(const LentArray& input, Result& result,
+                                               std::size_t operand) const = 0;
+  /// Makes the caller's current CUDA stream wait for `stream`, on which the outputs are ready.
+  virtual void follow(nanobind::handle /*stream*/) const {}
   /// An array of one axis, of the type int32 or int64.
   [[nodiscard]] virtual nanobind::object integers(const Splits& values, DType dtype) const = 0;
 };
 
-/// Adds `Library`, and `Buffer`, through which libraries adopt the engine's outputs.
+/// Adds `Library`, and `Buffer`, through which libraries adopt the engine's outputs, and the
+/// questions about CUDA.
 void bind_library(nanobind::module_& module);
 
 }  // namespace roundel::python

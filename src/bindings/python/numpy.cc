@@ -17,7 +17,9 @@ namespace {
 
 class NumPy final : public Library {
  public:
-  LentArray lend(nb::handle value, bool in_place, Operand& operand) override {
+  LentArray lend(nb::handle value, Lending& lending) override {
+    const bool in_place = lending.in_place;
+    Operand& operand = lending.request.operands.emplace_back();
     const bool is_array =
         PyObject_TypeCheck(value.ptr(), reinterpret_cast<PyTypeObject*>(ndarray_.ptr())) != 0;
     if (in_place && !is_array) {
@@ -36,7 +38,9 @@ class NumPy final : public Library {
     module_.attr("copyto")(lent.original, lent.array);
   }
 
-  [[nodiscard]] nb::object adopt(const LentArray& input, Tensor output) const override {
+  [[nodiscard]] nb::object adopt(const LentArray& input, Result& result,
+                                 std::size_t operand) const override {
+    Tensor& output = result.outputs[operand];
     const nb::object shape = nb::cast(output.shape());
     return ndarray_(shape, nb::getattr(input.array, dtype_), nb::cast(std::move(output)));
   }

@@ -31,34 +31,58 @@ class Torch final : public Library {
     }
   }
 
-  LentArray lend(nb::handle value, bool in_place, Operand& operand) override {
+  LentArray lend(nb::handle value, Lending& lending) override {
     if (PyObject_TypeCheck(value.ptr(), reinterpret_cast<PyTypeObject*>(tensor_.ptr())) == 0) {
       throw UsageError(
           fmt::format("expected a torch.Tensor, not a {}", nb::inst_name(value).c_str()));
     }
+    Operand& operand = lending.request.operands.emplace_back();
     operand.dtype = dtype_of_tensor(value);
-    LentArray lent{
-        .original = nb::borrow(value),
-        .array = is_plain(value) ? nb::borrow(value) : staging_.attr("to_host")(value, in_place)};
+    LentArray lent{.original = nb::borrow(value), .array = nb::borrow(value)};
+    if (!nb::getattr(value, is_cpu_).is(Py_True)) {
+      operand.memory = claim_gpu(value, lending) ? Memory::kCuda : Memory::kStaged;
+    }
+    if (operand.memory == Memory::kCuda) {
+      lend_on_gpu(lent, lending);
+    } else if (operand.memory == Memory::kStaged || !is_row_major(value)) {
+      lent.array = staging_.attr("to_host")(value, lending.in_place);
+    }
 
     const auto shape = nb::borrow<nb::tuple>(nb::getattr(lent.array, shape_));
     operand.shape.reserve(shape.size());
     for (const nb::handle length : shape) operand.shape.push_back(nb::cast<std::int64_t>(length));
-    void* data = PyLong_AsVoidPtr(call_method(lent.array, data_ptr_).ptr());
-    if (data == nullptr && PyErr_Occurred() != nullptr) throw nb::python_error();
+    void* data = address_of(lent.array);
     operand.input = data;
-    if (in_place) operand.output = data;
+    if (lending.in_place) operand.output = data;
+    if (lent.output.is_valid()) operand.output = address_of(lent.output);
     return lent;
   }
 
   void copy_back(const LentArray& lent) const override {
-    staging_.attr("copy_back")(lent.original, lent.array);
+    if (lent.stream.is_valid()) {
+      staging_.attr("copy_back_on_gpu")(lent.original, lent.array, lent.stream);
+    } else {
+      staging_.attr("copy_back")(lent.original, lent.array);
+    }
   }
 
-  [[nodiscard]] nb::object adopt(const LentArray& input, Tensor output) const override {
+  [[nodiscard]] nb::object adopt(const LentArray& input, Result& result,
+                                 std::size_t operand) const override {
+    if (input.output.is_valid()) return input.output;
+    if (input.stream.is_valid()) {
+      // The engine's thread cannot call PyTorch's allocator, whose tensors alone can be shared
+      // safely between streams. The copy costs little beside the transfer.
+      const CudaTensor& received = result.cuda_outputs[operand];
+      nb::object output = staging_.attr("new_on_gpu")(input.array, received.shape, input.stream);
+      copy_on_gpu(received, address_of(output));
+      return output;
+    }
+    Tensor& output = result.outputs[operand];
     const nb::object shape = nb::cast(output.shape());
     return staging_.attr("adopt")(input.original, nb::cast(std::move(output)), shape);
   }
+
+  void follow(nb::handle stream) const override { staging_.attr("follow")(stream); }
 
   [[nodiscard]] nb::object integers(const Splits& values, DType dtype) const override {
     return staging_.attr("integers")(values, dtypes_[static_cast<std::size_t>(dtype)]);
@@ -74,9 +98,38 @@ class Torch final : public Library {
         nb::str(dtype).c_str()));
   }
 
+  [[nodiscard]] void* address_of(nb::handle tensor) const {
+    void* data = PyLong_AsVoidPtr(call_method(tensor, data_ptr_).ptr());
+    if (data == nullptr && PyErr_Occurred() != nullptr) throw nb::python_error();
+    return data;
+  }
+
+  /// Whether the engine can use the tensor on its GPU. A request has one, that of its first tensor.
+  [[nodiscard]] bool claim_gpu(nb::handle tensor, Lending& lending) const {
+    const int gpu = nb::cast<int>(staging_.attr("gpu_of")(tensor));
+    if (gpu < 0) return false;
+    std::optional<CudaStream>& stream = lending.request.cuda;
+    if (stream) return stream->device == gpu;
+    lending.stream = staging_.attr("current_stream")(tensor);
+    stream = {gpu, PyLong_AsVoidPtr(nb::int_(lending.stream.attr("cuda_stream")).ptr())};
+    return true;
+  }
+
+  void lend_on_gpu(LentArray& lent, const Lending& lending) const {
+    lent.stream = lending.stream;
+    if (!is_row_major(lent.original)) {
+      lent.array = staging_.attr("row_major_copy")(lent.original, lending.in_place);
+    }
+    const Collective collective = lending.request.collective;
+    if (!lending.in_place &&
+        (collective == Collective::kAllreduce || collective == Collective::kBroadcast)) {
+      lent.output = staging_.attr("new_like")(lent.array);
+    }
+  }
+
   /// Whether the tensor's values lie at its address in row-major order.
-  [[nodiscard]] bool is_plain(nb::handle tensor) const {
-    return nb::getattr(tensor, layout_).is(strided_) && nb::getattr(tensor, is_cpu_).is(Py_True) &&
+  [[nodiscard]] bool is_row_major(nb::handle tensor) const {
+    return nb::getattr(tensor, layout_).is(strided_) &&
            call_method(tensor, is_contiguous_).is(Py_True) &&
            call_method(tensor, is_neg_).is(Py_False);
   }

@@ -76,10 +76,10 @@ def test_bad_arguments_on_one_rank_release_the_others(job):
     job.run(check)
 
 
-def test_compiling_for_a_gpu_is_refused(job):
+def test_compiling_for_an_unknown_platform_is_refused(job):
     def check():
-        with pytest.raises(hvd.UsageError, match="CPU only, not for cuda"):
-            jax.jit(hvd.allreduce).trace(1.0).lower(lowering_platforms=("cuda",))
+        with pytest.raises(hvd.UsageError, match="cannot be compiled for oneapi"):
+            jax.jit(hvd.allreduce).trace(1.0).lower(lowering_platforms=("oneapi",))
 
     job.run(check)
 

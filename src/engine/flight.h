@@ -1,0 +1,20 @@
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <vector>
+
+#include "transport/nccl/gpu.h"
+
+namespace roundel {
+
+/// Work that has been queued on GPUs, and may not have run yet.
+struct Flight {
+  std::vector<cuda::Event> ends;
+  /// It was cut short, so that its outputs hold no result although `ends` are reached.
+  std::atomic<bool> aborted = false;
+
+  [[nodiscard]] bool landed() const { return std::ranges::all_of(ends, &cuda::Event::reached); }
+};
+
+}  // namespace roundel

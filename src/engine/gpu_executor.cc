@@ -1,0 +1,277 @@
+#include "engine/gpu_executor.h"
+
+#include <algorithm>
+#include <thread>
+
+#include <fmt/core.h>
+
+#include "engine/gpu_transfers.h"
+#include "engine/host_copy.h"
+
+namespace roundel {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr auto kReportInterval = 100ms;
+// A peer that has shut down has first seen its own part end, so ours is about to.
+constexpr auto kWindDownTime = 3s;
+
+/// What a member tells the others before they make a communicator.
+struct Introduction {
+  std::string_view fault;
+  int version = 0;
+  std::string_view uuid;
+  /// The first member's only.
+  std::string_view unique_id;
+
+  static Introduction read(std::string_view message) {
+    Reader fields(message);
+    return {fields.text(), fields.number<int>(), fields.text(), fields.text()};
+  }
+};
+
+template <std::size_t kSize>
+std::string_view text_of(const std::array<char, kSize>& bytes) {
+  return {bytes.data(), kSize};
+}
+
+std::string write_introduction(int gpu, bool first) {
+  std::string fault;
+  int version = 0;
+  cuda::Uuid uuid{};
+  nccl::UniqueId id{};
+  try {
+    version = nccl::api().version;
+    uuid = cuda::uuid_of(gpu);
+    if (first) nccl::api().ncclGetUniqueId(&id);
+  } catch (const Error& error) {
+    fault = error.what();
+  }
+  std::string message;
+  put_text(message, fault);
+  put_number(message, version);
+  put_text(message, text_of(uuid));
+  put_text(message, first ? text_of(id) : "");
+  return message;
+}
+
+}  // namespace
+
+GpuExecutor::GpuExecutor(Channel& channel, Executor& host, const Membership& membership,
+                         const Config& config, std::function<void()> wake)
+    : channel_(channel),
+      host_(host),
+      membership_(membership),
+      log_(config),
+      start_timeout_(config.start_timeout),
+      inbox_(membership.size()),
+      alarm_(std::move(wake)) {}
+
+bool GpuExecutor::is_needed(const Match& match) {
+  return std::ranges::any_of(match.members, [](const Announcement& member) {
+    return member.gpu() != Announcement::kNoGpu;
+  });
+}
+
+std::optional<GpuExecutor::Gpus> GpuExecutor::gpus_of(const Match& match) {
+  Gpus gpus;
+  for (const Announcement& member : match.members) {
+    if (member.present() && member.gpu() < 0) return std::nullopt;
+    gpus.push_back(member.gpu());
+  }
+  const bool runs = match.own != nullptr ? nccl_can_run(match.own->request)
+                                         : nccl_can_run(match.first_present().request());
+  return runs ? std::optional(gpus) : std::nullopt;
+}
+
+bool GpuExecutor::can_fuse(const Match& first, const Match& second) {
+  const std::optional<Gpus> gpus = gpus_of(first);
+  return gpus && gpus == gpus_of(second);
+}
+
+nccl::Communicator* GpuExecutor::find_communicator(const Gpus& gpus) const {
+  // A member that has joined takes part with whichever GPU it has used with the others' before.
+  const auto fits = [](int wanted, int has) {
+    return wanted == Announcement::kNoGpu || wanted == has;
+  };
+  const auto found = std::ranges::find_if(cliques_, [&](const Clique& clique) {
+    return clique.communicator && std::ranges::equal(gpus, clique.gpus, fits);
+  });
+  return found == cliques_.end() ? nullptr : found->communicator.get();
+}
+
+Task GpuExecutor::transfer(std::span<const Match* const> batch) {
+  const std::optional<Gpus> gpus = gpus_of(*batch.front());
+  if (gpus && std::ranges::count(*gpus, Announcement::kNoGpu) == 0 &&
+      std::ranges::count(cliques_, *gpus, &Clique::gpus) == 0) {
+    co_await connect(*gpus);
+  }
+  if (nccl::Communicator* communicator = gpus ? find_communicator(*gpus) : nullptr) {
+    co_await launch(*communicator, batch);
+    co_return;
+  }
+  for (const Match* match : batch) co_await stage(*match);
+}
+
+Task GpuExecutor::introduce(int gpu) {
+  const std::string message = write_introduction(gpu, membership_.self == 0);
+  co_await channel_.exchange(message, inbox_);
+}
+
+std::string GpuExecutor::find_obstacle() const {
+  const int first_version = Introduction::read(inbox_[0]).version;
+  std::map<std::string_view, int> owners;
+  for (std::size_t member = 0; member < inbox_.size(); ++member) {
+    const Introduction theirs = Introduction::read(inbox_[member]);
+    const int rank = membership_.ranks[member];
+    if (!theirs.fault.empty()) return fmt::format("on rank {}, {}", rank, theirs.fault);
+    if (theirs.version != first_version) {
+      return fmt::format("rank {} has NCCL {}, and rank {} has {}", membership_.ranks[0],
+                         first_version, rank, theirs.version);
+    }
+    if (const auto [owner, is_new] = owners.emplace(theirs.uuid, rank); !is_new) {
+      return fmt::format("ranks {} and {} use the same GPU", owner->second, rank);
+    }
+  }
+  return "";
+}
+
+Task GpuExecutor::connect(Gpus gpus) {
+  const int gpu = gpus[membership_.self];
+  co_await introduce(gpu);
+  fault_ = find_obstacle();
+
+  std::unique_ptr<nccl::Communicator> communicator;
+  if (fault_.empty()) {
+    nccl::UniqueId id{};
+    Introduction::read(inbox_[0]).unique_id.copy(id.data(), id.size());
+    const Clock::time_point deadline = Clock::now() + start_timeout_;
+    const auto readiness = [&]() -> std::optional<std::string> {
+      try {
+        if (!communicator) {
+          communicator =
+              std::make_unique<nccl::Communicator>(gpu, id, membership_.size(), membership_.self);
+        }
+        if (communicator->idle()) return "";
+      } catch (const Error& error) {
+        return error.what();
+      }
+      if (Clock::now() < deadline) return std::nullopt;
+      return "NCCL did not connect within the start timeout";
+    };
+    co_await await_members(readiness);
+  }
+  if (!fault_.empty()) {
+    communicator.reset();
+    if (membership_.self == 0) {
+      log_.write(LogLevel::kWarning,
+                 "CUDA tensors will go through host memory, which is slower than NCCL: " + fault_);
+    }
+  }
+  cliques_.push_back({std::move(gpus), std::move(communicator)});
+}
+
+Task GpuExecutor::await_members(Readiness readiness) {
+  fault_.clear();
+  do {
+    std::optional<std::string> own;
+    const Clock::time_point due = Clock::now() + kReportInterval;
+    co_await Until([&] {
+      own = readiness();
+      if (own || Clock::now() >= due) return true;
+      poll_soon();
+      return false;
+    });
+    const std::string report = own ? "+" + *own : "";
+    co_await channel_.exchange(report, inbox_);
+    for (std::size_t member = 0; member < inbox_.size(); ++member) {
+      if (inbox_[member].size() <= 1) continue;
+      fault_ = fmt::format("on rank {}, {}", membership_.ranks[member], inbox_[member].substr(1));
+      co_return;
+    }
+  } while (std::ranges::any_of(inbox_, &std::string::empty));
+}
+
+Task GpuExecutor::launch(nccl::Communicator& communicator, std::span<const Match* const> batch) {
+  transfers_.clear();
+  for (const Match* match : batch) {
+    Operation& operation = host_.operation_for(*match);
+    if (operation.inputs_ready) operation.inputs_ready->hold_back(communicator.stream());
+    append_transfers(*match, operation, membership_, communicator.stream(), transfers_);
+  }
+  communicator.begin(transfers_);
+
+  // NCCL connects to a peer when it first needs it, and does not notice one that has died.
+  const Clock::time_point deadline = Clock::now() + start_timeout_;
+  co_await Until([&] {
+    if (communicator.idle()) return true;
+    if (Clock::now() >= deadline) {
+      throw Error("NCCL could not reach the other ranks within the start timeout");
+    }
+    poll_soon();
+    return false;
+  });
+
+  const auto flight = std::make_shared<Flight>();
+  flight->ends.push_back(communicator.end());
+  for (const Match* match : batch) {
+    if (match->own != nullptr) match->own->flight = flight;
+  }
+}
+
+Task GpuExecutor::stage(const Match& match) {
+  const cuda::Event* inputs_ready = match.own != nullptr ? match.own->inputs_ready.get() : nullptr;
+  const auto readiness = [inputs_ready]() -> std::optional<std::string> {
+    if (inputs_ready != nullptr && !inputs_ready->reached()) return std::nullopt;
+    return "";
+  };
+  co_await await_members(readiness);
+
+  std::optional<HostCopy> copy;
+  if (inputs_ready != nullptr) {
+    const int gpu = inputs_ready->device();
+    copy.emplace(match, membership_, copy_streams_.try_emplace(gpu, gpu).first->second);
+  }
+  const std::array batch{copy ? &copy->match() : &match};
+  co_await host_.transfer(batch);
+  if (copy) copy->deliver();
+}
+
+void GpuExecutor::check() const {
+  for (const Clique& clique : cliques_) {
+    if (clique.communicator) static_cast<void>(clique.communicator->idle());
+  }
+}
+
+std::shared_ptr<Flight> GpuExecutor::launched() const {
+  auto flight = std::make_shared<Flight>();
+  for (const Clique& clique : cliques_) {
+    if (clique.communicator) flight->ends.emplace_back(clique.communicator->stream());
+  }
+  return flight;
+}
+
+void GpuExecutor::wind_down() noexcept {
+  const Clock::time_point deadline = Clock::now() + kWindDownTime;
+  const auto wait_until = [deadline](const auto& condition) {
+    for (; !condition(); std::this_thread::sleep_for(1ms)) {
+      if (Clock::now() >= deadline) return false;
+    }
+    return true;
+  };
+  for (const Clique& clique : cliques_) {
+    nccl::Communicator* communicator = clique.communicator.get();
+    if (communicator == nullptr) continue;
+    try {
+      const cuda::Event end(communicator->stream());
+      if (!wait_until([&] { return communicator->idle() && end.reached(); })) continue;
+      communicator->finalize();
+      wait_until([&] { return communicator->idle(); });
+    } catch (const std::exception& error) {
+      log_.write(LogLevel::kDebug, error.what());
+    }
+  }
+}
+
+}  // namespace roundel

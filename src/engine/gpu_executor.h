@@ -1,0 +1,91 @@
+#pragma once
+
+#include <chrono>
+#include <functional>
+#include <list>
+#include <map>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "core/log.h"
+#include "engine/alarm.h"
+#include "engine/executor.h"
+#include "engine/flight.h"
+#include "transport/nccl/communicator.h"
+
+namespace roundel {
+
+/// Runs the matched operations in which some member has tensors on a CUDA GPU.
+///
+/// They go through NCCL where it can run them, and otherwise through host memory. That choice rests
+/// only on what all members have been told, so all make the same one. Since matches come in one
+/// order, so do the launches. Nothing here waits for a GPU, but to copy to or from the host.
+class GpuExecutor {
+ public:
+  GpuExecutor(Channel& channel, Executor& host, const Membership& membership, const Config& config,
+              std::function<void()> wake);
+
+  static bool is_needed(const Match& match);
+  /// Whether two such matches can be launched as one group.
+  static bool can_fuse(const Match& first, const Match& second);
+
+  /// Leaves a flight in each of this rank's operations that has been launched, rather than run.
+  Task transfer(std::span<const Match* const> batch);
+
+  /// Throws Error if a communicator has failed.
+  void check() const;
+  /// Has the engine poll again soon.
+  void poll_soon() { alarm_.set(); }
+  /// All that has been launched so far.
+  [[nodiscard]] std::shared_ptr<Flight> launched() const;
+  /// Gives what has been launched a little time to end and to reach the peers, before the
+  /// destructor aborts it. Blocks.
+  void wind_down() noexcept;
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  /// By member, the number of its GPU, or Announcement::kNoGpu if it has joined.
+  using Gpus = std::vector<int>;
+  /// Nothing while this member is not ready; then what is wrong, which may be nothing.
+  using Readiness = std::function<std::optional<std::string>()>;
+
+  struct Clique {
+    Gpus gpus;
+    /// Null if NCCL has proved unusable for these GPUs.
+    std::unique_ptr<nccl::Communicator> communicator;
+  };
+
+  /// Nothing if NCCL cannot run the match, whatever the GPUs.
+  static std::optional<Gpus> gpus_of(const Match& match);
+  [[nodiscard]] nccl::Communicator* find_communicator(const Gpus& gpus) const;
+
+  Task connect(Gpus gpus);
+  /// Leaves every member's introduction in `inbox_`, and the first's unique id with its own.
+  Task introduce(int gpu);
+  [[nodiscard]] std::string find_obstacle() const;
+  /// Ends when every member is ready, or one is at fault, which `fault_` then names. Members report
+  /// at intervals, so that the channel notices a lost one.
+  Task await_members(Readiness readiness);
+
+  Task launch(nccl::Communicator& communicator, std::span<const Match* const> batch);
+  Task stage(const Match& match);
+
+  Channel& channel_;
+  Executor& host_;
+  const Membership& membership_;
+  const Log log_;
+  const std::chrono::milliseconds start_timeout_;
+
+  std::vector<std::string> inbox_;
+  std::string fault_;
+  std::vector<nccl::Transfer> transfers_;
+  /// In order of creation, which is the same on every member.
+  std::list<Clique> cliques_;
+  std::map<int, cuda::OwnStream> copy_streams_;
+  Alarm alarm_;
+};
+
+}  // namespace roundel

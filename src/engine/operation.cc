@@ -1,0 +1,29 @@
+#include "engine/operation.h"
+
+#include "engine/flight.h"
+
+namespace roundel {
+
+void* Operation::allocate(std::size_t operand, const Shape& shape,
+                          std::optional<CudaStream> writer) {
+  if (request.allocate) return request.allocate(operand, shape);
+  const DType dtype = request.operands[operand].dtype;
+  if (request.cuda && request.operands[operand].memory == Memory::kCuda) {
+    const CudaStream reader = *request.cuda;
+    result.cuda_outputs.resize(request.operands.size());
+    result.cuda_outputs[operand] = {
+        cuda::allocate(element_count(shape) * size_of(dtype), writer.value_or(reader), reader),
+        dtype, shape, reader};
+    return result.cuda_outputs[operand].data.get();
+  }
+  result.outputs.resize(request.operands.size());
+  result.outputs[operand] = Tensor(dtype, shape);
+  return result.outputs[operand].data();
+}
+
+void Operation::hold_back_stream() const {
+  if (!flight || !request.cuda) return;
+  for (const cuda::Event& end : flight->ends) end.hold_back(*request.cuda);
+}
+
+}  // namespace roundel

@@ -1,0 +1,70 @@
+#pragma once
+
+// The part of the CUDA driver's interface that Roundel uses. A test compares it with cuda.h.
+// Device addresses, which are 64-bit integers there, are pointers here.
+
+#include <array>
+#include <cstddef>
+
+#include "transport/nccl/vendor_library.h"
+
+namespace roundel::cuda {
+
+using ContextHandle = struct OpaqueContext*;
+using EventHandle = struct OpaqueEvent*;
+using KernelHandle = struct OpaqueKernel*;
+using ModuleHandle = struct OpaqueModule*;
+using StreamHandle = struct OpaqueStream*;
+using Uuid = std::array<char, 16>;
+
+inline constexpr int kSuccess = 0;
+inline constexpr int kNotReady = 600;
+inline constexpr unsigned kStreamNonBlocking = 1;
+inline constexpr unsigned kEventDisableTiming = 2;
+inline constexpr int kNotCapturing = 0;
+inline constexpr int kCaptureModeRelaxed = 2;
+
+// clang-format off
+#define ROUNDEL_CUDA_FUNCTIONS(X)                                                                \
+  X(cuCtxPopCurrent_v2, ContextHandle*)                                                          \
+  X(cuCtxPushCurrent_v2, ContextHandle)                                                          \
+  X(cuDeviceGet, int*, int)                                                                      \
+  X(cuDeviceGetUuid_v2, Uuid*, int)                                                              \
+  X(cuDevicePrimaryCtxRetain, ContextHandle*, int)                                               \
+  X(cuEventCreate, EventHandle*, unsigned)                                                       \
+  X(cuEventDestroy_v2, EventHandle)                                                              \
+  X(cuEventQuery, EventHandle)                                                                   \
+  X(cuEventRecord, EventHandle, StreamHandle)                                                    \
+  X(cuGetErrorString, int, const char**)                                                         \
+  X(cuInit, unsigned)                                                                            \
+  X(cuLaunchKernel, KernelHandle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,    \
+    unsigned, StreamHandle, void**, void**)                                                      \
+  X(cuMemAllocAsync, void**, std::size_t, StreamHandle)                                          \
+  X(cuMemFreeAsync, void*, StreamHandle)                                                         \
+  X(cuMemcpyDtoDAsync_v2, void*, const void*, std::size_t, StreamHandle)                         \
+  X(cuMemcpyDtoHAsync_v2, void*, const void*, std::size_t, StreamHandle)                         \
+  X(cuMemcpyHtoDAsync_v2, void*, const void*, std::size_t, StreamHandle)                         \
+  X(cuMemsetD8Async, void*, unsigned char, std::size_t, StreamHandle)                            \
+  X(cuModuleGetFunction, KernelHandle*, ModuleHandle, const char*)                               \
+  X(cuModuleLoadData, ModuleHandle*, const void*)                                                \
+  X(cuStreamCreateWithPriority, StreamHandle*, unsigned, int)                                    \
+  X(cuStreamDestroy_v2, StreamHandle)                                                            \
+  X(cuStreamIsCapturing, StreamHandle, int*)                                                     \
+  X(cuStreamSynchronize, StreamHandle)                                                           \
+  X(cuStreamWaitEvent, StreamHandle, EventHandle, unsigned)                                      \
+  X(cuThreadExchangeStreamCaptureMode, int*)
+// clang-format on
+
+struct Api {
+  static void check(const char* function, int result);
+
+  VendorLibrary library{"libcuda.so.1", "ROUNDEL_CUDA_LIBRARY"};
+#define ROUNDEL_MEMBER(name, ...) VendorFunction<Api, __VA_ARGS__> name{library, #name};
+  ROUNDEL_CUDA_FUNCTIONS(ROUNDEL_MEMBER)
+#undef ROUNDEL_MEMBER
+};
+
+/// Throws Error if there is no driver.
+const Api& api();
+
+}  // namespace roundel::cuda

@@ -1,0 +1,155 @@
+#include "transport/nccl/gpu.h"
+
+#include <map>
+#include <mutex>
+
+#include "transport/nccl/nccl_api.h"
+
+namespace roundel::cuda {
+namespace {
+
+// The driver clamps it to the highest that the GPU has.
+constexpr int kHighPriority = -100;
+
+int handle_of_device(int device) {
+  api().cuInit(0);
+  int handle = 0;
+  api().cuDeviceGet(&handle, device);
+  return handle;
+}
+
+/// Retained for as long as the process lasts, as the CUDA runtime does.
+ContextHandle context_of(int device) {
+  static std::mutex mutex;
+  static auto* const kContexts = new std::map<int, ContextHandle>;
+  const std::scoped_lock lock(mutex);
+  ContextHandle& context = (*kContexts)[device];
+  if (context == nullptr) api().cuDevicePrimaryCtxRetain(&context, handle_of_device(device));
+  return context;
+}
+
+/// A release fails only if the context is broken or gone, and the object is then gone with it.
+template <typename Release>
+void release_on(int device, const Release& release) noexcept {
+  try {
+    const OnGpu scope(device);
+    release();
+  } catch (const std::exception&) {
+    return;
+  }
+}
+
+}  // namespace
+
+OnGpu::OnGpu(int device) {
+  api().cuCtxPushCurrent_v2(context_of(device));
+  api().cuThreadExchangeStreamCaptureMode.unchecked(&capture_mode_);
+}
+
+OnGpu::~OnGpu() {
+  api().cuThreadExchangeStreamCaptureMode.unchecked(&capture_mode_);
+  ContextHandle ours = nullptr;
+  api().cuCtxPopCurrent_v2.unchecked(&ours);
+}
+
+Uuid uuid_of(int device) {
+  Uuid uuid{};
+  api().cuDeviceGetUuid_v2(&uuid, handle_of_device(device));
+  return uuid;
+}
+
+bool is_capturing(CudaStream stream) {
+  const OnGpu scope(stream.device);
+  int status = kNotCapturing;
+  api().cuStreamIsCapturing(handle_of(stream), &status);
+  return status != kNotCapturing;
+}
+
+std::shared_ptr<void> allocate(std::size_t bytes, CudaStream first_user, CudaStream last_user) {
+  if (bytes == 0) return nullptr;
+  const OnGpu scope(first_user.device);
+  void* memory = nullptr;
+  api().cuMemAllocAsync(&memory, bytes, handle_of(first_user));
+  return {memory, [last_user](void* used) {
+            release_on(last_user.device, [&] { api().cuMemFreeAsync(used, handle_of(last_user)); });
+          }};
+}
+
+Event::Event(CudaStream stream) : device_(stream.device) {
+  const OnGpu scope(device_);
+  EventHandle event = nullptr;
+  api().cuEventCreate(&event, kEventDisableTiming);
+  event_.reset(event, [device = device_](EventHandle used) {
+    release_on(device, [&] { api().cuEventDestroy_v2(used); });
+  });
+  api().cuEventRecord(event, handle_of(stream));
+}
+
+bool Event::reached() const {
+  const OnGpu scope(device_);
+  const int result = api().cuEventQuery.unchecked(static_cast<EventHandle>(event_.get()));
+  if (result == kNotReady) return false;
+  Api::check("work on the GPU", result);
+  return true;
+}
+
+void Event::hold_back(CudaStream stream) const {
+  const OnGpu scope(stream.device);
+  api().cuStreamWaitEvent(handle_of(stream), static_cast<EventHandle>(event_.get()), 0);
+}
+
+OwnStream::OwnStream(int device) : stream_{.device = device} {
+  const OnGpu scope(device);
+  StreamHandle handle = nullptr;
+  api().cuStreamCreateWithPriority(&handle, kStreamNonBlocking, kHighPriority);
+  stream_.handle = handle;
+}
+
+OwnStream::~OwnStream() {
+  release_on(stream_.device, [this] { api().cuStreamDestroy_v2(handle_of(stream_)); });
+}
+
+void OwnStream::download(const void* source, void* host, std::size_t bytes) const {
+  if (bytes == 0) return;
+  const OnGpu scope(stream_.device);
+  api().cuMemcpyDtoHAsync_v2(host, source, bytes, handle_of(stream_));
+  api().cuStreamSynchronize(handle_of(stream_));
+}
+
+void OwnStream::upload(const void* host, void* destination, std::size_t bytes) const {
+  if (bytes == 0) return;
+  const OnGpu scope(stream_.device);
+  api().cuMemcpyHtoDAsync_v2(destination, host, bytes, handle_of(stream_));
+  api().cuStreamSynchronize(handle_of(stream_));
+}
+
+}  // namespace roundel::cuda
+
+namespace roundel {
+
+void copy_on_gpu(const CudaTensor& source, void* destination) {
+  if (!source.data) return;
+  const cuda::OnGpu scope(source.stream.device);
+  cuda::api().cuMemcpyDtoDAsync_v2(destination, source.data.get(),
+                                   element_count(source.shape) * size_of(source.dtype),
+                                   cuda::handle_of(source.stream));
+}
+
+bool cuda_available() {
+  try {
+    cuda::api();
+    return true;
+  } catch (const Error&) {
+    return false;
+  }
+}
+
+int nccl_version() {
+  try {
+    return nccl::api().version;
+  } catch (const Error&) {
+    return 0;
+  }
+}
+
+}  // namespace roundel

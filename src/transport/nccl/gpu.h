@@ -1,0 +1,70 @@
+#pragma once
+
+// Owners for the CUDA driver's objects. Any thread may use them, and all throw Error.
+
+#include <cstddef>
+#include <memory>
+
+#include "roundel/cuda.h"
+#include "transport/nccl/cuda_api.h"
+
+namespace roundel::cuda {
+
+/// Makes a GPU's primary context this thread's for a scope, and then restores the caller's.
+class OnGpu {
+ public:
+  explicit OnGpu(int device);
+  OnGpu(const OnGpu&) = delete;
+  OnGpu& operator=(const OnGpu&) = delete;
+  ~OnGpu();
+
+ private:
+  /// Relaxed, so that our calls do not ruin a CUDA graph that another thread is capturing.
+  int capture_mode_ = kCaptureModeRelaxed;
+};
+
+Uuid uuid_of(int device);
+
+inline StreamHandle handle_of(CudaStream stream) {
+  return static_cast<StreamHandle>(stream.handle);
+}
+bool is_capturing(CudaStream stream);
+
+/// Memory that is valid from this point of `first_user` on, and is freed in the order of
+/// `last_user`. Null for no bytes.
+std::shared_ptr<void> allocate(std::size_t bytes, CudaStream first_user, CudaStream last_user);
+
+/// A point in a stream: the end of what it holds when this is made.
+class Event {
+ public:
+  explicit Event(CudaStream stream);
+
+  [[nodiscard]] int device() const { return device_; }
+  [[nodiscard]] bool reached() const;
+  /// Delays what is queued on `stream` from now on until the point is reached.
+  void hold_back(CudaStream stream) const;
+
+ private:
+  int device_;
+  std::shared_ptr<void> event_;
+};
+
+/// A stream of ours. It has a high priority, and does not wait for the default stream.
+class OwnStream {
+ public:
+  explicit OwnStream(int device);
+  OwnStream(const OwnStream&) = delete;
+  OwnStream& operator=(const OwnStream&) = delete;
+  ~OwnStream();
+
+  [[nodiscard]] CudaStream get() const { return stream_; }
+
+  // These two return when the copy has been made.
+  void download(const void* source, void* host, std::size_t bytes) const;
+  void upload(const void* host, void* destination, std::size_t bytes) const;
+
+ private:
+  CudaStream stream_;
+};
+
+}  // namespace roundel::cuda

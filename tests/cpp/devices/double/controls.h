@@ -1,0 +1,25 @@
+#pragma once
+
+// A double of the CUDA driver and of NCCL, in which each process has 8 GPUs of its own.
+//
+// Each stream is a thread that dawdles before each piece of work, fresh and freed memory is
+// poisoned, and the host cannot dereference a GPU's addresses. So a missing wait gives a wrong
+// result. Ranks pass their data through files, and may be processes or threads. Kernels are run by
+// interpreting their PTX. These are the functions through which tests steer it.
+
+#include <cstdint>
+
+#define GPU_DOUBLE_API extern "C" __attribute__((visibility("default")))
+
+/// Added to a host address, it makes a GPU's.
+inline constexpr std::uintptr_t kGpuAddressBit = std::uintptr_t{1} << 54;
+
+/// Keeps the stream busy for that long.
+GPU_DOUBLE_API void gpu_double_pause(void* stream, int milliseconds);
+/// While a stream is frozen it starts no work.
+GPU_DOUBLE_API void gpu_double_freeze(void* stream, bool frozen);
+GPU_DOUBLE_API void gpu_double_capture(void* stream, bool capturing);
+/// Makes the GPU's communicators, present and future, report an ncclResult_t.
+GPU_DOUBLE_API void gpu_double_break_nccl(int device, int result);
+/// How many groups of NCCL calls have been launched on the GPU by this process.
+GPU_DOUBLE_API int gpu_double_groups(int device);

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <deque>
+#include <functional>
+#include <future>
+#include <mutex>
+
+namespace gpu_double {
+
+inline constexpr int kGpus = 8;
+
+/// Never destroyed, so that using one late is no crash in the double. Its thread comes and goes.
+class Stream {
+ public:
+  explicit Stream(int gpu) : device(gpu) {}
+
+  /// Runs `work` in order, after a delay in which a thread that does not wait can get ahead.
+  void queue(std::function<void()> work, int delay_microseconds = 300);
+  /// Becomes ready when all that is queued now has run.
+  std::shared_future<void> mark();
+
+  const int device;
+  std::atomic<bool> frozen = false;
+  std::atomic<bool> capturing = false;
+
+ private:
+  void run();
+
+  std::mutex mutex_;
+  std::deque<std::function<void()>> work_;
+  bool running_ = false;
+};
+
+Stream* new_stream(int device);
+/// The GPU of this thread's context, or -1.
+int current_device();
+/// Null stands for the current GPU's default stream. Aborts unless the stream is that GPU's.
+Stream& stream_of(void* handle);
+
+/// Aborts unless it is a GPU's address.
+std::byte* on_host(const void* address);
+[[noreturn]] void misuse(const char* what);
+
+}  // namespace gpu_double
