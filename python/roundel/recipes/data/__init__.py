@@ -1,0 +1,1 @@
+"""Reads labelled samples and inputs from folders, CSV files and TensorFlow Datasets."""

@@ -1,0 +1,1 @@
+"""Names, fetches, builds and stores the models."""

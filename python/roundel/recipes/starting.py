@@ -1,0 +1,98 @@
+"""Starts a command's ranks, and turns what they raise into a message and an exit status."""
+
+import argparse
+import contextlib
+import ctypes
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import roundel
+from roundel.errors import CollectiveError, UsageError
+from roundel.recipes.flags import given
+from roundel.recipes.ranks import EXPECTED, SharedError, status_of, warn
+
+_PR_SET_PDEATHSIG = 1
+_FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+
+
+def launcher_flags(flags: argparse.Namespace) -> list[str] | None:
+    """The flags for `roundel run`, or None if this process is to be the rank."""
+    shape = given(flags, "nnodes", "nproc_per_node")
+    if not (shape or flags.np or flags.hostfile or flags.distributed):
+        if flags.start_timeout:
+            raise UsageError("--start-timeout needs ranks to start: give -np")
+        return None
+    if flags.hostfile and not flags.hostfile.is_file():
+        raise UsageError(f"--hostfile {flags.hostfile} is not a file")
+    hosts = flags.nnodes or 1
+    if hosts > 1 and not flags.hostfile:
+        raise UsageError(f"--nnodes {hosts} needs a --hostfile that names the hosts")
+    each = flags.nproc_per_node or max(1, (flags.np or 1) // hosts)
+    if shape and flags.np not in (None, hosts * each):
+        raise UsageError(f"-np {flags.np} is not --nnodes {hosts} times --nproc_per_node {each}")
+    flags.np = flags.np or hosts * each
+    chosen = ["-np", str(flags.np), "--no-prefix"]
+    if flags.hostfile:
+        chosen += [f"--hostfile={flags.hostfile}"]
+    if shape or not flags.hostfile or flags.np == 1:
+        flags.nnodes, flags.nproc_per_node = hosts, each
+        if flags.hostfile:
+            chosen += ["--nnodes", str(hosts), "--nproc-per-node", str(each)]
+    if flags.start_timeout:
+        chosen += ["--start-timeout", str(flags.start_timeout)]
+    return chosen
+
+
+def launch(flags: Sequence[str], arguments: Sequence[str]) -> int:
+    """Runs the command on new ranks. The launcher has one status for every failure, so ranks that
+    fail together leave theirs in a file."""
+    # -P keeps a folder such as ./keras from being imported.
+    python = [sys.executable, "-P"] if sys.version_info >= (3, 11) else [sys.executable]
+    prctl = ctypes.CDLL(None).prctl
+    with tempfile.NamedTemporaryFile("r", prefix="roundel-status-") as status:
+        rank = [*python, "-m", "roundel.recipes", status.name, *arguments]
+        launcher = subprocess.Popen(
+            [*python, "-m", "roundel", "run", *flags, "--", *rank],
+            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),
+        )
+        handlers = {
+            number: signal.signal(number, lambda received, _: launcher.send_signal(received))
+            for number in _FORWARDED
+            if signal.getsignal(number) != signal.SIG_IGN
+        }
+        try:
+            code = launcher.wait()
+        finally:
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+        return int(status.read() or (code if code >= 0 else 1))
+
+
+def reporting(
+    program: str, action: Callable[[], int | None], status_file: Path | None = None
+) -> int:
+    """Runs the action, and returns the status with which this process should exit."""
+    try:
+        return action() or 0
+    except SharedError as error:
+        is_handed_on = False
+        if roundel.rank() == 0:
+            print(f"{program}: {error.message}", file=sys.stderr, flush=True)
+            # On another host than the command's, the file may not exist.
+            with contextlib.suppress(OSError):
+                if status_file and status_file.exists():
+                    is_handed_on = status_file.write_text(str(error.status)) > 0
+        # This also keeps the others from ending the job before rank 0 has spoken.
+        return 0 if roundel.broadcast_object(is_handed_on) else error.status
+    except BrokenPipeError:
+        return 1
+    except (*EXPECTED, CollectiveError) as error:
+        print(f"{program}: {error}", file=sys.stderr, flush=True)
+        return status_of(error)
+    except KeyboardInterrupt:
+        warn("interrupted")
+        return 1
