@@ -15,6 +15,8 @@ OLDEST_ENV := $(OLDEST)/installed-$(firstword $(shell cksum requirements/oldest.
 PY := $(ENV)/bin/python
 
 export ROUNDEL_DEV_CACHE := $(CACHE)
+# Real data sets, for the tests that use them when they are there; see docs/development.md.
+export ROUNDEL_TEST_DATA ?= $(abspath ../shared/data)
 export CCACHE_DIR := $(CACHE)/ccache
 export CCACHE_BASEDIR := $(CURDIR)
 export CCACHE_NOHASHDIR := 1
@@ -32,8 +34,8 @@ CPP_FILES := git ls-files -co --exclude-standard '*.cc' '*.h'
 COMMA := ,
 
 .NOTPARALLEL:
-.PHONY: bench bench-peers build clean cluster-packages dataset demo format lint packages test \
-	test-cpp test-long test-oldest test-python test-sanitizers wheel
+.PHONY: acceptance bench bench-peers build clean cluster-packages dataset demo format lint packages test \
+	test-cpp test-hosts test-long test-oldest test-python test-sanitizers wheel
 .DEFAULT_GOAL := build
 
 packages:
@@ -49,7 +51,7 @@ $(DEMO_ENV): | packages
 
 $(DEV_ENV): $(DEMO_ENV)
 	$(PY) -m pip install --quiet -r requirements/demo.txt -r requirements/dev.txt
-	$(PY) -m pip install --quiet --no-deps tf-keras
+	$(PY) -m pip install --quiet --no-deps keras-hub tensorflow-text tf-keras
 	touch $@
 
 $(OLDEST_ENV): $(DEMO_ENV)
@@ -104,6 +106,11 @@ test-oldest: build dataset $(OLDEST_ENV)
 	$(OLDEST)/bin/python -m pytest $(PYTEST_FLAGS) \
 		$(addprefix tests/python/,keras_adapter tensorflow_adapter torch_adapter)
 
+# The adapters' tests again, with the ranks of every job on two hosts.
+test-hosts: build cluster-packages dataset $(DEV_ENV)
+	for mpi in openmpi mpich; do $(PY) -m pytest --across-hosts $$mpi $(PYTEST_FLAGS) \
+		$(wildcard tests/python/*_adapter) || exit; done
+
 test-long: build cluster-packages dataset wheel
 	@scripts/install-packages slurm-wlm
 	$(PY) -m pytest -m long $(PYTEST_FLAGS)
@@ -123,6 +130,10 @@ format: $(DEV_ENV)
 # Compares with whichever peers `make bench-peers` has installed.
 bench: build cluster-packages $(DEV_ENV)
 	$(PY) benchmarks/run.py $(BENCH_FLAGS)
+
+# Trains the recipes to their stated accuracy, on the data sets in ROUNDEL_TEST_DATA.
+acceptance: build $(DEV_ENV)
+	$(PY) benchmarks/recipes/acceptance.py --data $(ROUNDEL_TEST_DATA)
 
 bench-peers:
 	scripts/install-peers

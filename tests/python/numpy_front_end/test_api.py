@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import pickle
+import socket
 import threading
 import weakref
 
@@ -13,9 +14,12 @@ import roundel
 from harness import Job
 
 
-@pytest.fixture(scope="module")
-def job():
-    with Job(2) as ranks:
+@pytest.fixture(scope="module", params=["one host", "openmpi", "mpich"])
+def job(request):
+    starter = None
+    if request.param != "one host":
+        starter = request.getfixturevalue("cluster").mpirun(request.param, {"a": 1, "b": 1})
+    with Job(2, starter=starter) as ranks:
         yield ranks
 
 
@@ -30,8 +34,11 @@ def on_both_ranks(body):
 
 @on_both_ranks
 def test_placement(rank):
-    assert (roundel.size(), roundel.local_size(), roundel.local_rank()) == (2, 2, rank)
-    assert (roundel.cross_rank(), roundel.cross_size(), roundel.is_homogeneous()) == (0, 1, True)
+    local = (roundel.local_rank(), roundel.local_size())
+    cross = (roundel.cross_rank(), roundel.cross_size())
+    together = len(set(roundel.allgather_object(socket.gethostname()))) == 1
+    assert (local, cross) == (((rank, 2), (0, 1)) if together else ((0, 1), (rank, 2)))
+    assert (roundel.size(), roundel.is_homogeneous()) == (2, True)
     assert roundel.allgather([rank]).tolist() == [0, 1]
 
 

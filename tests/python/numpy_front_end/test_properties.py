@@ -47,7 +47,8 @@ def reduce_serially(arrays, op, compression):
 
 
 @st.composite
-def cases(draw, ranks):
+def cases(draw, ranks, exact):
+    """With `exact`, floats are such that no order of reducing four of them rounds."""
     random = np.random.default_rng(draw(st.integers(0, 2**32)))
     collective = draw(
         st.sampled_from(["allreduce", "reducescatter", "broadcast", "allgather", "alltoall"])
@@ -69,7 +70,8 @@ def cases(draw, ranks):
         rows = [splits[rank if uneven else 0].sum() for rank in range(ranks)]
         low, high = (-4, 4) if dtype in FLOATS else (0, 2 if dtype is np.bool_ else 100)
         arrays = [random.uniform(low, high, (n, *row)) for n in rows]
-        arrays = [(each if dtype in FLOATS else each.astype(int)).astype(dtype) for each in arrays]
+        whole = exact or dtype not in FLOATS
+        arrays = [(each.astype(int) if whole else each).astype(dtype) for each in arrays]
         if collective == "allreduce":
             results = [reduce_serially(arrays, op, compression)] * ranks
         elif collective == "reducescatter":
@@ -99,33 +101,43 @@ def run_in_own_order(planned, seed):
     return [roundel.synchronize(handles[index]) for index in range(len(planned))]
 
 
+def check_random_cases(job, exact=False):
+    @settings(
+        max_examples=20,
+        derandomize=True,
+        database=None,
+        deadline=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    @given(st.lists(cases(job.ranks, exact), min_size=1, max_size=6), st.integers(0, 1000))
+    def check(planned, seed):
+        for rank, results in enumerate(job.run(run_in_own_order, planned, seed)):
+            for case, result in zip(planned, results, strict=True):
+                outputs, received = result if case.splits else (result, [])
+                for rows, splits in zip(received, case.splits or [], strict=True):
+                    np.testing.assert_array_equal(
+                        rows, splits[:, rank].astype(np.int32), strict=True
+                    )
+                for actual, wanted in zip(outputs, case.expected[rank], strict=True):
+                    assert (actual.dtype, actual.shape) == (wanted.dtype, wanted.shape)
+                    assert actual.tobytes() == wanted.tobytes()
+
+    check()
+
+
 @pytest.mark.parametrize(
     ("ranks", "direct_read"),
     [(1, "auto"), (2, "never"), (2, "always"), (3, "always"), (4, "auto"), (5, "never")],
 )
 def test_collectives_match_numpy_bit_for_bit(ranks, direct_read):
-    with Job(
-        ranks, env={"ROUNDEL_STAGING_BYTES": "256", "ROUNDEL_DIRECT_READ": direct_read}
-    ) as job:
+    env = {"ROUNDEL_STAGING_BYTES": "256", "ROUNDEL_DIRECT_READ": direct_read}
+    with Job(ranks, env=env) as job:
+        check_random_cases(job)
 
-        @settings(
-            max_examples=20,
-            derandomize=True,
-            database=None,
-            deadline=None,
-            suppress_health_check=list(HealthCheck),
-        )
-        @given(st.lists(cases(ranks), min_size=1, max_size=6), st.integers(0, 1000))
-        def check(planned, seed):
-            for rank, results in enumerate(job.run(run_in_own_order, planned, seed)):
-                for case, result in zip(planned, results, strict=True):
-                    outputs, received = result if case.splits else (result, [])
-                    for rows, splits in zip(received, case.splits or [], strict=True):
-                        np.testing.assert_array_equal(
-                            rows, splits[:, rank].astype(np.int32), strict=True
-                        )
-                    for actual, wanted in zip(outputs, case.expected[rank], strict=True):
-                        assert (actual.dtype, actual.shape) == (wanted.dtype, wanted.shape)
-                        assert actual.tobytes() == wanted.tobytes()
 
-        check()
+@pytest.mark.parametrize("flavour", ["openmpi", "mpich"])
+@pytest.mark.parametrize("slots", [(2, 2), (3, 1), (1, 1, 1)], ids=str)
+def test_collectives_match_numpy_across_hosts(cluster, flavour, slots):
+    starter = cluster.mpirun(flavour, dict(zip("abc", slots, strict=False)))
+    with Job(sum(slots), env={"ROUNDEL_STAGING_BYTES": "256"}, starter=starter) as job:
+        check_random_cases(job, exact=max(slots) > 1)
