@@ -9,8 +9,13 @@ def _unused(verbose: bool = False) -> bool:
     return False
 
 
-ccl_built = cuda_built = ddl_built = gloo_built = rocm_built = sycl_built = _unused
+ccl_built = ddl_built = gloo_built = rocm_built = sycl_built = _unused
 gloo_enabled = _unused
+
+
+def cuda_built(verbose: bool = False) -> bool:
+    """Whether this host has a CUDA driver that Roundel can use."""
+    return _native.cuda_available()
 
 
 def mpi_built(verbose: bool = False) -> bool:
