@@ -91,8 +91,9 @@ TEST(Nccl, CompressionRoundsAsOnTheHost) {
     std::mt19937 random(1);
     Numbers values = random_values(kFloat, 300, random);
     // Ties of both 16-bit types, overflow, a subnormal float16, and last a NaN.
-    values.insert(values.end(), {257, 259, 2049, 2051, 65520, std::numeric_limits<float>::max(),
-                                 0x1.8p-24L, -INFINITY, NAN});
+    values.insert(values.end(),
+                  {257, 259, 2049, 2051, 65520, std::numeric_limits<float>::max(), 0x1.8p-24L,
+                   -std::numeric_limits<Number>::infinity(), std::nanl("")});
     for (const auto wire : {Compression::kFloat16, Compression::kBfloat16}) {
       const TensorView tensor = user.produce(kFloat, values);
       runtime.world().allreduce({tensor}, {.compression = wire, .cuda = user.stream()});

@@ -6,6 +6,7 @@ namespace roundel::test {
 namespace {
 
 class UseTheDouble : public testing::Environment {
+ public:
   void SetUp() override {
     for (const char* variable : {"ROUNDEL_CUDA_LIBRARY", "ROUNDEL_NCCL_LIBRARY"}) {
       setenv(variable, GPU_DOUBLE, 1);  // NOLINT(concurrency-mt-unsafe): no thread runs yet.

@@ -16,9 +16,9 @@ from roundel.errors import MismatchError, UsageError
 HERE = str(Path(__file__).parent)
 ROUTES = ["staged", "double", "double-without-nccl", "cuda"]
 
-pytestmark = pytest.mark.skipif(
-    not hasattr(torch._C, "_acc"), reason="this PyTorch cannot define a device in Python"
-)
+HAS_PYTHON_BACKEND = hasattr(torch._C, "_acc")
+NO_PYTHON_BACKEND = "this PyTorch cannot define a device in Python"
+needs_python_backend = pytest.mark.skipif(not HAS_PYTHON_BACKEND, reason=NO_PYTHON_BACKEND)
 
 
 def variables(gpu_double, nccl=None):
@@ -34,6 +34,8 @@ def route(request):
     env = {"OMP_NUM_THREADS": "1"}
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("there is no CUDA GPU, so NCCL is tested against its double only")
+    if request.param != "cuda" and not HAS_PYTHON_BACKEND:
+        pytest.skip(NO_PYTHON_BACKEND)
     if request.param.startswith("double"):
         nccl = None if request.param == "double" else "/no/libnccl.so.2"
         env = variables(request.getfixturevalue("gpu_double"), nccl)
@@ -77,12 +79,21 @@ class Device:
         return self.fake.double.gpu_double_groups(0) if self.route == "double" else 0
 
 
-def on_every_route(body):
-    def test(route):
-        name, job = route
-        job.run(lambda: body(Device(name), hvd.rank()))
+def on_routes(*names):
+    def decorate(body):
+        def test(route):
+            name, job = route
+            if name not in names:
+                pytest.skip(f"it does not apply to the route {name}")
+            job.run(lambda: body(Device(name), hvd.rank()))
 
-    return test
+        return test
+
+    return decorate
+
+
+on_every_route = on_routes(*ROUTES)
+with_cuda_driver = on_routes("double", "double-without-nccl", "cuda")
 
 
 @on_every_route
@@ -139,10 +150,8 @@ def test_ranks_must_agree_on_the_device(gpu, rank):
         hvd.allreduce(gpu.send([1]) if rank else torch.ones(1))
 
 
-@on_every_route
+@with_cuda_driver
 def test_handles_follow_the_current_stream(gpu, rank):
-    if gpu.route == "staged":
-        return
     with gpu.streams.stream(gpu.streams.Stream(gpu.device)):
         transposed = gpu.send([[rank, 2], [4, 6]]).T
         handles = [hvd.allgather_async(gpu.send([rank])), hvd.allreduce_async_(transposed)]
@@ -204,31 +213,27 @@ def test_training(gpu, rank):
     torch.testing.assert_close(actual, dict(expected.state_dict()))
 
 
-@on_every_route
+@on_routes("double", *["cuda"] * (torch.cuda.device_count() > 1))
 def test_the_host_does_not_wait_for_the_gpu(gpu, rank):
-    two_gpus = gpu.route == "cuda" and torch.cuda.device_count() > 1
-    if gpu.route != "double" and not two_gpus:
-        return
     hvd.allreduce(gpu.send([1]))
     tensor = gpu.send([rank])
     stream = gpu.streams.current_stream()
-    if two_gpus:
+    if gpu.route == "cuda":
         torch.cuda._sleep(4_000_000_000)
     else:
         stream.freeze(True)
     result = hvd.allreduce(hvd.allreduce_(tensor), op=hvd.Sum)
-    if two_gpus:
+    if gpu.route == "cuda":
         assert not stream.query()
     else:
         stream.freeze(False)
     gpu.check(result, [1])
 
 
-@on_every_route
+@with_cuda_driver
 def test_the_libraries_are_reported(gpu, rank):
-    if gpu.route != "staged":
-        assert _native.cuda_available()
-        assert (_native.nccl_version() == 0) == (gpu.route == "double-without-nccl")
+    assert _native.cuda_available()
+    assert (_native.nccl_version() == 0) == (gpu.route == "double-without-nccl")
 
 
 SURVIVOR = """
@@ -256,6 +261,7 @@ except hvd.HorovodInternalError as error:
 """
 
 
+@needs_python_backend
 def test_a_gpu_does_not_wait_for_a_rank_that_has_died(gpu_double, tmp_path):
     # Behind a shell that ends well, so that the launcher leaves the survivor to find out by itself.
     command = ["sh", "-c", '"$@"; true', "sh", sys.executable, "-c", SURVIVOR]
@@ -283,6 +289,7 @@ def fit_with_keras():
     assert gpu.groups() > before
 
 
+@needs_python_backend
 def test_keras_reduces_through_nccl(gpu_double):
     with Job(ranks=2, env={**variables(gpu_double), "KERAS_BACKEND": "torch"}) as job:
         job.run(fit_with_keras)
