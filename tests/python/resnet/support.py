@@ -45,7 +45,7 @@ def tiny_template(channels):
     import keras
 
     images = keras.Input((None, None, channels))
-    features = keras.layers.Conv2D(8, 3, name="conv")(images)
+    features = keras.layers.Conv2D(8, 3, padding="same", name="conv")(images)
     features = keras.layers.BatchNormalization(name="bn")(features)
     return keras.Model(images, keras.layers.ReLU()(features))
 

@@ -109,7 +109,9 @@ def test_sparse_gradients_get_plain_momentum(job):
         from roundel.tensorflow.keras.optimizers import LARS
 
         table = tf.Variable(tf.ones((3, 1)), name="table")
-        rows = tf.IndexedSlices(tf.constant([[1.0], [2.0]]), tf.constant([2, 2]), tf.constant([3, 1]))
+        rows = tf.IndexedSlices(
+            tf.constant([[1.0], [2.0]]), tf.constant([2, 2]), tf.constant([3, 1])
+        )
         LARS(0.5).apply([rows], [table])
         with pytest.raises(ValueError, match="momentum must be a number from 0 to 1, not 9"):
             LARS(momentum=9)

@@ -89,7 +89,10 @@ def test_flags_beat_overrides_and_those_beat_files(tmp_path, printed):
     assert result["train"]["time_history"] == {"log_steps": 7}
     assert result["train_dataset"]["data_dir"] == result["validation_dataset"]["data_dir"] == "flag"
     result = printed(*common, "--log_steps=9", "--run_eagerly")
-    assert (result["train"]["time_history"]["log_steps"], result["runtime"]["run_eagerly"]) == (9, 1)
+    assert (result["train"]["time_history"]["log_steps"], result["runtime"]["run_eagerly"]) == (
+        9,
+        1,
+    )
     assert not printed("--params_override=runtime.run_eagerly=true", "--norun_eagerly")["runtime"][
         "run_eagerly"
     ]
@@ -146,6 +149,12 @@ def test_settings_without_effect_are_named():
     assert list(config.notices()) == [f"no effect in this run: {idle}"]
 
 
+def test_a_forgotten_value_is_pointed_out():
+    assert list(configured("model_dir: m\nmodel.optimizer.name:").notices()) == [
+        "--params_override:2:1: model.optimizer.name has no value, so it is momentum"
+    ]
+
+
 LAUGHS = "train: {<<: [&a0 {epochs: 1}, " + "".join(
     f"&a{n + 1} {{<<: [{', '.join([f'*a{n}'] * 9)}]}}, " for n in range(9)
 )
@@ -158,12 +167,15 @@ LAUGHS = "train: {<<: [&a0 {epochs: 1}, " + "".join(
         ("train:\nepochs: 3", ":2:1: unknown key 'epochs'; did you mean train.epochs?"),
         ("train:\n  epochs: 2.5", ":2:11: train.epochs must be a whole number from 1 to 9999"),
         ("train_dataset.num_examples: 50.000", ":1:29: train_dataset.num_examples must be a whole"),
-        ("train:\n  epochs: [1]", ":2:11: train.epochs must be a single value, not a sequence"),
+        ("train:\n  epochs: [1]", ":2:11: train.epochs must be a single value, not a list"),
         ("train: 3", ":1:8: train must hold lines of the form"),
         ("train:\n  epochs: 1\n  epochs: 2", ":3:3: 'epochs' was already given on line 2"),
         ("train:\n\tepochs: 1", ":2:1: while scanning for the next token"),
         ("mode: train", ":1:7: mode must be one of train_and_eval, export_only, not 'train'"),
-        ("model.loss.label_smoothing: 0,1", "must be a number of at least 0 and below 1, not '0,1'"),
+        (
+            "model.loss.label_smoothing: 0,1",
+            "must be a number of at least 0 and below 1, not '0,1'",
+        ),
         ("model.learning_rate.initial_lr: .nan", "must be a number of at least 0, not '.nan'"),
         ("model.learning_rate.boundaries: [1]", ":1:1: model.learning_rate.boundaries leaves 1 b"),
         ("model.learning_rate.boundaries: [3, 2, 1]", "must increase"),
@@ -173,6 +185,7 @@ LAUGHS = "train: {<<: [&a0 {epochs: 1}, " + "".join(
             "model.model_params.rescale_inputs: true\ntrain_dataset.standardize: true",
             ":2:1: train_dataset.standardize and model.model_params.rescale_inputs would both",
         ),
+        ("# nothing\n", ": the file has no settings"),
         ("runtime.tpu: pod", "Roundel does not run on TPUs"),
         ("model_dir: gs://bucket/run", "must be a path in the file system"),
         ("mode: export_only\n---\nmode: export_only", ":3:1: a second document"),

@@ -123,7 +123,8 @@ RAMPS = np.stack([*np.mgrid[:64, :101] * 2, np.zeros((64, 101))], axis=-1).astyp
 def test_validation_takes_the_central_square_of_any_kind_of_image(job, tmp_path):
     kinds = [("RGB", "JPEG"), ("CMYK", "JPEG"), ("RGBA", "PNG"), ("L", "JPEG")]
     examples = [(encoded(RAMPS, *kind), 1) for kind in kinds]
-    images = np.concatenate(job.run(first_images, tmp_path, examples, "validation", {}))
+    overrides = {"train_dataset.batch_size": 2}
+    images = np.concatenate(job.run(first_images, tmp_path, examples, "validation", overrides))
     # The side is int(32 / 64 * 64), so no resizing blurs the offsets (64 - 32 + 1) // 2 and 35.
     centre = RAMPS[16:48, 35:67]
     np.testing.assert_array_equal(images[2], centre)
@@ -150,7 +151,9 @@ def test_training_takes_random_crops_and_flips(job, tmp_path):
 def test_randaugment_changes_the_images(job, tmp_path):
     examples = [(encoded(RAMPS, "RGB", "PNG"), 1)] * 8
     plain, augmented = (
-        job.run(first_images, tmp_path, examples, "train", {"train_dataset.augmenter.name": name})[0]
+        job.run(first_images, tmp_path, examples, "train", {"train_dataset.augmenter.name": name})[
+            0
+        ]
         for name in (None, "randaugment")
     )
     assert plain.shape == augmented.shape
@@ -163,7 +166,10 @@ def test_a_data_set_that_tensorflow_datasets_prepared(job, tmp_path):
     def prepare():
         import tensorflow_datasets as tfds
 
-        features = {"image": tfds.features.Image(), "label": tfds.features.ClassLabel(num_classes=24)}
+        features = {
+            "image": tfds.features.Image(),
+            "label": tfds.features.ClassLabel(num_classes=24),
+        }
         examples = [(n, {"image": RAMPS, "label": n}) for n in range(9)]
         if roundel.rank() == 0:
             tfds.dataset_builders.store_as_tfds_dataset(

@@ -50,7 +50,11 @@ def test_the_network_is_resnet_50_v1_5(job):
     ("overrides", "black", "white"),
     [
         ({}, [-0.485 / 0.229, -0.456 / 0.224, -0.406 / 0.225], [2.2489, 2.4286, 2.64]),
-        ({"train_dataset.standardize": False}, [-123.675, -116.28, -103.53], [131.325, 138.72, 151.47]),
+        (
+            {"train_dataset.standardize": False},
+            [-123.675, -116.28, -103.53],
+            [131.325, 138.72, 151.47],
+        ),
         ("imagenet", [-123.68, -116.78, -103.94], [131.32, 138.22, 151.06]),
         ({"train_dataset.num_channels": 1}, [-0.449 / 0.226], [0.551 / 0.226]),
     ],
@@ -148,3 +152,34 @@ def test_throughput_leaves_out_the_time_between_epochs(job):
         "TimeHistory: 2.00 seconds, 10.00 examples/second between steps 2 and 4",
         40 / 6,
     )
+
+
+@pytest.mark.parametrize(
+    ("side", "stride", "padding", "is_replaced"),
+    [(3, 1, "same", True), (1, 1, "valid", True), (1, 2, "valid", True), (3, 2, "same", False)],
+)
+def test_faster_convolutions_have_tensorflows_gradients(job, side, stride, padding, is_replaced):
+    def both():
+        import keras
+        import tensorflow as tf
+
+        from roundel.recipes.resnet.convolution import speed_up_convolutions
+
+        images = tf.random.stateless_normal((2, 5, 6, 3), (1, 2))
+        layer = keras.layers.Conv2D(4, side, stride, padding)
+
+        def gradients():
+            with tf.GradientTape() as tape:
+                tape.watch(images)
+                output = layer(images)
+                loss = tf.sin(output)
+            return [each.numpy() for each in (output, *tape.gradient(loss, [images, layer.kernel]))]
+
+        plain = gradients()
+        speed_up_convolutions([layer])
+        return plain, gradients(), "convolution_op" in vars(layer)
+
+    plain, faster, replaced = job.run(both)[0]
+    assert replaced == is_replaced
+    for ours, theirs in zip(faster, plain, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-4)

@@ -20,7 +20,7 @@ from roundel.errors import UsageError
 from roundel.recipes.resnet import checkpoints
 
 FIXTURE = Path(__file__).parent / "fixtures" / "model.ckpt-0003.npz"
-LARS = {"model.optimizer": {"name": "lars"}, "model.learning_rate.initial_lr": 1.0}
+LARS = {"model.optimizer.name": "lars"}
 TIME_HISTORY = (
     r"I\d{4} \d\d:\d\d:\d\d\.\d{6} +\d+ \w+\.py:\d+\] "
     r"TimeHistory: \d+\.\d\d seconds, \d+\.\d\d examples/second between steps (\d+) and (\d+)\n"
@@ -39,7 +39,7 @@ def arrays_of(folder, epoch):
 def finished(job, colours, tmp_path_factory):
     folder = tmp_path_factory.mktemp("finished")
     histograms = {"train.tensorboard.write_model_weights": True}
-    outcomes = job.run(run_tiny, [*small_run(colours, folder, LARS, histograms), "--log_steps=10"])
+    outcomes = job.run(run_tiny, [*small_run(colours, folder, histograms), "--log_steps=10"])
     assert [each.status for each in outcomes] == [0, 0], outcomes
     return folder, outcomes
 
@@ -74,7 +74,7 @@ def test_tensorboard_shows_the_curves(job, finished):
         }
 
     train, validation = job.run(curves, "train")[0], job.run(curves, "validation")[0]
-    assert train["learning_rate"][9] == pytest.approx(0.9999 * (16 / 17) ** 2 + 0.0001)
+    assert train["learning_rate"][9] == pytest.approx(0.0999 * (16 / 17) ** 2 + 0.0001)
     assert list(train["epoch_loss"]) == list(train["logits/kernel"]) == [1, 2, 3]
     loss = statistics_in(finished[1][0].output)["eval_loss"]
     assert validation["epoch_loss"][3] == pytest.approx(loss)
@@ -91,22 +91,26 @@ def loss_of_saved_model(path, data):
     labels = [each["image/class/label"].int64_list.value[0] - 1 for each in features]
     is_keras = path.suffix == ".keras"
     saved = keras.models.load_model(path) if is_keras else tf.saved_model.load(str(path))
-    probabilities = (saved if is_keras else saved.serve)(tf.image.resize(images[:, 5:7, 7:9], (8, 8)))
+    probabilities = (saved if is_keras else saved.serve)(
+        tf.image.resize(images[:, 5:7, 7:9], (8, 8))
+    )
     return -np.log(probabilities.numpy()[range(len(labels)), labels]).mean()
 
 
 def test_the_saved_and_exported_models_are_the_one_that_was_scored(job, colours, finished, copy):
     reported = statistics_in(finished[1][0].output)["eval_loss"]
+    decayed = ("conv/kernel", "logits/kernel", "logits/bias")
+    l2 = 1e-4 * sum(np.square(arrays_of(copy, 3)[f"model/{name}"]).sum() for name in decayed)
     flags = ["--mode=export_only", f"--config_file={copy}/params.yaml", f"--model_dir={copy}"]
     outcome = job.run(run_tiny, [*flags, f"--params_override=export.destination={copy}/served"])[0]
     assert outcome.status == 0, outcome.output
     for name in ("model.keras", "served"):
         loss = job.run(loss_of_saved_model, copy / name, colours)[0]
-        assert loss == pytest.approx(reported, rel=0.02)
+        assert loss + l2 == pytest.approx(reported, rel=1e-4)
 
 
 def test_a_killed_run_resumes_to_the_same_bits(job, colours, finished, tmp_path):
-    arguments = small_run(colours, tmp_path, LARS)
+    arguments = small_run(colours, tmp_path)
     killed = launch(2, sys.executable, support.__file__, *arguments, env=support.TENSORFLOW)
     assert "killed by SIGKILL" in killed.stderr
     assert checkpoints.epochs_in(tmp_path) == [1]
@@ -121,7 +125,7 @@ def test_a_killed_run_resumes_to_the_same_bits(job, colours, finished, tmp_path)
 
 def test_a_checkpoint_of_format_1_still_resumes(job, colours, tmp_path):
     shutil.copy(FIXTURE, tmp_path)
-    outcome = job.run(run_tiny, small_run(colours, tmp_path, LARS))[0]
+    outcome = job.run(run_tiny, small_run(colours, tmp_path))[0]
     assert "Resuming after epoch 3" in outcome.output
     assert statistics_in(outcome.output)["accuracy_top_1"] == 1
     assert arrays_of(tmp_path, 3)["optimizer/iteration"] == 24
@@ -148,13 +152,13 @@ def contents(folder):
 
 def test_another_run_cannot_spoil_a_folder(job, colours, copy):
     before = contents(copy)
-    outcomes = job.run(run_tiny, small_run(colours, copy))
+    outcomes = job.run(run_tiny, small_run(colours, copy, LARS))
     assert [each.status for each in outcomes] == [2, 2]
-    assert "model.optimizer.name is momentum, but" in outcomes[0].output
+    assert "model.optimizer.name is lars, but" in outcomes[0].output
     assert outcomes[1].output == ""
     with (copy / ".lock").open() as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        assert "another run is writing" in job.run(run_tiny, small_run(colours, copy, LARS))[0][1]
+        assert "another run is writing" in job.run(run_tiny, small_run(colours, copy))[0][1]
     assert contents(copy) == before
 
 
@@ -166,7 +170,7 @@ def test_starting_afresh_in_bfloat16_on_synthetic_data_keeps_the_earlier_run(job
         "validation_dataset": synthetic,
         "train": {"epochs": 1, "resume_checkpoint": False},
     }
-    outcome = job.run(run_tiny, small_run("", copy, overrides))[0]
+    outcome = job.run(run_tiny, small_run("", copy, LARS, overrides))[0]
     assert "in bfloat16: batch 4 a rank and 8 in all, 1 epoch(s) of 2 steps" in outcome.output
     assert statistics_in(outcome.output)["eval_examples"] == 17
     assert checkpoints.epochs_in(copy) == [1]
@@ -197,14 +201,19 @@ def test_a_bad_training_record_stops_all_ranks(job, colours, tmp_path):
         {"train_dataset.dtype": "float16"},
         {"train_dataset.dtype": "float16", "runtime.loss_scale": "dynamic"},
         {"train_dataset.dtype": "bfloat16", "model.optimizer.moving_average_decay": 0.5},
-        {"model.optimizer": {"name": "adamw", "lookahead": True}, "validation_dataset.image_size": 9},
+        {
+            "model.optimizer": {"name": "adamw", "lookahead": True},
+            "validation_dataset.image_size": 9,
+        },
         {"model.optimizer.name": "rmsprop", "runtime.dataset_num_private_threads": 1},
     ],
     ids=json.dumps,
 )
 def test_other_settings_learn_and_resume(job, colours, tmp_path, overrides):
     for epochs in (2, 3):
-        outcome = job.run(run_tiny, small_run(colours, tmp_path, overrides, {"train.epochs": epochs}))
+        outcome = job.run(
+            run_tiny, small_run(colours, tmp_path, overrides, {"train.epochs": epochs})
+        )
         assert outcome[0].status == 0, outcome[0].output
     assert "Resuming after epoch 2" in outcome[0].output
     assert statistics_in(outcome[0].output)["accuracy_top_1"] > 0.9

@@ -77,7 +77,7 @@ def write(path: Path, checkpoint: Checkpoint) -> None:
     header = {"format": FORMAT, "version": VERSION, "epoch": checkpoint.epoch}
     contents: dict[str, Any] = {_HEADER: json.dumps(header | {"settings": checkpoint.settings})}
     with atomically(path) as partial, partial.open("wb") as file:
-        np.savez(file, **contents, **checkpoint.arrays)
+        np.savez(file, **{**contents, **checkpoint.arrays})
 
 
 def read(path: Path, with_arrays: bool = True) -> Checkpoint:

@@ -113,6 +113,9 @@ class Config:
         changed = {k for k, given in self._given.items() if given.value != SETTINGS[k].default}
         if idle := sorted(changed & set(self._idle_keys())):
             yield f"no effect in this run: {', '.join(idle)}"
+        for key, given in self._merged.items():
+            if given.value is None and self[key] == SETTINGS[key].default and self[key]:
+                yield f"{given.place}: {key} has no value, so it is {self[key]}"
         optimizer = self.section("model.optimizer")
         if optimizer["name"] == "lars" and optimizer["weight_decay"] and self[_L2]:
             yield f"the weights decay twice: by LARS, and by {_L2}"
@@ -152,7 +155,9 @@ class Config:
                 self._default(key, self[given[0]])
         for name in _INHERITED:
             self._default(f"validation_dataset.{name}", self[f"train_dataset.{name}"])
-        self._default("runtime.loss_scale", 128 if self["train_dataset.dtype"] == "float16" else 1)
+        self._default(
+            "runtime.loss_scale", 128.0 if self["train_dataset.dtype"] == "float16" else 1.0
+        )
         if self[_RESCALE]:
             for key in _in_both("mean_subtract", "standardize"):
                 self._default(key, False)

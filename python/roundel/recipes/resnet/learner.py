@@ -14,6 +14,7 @@ from roundel.errors import UsageError
 from roundel.keras.optimizers import LARS
 from roundel.recipes.resnet.checkpoints import Arrays
 from roundel.recipes.resnet.config import Config
+from roundel.recipes.resnet.convolution import speed_up_convolutions
 from roundel.recipes.resnet.model import build_model
 
 _LOOKAHEAD_PERIOD = 6
@@ -62,6 +63,9 @@ class Learner:
     def __init__(self, config: Config) -> None:
         self._config = config
         self.model = build_model(config, config["train_dataset.dtype"])
+        is_on_cpu = {each.device_type for each in tf.config.get_visible_devices()} == {"CPU"}
+        if is_on_cpu and not config["runtime.enable_xla"]:
+            speed_up_convolutions(self.model.get_layer("backbone").layers)
         self.optimizer = roundel.keras.DistributedOptimizer(make_optimizer(config))
         self.optimizer.build(self.model.trainable_weights)
         self._weights = named_weights(self.model)

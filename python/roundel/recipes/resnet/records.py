@@ -49,11 +49,10 @@ def _files(folder: Path, pattern: str) -> list[Path]:
 
 
 def _listed(config: Config, dataset: str) -> list[Path]:
-    paths = []
+    paths: list[Path] = []
     for name in config[f"{dataset}.filenames"]:
         path = Path(config[f"{dataset}.data_dir"] or "") / name
-        is_file = path.is_file()
-        if not (found := [path] if is_file else _files(path.parent, path.name)):
+        if not (found := [path] if path.is_file() else _files(path.parent, path.name)):
             raise config.error(f"{dataset}.filenames", f"names {path}, which is not a file")
         paths += found
     return list(dict.fromkeys(paths))

@@ -58,7 +58,9 @@ def from_file(name: str) -> Layer:
         raise UsageError(f"cannot read {name}: {error.strerror}{hint}") from None
     if len(content) > MAX_BYTES:
         raise UsageError(f"{name}: a configuration may have at most {MAX_BYTES} bytes")
-    return _Document(name).read(_decoded(content))
+    if not (layer := _Document(name).read(_decoded(content))):
+        raise UsageError(f"{name}: the file has no settings")
+    return layer
 
 
 def from_override(typed: str) -> Layer:
@@ -94,7 +96,7 @@ def _unknown(key: str) -> str:
     siblings = [each.rpartition(".")[2] for each in known if each.rpartition(".")[0] == section]
     elsewhere = [each for each in known if each.rpartition(".")[2] == name]
     guesses = elsewhere or difflib.get_close_matches(name, siblings, n=1)
-    if guesses := guesses or difflib.get_close_matches(key, known, n=1, cutoff=0.8):
+    if guesses := guesses or difflib.get_close_matches(key, known, n=1, cutoff=0.9):
         return f"unknown key {_shown(key)}; did you mean {' or '.join(guesses)}?"
     listed = f"; the keys there are {', '.join(siblings)}" if siblings else ""
     return f"unknown key {_shown(key)}{listed}"
@@ -190,7 +192,8 @@ class _Document:
     def _scalar(self, key: str, node: yaml.Node) -> Any:
         subject = f"each item of {key}" if SETTINGS[key].is_list else key
         if not isinstance(node, yaml.ScalarNode):
-            raise self._error(node, f"{subject} must be a single value, not a {node.id}")
+            kind = "list" if isinstance(node, yaml.SequenceNode) else "section"
+            raise self._error(node, f"{subject} must be a single value, not a {kind}")
         try:
             return SETTINGS[key].parse(node.value)
         except ValueError as error:

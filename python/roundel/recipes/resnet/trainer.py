@@ -16,7 +16,6 @@ import roundel.tensorflow
 from roundel.recipes.resnet import checkpoints, export
 from roundel.recipes.resnet.config import Config
 from roundel.recipes.resnet.learner import Learner
-from roundel.recipes.resnet.model import with_softmax
 from roundel.recipes.resnet.model_dir import ModelDir, checkpoint_settings
 from roundel.recipes.resnet.pipeline import Batch, Pipeline
 from roundel.recipes.resnet.plan import Plan
@@ -59,7 +58,7 @@ class Trainer:
         self._device = pin_accelerator()
         keras.utils.set_random_seed(config["train.seed"])
         self.learner = Learner(config)
-        self._validation = plan.validation and Pipeline(config, plan.validation)
+        self._validation = Pipeline(config, plan.validation) if plan.validation else None
         self._history = TimeHistory(plan.train.batch, config["train.time_history.log_steps"])
         self._board = Board(folder.path if self._enabled["enable_tensorboard"] else None)
 
@@ -111,7 +110,7 @@ class Trainer:
         history.start()
         for step in range((epoch - 1) * steps, epoch * steps):
             rate = self._plan.schedule(step)
-            learner.train(*next(batches), step, rate)
+            learner.train(*together(lambda: next(batches)), step, rate)
             if history.count_step():
                 self._require_finite(learner.means()["loss"], step)  # Also waits for the device.
                 if self._enabled["enable_time_history"]:
@@ -187,11 +186,10 @@ class Trainer:
             paths.append(folder / "model.keras")
         if roundel.rank() == 0 and self._config["export.destination"]:
             paths.append(Path(self._config["export.destination"]))
-        with self.learner.averaged():
-            model = self._for_inference() if paths else None
-            for path in paths:
-                export.write_model(model, path)
-                _announce(f"Saved the model to {path}")
+        model = export.for_inference(self._config, self.learner.state()) if paths else None
+        for path in paths:
+            export.write_model(model, path)
+            _announce(f"Saved the model to {path}")
         # A run that found nothing left to train leaves the figures of the one that trained.
         if folder and (self._history.steps or not (folder / "metrics.json").exists()):
             numbers = {
@@ -201,8 +199,3 @@ class Trainer:
             }
             with checkpoints.atomically(folder / "metrics.json") as partial:
                 partial.write_text(json.dumps(numbers, indent=2) + "\n")
-
-    def _for_inference(self) -> Any:
-        if self._config["train_dataset.dtype"] == "float32":
-            return with_softmax(self.learner.model)
-        return export.for_inference(self._config, self.learner.state())
