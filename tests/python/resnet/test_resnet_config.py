@@ -127,7 +127,7 @@ def test_the_key_decides_what_a_value_means():
 
 @pytest.mark.parametrize("name", ["imagenet", "lars"])
 def test_saved_settings_give_the_same_run(name):
-    config = configured(name, {"model_dir": "caf\u00e9: #1"})
+    config = configured(name, {"model_dir": "caf\u00e9: #1", "train_dataset.data_dir": "none/"})
     assert configured(config.as_yaml()).as_yaml() == config.as_yaml()
     assert configured(config.given_as_json()).as_yaml() == config.as_yaml()
     assert list(configured(config.as_yaml()).notices()) == []
@@ -151,7 +151,7 @@ def test_settings_without_effect_are_named():
 
 def test_a_forgotten_value_is_pointed_out():
     assert list(configured("model_dir: m\nmodel.optimizer.name:").notices()) == [
-        "--params_override:2:1: model.optimizer.name has no value, so it is momentum"
+        "model.optimizer.name has no value, so it is momentum"
     ]
 
 

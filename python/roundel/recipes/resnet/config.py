@@ -32,11 +32,11 @@ _NEVER_USED = [
     *(f"runtime.{name}" for name in ("distribution_strategy", "num_gpus", "all_reduce_alg")),
     *_in_both("num_devices", "one_hot", "skip_decoding", "file_shuffle_buffer_size"),
     *("runtime.task_index", "train.set_epoch_loop", "model.model_params.batch_size"),
-    "validation_dataset.shuffle_buffer_size",
+    *("validation_dataset.shuffle_buffer_size", "model.loss.name"),
     *(key for key in SETTINGS if key.startswith("validation_dataset.augmenter.")),
 ]
-_OPTIMIZER_KEYS = {
-    "sgd": {"nesterov"},
+_OPTIMIZER_KEYS: dict[str, set[str]] = {
+    "sgd": set(),
     "momentum": {"momentum", "nesterov"},
     "rmsprop": {"momentum", "decay", "epsilon"},
     "adam": {"beta_1", "beta_2", "epsilon"},
@@ -115,7 +115,7 @@ class Config:
             yield f"no effect in this run: {', '.join(idle)}"
         for key, given in self._merged.items():
             if given.value is None and self[key] == SETTINGS[key].default and self[key]:
-                yield f"{given.place}: {key} has no value, so it is {self[key]}"
+                yield f"{key} has no value, so it is {self[key]}"
         optimizer = self.section("model.optimizer")
         if optimizer["name"] == "lars" and optimizer["weight_decay"] and self[_L2]:
             yield f"the weights decay twice: by LARS, and by {_L2}"

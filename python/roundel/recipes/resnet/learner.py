@@ -37,7 +37,7 @@ def make_optimizer(config: Config) -> Any:
         )
 
     optimizer = {
-        "sgd": lambda: make(optimizers.SGD, "nesterov"),
+        "sgd": lambda: make(optimizers.SGD),
         "momentum": lambda: make(optimizers.SGD, "momentum", "nesterov"),
         "rmsprop": lambda: make(optimizers.RMSprop, "momentum", "epsilon", rho=settings["decay"]),
         "adam": lambda: make(optimizers.Adam, "beta_1", "beta_2", "epsilon"),

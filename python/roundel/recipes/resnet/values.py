@@ -59,9 +59,11 @@ def path(typed: str) -> str:
     if re.match(r"\w+://", typed):
         raise ValueError("a path in the file system")
     try:
-        return str(Path(text(typed)).expanduser())
+        name = str(Path(text(typed)).expanduser())
     except RuntimeError:
         raise ValueError("a path whose ~ names a user of this host") from None
+    # Once saved, these would read as no path at all.
+    return f"./{name}" if name.lower() in ("none", "null") else name
 
 
 def choice(*names: str, also: Mapping[str, str] | None = None) -> Parser:
