@@ -2,16 +2,17 @@
 
 import argparse
 import contextlib
-import importlib.util
 import os
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 import roundel
-from roundel.errors import CollectiveError, UsageError
+from roundel.errors import UsageError
+from roundel.recipes.framework import require
+from roundel.recipes.ranks import SharedError, on_all, on_root
 from roundel.recipes.resnet import values
-from roundel.recipes.resnet.team import SharedError, describe, require_same, together
+from roundel.recipes.starting import reporting
 
 if TYPE_CHECKING:
     from roundel.recipes.resnet.config import Config
@@ -65,13 +66,8 @@ def _respelled(argument: str) -> str:
     return "--run_eagerly=false" if name == "norun_eagerly" else f"--{name}{equals}{value}"
 
 
-def _require(*modules: str) -> None:
-    if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
-        raise OSError(f"needs {', '.join(missing)}: pip install 'roundel[train]'")
-
-
 def _configure(flags: argparse.Namespace) -> "Config":
-    _require("yaml")
+    require("yaml")
     from roundel.recipes.resnet import sources
     from roundel.recipes.resnet.config import Config
 
@@ -119,7 +115,7 @@ def _set_up_tensorflow(config: "Config") -> None:
 
 def _check_libraries(config: "Config") -> None:
     has_board = config["model_dir"] and config["train.callbacks.enable_tensorboard"]
-    _require("tensorflow", *(["tensorboard"] if has_board else []))
+    require("tensorflow", *(["tensorboard"] if has_board else []))
 
 
 def _export(config: "Config") -> None:
@@ -161,8 +157,10 @@ def _become_launcher(config: "Config", ranks: int) -> NoReturn:
     roundel.shutdown()
     # The ranks get the merged settings, since a file may have been a pipe that is now empty.
     settings = f"--params_override={config.given_as_json()}"
-    command = [sys.executable, "-m", "roundel.recipes.resnet", settings]
-    os.execv(sys.executable, [sys.executable, "-m", "roundel", "run", "-np", str(ranks), *command])
+    # -P keeps a folder such as ./keras from being imported.
+    python = [sys.executable, *["-P"] * (sys.version_info >= (3, 11)), "-m"]
+    rank = [*python, "roundel.recipes.resnet", settings]
+    os.execv(sys.executable, [*python, "roundel", "run", "-np", str(ranks), *rank])
 
 
 def _run(flags: argparse.Namespace) -> None:
@@ -175,13 +173,14 @@ def _run(flags: argparse.Namespace) -> None:
         print(config.as_yaml(), end="")
         return
     from roundel.recipes.resnet.model_dir import check_destination
+    from roundel.recipes.resnet.plan import require_same
 
     roundel.init()
     if ranks is not None and roundel.size() > 1:
         raise SharedError(f"a launcher has started {roundel.size()} ranks, so leave out -np", 2)
     require_same(config.as_yaml(), "configurations")
-    together(lambda: _check_libraries(config))
-    together(lambda: check_destination(config) if roundel.rank() == 0 else None)
+    on_all(lambda: _check_libraries(config))
+    on_root(lambda: check_destination(config))
     is_export = config["mode"] == "export_only"
     if ranks is not None and not is_export:
         _become_launcher(config, ranks)
@@ -198,18 +197,7 @@ def _run(flags: argparse.Namespace) -> None:
 def main(arguments: list[str]) -> int:
     """Takes the arguments after `roundel resnet`, and returns the exit status."""
     try:
-        _run(_parser().parse_args([_respelled(each) for each in arguments]))
+        flags = _parser().parse_args([_respelled(each) for each in arguments])
     except SystemExit as request:  # From argparse, which has said why.
         return int(request.code or 0)
-    except SharedError as error:
-        if roundel.rank() == 0:
-            print(f"{_PROGRAM}: {error}", file=sys.stderr, flush=True)
-        roundel.barrier()  # A launcher ends the job when the first rank exits.
-        return error.status
-    except (UsageError, CollectiveError, OSError) as error:
-        print(f"{_PROGRAM}: {describe(error)}", file=sys.stderr)
-        return 2 if isinstance(error, UsageError) else 1
-    except KeyboardInterrupt:
-        print(f"{_PROGRAM}: interrupted", file=sys.stderr)
-        return 1
-    return 0
+    return reporting(_PROGRAM, lambda: _run(flags))

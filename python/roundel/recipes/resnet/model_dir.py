@@ -8,9 +8,9 @@ from typing import IO, Any
 
 import roundel
 from roundel.errors import UsageError
+from roundel.recipes.ranks import on_all
 from roundel.recipes.resnet import checkpoints
 from roundel.recipes.resnet.config import Config
-from roundel.recipes.resnet.team import together
 
 #: Weights that were trained with other values of these would compute something else.
 _MODEL_KEYS = (
@@ -87,8 +87,8 @@ class ModelDir:
         #: None on the ranks that write nothing.
         self.path: Path | None = None
         if config["model_dir"] is not None:
-            together(lambda: self._claim() if roundel.rank() == 0 else None)
-            together(lambda: self._claim() if roundel.rank() and not roundel.local_rank() else None)
+            on_all(lambda: self._claim() if roundel.rank() == 0 else None)
+            on_all(lambda: self._claim() if roundel.rank() and not roundel.local_rank() else None)
 
     def close(self) -> None:
         if self._lock is not None:
@@ -115,13 +115,13 @@ class ModelDir:
     def checkpoint_to_resume(self) -> tuple[int, Path] | None:
         """The newest checkpoint on any host, and the rank that can read it."""
         own = latest_checkpoint(self._config) if self.path and resumes(self._config) else None
-        together(lambda: check_fits(own, self._config) if own else None)
+        on_all(lambda: check_fits(own, self._config) if own else None)
         found = [(rank, path) for rank, path in enumerate(roundel.allgather_object(own)) if path]
         return max(found, key=lambda each: each[1].name, default=None)
 
     def begin(self) -> None:
         """Makes the folder this run's. Nothing in it has changed before."""
-        together(lambda: self._begin(self.path) if self.path else None)
+        on_all(lambda: self._begin(self.path) if self.path else None)
 
     def _begin(self, folder: Path) -> None:
         for leftover in folder.glob(f"{checkpoints.PARTIAL}*"):

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import roundel
+from roundel.recipes.ranks import SharedError, on_all
 from roundel.recipes.resnet.config import Config
 from roundel.recipes.resnet.records import Piece, count_records, find_files
 from roundel.recipes.resnet.schedules import Schedule, make_schedule
 from roundel.recipes.resnet.settings import IMAGENET_EXAMPLES
-from roundel.recipes.resnet.team import require_same, together
 
 Notify = Callable[[str], None]
 
@@ -43,13 +43,20 @@ class Plan:
     schedule: Schedule
 
 
+def require_same(value: object, what: str) -> None:
+    everyone = roundel.allgather_object(value)
+    for rank, theirs in enumerate(everyone):
+        if theirs != everyone[0]:
+            raise SharedError(f"ranks 0 and {rank} have different {what}", 2)
+
+
 def _index(config: Config, section: str, notify: Notify) -> list[Piece]:
     """Each rank counts the records of some of the files."""
-    paths = together(lambda: find_files(config, section, notify))
+    paths = on_all(lambda: find_files(config, section, notify))
     require_same([(path, Path(path).stat().st_size) for path in paths], f"files for {section}")
     own = roundel.shard(paths)
     with ThreadPoolExecutor(_COUNTING_THREADS) as pool:
-        counted = together(lambda: list(zip(own, pool.map(count_records, own), strict=True)))
+        counted = on_all(lambda: list(zip(own, pool.map(count_records, own), strict=True)))
     counts = dict(itertools.chain.from_iterable(roundel.allgather_object(counted)))
     return [Piece(path, 0, counts[path]) for path in paths]
 
@@ -103,4 +110,4 @@ def make_plan(config: Config, ranks: int, notify: Notify) -> Plan:
         name: [] if config[f"{name}.builder"] == "synthetic" else _index(config, name, notify)
         for name in sections
     }
-    return together(functools.partial(_plan, config, files, ranks, notify))
+    return on_all(functools.partial(_plan, config, files, ranks, notify))

@@ -13,6 +13,7 @@ import tensorflow as tf
 
 import roundel
 import roundel.tensorflow
+from roundel.recipes.ranks import SharedError, on_all
 from roundel.recipes.resnet import checkpoints, export
 from roundel.recipes.resnet.config import Config
 from roundel.recipes.resnet.learner import Learner
@@ -20,7 +21,6 @@ from roundel.recipes.resnet.model_dir import ModelDir, checkpoint_settings
 from roundel.recipes.resnet.pipeline import Batch, Pipeline
 from roundel.recipes.resnet.plan import Plan
 from roundel.recipes.resnet.reporting import Board, TimeHistory, log
-from roundel.recipes.resnet.team import SharedError, together
 
 
 def pin_accelerator() -> str:
@@ -83,7 +83,7 @@ class Trainer:
             _announce(f"Epoch {epoch}/{epochs}{_listed(trained)}{_listed(scored, 'val_')}")
 
         statistics = self._statistics(trained, scored)
-        together(lambda: self._write_results(statistics))
+        on_all(lambda: self._write_results(statistics))
         _announce(f"Run stats:\n{statistics}")
         return statistics
 
@@ -98,7 +98,7 @@ class Trainer:
             self.learner.restore(checkpoint.arrays)
             return checkpoint.epoch
 
-        done: int = roundel.broadcast_object(together(load), root)
+        done: int = roundel.broadcast_object(on_all(load), root)
         self.learner.broadcast(root)
         if path is not None:
             _announce(f"Resuming after epoch {done}, from {path}")
@@ -110,7 +110,7 @@ class Trainer:
         history.start()
         for step in range((epoch - 1) * steps, epoch * steps):
             rate = self._plan.schedule(step)
-            learner.train(*together(lambda: next(batches)), step, rate)
+            learner.train(*on_all(lambda: next(batches)), step, rate)
             if history.count_step():
                 self._require_finite(learner.means()["loss"], step)  # Also waits for the device.
                 if self._enabled["enable_time_history"]:
@@ -146,7 +146,7 @@ class Trainer:
     def _validate(self, epoch: int) -> dict[str, float]:
         if (validation := self._validation) is None:
             return {}
-        together(lambda: self.learner.evaluate(validation.validation_batches()))
+        on_all(lambda: self.learner.evaluate(validation.validation_batches()))
         metrics = self.learner.means()
         self._chart("validation", epoch, metrics)
         return metrics
@@ -163,7 +163,7 @@ class Trainer:
 
         enabled = self._enabled
         if enabled["enable_checkpoint_and_export"] or enabled["enable_backup_and_restore"]:
-            together(lambda: write(self._folder.path) if self._folder.path else None)
+            on_all(lambda: write(self._folder.path) if self._folder.path else None)
 
     def _statistics(self, trained: dict[str, float], scored: dict[str, float]) -> dict[str, Any]:
         found = {
