@@ -1,0 +1,175 @@
+"""Runs `roundel dlrm` beside PyTorch, TorchRec and the matrix-product roof, and writes tables.
+
+Contenders take turns while the others are stopped. A ratio is the median over the rounds, so
+compare only the figures of one run. A case needs up to 16 GiB; --rows makes it smaller.
+"""
+
+import argparse
+import os
+import re
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from pathlib import Path
+from statistics import median
+
+from shapes import ALPHA, BATCH, CASES, Case, cardinalities
+from stepping import Contender, ContenderError
+
+HERE = Path(__file__).resolve().parent
+LAUNCHER = HERE.parents[1] / "python/roundel/bin/roundel"
+CPUS = sorted(os.sched_getaffinity(0))
+MIB = 2**20
+# The peers keep freed memory and ask for huge pages, so that page faults do not slow them.
+PEER_VARIABLES = {
+    "MALLOC_MMAP_THRESHOLD_": str(2**30),
+    "MALLOC_TRIM_THRESHOLD_": str(2**32),
+    "THP_MEM_ALLOC_ENABLE": "1",
+    "OMP_NUM_THREADS": str(len(CPUS)),
+}
+TARGETS = {"default": "85 %, 1.25", "small": "80 %, 1.4", "multi-hot": "-, 4"}
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES), help="cases")
+    parser.add_argument("--part", choices=["speed", "scaling"], help="one of the two tables")
+    parser.add_argument("--rounds", type=int, default=15, help="turns of each (default: 15)")
+    parser.add_argument("--seconds", type=float, default=0.4, help="of a turn (default: 0.4)")
+    parser.add_argument("--rows", type=int, default=10**6, help="of a table at most (1000000)")
+    parser.add_argument("--torchrec", metavar="PYTHON", help="an interpreter that has TorchRec")
+    parser.add_argument("--output", type=Path, help="also write the Markdown to this file")
+    arguments = parser.parse_args()
+    if min(arguments.rounds, arguments.rows) < 1:
+        parser.error("--rounds and --rows must be positive")
+    return arguments
+
+
+def trainer(case: Case, rows: int, ranks: int = 1) -> list[str]:
+    flags = {
+        "dataset_type": "synthetic",
+        "synthetic_dataset_cardinalities": ",".join(map(str, cardinalities(rows))),
+        "synthetic_dataset_hotness": case.hotness,
+        "synthetic_dataset_alpha": ALPHA,
+        "batch_size": BATCH,
+        "valid_batch_size": BATCH,
+        "bottom_mlp_dims": ",".join(map(str, case.bottom)),
+        "top_mlp_dims": ",".join(map(str, case.top)),
+        "embedding_dim": case.width,
+        "optimizer": "adam" if case.adam else "sgd",
+        "learning_rate": case.rate,
+        "warmup_steps": 0,
+        "seed": 0,
+        "print_freq": 1,
+        "log_path": os.devnull,
+    }
+    command = [str(LAUNCHER), "dlrm", *(f"--{name}={value}" for name, value in flags.items())]
+    return command if ranks == 1 else [*command, "-np", str(ranks)]
+
+
+class Race(ExitStack):
+    def __init__(self, arguments: argparse.Namespace) -> None:
+        super().__init__()
+        self.arguments = arguments
+        self.contenders: list[Contender] = []
+
+    def add(self, name: str, command: Sequence[str], cpus: Sequence[int] = CPUS) -> Contender:
+        variables = {} if command[0] == str(LAUNCHER) else PEER_VARIABLES
+        contender = self.enter_context(closing(Contender(name, command, cpus, variables)))
+        contender.warm_up(3)
+        self.contenders.append(contender)
+        return contender
+
+    def add_peer(self, peer: str, case: str, python: str = sys.executable) -> Contender:
+        return self.add(
+            peer, [python, str(HERE / "peers.py"), peer, case, str(self.arguments.rows)]
+        )
+
+    def run(self) -> None:
+        for index in range(self.arguments.rounds):
+            for contender in self.contenders[:: -1 if index % 2 else 1]:
+                contender.take_turn(self.arguments.seconds)
+
+
+def speedup(ours: Sequence[float], theirs: Sequence[float]) -> float:
+    return median(other / own for own, other in zip(ours, theirs, strict=True))
+
+
+def rate(times: Sequence[float]) -> str:
+    return f"{BATCH / median(times):,.0f}"
+
+
+def row(*cells: str) -> str:
+    return f"| {' | '.join(cells)} |"
+
+
+def table(heading: str, columns: str, rows: Sequence[str]) -> str:
+    names = columns.split("; ")
+    return "\n".join([heading, "", row(*names), row(*["---"] * len(names)), *rows, ""])
+
+
+def measure_speed(name: str, arguments: argparse.Namespace) -> str:
+    case = CASES[name]
+    with Race(arguments) as race:
+        ours = race.add("roundel", trainer(case, arguments.rows)).times
+        # Of two ways to write it in PyTorch, the one that is faster for such bags.
+        pytorch = race.add_peer("pytorch-tables" if case.hotness > 1 else "pytorch-one-table", name)
+        torchrec = arguments.torchrec and race.add_peer("torchrec", name, arguments.torchrec)
+        libraries = [race.add_peer(library, name) for library in ("openblas", "mkl")]
+        traffic = race.add_peer("traffic", name) if case.hotness > 1 else None
+        race.run()
+    roof = min((library.times for library in libraries), key=median)
+    if traffic:
+        roof = [a + b for a, b in zip(roof, traffic.times, strict=True)]
+    rates = [rate(ours), rate(roof), rate(pytorch.times), rate(torchrec.times) if torchrec else "-"]
+    ratios = [f"{speedup(ours, roof) * 100:.0f} %", f"{speedup(ours, pytorch.times):.2f}"]
+    ratios.append(f"{speedup(ours, torchrec.times):.2f}" if torchrec else "-")
+    return row(name, *rates, *ratios, TARGETS[name])
+
+
+def measure_scaling(name: str, arguments: argparse.Namespace) -> str:
+    case = CASES[name]
+    with Race(arguments) as race:
+        one = race.add("1 rank", trainer(case, arguments.rows), CPUS[:1])
+        two = race.add("2 ranks", trainer(case, arguments.rows, ranks=2), CPUS[:2])
+        race.run()
+        peak = one.peak_bytes()
+    tables = sum(cardinalities(arguments.rows)) * case.width * case.planes * 4
+    size, unit = re.findall(r"([\d.]+) ([KMG])iB", one.output)[3]
+    activations = float(size) * 1024 ** (1 + "KMG".index(unit))
+    memory = [f"{amount / MIB:,.0f}" for amount in (tables, 1.1 * tables + activations, peak)]
+    return row(
+        name, rate(one.times), rate(two.times), f"{speedup(two.times, one.times):.2f}", *memory
+    )
+
+
+def main() -> int:
+    arguments = parse_arguments()
+    if not LAUNCHER.exists():
+        print("compare.py: run `make build` first", file=sys.stderr)
+        return 2
+    tables = []
+    try:
+        if arguments.part != "scaling":
+            heading = f"Samples a second on {len(CPUS)} CPUs, batch {BATCH}."
+            columns = "Case; Roundel; Roof; PyTorch; TorchRec; Of the roof; Times PyTorch; "
+            columns += "Times TorchRec; Targets"
+            rows = [measure_speed(name, arguments) for name in arguments.only]
+            tables.append(table(heading, columns, rows))
+        if arguments.part != "speed" and len(CPUS) > 1:
+            heading = "One CPU for each rank, and the memory of one rank in MiB."
+            columns = "Case; 1 rank; 2 ranks; Ratio (target 1.85); Tables and state; Allowed; Peak"
+            rows = [measure_scaling(name, arguments) for name in arguments.only]
+            tables.append(table(heading, columns, rows))
+    except ContenderError as error:
+        print(f"compare.py: {error}", file=sys.stderr)
+        return 1
+    print(text := "\n".join(tables))
+    if arguments.output:
+        arguments.output.parent.mkdir(parents=True, exist_ok=True)
+        arguments.output.write_text(text)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
