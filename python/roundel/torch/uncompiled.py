@@ -13,15 +13,15 @@ Result = TypeVar("Result")
 
 def uncompiled(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Like `torch.compiler.disable`, but does not load the compiler, which takes seconds."""
-    hidden: Callable[Arguments, Result] | None = None
+    # Not a nonlocal variable: the compiler loses an assignment to one at a break in its graph.
+    hidden: list[Callable[Arguments, Result]] = []
 
     @wraps(function)
     def wrapper(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        nonlocal hidden
-        if hidden is None:
+        if not hidden:
             if "torch._dynamo" not in sys.modules:
                 return function(*args, **kwargs)
-            hidden = torch.compiler.disable(function)
-        return hidden(*args, **kwargs)
+            hidden.append(torch.compiler.disable(function))
+        return hidden[0](*args, **kwargs)
 
     return wrapper
