@@ -32,13 +32,15 @@ def parse_arguments() -> argparse.Namespace:
         epilog=textwrap.fill(f"cases: {', '.join(cases.CASES)}"),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("--ranks", type=int, default=2, help="from 2 to 512 (default: 2)")
+    parser.add_argument(
+        "--ranks", type=int, default=2, help="on one host, from 2 to 512 (default: 2)"
+    )
     parser.add_argument(
         "--only",
         nargs="+",
         action="extend",
         metavar="CASE",
-        help="cases, as in torch:wide, allreduce or 4MiB; or the suites collectives and training",
+        help="cases, as in torch:wide, allreduce or 4MiB; or the suites " + ", ".join(cases.SUITES),
     )
     parser.add_argument(
         "--peers",
@@ -48,7 +50,7 @@ def parse_arguments() -> argparse.Namespace:
         help="those to run (default: all); with no name, Roundel runs alone",
     )
     length = parser.add_mutually_exclusive_group()
-    length.add_argument("--rounds", type=int, help="of every timed case (default: 20 to 48)")
+    length.add_argument("--rounds", type=int, help="of every timed case (default: 10 to 48)")
     length.add_argument("--quick", action="store_true", help="3 rounds, for a rough look")
     parser.add_argument(
         "--output",
@@ -65,7 +67,7 @@ def parse_arguments() -> argparse.Namespace:
     if not LAUNCHER.exists():
         parser.error(f"{LAUNCHER} is missing; run `make build`")
     try:
-        arguments.cases = cases.select(arguments.only or ["collectives", "training"])
+        arguments.cases = cases.select(arguments.only or cases.SUITES)
         arguments.output.mkdir(parents=True, exist_ok=True)
     except (ValueError, OSError) as error:
         parser.error(str(error))
@@ -111,7 +113,8 @@ def main() -> int:
         for case in arguments.cases:
             start = time.monotonic()
             try:
-                results.samples[case] = cases.CASES[case](session)
+                if samples := cases.CASES[case](session):
+                    results.samples[case] = samples
                 session.release()
             except (BenchmarkError, KeyboardInterrupt) as error:
                 failure = f"{case}: {str(error) or 'interrupted'}"

@@ -1,17 +1,24 @@
 """What is measured. A case returns its samples by label."""
 
+import subprocess
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
+from driver import hosts
 from driver.contenders import GLOO, HOROVOD, OPEN_MPI, ROUNDEL, STAGING, Contender
+from driver.hosts import FRAMEWORKS, KIB, MIB
+from driver.isolation import die_with_parent
 from driver.jobs import BenchmarkError
 from driver.results import BARE, FLAT, LOCAL_ADD, alone
 from driver.session import Entry, Samples, Session
 
-KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+SUITES = ("collectives", "training", "hosts", "recommender")
+GIB = 1 << 30
 ALLREDUCE_SIZES = {
     "4B": 4,
     "1KiB": KIB,
@@ -25,7 +32,6 @@ ALLREDUCE_SIZES = {
 }
 MEMORY_SIZES = {"100MiB": 100 * MIB, "1GiB": GIB}
 EXCHANGES = ("alltoall", "allgather", "broadcast", "reducescatter")
-FRAMEWORKS = ("torch", "tensorflow")
 MODELS = ("conv", "wide", "deep")
 
 EVERYONE = (ROUNDEL, STAGING, OPEN_MPI, HOROVOD, GLOO)
@@ -118,14 +124,26 @@ def training(session: Session, framework: str, model: str) -> Samples:
         groups.append(group)
 
     samples = session.interleave(groups, rounds=30, block_seconds=0.08)
-
-    # Ranks start from the same weights and see different data.
     for each in trainers:
-        if len(set(jobs[each].run("fingerprint", label=each.name))) != 1:
-            raise BenchmarkError(f"{each.name}'s replicas differ after training together")
-        if len(set(jobs[each].run("fingerprint", label=alone(each.name)))) == 1:
-            raise BenchmarkError(f"{each.name}'s replicas are the same after training alone")
+        session.check_replicas(each)
     return samples
+
+
+def recommender(session: Session) -> Samples:
+    """Its contenders are whole programs, so it has a driver and tables of its own."""
+    session.close()
+    script = Path(__file__).resolve().parents[1] / "recommender" / "compare.py"
+    done = subprocess.run(
+        [sys.executable, script, "--rounds", str(session.rounds(usual=15))],
+        stdout=subprocess.PIPE,
+        text=True,
+        preexec_fn=die_with_parent,
+        check=False,
+    )
+    if done.returncode != 0:
+        raise BenchmarkError(f"{script.name} ended with status {done.returncode}")
+    session.results.sections["Recommender"] = done.stdout
+    return {}
 
 
 CASES: dict[str, Callable[[Session], Samples]] = {
@@ -141,14 +159,24 @@ CASES: dict[str, Callable[[Session], Samples]] = {
         for framework in FRAMEWORKS
         for model in MODELS
     },
+    **hosts.CASES,
+    "recommender": recommender,
 }
 
 
 def select(words: Sequence[str]) -> list[str]:
-    """The cases that the words name: by full name, by either half of it, or by suite."""
+    """The cases that the words name: by full name, by either half of it, or by suite.
+
+    Those on two hosts answer to their first half only, and to "wire" or "overlap".
+    """
 
     def names(case: str) -> set[str]:
         family, _, detail = case.partition(":")
+        if case in SUITES:
+            return {case}
+        if case in hosts.CASES:
+            kind = "overlap" if detail in FRAMEWORKS else detail if detail == "wire" else case
+            return {case, family, "hosts", kind}
         if family in FRAMEWORKS:
             return {case, family, "training", *({detail} & set(MODELS))}
         return {case, family, detail or case, "collectives"}

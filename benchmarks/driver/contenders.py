@@ -28,6 +28,9 @@ class Contender:
     launcher: tuple[str, ...] = ()
     rank_variable: str = "ROUNDEL_RANK"
     variables: Mapping[str, str] = field(default_factory=dict, hash=False)
+    # The MPI whose mpirun starts it on two hosts, with `slots` ranks on each.
+    mpi: str | None = None
+    slots: int = 1
 
     @property
     def python(self) -> Path:
@@ -41,7 +44,8 @@ class Contender:
         return [*launcher, "-np", str(ranks), str(self.python)]
 
     def environment(self) -> dict[str, str]:
-        variables = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "KERAS_BACKEND": "tensorflow"}
+        """What its ranks get on top of the driver's own variables."""
+        variables = {"CUDA_VISIBLE_DEVICES": "", "KERAS_BACKEND": "tensorflow"}
         if self.peer:
             # Roundel's own `horovod` package must not stand in for the real one.
             variables |= {"PYTHONPATH": "", "PYTHONNOUSERSITE": "1"}
@@ -72,6 +76,8 @@ HOROVOD = Contender(
 GLOO = Contender("Gloo", "torch.distributed", peer="gloo", variables={"GLOO_SOCKET_IFNAME": "lo"})
 
 PEERS = ("openmpi", "horovod", "gloo")
+# With the variable in which each gives the rank.
+MPI_FLAVOURS = {"openmpi": "OMPI_COMM_WORLD_RANK", "mpich": "PMI_RANK"}
 
 
 @dataclass(frozen=True)

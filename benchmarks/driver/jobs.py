@@ -15,6 +15,7 @@ from typing import Any
 
 from driver.contenders import Contender, Placement
 from driver.isolation import die_with_parent
+from namespaces import Cluster
 
 WORKER = Path(__file__).resolve().parents[1] / "worker.py"
 TIMEOUT_SECONDS = 300
@@ -31,9 +32,16 @@ class NotInstalledError(Exception):
 class Job:
     """Between commands the ranks are stopped: timers and spinning would disturb the next job."""
 
-    def __init__(self, contender: Contender, placement: Placement) -> None:
+    def __init__(
+        self, contender: Contender, placement: Placement, cluster: Cluster | None = None
+    ) -> None:
         if not contender.python.exists():
             raise NotInstalledError(f"install it with `scripts/install-peers {contender.peer}`")
+        variables = contender.environment() | placement.variables
+        command = contender.command(len(placement.cpus))
+        if cluster and contender.mpi:
+            slots = dict.fromkeys(cluster.hosts, contender.slots)
+            command = [*cluster.mpirun(contender.mpi, slots, variables), str(contender.python)]
         self._name = contender.name
         self._folder = tempfile.TemporaryDirectory(prefix="roundel-bench-")
         self._log = Path(self._folder.name, "log")
@@ -41,7 +49,7 @@ class Job:
         self._connections: list[Connection] = []
         self._pids: list[int] = []
         try:
-            self._start(contender, placement)
+            self._start(command, variables, len(placement.cpus), contender.rank_variable)
             loaded = self._exchange(
                 module=contender.module,
                 size=len(placement.cpus),
@@ -72,15 +80,16 @@ class Job:
             self._launcher.wait()
         self._folder.cleanup()
 
-    def _start(self, contender: Contender, placement: Placement) -> None:
-        ranks = len(placement.cpus)
+    def _start(
+        self, command: list[str], variables: dict[str, str], ranks: int, rank_variable: str
+    ) -> None:
         address = f"{self._folder.name}/socket"
         with socket.socket(socket.AF_UNIX) as listener, self._log.open("wb") as log:
             listener.bind(address)
             listener.listen(ranks)
             self._launcher = subprocess.Popen(
-                [*contender.command(ranks), WORKER, address, contender.rank_variable],
-                env=contender.environment() | placement.variables,
+                [*command, WORKER, address, rank_variable],
+                env=os.environ | variables,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

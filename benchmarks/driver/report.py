@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Sequence
 
-from driver.cases import CASES, EVERYONE, FRAMEWORKS, MIB, MODELS, TRAINERS
+from driver import hosts
+from driver.cases import CASES, EVERYONE, MODELS, TRAINERS
 from driver.contenders import ROUNDEL
+from driver.hosts import FRAMEWORKS, MIB
 from driver.results import BARE, FLAT, LOCAL_ADD, Estimate, Results, alone
 from driver.targets import TARGETS
 
@@ -37,7 +39,14 @@ def _median(estimate: Estimate | None, unit: str) -> str:
 def _with_spread(estimate: Estimate | None, unit: str) -> str:
     if estimate is None or estimate.low == estimate.high:
         return _median(estimate, unit)
-    number = UNITS["plain"] if unit == "plain" else figure
+
+    def number(value: float) -> str:
+        return (
+            UNITS[unit](value)
+            if unit == "plain"
+            else figure(value * (100 if unit == "share" else 1))
+        )
+
     return f"{_median(estimate, unit)} ({number(estimate.low)} to {number(estimate.high)})"
 
 
@@ -80,10 +89,55 @@ def _targets(results: Results) -> str:
     return _table("Targets", "The targets are for 2 ranks, and judge the median.", header, rows)
 
 
+def _across_hosts(results: Results) -> list[str]:
+    ours = ROUNDEL.name
+
+    def times(case: str, *labels: str) -> list[str]:
+        return [case, *(_median(results.value(case, label), "seconds") for label in labels)]
+
+    def named(*details: str) -> list[str]:
+        return [case for case in hosts.CASES if case.partition(":")[2] in details]
+
+    return [
+        _table(
+            "Allreduce between two hosts",
+            "One rank in each of two network namespaces. Raw MPI is mpi4py on the same library.",
+            ["Case", ours, hosts.RAW, "Time against raw MPI's"],
+            [
+                [
+                    *times(case, ours, hosts.RAW),
+                    _with_spread(results.ratio(case, ours, hosts.RAW), "times"),
+                ]
+                for case in named(*hosts.SIZES)
+            ],
+        ),
+        _grid(
+            "Bytes on the wire",
+            f"What a host's interface sends in an allreduce of {hosts.WIRE_BYTES // MIB} MiB.",
+            named("wire"),
+            [hosts.ONE_RANK, hosts.TWO_RANKS, hosts.FP16],
+            lambda case, label: _median(results.value(case, label), "bytes"),
+        ),
+        _table(
+            "Overlap with the backward pass",
+            f"A step of the model `tall` at {hosts.SHAPED_BITS_PER_SECOND / 1e9:g} Gbit/s. "
+            "Hidden is the share of the bare allreduce that does not add to the step.",
+            ["Case", alone(ours), BARE, ours, "Hidden"],
+            [
+                [
+                    *times(case, alone(ours), BARE, ours),
+                    _with_spread(results.hidden(case, ours), "share"),
+                ]
+                for case in named(*FRAMEWORKS)
+            ],
+        ),
+    ]
+
+
 def markdown(results: Results) -> str:
     idle = [case for case in CASES if case.startswith("idle:")]
     memory = [case for case in CASES if case.startswith("memory:")]
-    calls = [case for case in CASES if case not in idle + memory + TRAINING_CASES]
+    calls = [case for case in CASES if case not in [*idle, *memory, *TRAINING_CASES, *hosts.CASES]]
     contenders = [each.name for each in EVERYONE]
     trainers = [each.name for each in TRAINERS["torch"]]
     series = [*contenders, LOCAL_ADD, FLAT]
@@ -140,5 +194,7 @@ def markdown(results: Results) -> str:
             [*(label for name in trainers for label in (alone(name), name)), BARE],
             medians("seconds"),
         ),
+        *_across_hosts(results),
+        *(f"## {title}\n\n{text.strip()}" for title, text in results.sections.items()),
     ]
     return "\n\n".join(filter(None, sections)) + "\n"

@@ -39,6 +39,8 @@ class Results:
     skipped: dict[str, str] = field(default_factory=dict)
     # By case and label, one sample a round: seconds a call, a share of a core, or bytes.
     samples: dict[str, dict[str, list[float]]] = field(default_factory=dict)
+    # The Markdown of a suite that makes its own, by title.
+    sections: dict[str, str] = field(default_factory=dict)
 
     def value(self, case: str, label: str) -> Estimate | None:
         samples = self.samples.get(case, {}).get(label)
@@ -53,6 +55,11 @@ class Results:
         if less:
             tops = [a - b for a, b in zip(tops, series[less], strict=True)]
         return Estimate.of([a / b for a, b in zip(tops, series[bottom], strict=True)])
+
+    def hidden(self, case: str, name: str) -> Estimate | None:
+        """The share of a bare allreduce's time that it does not add to a training step."""
+        added = self.ratio(case, name, BARE, less=alone(name))
+        return added and Estimate(1 - added.median, 1 - added.high, 1 - added.low)
 
     def efficiency(self, case: str, name: str) -> Estimate | None:
         return self.ratio(case, alone(name), name)

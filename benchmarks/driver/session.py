@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from driver.contenders import Contender, Placement
-from driver.jobs import Job, NotInstalledError
-from driver.results import Results
+from driver.jobs import BenchmarkError, Job, NotInstalledError
+from driver.results import Results, alone
+from namespaces import Cluster, UnavailableError
 
 T = TypeVar("T")
 Samples = dict[str, list[float]]
@@ -46,6 +47,17 @@ class Session:
         self._rounds = rounds
         self._jobs: dict[Contender, Job] = {}
         self._missing: set[Contender] = set()
+        self._cluster: Cluster | None = None
+        self._hosts = ExitStack()
+
+    def rounds(self, usual: int) -> int:
+        return self._rounds or (3 if self.quick else usual)
+
+    def cluster(self) -> Cluster:
+        """Two hosts, which are made when first needed."""
+        if self._cluster is None:
+            self._cluster = self._hosts.enter_context(Cluster(2))
+        return self._cluster
 
     def start(self, contender: Contender) -> Job | None:
         """New ranks that have not called `init`, or None if the contender is absent."""
@@ -53,8 +65,12 @@ class Session:
             return None
         title = f"{contender.name} (`{contender.module}`)"
         try:
-            job = Job(contender, self.placement)
-        except NotInstalledError as error:
+            if contender.mpi:
+                title += f" on 2 hosts under {contender.mpi}"
+                job = Job(contender, Placement.of_launcher(2 * contender.slots), self.cluster())
+            else:
+                job = Job(contender, self.placement)
+        except (NotInstalledError, UnavailableError) as error:
             print(f"Skipping {title}: {error}", flush=True)
             self.results.skipped[title] = str(error)
             self._missing.add(contender)
@@ -70,10 +86,11 @@ class Session:
             if contender not in self._jobs and (job := self.start(contender)):
                 self._jobs[contender] = job
                 job.run("init")
-        return dict(self._jobs)
+        return {each: self._jobs[each] for each in contenders if each in self._jobs}
 
     def close(self) -> None:
-        with ExitStack() as stack:
+        self._cluster = None
+        with self._hosts.pop_all() as stack:
             while self._jobs:
                 stack.callback(self._jobs.popitem()[1].close)
 
@@ -100,10 +117,18 @@ class Session:
             entry.label: block(entry, block(entry, math.inf)) for group in groups for entry in group
         }
         samples: Samples = {label: [] for label in expected}
-        for index in range(self._rounds or (3 if self.quick else rounds)):
+        for index in range(self.rounds(rounds)):
             for entry in turn_order(groups, index):
                 samples[entry.label].append(block(entry, expected[entry.label]))
         return samples
+
+    def check_replicas(self, trainer: Contender) -> None:
+        """Its ranks started from the same weights, and saw different data."""
+        job = self._jobs[trainer]
+        if len(set(job.run("fingerprint", label=trainer.name))) != 1:
+            raise BenchmarkError(f"{trainer.name}'s replicas differ after training together")
+        if len(set(job.run("fingerprint", label=alone(trainer.name)))) == 1:
+            raise BenchmarkError(f"{trainer.name}'s replicas are the same after training alone")
 
     def release(self) -> None:
         for job in self._jobs.values():

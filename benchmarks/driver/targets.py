@@ -5,8 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from driver.cases import EXCHANGES, FRAMEWORKS, MEMORY_SIZES, MIB
-from driver.contenders import HOROVOD, OPEN_MPI, ROUNDEL, STAGING, Contender
+from driver.cases import EXCHANGES, MEMORY_SIZES
+from driver.contenders import HOROVOD, MPI_FLAVOURS, OPEN_MPI, ROUNDEL, STAGING, Contender
+from driver.hosts import FP16, FRAMEWORKS, MIB, ONE_RANK, RAW, TWO_RANKS
 from driver.results import BARE, FLAT, LOCAL_ADD, Estimate, Results, alone
 
 Relation = Literal["at least", "at most", "under"]
@@ -59,6 +60,29 @@ def _efficient(case: str, bound: float) -> Target:
     )
 
 
+def _across_hosts(flavour: str) -> list[Target]:
+    def wire(quantity: str, top: str, bottom: str, bound: float) -> Target:
+        case = f"{flavour}:wire"
+        return Target(
+            case, quantity, "at most", bound, "times", lambda r: r.ratio(case, top, bottom)
+        )
+
+    def hides(case: str) -> Target:
+        quantity = "Communication hidden"
+        return Target(
+            case, quantity, "at least", 0.5, "share", lambda r: r.hidden(case, ROUNDEL.name)
+        )
+
+    return [
+        _within(f"{flavour}:4B", "Time against raw MPI", RAW, 2.5),
+        _within(f"{flavour}:100MiB", "Time against raw MPI", RAW, 1.1),
+        # Equal and half, but for TCP's acknowledgements, whose number varies.
+        wire("Bytes with 2 ranks a host against 1", TWO_RANKS, ONE_RANK, 1.02),
+        wire("Bytes with fp16 against fp32", FP16, TWO_RANKS, 0.51),
+        *(hides(f"{flavour}:{framework}") for framework in FRAMEWORKS),
+    ]
+
+
 TARGETS = [
     _faster("allreduce:4B", HOROVOD, 100),
     _within("allreduce:4B", "Time against Open MPI", OPEN_MPI.name, 2),
@@ -90,4 +114,5 @@ TARGETS = [
         )
         for name in FRAMEWORKS
     ),
+    *(target for flavour in MPI_FLAVOURS for target in _across_hosts(flavour)),
 ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from importlib import import_module
 
 import numpy as np
 
@@ -67,6 +68,18 @@ def _summing(library: Library, arrays: list[Array]) -> Workload:
 
 def allreduce(library: Library, nbytes: int) -> Workload:
     return _summing(library, [np.empty(nbytes // 4, np.float32)])
+
+
+def mean(library: Library, nbytes: int, compression: str = "none") -> Workload:
+    """Roundel's allreduce of an array, whatever its framework, with values that fp16 can hold."""
+    roundel = import_module("roundel")
+    compressor = getattr(roundel.Compression, compression)
+    period = np.arange(PERIOD, dtype=np.float32) % 251
+    array = tiled(nbytes // 4, period + 2 * library.rank)
+    workload = Workload(lambda: roundel.allreduce_(array, compression=compressor), nbytes)
+    workload.call()
+    check_tiled(array, period + library.size - 1)
+    return workload
 
 
 def resnet50(library: Library, flat: bool) -> Workload:

@@ -24,16 +24,17 @@ def _layers(model: str) -> list[Any]:
             nn.Dense(128, activation="relu"),
             nn.Dense(10),
         ]
-    if model == "wide":
-        return [nn.Dense(training.WIDE_UNITS, "relu") for _ in range(training.WIDE_LAYERS)]
+    if model in training.STACKS:
+        n_layers, units = training.STACKS[model]
+        return [nn.Dense(units, "relu") for _ in range(n_layers)]
     layers = []
     for _ in range(training.DEEP_LAYERS):
         layers += [nn.Dense(training.DEEP_UNITS), nn.LayerNormalization()]
     return layers
 
 
-def step(library: HorovodApi, model: str, together: bool) -> Workload:
-    inputs, targets = map(tf.constant, training.batch(model, library.rank))
+def step(library: HorovodApi, model: str, together: bool, rows: int = 64) -> Workload:
+    inputs, targets = map(tf.constant, training.batch(model, library.rank, rows))
     loss = keras.losses.MeanSquaredError()
     if model == "conv":
         inputs = inputs[..., None]

@@ -26,9 +26,10 @@ def _layers(model: str) -> list[Any]:
             nn.Linear(128, 10),
         ]
     layers = []
-    if model == "wide":
-        for _ in range(training.WIDE_LAYERS):
-            layers += [nn.Linear(training.WIDE_UNITS, training.WIDE_UNITS), nn.ReLU()]
+    if model in training.STACKS:
+        n_layers, units = training.STACKS[model]
+        for _ in range(n_layers):
+            layers += [nn.Linear(units, units), nn.ReLU()]
     else:
         for _ in range(training.DEEP_LAYERS):
             units = training.DEEP_UNITS
@@ -36,7 +37,7 @@ def _layers(model: str) -> list[Any]:
     return layers
 
 
-def step(library: Library, model: str, together: bool) -> Workload:
+def step(library: Library, model: str, together: bool, rows: int = 64) -> Workload:
     torch.manual_seed(0)
     network = nn.Sequential(*_layers(model))
     parameters = list(network.parameters())
@@ -46,7 +47,7 @@ def step(library: Library, model: str, together: bool) -> Workload:
     elif together:
         network = nn.parallel.DistributedDataParallel(network, gradient_as_bucket_view=True)
 
-    inputs, targets = map(torch.from_numpy, training.batch(model, library.rank))
+    inputs, targets = map(torch.from_numpy, training.batch(model, library.rank, rows))
     loss = nn.functional.mse_loss
     if model == "conv":
         inputs, loss = inputs.unsqueeze(1), nn.functional.cross_entropy

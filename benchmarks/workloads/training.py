@@ -3,6 +3,7 @@
 conv   the MNIST network: two convolutions, pooling and two dense layers; batch 32
 wide   8 x (dense 1024, ReLU); batch 64
 deep   50 x (dense 128, layer norm); batch 64
+tall   32 x (dense 512, ReLU), which is as large as wide; any batch
 """
 
 from __future__ import annotations
@@ -16,16 +17,17 @@ from numpy.typing import NDArray
 
 # Small enough that a run never fits its one batch, which would end in subnormal gradients.
 LEARNING_RATE = 1e-4
-WIDE_LAYERS, WIDE_UNITS = 8, 1024
+# The layers and units of the models that are dense layers with ReLU.
+STACKS = {"wide": (8, 1024), "tall": (32, 512)}
 DEEP_LAYERS, DEEP_UNITS = 50, 128
 
 
-def batch(model: str, rank: int) -> tuple[NDArray[Any], NDArray[Any]]:
-    """Inputs and targets, different on each rank. Images have no channel axis."""
+def batch(model: str, rank: int, rows: int) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Inputs and targets, different on each rank. Images have no channel axis, and 32 rows."""
     random = np.random.default_rng(rank)
     if model == "conv":
         return random.random((32, 28, 28), np.float32), random.integers(10, size=32)
-    shape = 64, {"wide": WIDE_UNITS, "deep": DEEP_UNITS}[model]
+    shape = rows, STACKS[model][1] if model in STACKS else DEEP_UNITS
     return random.standard_normal(shape, np.float32), random.standard_normal(shape, np.float32)
 
 

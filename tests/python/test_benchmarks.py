@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -71,6 +72,33 @@ def test_a_quick_run_trains_every_model(tmp_path):
     assert "Bare allreduce" in samples["torch:wide"]
 
 
+def test_two_hosts_are_measured_beside_raw_mpi(tmp_path, cluster):
+    done = benchmark(tmp_path, "--quick", "--only", "openmpi:4B", "mpich:4B", "openmpi:wire")
+    assert done.returncode == 0, done.stderr
+    samples = samples_in(tmp_path)
+    assert set(samples["openmpi:4B"]) == set(samples["mpich:4B"]) == {"Roundel", "Raw MPI"}
+    # Each of two hosts sends half of the array to be summed, and then its half of the sum.
+    sent = [each / (16 * MIB) for (each,) in samples["openmpi:wire"].values()]
+    assert sent == pytest.approx([1, 1, 0.5], rel=0.05)
+
+
+@pytest.mark.long
+def test_a_quick_run_trains_across_a_shaped_link(tmp_path, cluster):
+    done = benchmark(tmp_path, "--quick", "--only", "openmpi:torch", "mpich:tensorflow")
+    assert done.returncode == 0, done.stderr
+    assert (tmp_path / "results.md").read_text().count("Communication hidden") == 2
+
+
+def test_two_hosts_are_skipped_with_the_reason_where_they_cannot_be_made(tmp_path):
+    program = [sys.executable, ROOT / "benchmarks" / "run.py", "--output", tmp_path]
+    done = run(program, "--only", "mpich", cache=tmp_path, PATH=str(tmp_path))
+    assert done.returncode == 0, done.stderr
+    assert samples_in(tmp_path) == {}
+    assert re.search(
+        r"Skipped .* on 2 hosts.*: .*test hosts", (tmp_path / "results.md").read_text()
+    )
+
+
 def test_a_failing_contender_ends_the_run_with_its_error(tmp_path):
     python = tmp_path / "peers" / "gloo" / "bin" / "python"
     python.parent.mkdir(parents=True)
@@ -102,7 +130,11 @@ def test_filters():
     assert cases.select(["wide"]) == ["torch:wide", "tensorflow:wide"]
     assert cases.select(["torch:deep", "1GiB"]) == ["memory:1GiB", "torch:deep"]
     assert "torch:allreduce" not in cases.select(["allreduce", "collectives"])
-    assert cases.select(["collectives", "training"]) == list(cases.CASES)
+    assert cases.select(cases.SUITES) == list(cases.CASES)
+    assert cases.select(["4B", "mpich:4MiB"]) == ["allreduce:4B", "mpich:4MiB"]
+    assert cases.select(["wire"]) == ["openmpi:wire", "mpich:wire"]
+    assert len(cases.select(["overlap"])) == 4
+    assert "recommender" not in cases.select(["collectives", "training", "hosts"])
     assert {target.case for target in TARGETS} <= set(cases.CASES)
 
 
@@ -126,6 +158,9 @@ def test_the_report_judges_made_up_timings():
         "idle:waiting": {"Roundel": [0.01]},
         "memory:1GiB": {"Roundel": [32 * MIB]},
         "torch:wide": {"Roundel": [0.05], "Roundel, alone": [0.045], "Bare allreduce": [0.004]},
+        "mpich:100MiB": {"Roundel": [1.2], "Raw MPI": [1.0]},
+        "mpich:wire": {"1 rank a host": [8], "2 ranks a host": [16], "2 ranks a host, fp16": [8]},
+        "mpich:torch": {"Roundel": [1.5], "Roundel, alone": [1.0], "Bare allreduce": [1.25]},
     }
     text = report.markdown(Results(samples=samples)).replace("\N{MULTIPLICATION SIGN}", "x")
     targets = text.partition("## Targets")[2].partition("##")[0]
@@ -140,6 +175,10 @@ def test_the_report_judges_made_up_timings():
         ["memory:1GiB", "at most 32.0 MiB", "32.0 MiB", "met"],
         ["torch:wide", "at least 0.920", "0.900", "missed"],
         ["torch:wide", "at most 1.30x", "1.25x", "met"],
+        ["mpich:100MiB", "at most 1.10x", "1.20x", "missed"],
+        ["mpich:wire", "at most 1.02x", "2.00x", "missed"],
+        ["mpich:wire", "at most 0.51x", "0.50x", "met"],
+        ["mpich:torch", "at least 50.0 %", "60.0 %", "met"],
     ]
     assert "3.00 µs" in text
     assert "1.20 ms" in text
