@@ -130,6 +130,8 @@ class RunCommand {
         "--no-bind", [this] { job_.bind = false; }, "Let every rank use every CPU");
     app_.add_flag_callback(
         "--no-prefix", [this] { job_.output.tags = false; }, "Do not start lines with the rank");
+    app_.add_flag("--pass-bad-usage", job_.output.passes_bad_usage,
+                  "If the rank at fault exits with 2, do so too, and add no message");
     app_.add_flag("--verbose", job_.verbose, "Print each rank's CPUs and how it is started");
     app_.add_flag("--dry-run", job_.dry_run, "Print the command, and start nothing");
     app_.add_flag("-v,--version", wants_version_, "Print the version");

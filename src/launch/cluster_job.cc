@@ -104,11 +104,11 @@ ExitStatus run_with_mpirun(const Job& job, const std::vector<Host>& hosts,
     });
     const Survey survey = check_hosts(reachable, rank, mpirun.path, inherited, timeout);
     if (reachable.size() == hosts.size()) rank.threads = survey.threads;
-    request.own_address = survey.own_address;
+    request.own_interface = survey.own_interface;
     if (rank.interfaces.empty()) request.unusable_subnets = survey.unusable_subnets;
   }
   if (const auto own = select_interfaces(local_interfaces(), rank.interfaces); !own.empty()) {
-    request.own_address = own.front().address;
+    request.own_interface = own.front();
     request.interfaces = rank.interfaces;
   }
   for (const auto& [name, value] : inherited.variables()) {

@@ -41,6 +41,10 @@ ExitStatus JobWatcher::report() {
   if (!flushed) say("roundel: dropping output that nobody reads");
   for (const std::string& loss : output_.losses()) say("roundel: " + loss);
   if (!fault_.empty()) say("roundel: " + fault_);
+  if (passes_bad_usage_ && !failures_.empty() && first_cause(failures_).exit_code == kBadUsage) {
+    flush(kSettlingTime);
+    return kBadUsage;
+  }
   if (!failures_.empty()) {
     const Failure& cause = first_cause(failures_);
     for (const Failure& failure : failures_) {

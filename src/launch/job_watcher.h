@@ -14,7 +14,7 @@ namespace roundel::launch {
 class JobWatcher : public Watcher {
  protected:
   JobWatcher(const SignalQueue& signals, const OutputOptions& options, int ranks)
-      : Watcher(signals), output_(options, ranks) {}
+      : Watcher(signals), output_(options, ranks), passes_bad_usage_(options.passes_bad_usage) {}
 
   std::vector<pollfd> poll_entries() override { return output_.poll_entries(); }
   void on_ready(std::span<const pollfd> entries) override {
@@ -41,6 +41,7 @@ class JobWatcher : public Watcher {
   bool flush(Clock::duration patience = kGracePeriod);
 
   Output output_;
+  bool passes_bad_usage_;
   std::vector<Failure> failures_;
   std::string fault_;
   bool outcome_known_ = false;

@@ -6,7 +6,6 @@
 #include <fmt/format.h>
 
 #include "launch/capture.h"
-#include "launch/network.h"
 #include "launch/process.h"
 #include "launch/ssh.h"
 #include "roundel/errors.h"
@@ -136,8 +135,10 @@ void add_for_open_mpi(Builder& builder, const MpirunRequest& request, bool is_ve
     builder.add_variable(is_version_5 ? "PRTE_MCA_plm" : "OMPI_MCA_plm",
                          is_version_5 ? "ssh" : "rsh");
   }
-  if (!request.interfaces.empty() && !builder.has_parameter("oob_tcp_if_exclude")) {
-    for_daemons("oob_tcp_if_include", "prte_if_include", joined(request.interfaces));
+  // Version 5 crashes on such a list, and its daemons try every address.
+  if (!is_version_5 && !request.interfaces.empty() &&
+      !builder.has_parameter("oob_tcp_if_exclude")) {
+    builder.add_parameter("--mca", "oob_tcp_if_include", joined(request.interfaces));
   }
   if (!request.unusable_subnets.empty() && !builder.has_parameter("btl_tcp_if_include")) {
     builder.add_parameter("--mca", "btl_tcp_if_exclude",
@@ -163,11 +164,11 @@ void add_for_hydra(Builder& builder, const MpirunRequest& request, bool is_intel
     builder.add({flag, "ssh", flag + "-exec", request.ssh_agent});
   }
   // Hydra would have the others call back by this host's name, which they may not know.
-  if (!request.own_address.empty() && !builder.has_parameter("-iface")) {
-    builder.add_default({"-localhost", request.own_address});
+  if (const auto& own = request.own_interface; own && !builder.has_parameter("-iface")) {
+    builder.add_default(is_intel ? Words{"-iface", own->name} : Words{"-localhost", own->address});
   }
   if (!builder.has_parameter("-genvall") && !builder.has_parameter("-genvnone")) {
-    builder.add_default({"-genvlist", joined(request.forwarded)});
+    builder.add_default({"-genvlist", joined(request.forwarded) + (is_intel ? ",I_MPI_PIN" : "")});
     builder.add_variable(kLastVariable, "1");
   }
 }
@@ -185,6 +186,9 @@ std::optional<Mpirun> find_mpirun(const Environment& environment) {
   const Captured version = capture({path, "--version"}, environment);
   if (const auto flavour = recognize_mpirun(version.output + version.error)) {
     return Mpirun{.path = path, .flavour = *flavour};
+  }
+  if (version.status != 0) {
+    throw UsageError(fmt::format("`{} --version` fails: {}", path.string(), trim(version.error)));
   }
   throw UsageError(fmt::format(
       "{} is not from Open MPI, MPICH or Intel MPI: its --version says {}; name another in "

@@ -8,6 +8,7 @@
 
 #include "core/environment.h"
 #include "launch/hosts.h"
+#include "launch/network.h"
 #include "launch/words.h"
 
 namespace roundel::launch {
@@ -42,8 +43,8 @@ struct MpirunRequest {
   std::string ssh_agent{};
   /// The names of the variables that every rank gets.
   Words forwarded{};
-  /// The address at which the other hosts can reach this one, if known.
-  std::string own_address{};
+  /// Where the other hosts can reach this one, if known.
+  std::optional<Interface> own_interface{};
   /// The interfaces or subnets that mpirun's daemons must use, if any.
   Words interfaces{};
   /// Subnets that lead nowhere, because several hosts have the same address in them.

@@ -43,7 +43,7 @@ class MpirunSupervisor final : JobWatcher {
 
   ExitStatus run() {
     start();
-    const auto is_over = [&] { return status_ || has_failed(); };
+    const auto is_over = [&] { return status_ || has_failed() || all_finished(); };
     if (!wait_until(Clock::now() + job_.start_timeout,
                     [&] { return all_started() || is_over(); })) {
       record_fault(fmt::format("mpirun started no rank on {} within {} s; see --start-timeout",
@@ -95,10 +95,10 @@ class MpirunSupervisor final : JobWatcher {
   void stop() {
     stopping_ = true;
     if (!status_ && all_started()) {
-      pass_on(interrupt() == SIGINT ? SIGINT : SIGTERM);
+      if (!all_finished()) pass_on(interrupt() == SIGINT ? SIGINT : SIGTERM);
       wait_until(Clock::now() + kGracePeriod + 4 * kSettlingTime,
                  [&] { return status_ || all_finished(); });
-      pass_on(SIGTERM);  // The relays wait for this.
+      pass_on(kReleaseSignal);
       wait_until(Clock::now() + 4 * kSettlingTime, [&] { return status_.has_value(); });
     }
     if (!status_) {
@@ -124,7 +124,7 @@ class MpirunSupervisor final : JobWatcher {
   void on_signal(int signal) override {
     if (signal != SIGUSR1 && signal != SIGUSR2 && signal != SIGTSTP && signal != SIGCONT) {
       JobWatcher::on_signal(signal);
-    } else if (all_started()) {
+    } else if (all_started() && !(stopping_ && signal == kReleaseSignal)) {
       pass_on(signal);
     }
   }

@@ -26,6 +26,8 @@ struct OutputOptions {
   bool timestamps = false;
   /// Whether lines start with "[rank]<stream>:".
   bool tags = true;
+  /// Whether a rank's status 2 means that it has named some bad input, and becomes the job's.
+  bool passes_bad_usage = false;
 };
 
 /// Forwards what ranks print to this process's stdout and stderr. No call waits for their readers:

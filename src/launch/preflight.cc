@@ -98,7 +98,7 @@ Survey summarize(const std::vector<Captured>& answers) {
     const bool is_shared =
         members[each.subnet].size() == answers.size() && !unusable.contains(each.subnet) &&
         (!owners.contains(each.address) || owners[each.address] == local_hostname());
-    if (is_caller || (is_shared && survey.own_address.empty())) survey.own_address = each.address;
+    if (is_caller || (is_shared && !survey.own_interface)) survey.own_interface = each;
   }
   return survey;
 }

@@ -4,6 +4,7 @@
 // asked first, through `roundel probe`.
 
 #include <chrono>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -16,8 +17,8 @@ namespace roundel::launch {
 struct Survey {
   /// The most threads for a rank that every host has room for.
   int threads = 0;
-  /// An IPv4 address of this host that all others can reach, if one is evident.
-  std::string own_address;
+  /// An IPv4 interface of this host that all others can reach, if one is evident.
+  std::optional<Interface> own_interface;
   /// Those in which two hosts have the same address, as they do on Docker's bridge.
   Words unusable_subnets;
 };

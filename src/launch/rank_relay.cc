@@ -46,12 +46,11 @@ class RankRelay final : Watcher {
       on_exit(child_, W_EXITCODE(127, 0));
     }
     if (child_ != 0) supervise();
+    finished_ = true;
     send(FrameKind::kFinished);
     flush();
-    if (status_ != 0 || interrupt() != 0) {
-      wait_until(Clock::now() + kLongestStay, [&] { return stop_requests_ > 1 || is_orphaned(); });
-    }
-    return stop_requests_ > 1 ? 0 : exit_code(status_.value_or(SIGKILL));
+    wait_until(Clock::now() + kLongestStay, [&] { return released_ || is_orphaned(); });
+    return released_ ? 0 : exit_code(status_.value_or(SIGKILL));
   }
 
  private:
@@ -94,7 +93,7 @@ class RankRelay final : Watcher {
   }
 
   void flush() {
-    wait_until({}, [&] { return queue_.empty() || stop_requests_ > 1 || is_orphaned(); });
+    wait_until({}, [&] { return queue_.empty() || is_orphaned(); });
   }
 
   /// Takes what the pipes hold now.
@@ -150,9 +149,10 @@ class RankRelay final : Watcher {
   void on_signal(int signal) override {
     const auto* carrier = std::ranges::find(kCarriers, signal, &Carrier::stand_in);
     if (carrier != kCarriers.end()) signal = carrier->signal;
+    released_ = released_ || (finished_ && signal == kReleaseSignal);
+    const int earlier = interrupt();
     Watcher::on_signal(signal);
-    if (signal != SIGINT && signal != SIGTERM && signal != SIGHUP && signal != SIGQUIT) return;
-    if (++stop_requests_ == 1) send(FrameKind::kSignalled, std::to_string(signal));
+    if (interrupt() != earlier && !finished_) send(FrameKind::kSignalled, std::to_string(signal));
   }
 
   void say(std::string_view line) override { send(FrameKind::kStderr, fmt::format("{}\n", line)); }
@@ -160,7 +160,8 @@ class RankRelay final : Watcher {
   int rank_;
   pid_t child_ = 0;
   std::optional<int> status_;
-  int stop_requests_ = 0;
+  bool finished_ = false;
+  bool released_ = false;
   std::array<Source, 2> sources_{{{.kind = FrameKind::kStdout}, {.kind = FrameKind::kStderr}}};
   FileDescriptor result_;
   std::deque<std::string> queue_;

@@ -20,11 +20,15 @@ inline constexpr std::array kCarriers{
     Carrier{.signal = SIGTSTP, .stand_in = SIGPROF},
 };
 
+/// Every mpirun passes it on, and it has no other meaning once the rank has ended.
+inline constexpr int kReleaseSignal = SIGUSR1;
+
 /// Supervises one rank under mpirun, and reports to the launcher in frames on stderr. An error that
 /// `prepare` throws is reported as the rank's own. Returns the status to exit with.
 ///
-/// mpirun kills a job outright when a rank leaves early. So after a failure or a request to stop,
-/// this stays until a second request, while the launcher stops the other ranks in good order.
+/// When a rank leaves, mpirun may kill the others outright, or drop output that it has not passed
+/// on. So this stays, for a while, until the launcher has heard from all and sends
+/// `kReleaseSignal`.
 int relay_rank(int rank, bool wants_result, const std::function<ProcessSpec()>& prepare);
 
 }  // namespace roundel::launch

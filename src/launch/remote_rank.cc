@@ -105,6 +105,8 @@ ProcessSpec prepare(const RemoteRank& rank, int number, const Environment& envir
   }
   // merge() keeps what is there, so the earlier source wins.
   spec.variables = identity_variables(placement, "", local_hostname());
+  // A rank that fails then just exits, and does not have MPI kill the others.
+  if (rank.relay) spec.variables["ROUNDEL_SUPERVISED"] = "1";
   spec.variables["PWD"] = rank.directory;
   spec.variables.merge(alias_variables(environment));
   spec.variables.merge(tuning_variables(environment, shares.threads, gnu_get_libc_version()));

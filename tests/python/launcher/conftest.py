@@ -19,7 +19,7 @@ def start(tmp_path):
             job = subprocess.Popen(
                 [*launcher, *map(str, arguments)],
                 cwd=tmp_path,
-                env={"PATH": os.environ["PATH"], **(env or {})},
+                env={"PATH": os.environ["PATH"], "HOME": str(tmp_path), **(env or {})},
                 bufsize=0,
                 **{**defaults, "preexec_fn": default_signals, **options},
             )

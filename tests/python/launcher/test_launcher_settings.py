@@ -209,6 +209,14 @@ def test_ranks_per_host_and_bare_lines(run):
     assert b"has 1 of the 2 hosts" in err
 
 
+def test_status_2_passes_only_on_request(run):
+    refuse = ["sh", "-c", "echo bad input >&2; exit 2"]
+    flags = ["-np", 1, "--no-prefix"]
+    assert run(*flags, "--pass-bad-usage", *refuse, status=2) == (b"", b"bad input\n")
+    assert b"status code 2" in run(*flags, *refuse, status=1)[1]
+    assert b"status code 1" in run(*flags, "--pass-bad-usage", "false", status=1)[1]
+
+
 def test_helpers_are_not_offered(run):
     assert b"probe" not in run("--help", launcher=[ROUNDEL])[0]
     assert b"launcher's own use" in run("rank", launcher=[ROUNDEL], status=2)[1]
