@@ -94,7 +94,9 @@ class LineParser {
     if (at > line_.size()) fail("a field is missing");
     const std::size_t end = std::min(line_.find('\t', at), line_.size());
     const std::size_t begin = std::exchange(at, end + 1);
-    return trim(line_.substr(begin, end - begin));
+    const std::string_view field = trim(line_.substr(begin, end - begin));
+    const bool is_quoted = field.size() >= 2 && field.starts_with('"') && field.ends_with('"');
+    return is_quoted ? field.substr(1, field.size() - 2) : field;
   }
 
   void parse_line() {
@@ -119,7 +121,7 @@ class LineParser {
       }
       std::memcpy(keys_[feature] + offset, &key, sizeof(key));
     }
-    if (at != line.size() + 1) fail("there are too many fields");
+    if (at < line.size() && !trim(line.substr(at)).empty()) fail("there are too many fields");
     ++block_.rows;
   }
 
@@ -132,7 +134,7 @@ class LineParser {
     const double value = parse_real(field).value_or(-1);
     if (value != 0 && value != 1) {
       fail(fmt::format("the label must be 0 or 1, but is {}{}", excerpt(field),
-                       number_ == 1 && value < 0 ? "; these files have no header" : ""));
+                       number_ == 1 && value < 0 ? "; if this is a header, remove it" : ""));
     }
     return static_cast<char>(value);
   }
@@ -158,7 +160,9 @@ class LineParser {
     const std::string_view field = take_field(at);
     if (field.empty()) return scale_.missing;
     const std::optional<double> value = parse_real(field);
-    if (!value) fail(fmt::format("column {} must be a number, but is {}", column, excerpt(field)));
+    if (!value || *value != std::floor(*value)) {
+      fail(fmt::format("column {} must be an integer, but is {}", column, excerpt(field)));
+    }
     return transform(*value);
   }
 

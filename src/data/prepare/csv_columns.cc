@@ -55,7 +55,8 @@ Survey Survey::of(const CsvTables& tables, CsvColumn column, const MissingMarks&
 }
 
 bool Survey::is_mostly_numbers() const {
-  return values > 0 && 10 * std::max(numbers_with_point, numbers_with_comma) >= 9 * values;
+  const std::size_t numbers = std::max(numbers_with_point, numbers_with_comma);
+  return (values > 0 && 10 * numbers >= 9 * values) || (numbers >= 4 && numbers + 1 == values);
 }
 
 std::optional<char> Survey::evident_decimal() const {

@@ -25,7 +25,7 @@ struct MissingMarks {
 struct Survey {
   static Survey of(const CsvTables& tables, CsvColumn column, const MissingMarks& missing);
 
-  /// Whether nine tenths of the values are numbers; a column with fewer is categorical.
+  /// Whether nine tenths of the values, or all but one of five or more, are numbers.
   [[nodiscard]] bool is_mostly_numbers() const;
   /// The decimal mark that more cells can be read with.
   [[nodiscard]] std::optional<char> evident_decimal() const;

@@ -12,7 +12,11 @@ namespace {
 
 using Role = SchemaColumn::Role;
 
+/// With its position, the name of a column that has none.
+constexpr std::string_view kNameless = "column_";
+
 std::optional<std::size_t> parse_position(std::string_view text) {
+  if (text.starts_with(kNameless)) text.remove_prefix(kNameless.size());
   const std::int64_t position = parse_integer(text).value_or(-1);
   if (position < 0) return std::nullopt;
   return static_cast<std::size_t>(position);
@@ -54,7 +58,7 @@ std::vector<SchemaColumn> name_columns(const CsvLayout& train) {
   std::set<std::string> taken;
   for (std::size_t i = 0; i < train.width; ++i) {
     std::string name = train.header.empty() ? "" : train.header[i].substr(0, 200);
-    if (name.empty() || name == "<<" || !is_utf8(name)) name = fmt::format("column_{}", i);
+    if (name.empty() || name == "<<" || !is_utf8(name)) name = fmt::format("{}{}", kNameless, i);
     while (!taken.insert(name).second) name += fmt::format("_{}", i);
     columns.push_back({.name = name, .index = i});
   }
