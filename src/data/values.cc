@@ -43,7 +43,7 @@ std::optional<BadValue> decode_ids(const std::byte* bytes, std::size_t id_bytes,
   if (id_bytes == 4) widen<std::int32_t>(bytes, ids);
   const auto limit = static_cast<std::uint32_t>(feature.cardinality);
   const auto bad = first_bad(
-      ids.size(), [&](std::size_t i) { return static_cast<std::uint32_t>(ids[i]) >= limit; });
+      ids.size(), [&](std::size_t i) { return std::bit_cast<std::uint32_t>(ids[i]) >= limit; });
   if (!bad) return std::nullopt;
   return BadValue{.position = *bad,
                   .cause = fmt::format("the id {} is out of range: {} has cardinality {}",

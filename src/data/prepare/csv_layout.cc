@@ -96,29 +96,31 @@ class RowJudge {
   RowJudge(const Sample& sample, std::size_t label)
       : rows_(sample.rows), width_(sample.width), label_(label) {}
 
-  /// Whether another row has this row's label. A copy of the row, such as a repeated header, does
-  /// not count.
+  /// Whether another row has this row's label, spelled alike: a column named "y" may hold 1s. A
+  /// copy of the row, such as a repeated header, does not count.
   [[nodiscard]] bool label_recurs(std::size_t row) const {
-    const std::string label = label_class(rows_[row].cell(label_));
+    const std::string_view label = rows_[row].cell(label_);
     return !label.empty() && std::ranges::any_of(below(row), [&](const Row& other) {
-      return other.cells != rows_[row].cells && label_class(other.cell(label_)) == label;
+      return other.cells != rows_[row].cells && other.cell(label_) == label;
     });
   }
 
   [[nodiscard]] bool is_header(std::size_t row) const {
     const Row& candidate = rows_[row];
     if (is_numbering(candidate)) return true;
-    if (label_recurs(row)) return false;
-    bool has_number_above_numbers = false;
+    // Above the columns of numbers.
+    std::size_t words = 0;
+    std::size_t numbers = 0;
     for (std::size_t column = 0; column < width_; ++column) {
       const std::string_view cell = candidate.cell(column);
       if (is_missing_number(cell) || !holds_numbers(row, column)) continue;
-      if (!is_number(cell)) return true;
-      has_number_above_numbers = true;
+      ++(is_number(cell) ? numbers : words);
     }
+    if (label_recurs(row)) return words >= 2 && numbers == 0;
+    if (words + numbers > 0) return words > 0;
     std::set<std::string> labels;
     for (const Row& other : below(row)) labels.insert(label_class(other.cell(label_)));
-    return !has_number_above_numbers && labels.size() >= 2 && !candidate.cell(label_).empty();
+    return labels.size() >= 2 && !candidate.cell(label_).empty();
   }
 
   /// Above a header, any sparse row is a title.
@@ -177,10 +179,9 @@ std::optional<std::size_t> find_row_naming(const Sample& sample, std::string_vie
     const Row& candidate = sample.rows[row];
     if (2 * candidate.filled() <= sample.width) continue;
     for (std::size_t column = 0; column < candidate.cells.size(); ++column) {
-      if (equal_in_any_case(candidate.cells[column], label) &&
-          !RowJudge(sample, column).label_recurs(row)) {
-        return row;
-      }
+      if (!equal_in_any_case(candidate.cells[column], label)) continue;
+      const RowJudge judge(sample, column);
+      if ((!is_number(label) && !judge.label_recurs(row)) || judge.is_header(row)) return row;
     }
   }
   return std::nullopt;
@@ -269,7 +270,9 @@ CsvLayout detect_layout(const std::filesystem::path& path, const CsvHints& hints
 
 CsvLayout detect_layout_of_numbers(const std::filesystem::path& path, std::size_t width) {
   const Sample sample = take_sample(path, width == 1 ? std::optional(',') : std::nullopt);
-  const auto holds_value = [](std::string_view cell) { return is_number(label_class(cell)); };
+  const auto holds_value = [](std::string_view cell) {
+    return is_number(cell) || equal_in_any_case(cell, "true") || equal_in_any_case(cell, "false");
+  };
   std::size_t row = 0;
   while (row + 1 < std::min(sample.rows.size(), kMaxTitleRows) &&
          std::ranges::none_of(sample.rows[row].cells, holds_value) &&

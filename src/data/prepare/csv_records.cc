@@ -42,7 +42,8 @@ void CsvRecords::skip_to_delimiter() {
 
 std::string_view CsvRecords::take_field() {
   skip_blanks();
-  if (at_ < text_.size() && text_[at_] == '"') return take_quoted();
+  last_is_quoted_ = at_ < text_.size() && text_[at_] == '"';
+  if (last_is_quoted_) return take_quoted();
   const std::size_t begin = at_;
   skip_to_delimiter();
   return trim(text_.substr(begin, at_ - begin));
@@ -84,12 +85,13 @@ bool CsvRecords::next() {
     fields_.clear();
     unescaped_.clear();
     bool has_value = false;
-    do {
+    for (bool has_more = true; has_more; ++at_) {
       fields_.push_back(take_field());
       has_value = has_value || !fields_.back().empty();
-    } while (at_++ < text_.size() && text_[at_ - 1] != '\n');
+      has_more = at_ < text_.size() && text_[at_] != '\n';
+    }
     ++next_line_;
-    if (separator_ == ' ' && fields_.back().empty()) fields_.pop_back();
+    if (separator_ == ' ' && fields_.back().empty() && !last_is_quoted_) fields_.pop_back();
     if (has_value) return true;
   }
   return false;

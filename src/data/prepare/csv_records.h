@@ -40,6 +40,7 @@ class CsvRecords {
   std::size_t at_ = 0;
   std::size_t line_ = 0;
   std::size_t next_line_;
+  bool last_is_quoted_ = false;
   std::vector<std::string_view> fields_;
   std::deque<std::string> unescaped_;
 };

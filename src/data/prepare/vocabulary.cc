@@ -105,7 +105,9 @@ std::int64_t Vocabulary::freeze(std::uint64_t threshold, const std::filesystem::
   }
   std::ranges::sort(keys);
   keys_ = KeyTable();  // Frees the counts first.
-  keys_ = KeyTable(keys.size());
+  // Rare values are absent, and in a sparse table their search ends at its first slot. That is
+  // worth the memory while the table still fits the cache.
+  keys_ = KeyTable(std::max(keys.size(), std::min<std::size_t>(8 * keys.size(), 32000)));
 
   using Rank = std::pair<std::uint64_t, std::string_view>;
   std::erase_if(texts_, [&](const auto& entry) { return entry.second < threshold; });

@@ -123,7 +123,7 @@ TEST(SplitBinary, RefusesDamageWithFilePositionAndCause) {
                  "numerical.bin', sample 10 (byte 62): the numerical value inf");
   written.patch("d/train/label.bin", 44, "\x02");
   EXPECT_REFUSED(written.read_all(), "label.bin', sample 44 (byte 44): the label 2 is neither");
-  written.patch("d/train/cat_1.bin", 6, "\x30\x75");
+  written.patch("d/train/cat_1.bin", 6, "0u");  // 0x7530.
   EXPECT_REFUSED(written.read_all(), "cat_1.bin', sample 3 (byte 6): the id 30000 is out of range");
   written.patch("d/train/cat_0.bin", 9, "\xff");
   EXPECT_REFUSED(written.read_all(), "cat_0.bin', sample 9 (byte 9): the id -1 is out of range");

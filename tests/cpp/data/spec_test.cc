@@ -47,7 +47,7 @@ TEST(Spec, IsRefusedWithLineAndCause) {
            {"900", "32769", "line 2: the 32769 ids of 'shop' do not fit its dtype"},
            {"900", "9, hotness: 2", "line 2: 'shop' is multi-hot"},
            {"int16", "int64", "line 2: the dtype of 'shop' must be int8, int16 or int32"},
-           {"float16", "float32", "line 3: the dtype of 'age' must be float16"},
+           {"float16", "float32", "line 3: the dtype of 'price' must be float16"},
            {"  price:", "  age:", "line 4: the key 'age' appears twice"},
            {"[shop]", "[shop, shop]", "line 7: 'shop' appears twice"},
            {"[shop]", "[mall]", "line 7: 'mall' is not declared"},

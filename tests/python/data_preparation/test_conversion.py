@@ -169,7 +169,7 @@ def test_we_read_tensorflows_ragged_records(tmp_path, tf):
     assert "'c' is multi-hot" in refusal(*words, "--dst_dataset_type=tf_raw")
     spec["feature_spec"]["c"]["cardinality"] = 5
     (source / "feature_spec.yaml").write_text(yaml.dump(spec))
-    assert "data_1.tfrecords', batch 1 (byte 0), value 0: the id" in refusal(*words)
+    assert "data_2.tfrecords', batch 2 (byte 0), value 0: the id" in refusal(*words)
 
 
 def test_a_generated_spec_drives_transcribe(tmp_path):

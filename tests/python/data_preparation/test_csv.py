@@ -1,15 +1,16 @@
 import csv
 import gzip
 import io
+import os
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from data_preparation.support import cardinalities, load, read_yaml, refusal, run, tree
-from harness import ROOT
 
-ADULT = ROOT.parent / "shared/data/adult"
+ADULT = Path(os.environ.get("ROUNDEL_TEST_DATA", os.devnull)) / "adult"
 
 HEADER = ["city", "price", "bought", "visits", "note"]
 ROWS = [
@@ -95,7 +96,7 @@ def test_the_saved_normalization_gives_the_stored_values(clean):
     assert load(clean, "test").numerical[0, 0] == expected
 
 
-@pytest.mark.skipif(not ADULT.exists(), reason="the Adult census files are absent")
+@pytest.mark.skipif(not ADULT.exists(), reason="ROUNDEL_TEST_DATA has no Adult census files")
 def test_adult_as_it_is_matches_numpy(tmp_path):
     files = [ADULT / "adult.data", ADULT / "adult.test"]
     run("csv", "--train", files[0], "--test", files[1], "--label", 14, "--output", tmp_path)
@@ -158,6 +159,14 @@ def test_headers_match_columns_by_name(tmp_path, clean):
     np.testing.assert_array_equal(
         load(tmp_path / "out", "test").rows(), load(clean, "test").rows()[:1]
     )
+
+
+@pytest.mark.parametrize("label", ["y", "2"])
+@pytest.mark.parametrize("values", ["01", "ny"])
+def test_a_label_named_like_a_value_still_has_its_header(tmp_path, label, values):
+    table = save([["a", "b", "y"], *([i, i * i, values[i % 2]] for i in range(4))])
+    run(*flags(tmp_path, table, table, label))
+    assert load(tmp_path / "out", "train").labels.tolist() == [0, 1, 0, 1]
 
 
 def test_flags_override_what_is_inferred(tmp_path):
