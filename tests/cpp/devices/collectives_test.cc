@@ -222,6 +222,20 @@ TEST(Nccl, OverlapsTheStreamUntilItIsWaitedFor) {
   });
 }
 
+TEST(Nccl, AllocatesOutputsWithoutTheStreamThatHasMovedOn) {
+  run_gpu_job(2, [](Runtime& runtime, int rank, GpuUser& user) {
+    const Group& world = runtime.world();
+    if (rank == 1) world.barrier();
+    Pending pending =
+        world.allgather_async({user.produce(kFloat, {rank + 1.0L})}, {.cuda = user.stream()});
+    if (rank == 0) {
+      gpu_double_pause(user.stream().handle, 200);
+      world.barrier();
+    }
+    EXPECT_THAT(user.consume(pending.wait().cuda_outputs.at(0)), ElementsAre(1, 2));
+  });
+}
+
 TEST(Nccl, LaunchesInOneOrderHoweverTheRanksSubmit) {
   run_gpu_job(3, [](Runtime& runtime, int rank, GpuUser& user) {
     constexpr int kOperations = 6;
