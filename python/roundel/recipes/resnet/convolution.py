@@ -28,7 +28,9 @@ def _same_convolution(images: Any, kernel: Any) -> tuple[Any, Any]:
 def _convolve(strides: tuple[int, int], images: Any, kernel: Any) -> Any:
     if strides != (1, 1):  # Only with a 1x1 kernel, which never sees the pixels between.
         images = images[:, :: strides[0], :: strides[1]]
-    return tf.custom_gradient(_same_convolution)(images, keras.ops.convert_to_tensor(kernel))
+    # A custom gradient must be given the variable's value, and not the variable.
+    value = tf.identity(keras.ops.convert_to_tensor(kernel))
+    return tf.custom_gradient(_same_convolution)(images, value)
 
 
 def speed_up_convolutions(layers: list[Any]) -> None:

@@ -23,6 +23,9 @@ _CROP_PADDING = 32
 #: For each builder, the features that hold the image and the label, and the first label.
 _FEATURES = {"records": ("image/encoded", "image/class/label", 1), "tfds": ("image", "label", 0)}
 
+#: AutoGraph would take seconds to rewrite functions that have no Python control flow on tensors.
+_as_it_is = tf.autograph.experimental.do_not_convert
+
 
 def random_window(shape: Any, seed: Any) -> Any:
     """Top, left, height and width."""
@@ -139,10 +142,9 @@ class Pipeline:
         def example(position: Any, entry: Any) -> Batch:
             return self._example(entry[0], seed, position)
 
-        convert = tf.autograph.experimental.do_not_convert(example)
-        batches = numbered.skip(done * size).map(convert, tf.data.AUTOTUNE).batch(size)
+        batches = numbered.skip(done * size).map(_as_it_is(example), tf.data.AUTOTUNE).batch(size)
         if seed is not None and self._settings["augmenter.name"]:
-            batches = batches.map(lambda images, labels: (self._augmenter(images), labels))
+            batches = batches.map(_as_it_is(lambda x, y: (self._augmenter(x), y)))
         try:
             for batch in batches.prefetch(2).with_options(self._options):
                 yield batch
