@@ -76,11 +76,12 @@ def trajectory(overrides, steps):
 
     from roundel.recipes.resnet.learner import Learner
 
+    # Zeros then give no features, so the logits are the bias, whose gradient is known.
+    raw = {"train_dataset": {"mean_subtract": False, "standardize": False}}
+    config = support.configured(support.SMALL, raw, {"runtime.run_eagerly": True}, overrides)
     with support.tiny_backbone():
-        learner = Learner(support.configured(support.SMALL, {"runtime.run_eagerly": 1}, overrides))
+        learner = Learner(config)
     learner.broadcast(0)
-    # With no features the logits are the bias, whose gradient is known.
-    learner.model.get_layer("backbone").get_layer("bn").gamma.assign(np.zeros(8))
     bias, seen = learner.model.get_layer("logits").bias, []
     for step in range(steps):
         learner.train(tf.zeros((2, 8, 8, 3)), tf.constant([0, roundel.rank()], tf.int64), step, 0.5)
