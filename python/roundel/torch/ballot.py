@@ -14,7 +14,9 @@ from roundel.torch.flights import Flights, Landed
 NOT_STEPPING = 0
 NOT_REDUCED = 1
 OVERLAPS = 2
-NOT_DUE = range(3, 64)  # One for each optimizer, given out in turn.
+# One for each optimizer, given out in turn. With the flights' summary that makes 64 bytes, the most
+# that an announcement carries among any number of ranks.
+NOT_DUE = range(3, 48)
 
 _flights: defaultdict[tuple[int, ...], Flights] = defaultdict(Flights)
 

@@ -45,16 +45,21 @@ def _summary(key: int) -> bytes:
 _NO_FLIGHTS = _summary(0)
 
 
+def _state(gradient: Tensor) -> tuple[int, int]:
+    """Changes with every write, except one in place through `.data`."""
+    return gradient._version, gradient.data_ptr()
+
+
 class _Flight:
     def __init__(self, parameters: list[Tensor]) -> None:
         self.handle: Handle | None = None
-        self._sent = [(each, each.grad, each.grad._version) for each in parameters]
+        self._sent = [(each, each.grad, _state(each.grad)) for each in parameters]
 
     def is_current(self) -> bool:
         """Whether what was sent is still the parameters' gradients."""
         return self.handle is not None and all(
-            parameter.grad is gradient and gradient._version == version
-            for parameter, gradient, version in self._sent
+            parameter.grad is gradient and _state(gradient) == state
+            for parameter, gradient, state in self._sent
         )
 
     def wait(self) -> list[Tensor] | None:

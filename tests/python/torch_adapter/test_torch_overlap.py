@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import roundel.torch as hvd
 from overlap import LAYERS, UNITS, expecting_overlap
+from roundel.torch.ballot import vote
 from torch_adapter.support import (
     RANKS,
     assert_equal,
@@ -142,6 +143,32 @@ def test_a_later_hook_changes_a_gradient_before_it_travels(through_data):
         (sum(weights) * (-1, 5)[hvd.rank()]).backward()
         assert [weight.grad.item() for weight in weights] == [0, 0, 0]
         optimizer.step()
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+@on_ranks
+def test_a_gradient_changes_after_its_bucket_has_left(in_place):
+    def clamp(_):
+        if in_place:
+            last.grad.clamp_(max=1)
+        else:
+            last.grad.data = last.grad.clamp(max=1)
+
+    first, last = weights = [nn.Parameter(torch.zeros(1)) for _ in range(2)]
+    optimizer = hvd.DistributedOptimizer(SGD(weights, 0.1))
+    for _ in range(3):
+        optimizer.zero_grad()
+        hidden = first * 1
+        hidden.register_hook(clamp)
+        ((hidden + last) * (-1, 5)[hvd.rank()]).backward()
+        assert [first.grad.item(), last.grad.item()] == [2, 0]
+        optimizer.step()
+
+
+@on_ranks
+def test_a_vote_fits_in_an_announcement_among_any_number_of_ranks():
+    votes, _ = vote(hvd.global_process_set, stepping=True)
+    assert len(votes) <= 64
 
 
 @on_ranks
