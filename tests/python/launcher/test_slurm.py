@@ -55,6 +55,8 @@ def slurm():
         with Cluster(2) as cluster:
             config, key = cluster.folder / "slurm.conf", cluster.folder / "munge.key"
             config.write_text(CONFIG.format(folder=cluster.folder))
+            # slurmd insists on a plugin. This one, unused, asks nothing of the system's cgroups.
+            (cluster.folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
             key.write_bytes(os.urandom(128))
             key.chmod(0o600)
             setting = f"SLURM_CONF={config}"
