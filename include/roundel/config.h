@@ -45,6 +45,8 @@ struct ROUNDEL_API Config {
   Launcher launcher = Launcher::kNone;
   /// The launcher offers MPICH's start-up protocol, as `srun --mpi=pmi2` does.
   bool launcher_speaks_pmi = false;
+  /// `roundel run` watches this rank through mpirun, and ends the job if it fails.
+  bool supervised = false;
   /// Those of the launcher's ranks that form this job, in the order of their ranks in it. Empty
   /// means all.
   std::vector<int> members{};

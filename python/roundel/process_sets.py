@@ -109,12 +109,16 @@ def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
     return process_set
 
 
-def _add_communicators(process_set: ProcessSet) -> None:
-    """Registers each rank's communicator on all ranks, and attaches this rank's own."""
+def _gather_from_all(items: list[Any]) -> list[Any]:
     from roundel.objects import allgather_object  # That module builds on this one.
 
+    return [item for each in allgather_object(items, "roundel.communicators") for item in each]
+
+
+def _add_communicators(process_set: ProcessSet) -> None:
+    """Registers each rank's communicator on all ranks, and attaches this rank's own."""
     own = mpi.launcher_ranks(process_set.mpi_comm) if process_set.mpi_comm else []
-    everybody = allgather_object(sorted(own), name="roundel.communicators")
+    everybody = _gather_from_all([sorted(own)])
     if strangers := {rank for ranks in everybody for rank in ranks} - set(_launcher_ranks):
         raise UsageError(f"a communicator holds MPI's ranks {sorted(strangers)}, outside this job")
     for listed in sorted({tuple(ranks) for ranks in everybody if ranks}):
@@ -135,16 +139,20 @@ def remove_process_set(process_set: ProcessSet) -> bool:
     """
     _require_initialized()
     group = process_set._find_group()
-    if group is None or group.id == 0:
-        return False
-    _native.remove_process_set(group)
-    del _groups[group.id]
+    ids = [] if group is None else [group.id]
+    if process_set.mpi_comm is not None:
+        ids = _gather_from_all(ids)  # Each rank names its own communicator's set.
+    removable = sorted(set(ids) - {0})
+    for number in removable:
+        group = _groups[number]
+        _native.remove_process_set(group)
+        del _groups[number]
+        for holder in (process_set, *_registered):
+            if holder.ranks == group.ranks:
+                holder.process_set_id = None
     _drop_cached_groups()
-    for holder in (process_set, *_registered):
-        if holder.ranks == group.ranks:
-            holder.process_set_id = None
     _registered[:] = [each for each in _registered if each.process_set_id is not None]
-    return True
+    return bool(removable)
 
 
 def register_initial(process_sets: list[ProcessSet], launcher_ranks: list[int] | None) -> None:

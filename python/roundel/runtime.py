@@ -18,7 +18,8 @@ def init(
     """Joins the job, waiting for its other ranks. With no launcher this is rank 0 of 1.
 
     `comm`, a list of the launcher's ranks or an mpi4py communicator, makes a job of those ranks
-    alone, numbered in that order. Only they pass it.
+    alone, numbered in that order. On several hosts MPI starts only when all the launcher's ranks
+    take part, so the others must call `init` with lists of their own, or import mpi4py.
 
     `process_sets` lists sets to register at once. Sets can always be added later, so "dynamic" is
     accepted and changes nothing. Calling `init` again is harmless, also after `shutdown`.

@@ -44,6 +44,7 @@ class LauncherReader {
   void read(Config& config) const {
     config.launcher = variables_.launcher;
     config.launcher_speaks_pmi = environment_.get("PMI_FD").has_value();
+    config.supervised = environment_.get("ROUNDEL_SUPERVISED").has_value();
     Placement& placement = config.placement;
     placement.size = placement.local_size = parse_number(required(variables_.size), 1, kMaxRanks);
     placement.rank = placement.local_rank =

@@ -103,10 +103,9 @@ std::unique_ptr<Transport> connect(Config& config) {
   if (found == members.end()) {
     // The members cannot start MPI without this rank.
     if (through_mpi) mpi::start(config);
-    throw UsageError(
-        fmt::format("rank {} cannot join a job of the ranks {}; call init() with them "
-                    "on those ranks only",
-                    config.placement.rank, members));
+    throw UsageError(fmt::format(
+        "rank {} cannot join a job of the ranks {}; give each rank a list that holds it",
+        config.placement.rank, members));
   }
 
   const auto rank = static_cast<int>(found - members.begin());

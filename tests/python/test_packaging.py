@@ -41,6 +41,9 @@ class Installation:
         return self.run(self.python, "-c", f"import {module}; print({expression})").strip()
 
 
+BUNDLED = ("libdnnl", "libfmt", "libhwy", "libhwloc", "libroundel", "libyaml")
+
+
 def the_wheel():
     wheels = list((ROOT / "dist").glob("roundel-*.whl"))
     assert len(wheels) == 1, "run `make wheel` first"
@@ -56,10 +59,10 @@ def test_the_wheel_needs_no_library_of_the_build_machine(installed):
     assert "manylinux" in the_wheel().name
     package = Path(installed.evaluate("roundel", "roundel.cmake_prefix()"))
     assert installed.folder in package.parents
-    for binary in [*package.rglob("*.so"), package / "bin" / "roundel"]:
+    for binary in [*package.rglob("*.so"), *(package / "bin").iterdir()]:
         for line in installed.run("ldd", binary).splitlines():
             assert "not found" not in line
-            if line.strip().startswith(("libfmt", "libhwy", "libhwloc", "libroundel")):
+            if line.strip().startswith(BUNDLED):
                 assert str(installed.folder) in line
 
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cstring>
 
 #include <fmt/core.h>
@@ -15,6 +16,16 @@ struct Farewell {
   std::int32_t culprit = 0;
   std::array<char, 244> reason{};
 };
+
+// In a large job, telling everybody would open a connection between every two ranks just to end it.
+// Those who are told pass the news on when it fails a task of theirs, and until they run one, no
+// task can complete anyway.
+bool hears_farewell(std::size_t member, std::size_t sender, std::size_t members) {
+  constexpr std::size_t kNear = 8;
+  const std::size_t ahead = (member + members - sender) % members;
+  const std::size_t distance = std::min(ahead, members - ahead);
+  return distance > 0 && (distance <= kNear || std::has_single_bit(distance));
+}
 
 }  // namespace
 
@@ -104,7 +115,8 @@ void Link::say_farewell() {
   const auto parcel = std::make_shared<Parcel>(sizeof farewell);
   std::memcpy(parcel->bytes().data(), &farewell, sizeof farewell);
   for (std::size_t member = 0; member < ranks_.size(); ++member) {
-    if (member != self_) send(parcel, parcel->bytes(), member, Tag::kFarewell);
+    if (hears_farewell(member, self_, ranks_.size()))
+      send(parcel, parcel->bytes(), member, Tag::kFarewell);
   }
 }
 

@@ -34,7 +34,7 @@ constexpr Tag in_slot(Tag tag, std::size_t slot) {
 /// One process set's share of the network, and what it knows of members that have gone.
 ///
 /// All members run the same tasks in the same order, so they can count them. One that stops sends
-/// the others a *farewell* with the number that it has completed: those can still complete
+/// others a *farewell* with the number that it has completed: those can still complete
 /// everywhere, in whatever order the messages arrive, and the next one cannot.
 class Link {
  public:

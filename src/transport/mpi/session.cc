@@ -49,7 +49,7 @@ class StartWatchdog {
                     config.placement.size,
                     std::chrono::duration<double>(config.start_timeout).count()));
     // MPICH's launcher ends a job whose rank is killed, but not one whose rank exits.
-    if (config.launcher == Launcher::kMpich) kill(getpid(), SIGKILL);
+    if (config.launcher == Launcher::kMpich && !config.supervised) kill(getpid(), SIGKILL);
     _exit(EXIT_FAILURE);
   }
 
@@ -64,7 +64,9 @@ class Session {
   static inline std::atomic<Session*> instance = nullptr;
   static inline std::mutex starting;
 
-  explicit Session(const Config& config) : api_(open_library(config)), launcher_(config.launcher) {
+  explicit Session(const Config& config)
+      : api_(open_library(config)),
+        must_abort_(!config.supervised && config.launcher != Launcher::kOpenMpi) {
     int started = 0;
     api_.initialized(&started);
     if (started == 0) {
@@ -175,8 +177,7 @@ class Session {
     }
   }
 
-  // A process that fails must not wait for the others. Open MPI's launcher ends them once it has
-  // gone; the other launchers must be told to.
+  // A process that fails must not wait for the others.
   void end(int status) {
     if (fork_detector_.in_forked_child()) return;
     wind_down(/*failed=*/status != 0);
@@ -185,14 +186,16 @@ class Session {
     if (!owns_mpi_ || ended != 0) return;
     if (status == 0) {
       api_.finalize();
-    } else if (launcher_ != Launcher::kOpenMpi) {
+    } else if (must_abort_) {
       std::fflush(nullptr);
       api_.abort(api_.world, status);
     }
   }
 
   const Api api_;
-  const Launcher launcher_;
+  /// Open MPI's launcher and ours end a job when a rank exits with an error. Others must be told
+  /// to.
+  const bool must_abort_;
   const ForkDetector fork_detector_;
   bool owns_mpi_ = false;
   int thread_level_ = 0;

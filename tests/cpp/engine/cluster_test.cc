@@ -135,6 +135,17 @@ TEST(Cluster, EveryRankNamesOneThatLeavesInTheMiddleOfATransfer) {
   }
 }
 
+TEST(Cluster, NewsOfADepartureReachesRanksThatWereNotTold) {
+  std::latch all_failed(23);
+  const auto body = [&](Runtime& runtime, int rank) {
+    if (rank == 5) return;
+    EXPECT_THAT(error_of<PeerLostError>([&] { runtime.world().barrier(); }),
+                HasSubstr("rank 5 has shut down"));
+    all_failed.arrive_and_wait();
+  };
+  run_job(24, body, {.hosts = hosts_for(Layout::kPairs, 24)});
+}
+
 TEST(Cluster, AStallWarningNamesTheLateRankOnItsHostAndThatHostsRanksElsewhere) {
   std::latch warned(3);
   testing::internal::CaptureStderr();

@@ -249,6 +249,8 @@ def test_communicators_and_lists_make_jobs_and_process_sets(run, slots):
         some = MPI.COMM_WORLD.Split(0 if me else MPI.UNDEFINED)
         rest = roundel.add_process_set(roundel.ProcessSet(some))
         say(me, own.ranks, roundel.allreduce(me, op=roundel.Sum, process_set=own), rest.included())
+        assert roundel.remove_process_set(own) and not roundel.remove_process_set(own)
+        roundel.add_process_set([1, 3])
     """
     assert lines_of(run(slots, script)) == [
         *("0 1 [2, 0]", "0 1 [3, 0, 1]", "0 [0, 2] 2 False"),
