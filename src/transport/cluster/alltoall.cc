@@ -44,16 +44,16 @@ Task Alltoall::with_other_hosts(std::span<const Stream> outgoing,
     longest = std::max({longest, outgoing[member].bytes(), incoming[member].bytes()});
   }
   for (std::size_t chunk = 0; chunk * block_bytes_ < longest; ++chunk) {
-    co_await flights_.landed(chunk % kSlots);
-    flights_.launch(chunk % kSlots, cross(outgoing, incoming, chunk));
+    co_await flights_.landed(flights_.slot_of(chunk));
+    flights_.launch(flights_.slot_of(chunk), cross(outgoing, incoming, chunk));
   }
-  for (std::size_t slot = 0; slot < kSlots; ++slot) co_await flights_.landed(slot);
+  for (std::size_t slot = 0; slot < flights_.slots(); ++slot) co_await flights_.landed(slot);
 }
 
 Task Alltoall::cross(std::span<const Stream> outgoing, std::span<const Stream> incoming,
                      std::size_t chunk) {
-  const std::shared_ptr<Parcel>& parcel = flights_.parcel(chunk % kSlots);
-  const Tag tag = in_slot(Tag::kInward, chunk % kSlots);
+  const std::shared_ptr<Parcel>& parcel = flights_.parcel(flights_.slot_of(chunk));
+  const Tag tag = in_slot(Tag::kInward, flights_.slot_of(chunk));
   const Window window{chunk * block_bytes_, block_bytes_};
   const auto block_at = [&](std::size_t position, const Stream& stream) {
     return parcel->bytes().subspan(position * block_bytes_, stream.bytes_in(window));

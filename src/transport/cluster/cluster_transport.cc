@@ -23,6 +23,7 @@ class ClusterChannel final : public Channel {
       : link_(std::move(link)),
         local_(std::move(local)),
         geography_(std::move(geography)),
+        flights_(geography_.most_owners()),
         exchange_(*link_, *local_, geography_),
         staged_(*link_, *local_, flights_, geography_, staging_bytes),
         unstaged_(*link_, *local_, flights_,

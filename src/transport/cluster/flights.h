@@ -1,7 +1,6 @@
 #pragma once
 
 #include <algorithm>
-#include <array>
 #include <cstddef>
 #include <memory>
 #include <vector>
@@ -14,8 +13,10 @@ namespace roundel::cluster {
 
 /// The size of a message, where a chunk has `blocks` of them.
 inline std::size_t block_bytes_for(std::size_t blocks, std::size_t staging_bytes) {
-  // A block should stay in the second-level cache between being packed and being sent.
-  constexpr std::size_t kMaxBlockBytes = std::size_t{256} << 10;
+  // Over TCP, Open MPI sends up to 64 KiB without asking first. The answer to such a question
+  // queues behind the data going the other way, which left a 1 Gbit/s link idle a quarter of the
+  // time.
+  constexpr std::size_t kMaxBlockBytes = std::size_t{60} << 10;
   // Beyond this many, parcels grow, so that messages shrink no further.
   constexpr std::size_t kMaxBlocksInStaging = 32;
   return std::min(kMaxBlockBytes,
@@ -26,6 +27,14 @@ inline std::size_t block_bytes_for(std::size_t blocks, std::size_t staging_bytes
 /// a task, and the tasks go on whatever else the collective waits for.
 class Flights {
  public:
+  /// The more blocks a chunk has, the fewer chunks it takes to keep a link busy.
+  explicit Flights(std::size_t blocks_in_chunk)
+      : parcels_(std::clamp(4 * kMaxSlots / blocks_in_chunk, std::size_t{4}, kMaxSlots)),
+        tasks_(parcels_.size()) {}
+
+  [[nodiscard]] std::size_t slots() const { return tasks_.size(); }
+  [[nodiscard]] std::size_t slot_of(std::size_t chunk) const { return chunk % slots(); }
+
   /// Gives every slot a parcel of at least `bytes`. None may be in flight.
   void reserve(std::size_t bytes) {
     for (std::shared_ptr<Parcel>& parcel : parcels_) {
@@ -67,8 +76,8 @@ class Flights {
     }
   }
 
-  std::array<std::shared_ptr<Parcel>, kSlots> parcels_;
-  std::array<Task, kSlots> tasks_;
+  std::vector<std::shared_ptr<Parcel>> parcels_;
+  std::vector<Task> tasks_;
 };
 
 }  // namespace roundel::cluster

@@ -13,8 +13,8 @@
 
 namespace roundel::cluster {
 
-/// How many chunks of a collective are on their way at once.
-inline constexpr std::size_t kSlots = 4;
+/// The most chunks of a collective that are on their way at once.
+inline constexpr std::size_t kMaxSlots = 16;
 
 /// A process set's kinds of message. The last two have one tag for each slot.
 enum class Tag : std::uint8_t {
@@ -23,9 +23,9 @@ enum class Tag : std::uint8_t {
   kLetter,
   kLetterRest,
   kInward,
-  kOutward = kInward + kSlots,
+  kOutward = kInward + kMaxSlots,
 };
-inline constexpr int kTagsPerSet = static_cast<int>(Tag::kOutward) + kSlots;
+inline constexpr int kTagsPerSet = static_cast<int>(Tag::kOutward) + kMaxSlots;
 
 constexpr Tag in_slot(Tag tag, std::size_t slot) {
   return static_cast<Tag>(static_cast<std::size_t>(tag) + slot);

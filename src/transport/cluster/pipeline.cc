@@ -86,14 +86,14 @@ Pipeline::Block Pipeline::block(std::size_t chunk, std::size_t owner) const {
 }
 
 std::span<std::byte> Pipeline::held(std::size_t chunk, std::size_t owner) const {
-  return flights_.parcel(chunk % kSlots)
+  return flights_.parcel(flights_.slot_of(chunk))
       ->bytes()
       .subspan(positions_[owner] * plan_.block_bytes, block(chunk, owner).bytes);
 }
 
 std::span<std::byte> Pipeline::inbound(std::size_t chunk, std::size_t host) const {
   const std::size_t position = owners_[local_self_].size() + host;
-  return flights_.parcel(chunk % kSlots)
+  return flights_.parcel(flights_.slot_of(chunk))
       ->bytes()
       .subspan(position * plan_.block_bytes, block(chunk, geography_.self()).bytes);
 }
@@ -104,12 +104,12 @@ Task Pipeline::run(Plan plan) {
   const bool has_neighbours = owners_.size() > 1;
   // Even a member that is alone on its host must scale its part as the other hosts do.
   const bool in_two_stages = plan.reduces && geography_.most_residents() > 1;
-  const std::size_t lag = std::min(kSlots, plan.chunks);
+  const std::size_t lag = std::min(flights_.slots(), plan.chunks);
 
   for (std::size_t chunk = 0; chunk < plan.chunks + lag; ++chunk) {
     if (chunk >= lag) {
       const std::size_t oldest = chunk - lag;
-      co_await flights_.landed(oldest % kSlots);
+      co_await flights_.landed(flights_.slot_of(oldest));
       if (plan.spreads) unpack(oldest);
       if (plan.spreads && has_neighbours) {
         Task spreading = spread_locally(oldest);
@@ -123,7 +123,7 @@ Task Pipeline::run(Plan plan) {
     } else {
       pack(chunk);
     }
-    flights_.launch(chunk % kSlots, cross(chunk));
+    flights_.launch(flights_.slot_of(chunk), cross(chunk));
   }
 }
 
@@ -154,7 +154,7 @@ Task Pipeline::reduce_locally(std::size_t chunk) {
 }
 
 Task Pipeline::cross(std::size_t chunk) {
-  const Parcel& parcel = *flights_.parcel(chunk % kSlots);
+  const Parcel& parcel = *flights_.parcel(flights_.slot_of(chunk));
   if (plan_.reduces) {
     move_inward(chunk);
     co_await link_.settled(parcel);
@@ -173,8 +173,8 @@ Task Pipeline::cross(std::size_t chunk) {
 }
 
 void Pipeline::move_inward(std::size_t chunk) {
-  const std::shared_ptr<Parcel>& parcel = flights_.parcel(chunk % kSlots);
-  const Tag tag = in_slot(Tag::kInward, chunk % kSlots);
+  const std::shared_ptr<Parcel>& parcel = flights_.parcel(flights_.slot_of(chunk));
+  const Tag tag = in_slot(Tag::kInward, flights_.slot_of(chunk));
   for (std::size_t host = 0; host < geography_.hosts(); ++host) {
     const std::span<std::byte> bytes = inbound(chunk, host);
     if (host == geography_.home() || bytes.empty()) continue;
@@ -216,9 +216,9 @@ void Pipeline::receive_outward(std::size_t chunk) {
     if (owner == geography_.self() || bytes.empty()) continue;
     const std::size_t root = geography_.host_of(owner);
     const std::size_t parent = ((geography_.home() + hosts - root) % hosts - 1) / plan_.fan_out;
-    link_.receive(flights_.parcel(chunk % kSlots), bytes,
+    link_.receive(flights_.parcel(flights_.slot_of(chunk)), bytes,
                   geography_.agent((root + parent) % hosts, owner),
-                  in_slot(Tag::kOutward, chunk % kSlots));
+                  in_slot(Tag::kOutward, flights_.slot_of(chunk)));
   }
 }
 
@@ -229,9 +229,9 @@ void Pipeline::send_outward(std::size_t chunk, std::size_t owner) {
   const std::size_t root = geography_.host_of(owner);
   const std::size_t first = (geography_.home() + hosts - root) % hosts * plan_.fan_out + 1;
   for (std::size_t child = first; child < std::min(first + plan_.fan_out, hosts); ++child) {
-    link_.send(flights_.parcel(chunk % kSlots), bytes,
+    link_.send(flights_.parcel(flights_.slot_of(chunk)), bytes,
                geography_.agent((root + child) % hosts, owner),
-               in_slot(Tag::kOutward, chunk % kSlots));
+               in_slot(Tag::kOutward, flights_.slot_of(chunk)));
   }
 }
 
