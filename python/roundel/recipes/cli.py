@@ -7,7 +7,6 @@ import argparse
 import os
 import sys
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 import roundel
@@ -35,7 +34,7 @@ Roundel's transfer learning, under the name and with the flags of `tlt`.
 
 `tlt COMMAND --help` shows the flags of a command."""
 _NOT_OFFERED = ("generate", "optimize", "quantize")
-_MODEL_FLAGS = ("weights", "image_size", "max_seq_length", "hf_bert_tokenizer")
+_MODEL_FLAGS = ("weights", "image_size", "resize", "max_seq_length", "hf_bert_tokenizer")
 _DATA_FLAGS = (
     *("dataset_dir", "dataset_name", "dataset_catalog", "dataset_file", "class_names"),
     *("delimiter", "encoding", "header", "text_column", "label_column"),
@@ -49,7 +48,10 @@ class _Command(NamedTuple):
 
 
 def main(arguments: list[str], program: str = "roundel") -> int:
-    """Runs the command that `arguments[0]` names, and returns the exit status."""
+    """Runs the command that `arguments[0]` names, and returns the exit status.
+
+    If the flags ask for ranks, the launcher takes this process over instead.
+    """
 
     def dispatch() -> int:
         if arguments[0] == "list":
@@ -64,12 +66,12 @@ def main(arguments: list[str], program: str = "roundel") -> int:
         return int(stop.code or 0)
 
 
-def as_rank(arguments: list[str], status_file: Path) -> int:
+def as_rank(arguments: list[str]) -> int:
     def run() -> int:
         command, flags, _ = _parse(arguments, "roundel")
         return _run_here(command, flags)
 
-    return reporting(f"roundel {arguments[0]}", run, status_file)
+    return reporting(f"roundel {arguments[0]}", run)
 
 
 def tlt() -> NoReturn:

@@ -141,6 +141,11 @@ def add_model(parser: Parser, required: bool) -> None:
     )
     add("--weights", metavar="PATH", help="Local weights in place of a download, or 'random'")
     add("--image-size", type=whole(8, 4096), metavar="PIXELS", help="Default: the model's own")
+    add(
+        "--resize",
+        choices=["pad", "crop"],
+        help="pad (default) keeps the whole image; crop fills the square, and suits most photos",
+    )
     add("--max-seq-length", type=whole(3, 2**16), metavar="N", help="Tokens a text (default: 128)")
     add("--hf-bert-tokenizer", metavar="NAME", help="Take the tokenizer of this other model")
 

@@ -63,15 +63,18 @@ def choose(framework: str) -> None:
 
 def load() -> None:
     """Imports Keras, and gives this rank the GPU of its local rank if there are any."""
-    if "keras" in sys.modules:
-        return
-    backend = os.environ["KERAS_BACKEND"]
+    is_first = "keras" not in sys.modules
     import keras
 
     if keras.__version__.startswith("2."):
         raise RecipeError(f"this needs Keras 3, not {keras.__version__}: {INSTALL_HINT}")
     keras.config.set_image_data_format("channels_last")
     _mend_keras_hub(keras)
+    if is_first:
+        _choose_device(keras.backend.backend())
+
+
+def _choose_device(backend: str) -> None:
     if backend == "tensorflow":
         import tensorflow as tf
 

@@ -40,7 +40,8 @@ def is_root() -> bool:
 
 def say(line: str) -> None:
     if is_root():
-        print(line, flush=True)
+        encoding = sys.stdout.encoding or "utf-8"  # A name may have letters that it lacks.
+        print(line.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 def warn(line: str) -> None:

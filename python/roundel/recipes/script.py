@@ -20,7 +20,8 @@ _PROGRAM = "run_train_tf.py"
 # The default flags multiply it by 11.3, and a pretrained transformer bears little above 1e-4.
 _FINE_TUNING_RATE = 1e-5
 _NOT_FOR_SAVED_OBJECTS = (
-    *("model_name", "weights", "image_size", "max_seq_length", "hf_bert_tokenizer", "fine_tune"),
+    *("model_name", "weights", "image_size", "resize", "max_seq_length", "hf_bert_tokenizer"),
+    "fine_tune",
     *("dataset_dir", "dataset_name", "dataset_catalog", "dataset_file", "validation_file"),
     *("class_names", "delimiter", "encoding", "header", "text_column", "label_column"),
 )

@@ -1,22 +1,15 @@
 """Starts a command's ranks, and turns what they raise into a message and an exit status."""
 
 import argparse
-import contextlib
-import ctypes
-import signal
-import subprocess
+import os
 import sys
-import tempfile
 from collections.abc import Callable, Sequence
-from pathlib import Path
+from typing import NoReturn
 
 import roundel
 from roundel.errors import CollectiveError, UsageError
 from roundel.recipes.flags import given
 from roundel.recipes.ranks import EXPECTED, SharedError, status_of, warn
-
-_PR_SET_PDEATHSIG = 1
-_FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 
 def launcher_flags(flags: argparse.Namespace) -> list[str] | None:
@@ -35,7 +28,7 @@ def launcher_flags(flags: argparse.Namespace) -> list[str] | None:
     if shape and flags.np not in (None, hosts * each):
         raise UsageError(f"-np {flags.np} is not --nnodes {hosts} times --nproc_per_node {each}")
     flags.np = flags.np or hosts * each
-    chosen = ["-np", str(flags.np), "--no-prefix"]
+    chosen = ["-np", str(flags.np)]
     if flags.hostfile:
         chosen += [f"--hostfile={flags.hostfile}"]
     if shape or not flags.hostfile or flags.np == 1:
@@ -47,47 +40,23 @@ def launcher_flags(flags: argparse.Namespace) -> list[str] | None:
     return chosen
 
 
-def launch(flags: Sequence[str], arguments: Sequence[str]) -> int:
-    """Runs the command on new ranks. The launcher has one status for every failure, so ranks that
-    fail together leave theirs in a file."""
+def launch(flags: Sequence[str], arguments: Sequence[str]) -> NoReturn:
+    """Becomes the launcher, which runs the command on new ranks."""
     # -P keeps a folder such as ./keras from being imported.
     python = [sys.executable, "-P"] if sys.version_info >= (3, 11) else [sys.executable]
-    prctl = ctypes.CDLL(None).prctl
-    with tempfile.NamedTemporaryFile("r", prefix="roundel-status-") as status:
-        rank = [*python, "-m", "roundel.recipes", status.name, *arguments]
-        launcher = subprocess.Popen(
-            [*python, "-m", "roundel", "run", *flags, "--", *rank],
-            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),
-        )
-        handlers = {
-            number: signal.signal(number, lambda received, _: launcher.send_signal(received))
-            for number in _FORWARDED
-            if signal.getsignal(number) != signal.SIG_IGN
-        }
-        try:
-            code = launcher.wait()
-        finally:
-            for number, handler in handlers.items():
-                signal.signal(number, handler)
-        return int(status.read() or (code if code >= 0 else 1))
+    launcher = [*python, "-m", "roundel", "run", "--no-prefix", "--pass-bad-usage", *flags]
+    os.execv(sys.executable, [*launcher, "--", *python, "-m", "roundel.recipes", *arguments])
 
 
-def reporting(
-    program: str, action: Callable[[], int | None], status_file: Path | None = None
-) -> int:
+def reporting(program: str, action: Callable[[], int | None]) -> int:
     """Runs the action, and returns the status with which this process should exit."""
     try:
         return action() or 0
     except SharedError as error:
-        is_handed_on = False
         if roundel.rank() == 0:
             print(f"{program}: {error.message}", file=sys.stderr, flush=True)
-            # On another host than the command's, the file may not exist.
-            with contextlib.suppress(OSError):
-                if status_file and status_file.exists():
-                    is_handed_on = status_file.write_text(str(error.status)) > 0
-        # This also keeps the others from ending the job before rank 0 has spoken.
-        return 0 if roundel.broadcast_object(is_handed_on) else error.status
+        roundel.barrier()  # No rank may end the job before rank 0 has spoken.
+        return error.status
     except BrokenPipeError:
         return 1
     except (*EXPECTED, CollectiveError) as error:

@@ -46,10 +46,16 @@ class ImageFeed:
     lengths: Indices | None = None
 
     def __init__(
-        self, images: Sequence[Any], size: int, augmentations: Collection[str] = (), seed: int = 0
+        self,
+        images: Sequence[Any],
+        size: int,
+        crops: bool,
+        augmentations: Collection[str] = (),
+        seed: int = 0,
     ) -> None:
         self._images = images
         self._size = size
+        self._crops = crops
         self._augmentations = augmentations
         self._seed = seed
 
@@ -62,7 +68,7 @@ class ImageFeed:
         for row, index in enumerate(indices.tolist()):
             source = self._images[index]
             try:
-                pixels[row] = load_image(source, self._size)
+                pixels[row] = load_image(source, self._size, self._crops)
             except UnreadableError as error:
                 name = repr(str(source)) if isinstance(source, Path) else f"image {index}"
                 failures[index] = f"{name}: {error}"
@@ -169,7 +175,8 @@ def run_over(
     else:
         results = map(finish, prefetched(load, mine, loaders()))
     progress = Progress(task, len(batches))
-    parts, failures = [], {}
+    parts = []
+    failures: dict[int, str] = {}
     for done, (indices, (rows, failed)) in enumerate(zip(mine, results, strict=True), 1):
         parts.append((indices, rows[: len(indices)]))
         failures.update(failed)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 MAX_PIXELS = 2**27
 
@@ -26,16 +26,18 @@ class UnreadableError(Exception):
     pass
 
 
-def load_image(source: Path | bytes, size: int) -> Pixels:
-    """The upright image, scaled to fit a square of `size` and centred on black."""
+def load_image(source: Path | bytes, size: int, crops: bool = False) -> Pixels:
+    """The upright image in a square of `size`: all of it, centred on black, or else its middle."""
     try:
         image = _decode(source, size)
     except UnreadableError:
         raise
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise UnreadableError("not an image in a known format") from None
     except Exception as error:  # Each of Pillow's decoders has errors of its own.
         raise UnreadableError(getattr(error, "strerror", None) or str(error)) from None
+    if crops:
+        return np.asarray(ImageOps.fit(image, (size, size), Image.Resampling.BILINEAR))
     scale = size / max(image.size)
     width, height = (max(1, round(side * scale)) for side in image.size)
     square = Image.new("RGB", (size, size))

@@ -14,7 +14,7 @@ MAX_CELL_CHARACTERS = 2**24
 
 # In a tie the earlier wins: prose holds commas more often than the others.
 _DELIMITERS = "\t;|,"
-_SAMPLE_CHARACTERS = 2**18
+_SAMPLE = re.compile(r"(.*\n?){1,1000}")
 _EXCEL_DIRECTIVE = re.compile(r'"?sep=(.)"?[,;\t]*\n', re.IGNORECASE)
 
 
@@ -43,11 +43,19 @@ def split_rows(text: str, path: Path, delimiter: str | None) -> tuple[list[Row],
     if directive := _EXCEL_DIRECTIVE.match(text):
         delimiter = delimiter or directive[1]
         text = text[directive.end() - 1 :]
-    delimiter = delimiter or _find_delimiter(text[:_SAMPLE_CHARACTERS])
+    try:
+        return _split(text, delimiter)
+    except _QuotingError as error:
+        raise UsageError(f"{path}, {error}") from None
+
+
+def _split(text: str, delimiter: str | None) -> tuple[list[Row], str | None]:
+    sample = next(_SAMPLE.finditer(text))[0]
+    delimiter = delimiter or _find_delimiter(sample)
     # No text holds a NUL, so that keeps the lines of a single column whole.
     separator = delimiter or "\0"
 
-    first_rows = _sample(text[:_SAMPLE_CHARACTERS], separator)
+    first_rows = _sample(sample, separator)
     spaced = sum(row.cell(1).startswith(" ") for row in first_rows) > len(first_rows) / 2
     standard = {"delimiter": separator, "skipinitialspace": spaced}
     dialects: list[dict[str, Any]] = [standard]
@@ -67,7 +75,7 @@ def split_rows(text: str, path: Path, delimiter: str | None) -> tuple[list[Row],
             return rows, delimiter
         outcomes.append(rows)
     if isinstance(outcomes[0], _QuotingError):
-        raise UsageError(f"{path}, {outcomes[0]}")
+        raise outcomes[0]
     return outcomes[0], delimiter
 
 

@@ -81,29 +81,25 @@ def index_labels(splits: Mapping[str, RawSplit], class_names: Sequence[str] | No
     labels = {split: _tidied(written) for split, (_, written) in splits.items()}
     names = list(class_names or _classes_in(labels.get("train", [])))
     by_name = {name: index for index, name in enumerate(map(_composed, names))}
-    by_integer = {_integer(name): index for name, index in by_name.items()}
-    by_number = {str(index): index for index in range(len(names))}
-    # Numbers cannot stand for names that are numbers themselves.
-    tables = [by_name, by_integer if None not in by_integer else by_number if class_names else {}]
+    by_number = {_integer(name): index for name, index in by_name.items()}
+    if None in by_number:  # Only names that are not numbers themselves go by their place.
+        by_number = {str(index): index for index in range(len(class_names or ()))}
 
     indexed = {}
     for split, written in labels.items():
         distinct = set(written)
-        keys = [{each: each for each in distinct}, {each: _integer(each) for each in distinct}]
-        unknown = [
-            sorted(each for each in distinct if key[each] not in table)
-            for key, table in zip(keys, tables, strict=True)
+        readings = [
+            {each: by_name[each] for each in distinct if each in by_name},
+            {each: by_number[_integer(each)] for each in distinct if _integer(each) in by_number},
         ]
-        if all(unknown):
+        index_of = max(readings, key=len)
+        if unknown := sorted(distinct - index_of.keys()):
             raise UsageError(
-                f"the {split} data has the labels {some_of(min(unknown, key=len))}, "
+                f"the {split} data has the labels {some_of(unknown)}, "
                 f"which are not among the classes {some_of(names)}"
             )
-        way = unknown.index([])
-        index_of = {each: tables[way][keys[way][each]] for each in distinct}  # type: ignore[index]
-        indexed[split] = Samples(
-            splits[split][0], np.array([index_of[x] for x in written], np.int64)
-        )
+        numbers = np.array([index_of[each] for each in written], np.int64)
+        indexed[split] = Samples(splits[split][0], numbers)
     return Dataset(names, indexed)
 
 

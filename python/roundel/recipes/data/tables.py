@@ -22,6 +22,8 @@ _LABEL_NAMES = (
     "y",
 )
 _NUMBER = re.compile(r"\s*[-+]?\d+([.,]\d*)?\s*")
+# How spreadsheets, pandas and databases write that a number is missing.
+_NO_NUMBER = re.compile(r"|nan|-?inf(inity)?|n/?a|null|none|[-?]|#[A-Z/0]+[!?]?", re.IGNORECASE)
 _MAX_TITLE_ROWS = 10
 
 
@@ -41,14 +43,18 @@ def read_labelled(
 ) -> tuple[list[str], list[str]]:
     """The inputs and their labels. Known `classes` help to tell the columns and a header."""
     table = _Table(path, options, classes)
-    if table.delimiter is None or len(table.columns) < 2:
+    if table.delimiter is not None and len(table.columns) < 2:
+        raise UsageError(f"{path} needs inputs and labels, and only one of its columns has values")
+    if table.delimiter is None:
         raise UsageError(
-            f"{path} needs a column of inputs and one of labels, but its rows do not split evenly; "
+            f"{path} needs a column of inputs and one of labels, but its rows do not split in two; "
             "give --delimiter, or put quotes around the texts that hold it"
         )
     text, label = table.input_and_label_columns()
     say(f"{path}: inputs in {table.describe(text)}, labels in {table.describe(label)}")
     pairs = [(row.cell(text).strip(), row.cell(label).strip()) for row in table.rows]
+    if all(_is_number(each) or _NO_NUMBER.fullmatch(each) for _, each in pairs):
+        pairs = [(each, number if _is_number(number) else "") for each, number in pairs]
     lines = [row.line for row, pair in zip(table.rows, pairs, strict=True) if not all(pair)]
     problem = f"{counted(len(lines), 'row')} without an input or a label (line {some_of(lines)})"
     if len(lines) > len(pairs) / 2:
@@ -90,7 +96,13 @@ class _Table:
             raise UsageError(f"{path} is empty")
         self._drop_title()
         self.header: Row | None = None
-        if self._has_header() if options.header is None else options.header:
+        has_header = options.header
+        if has_header is None and not (has_header := self._names_columns(self.rows[0])):
+            has_header = self._first_row_stands_out()
+            if has_header:
+                first = some_of(self.rows[0].cells)
+                warn(f"{path}: {first} is taken for a header; if it is data, give --no-header")
+        if has_header:
             header = self.header = self.rows[0]
             self.rows = [row for row in self.rows if row.cells != header.cells]
         if not self.rows:
@@ -169,6 +181,8 @@ class _Table:
         # Full rows above such a header are data, of a file that was joined to another.
         if starts and sum(row.filled() >= width for row in top[: starts[0]]) <= 1:
             start = starts[0]
+        elif width == 1:
+            start = next((at for at, row in enumerate(top) if _key(row.cells[0]) == "text"), 0)
         else:
             start = next((at for at, row in enumerate(top) if len(row.cells) >= min(width, 2)), 0)
             start = 0 if self._names_columns(top[0]) else start
@@ -186,10 +200,8 @@ class _Table:
             for at, cell in enumerate(first.cells)
         )
 
-    def _has_header(self) -> bool:
+    def _first_row_stands_out(self) -> bool:
         first, rest = self.rows[0], self.rows[1:]
-        if self._names_columns(first):
-            return True
         if len(rest) < 2 or any(each.strip() in self._classes for each in first.cells):
             return False
         if any(_is_number(each) for each in first.cells):
@@ -199,7 +211,7 @@ class _Table:
         for at, cell in enumerate(first.cells):
             values = Counter(filter(None, (row.cell(at).strip() for row in rest)))
             if values and all(map(_is_number, values)):
-                return True
+                return not cell.strip() or not _NO_NUMBER.fullmatch(cell.strip())
             if cell.strip() in values:
                 return False
             repeated = sum(count for count in values.values() if count > 1)

@@ -20,6 +20,7 @@ def identify(options: ModelOptions, use_case: str | None) -> Source:
             raise UsageError(f"{source.name} is a model for {source.use_case}, not {use_case}")
         for flag, value, serves in (
             ("--image-size", options.image_size, IMAGES),
+            ("--resize", options.resize, IMAGES),
             ("--max-seq-length", options.max_seq_length, TEXT),
             ("--hf_bert_tokenizer", options.hf_bert_tokenizer, TEXT),
         ):
@@ -43,14 +44,12 @@ def build(source: Source, options: ModelOptions, classes: int) -> Network:
 
         # Keras downloads while it builds.
         in_turn = leader_first if options.weights is None else on_all
-        return in_turn(
-            lambda: images.from_application(source, options.weights, options.image_size, classes)
-        )
+        return in_turn(lambda: images.from_application(source, options, classes))
     folder = pretrained.fetch(source, with_weights)
     if source.use_case == IMAGES:
         from roundel.recipes.models import images
 
-        return on_all(lambda: images.from_preset(folder, with_weights, options.image_size, classes))
+        return on_all(lambda: images.from_preset(folder, options, classes))
 
     from roundel.recipes.models import text
 

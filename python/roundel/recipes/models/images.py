@@ -14,7 +14,7 @@ from roundel.recipes.data.feeds import Feed, ImageFeed
 from roundel.recipes.data.samples import Input
 from roundel.recipes.files import read_json
 from roundel.recipes.models.catalog import Source
-from roundel.recipes.models.network import Network
+from roundel.recipes.models.network import ModelOptions, Network
 from roundel.recipes.models.pretrained import RANDOM, first_line, loading, read_config
 from roundel.recipes.ranks import RecipeError
 
@@ -31,17 +31,17 @@ class ImageNetwork(Network):
     def feed(
         self, inputs: Sequence[Input], augmentations: Collection[str] = (), seed: int = 0
     ) -> Feed:
-        return ImageFeed(inputs, self.input_size, augmentations, seed)
+        crops = self.whole.get_layer("resizing").crop_to_aspect_ratio
+        return ImageFeed(inputs, self.input_size, crops, augmentations, seed)
 
     def synthetic_batch(self, batch_size: int) -> Any:
         shape = batch_size, self.input_size, self.input_size, 3
         return np.random.default_rng(0).integers(0, 256, shape, np.uint8)
 
 
-def from_application(
-    source: Source, weights: str | None, size: int | None, classes: int
-) -> ImageNetwork:
-    size = size or source.image_size or _DEFAULT_SIZE
+def from_application(source: Source, options: ModelOptions, classes: int) -> ImageNetwork:
+    weights = options.weights
+    size = options.image_size or source.image_size or _DEFAULT_SIZE
     constructor = getattr(keras.applications, str(source.application))
     chosen = None if weights == RANDOM else _weights_file(Path(weights)) if weights else "imagenet"
     with loading(f"{source.name} with {weights or 'ImageNet'} weights"), warnings.catch_warnings():
@@ -63,7 +63,9 @@ def from_application(
     pixels = keras.Input((size, size, 3), name="pixels")
     ordered = keras.ops.flip(pixels, axis=-1) if matrix[0, 0] == 0 else pixels
     scaled = keras.layers.Rescaling(matrix.sum(axis=0).tolist(), black.tolist())(ordered)
-    return _assemble(pixels, keras.layers.GlobalAveragePooling2D()(backbone(scaled)), classes)
+    return _assemble(
+        pixels, keras.layers.GlobalAveragePooling2D()(backbone(scaled)), options, classes
+    )
 
 
 def _weights_file(path: Path) -> str:
@@ -73,19 +75,19 @@ def _weights_file(path: Path) -> str:
     return str(files[0])
 
 
-def from_preset(folder: Path, with_weights: bool, size: int | None, classes: int) -> ImageNetwork:
+def from_preset(folder: Path, options: ModelOptions, classes: int) -> ImageNetwork:
     import keras_hub
 
     config = read_config(folder)
     kind = config.get("model_type", "")
     with loading(folder):
         own_size, scale, offset = _preprocessing(folder, config)
-        size = size or own_size
-        options: dict[str, Any] = {}
+        size = options.image_size or own_size
+        overrides: dict[str, Any] = {}
         if kind.startswith("dinov2"):
-            options = {"image_shape": (size, size, 3), "apply_layernorm": True}
+            overrides = {"image_shape": (size, size, 3), "apply_layernorm": True}
         backbone = keras_hub.models.Backbone.from_preset(
-            str(folder.resolve()), load_weights=with_weights, **options
+            str(folder.resolve()), load_weights=options.weights != RANDOM, **overrides
         )
     entry = keras.tree.flatten(backbone.input)[0]
     if entry.shape[1] not in (None, size):
@@ -105,7 +107,7 @@ def from_preset(folder: Path, with_weights: bool, size: int | None, classes: int
         vector = keras.layers.GlobalAveragePooling1D()(maps)
     else:
         vector = maps[:, 0]  # A vision transformer's class token.
-    return _assemble(pixels, vector, classes)
+    return _assemble(pixels, vector, options, classes)
 
 
 def _preprocessing(folder: Path, config: dict[str, Any]) -> tuple[int, Any, Any]:
@@ -128,10 +130,12 @@ def _preprocessing(folder: Path, config: dict[str, Any]) -> tuple[int, Any, Any]
     return size, (1 / (255 * np.array(deviation))).tolist(), (-np.divide(mean, deviation)).tolist()
 
 
-def _assemble(pixels: Any, vector: Any, classes: int) -> ImageNetwork:
+def _assemble(pixels: Any, vector: Any, options: ModelOptions, classes: int) -> ImageNetwork:
     size = pixels.shape[1]
     images = keras.Input((None, None, 3), name="images")
-    fitted = keras.layers.Resizing(size, size, pad_to_aspect_ratio=True, antialias=True)(images)
+    crops = options.resize == "crop"
+    shaping = {"crop_to_aspect_ratio": crops, "pad_to_aspect_ratio": not crops}
+    fitted = keras.layers.Resizing(size, size, **shaping, antialias=True, name="resizing")(images)
     features = keras.Model(pixels, vector, name="features")(fitted)
     output = keras.layers.Dense(classes, activation="softmax", name="probabilities")(features)
     return ImageNetwork(keras.Model(images, output, name="image_classifier"))

@@ -1,5 +1,6 @@
 """What training and inference need of a model, whatever it takes as input."""
 
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 
 from roundel.recipes.data.feeds import Feed
 from roundel.recipes.data.samples import Input
+from roundel.recipes.framework import to_numpy
 
 #: The kernel and the bias that make logits of features.
 Affine = tuple[NDArray[Any], NDArray[Any]]
@@ -43,6 +45,11 @@ class Network(ABC):
     def affine(self, value: Affine) -> None:
         self.output_layer.set_weights(list(value))
 
+    def fingerprint(self) -> str:
+        """Tells these pretrained weights from others of the same name, by the start of each."""
+        starts = (to_numpy(each).ravel()[:256].tobytes() for each in self.features.weights)
+        return hashlib.sha256(b"".join(starts)).hexdigest()
+
     def classifier(self) -> Any:
         """The model from prepared inputs to probabilities."""
         import keras
@@ -55,5 +62,6 @@ class ModelOptions:
     model_name: str
     weights: str | None = None
     image_size: int | None = None
+    resize: str | None = None
     max_seq_length: int | None = None
     hf_bert_tokenizer: str | None = None

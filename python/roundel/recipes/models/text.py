@@ -78,9 +78,10 @@ def from_preset(
         )
     length = length or min(DEFAULT_LENGTH, longest)
     preprocessor = task.preprocessor_cls(tokenizer, sequence_length=length)
-    return TextNetwork(
-        task(backbone, classes, preprocessor, activation="softmax", dropout=0.0, compile=False)
-    )
+    whole = task(backbone, classes, preprocessor, activation="softmax", dropout=0.0, compile=False)
+    # Loading gives the model an Adam, and warns unless the file has that one's empty state.
+    whole.optimizer = keras.optimizers.Adam()
+    return TextNetwork(whole)
 
 
 def _word_piece(tokenizer_class: Any, folder: Path) -> Any:

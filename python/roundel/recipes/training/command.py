@@ -68,10 +68,12 @@ def train(
 
     keras.utils.set_random_seed(options.seed)
     network = building.build(source, model, len(samples.class_names))
-    settings = [model, is_fine_tuning, rate, samples.digest, samples.class_names]
+    weights = on_root(network.fingerprint)
+    settings = [model, weights, is_fine_tuning, rate, samples.digest, samples.class_names]
     run = RunFolder(options.output_dir, source.folder_name, settings + options.identity())
     versions = options.output_dir / source.folder_name
-    on_root(lambda: [make_writable_folder(each) for each in (versions, run.path)])
+    on_root(lambda: make_writable_folder(versions))
+    on_root(lambda: make_writable_folder(run.path))
     say(f"Checkpoint directory: {run.parent}")
 
     dropout = _TEXT_DROPOUT if use_case == TEXT else 0.0

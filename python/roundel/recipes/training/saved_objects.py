@@ -60,7 +60,8 @@ def _stacked(*rows: NDArray[Any]) -> NDArray[Any]:
     shape = np.max([each.shape for each in rows], axis=0).astype(int)
     batch = np.zeros((len(rows), *shape), rows[0].dtype)
     for at, row in enumerate(rows):
-        batch[(at, *map(slice, row.shape))] = row
+        place: Any = at, *map(slice, row.shape)
+        batch[place] = row
     return batch
 
 

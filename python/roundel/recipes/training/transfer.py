@@ -113,7 +113,9 @@ class Transfer:
         path = self._folder.features
 
         def read() -> list[Outputs] | None:
-            if not path.exists():
+            # Until a checkpoint holds the backbone, --init-checkpoints may lead to other weights.
+            may_differ = self._options.init_checkpoints and not self._folder.state.exists()
+            if may_differ or not path.exists():
                 return None
             facts, arrays = read_arrays(path)
             return list(map(Outputs, arrays["features"], map(dict, facts["failures"])))
