@@ -101,7 +101,8 @@ class CsvRun {
     }
   }
 
-  /// A column that can be read both ways follows the others of its file, or else the separator.
+  /// A column that can be read both ways follows the others of its file, then the training file,
+  /// or else the separator.
   void decide_decimals(std::size_t file) {
     std::set<char> evident;
     for (const Column& column : columns_) {
@@ -114,6 +115,8 @@ class CsvRun {
       const Survey& own = column.surveys[file];
       std::optional<char> mark = options_.decimal ? options_.decimal : own.evident_decimal();
       if (!mark && evident.size() == 1) mark = *evident.begin();
+      const bool like_train = file != kTrain && separator == tables_.layout(kTrain).separator;
+      if (!mark && like_train && column.decimals[kTrain] == ',') mark = ',';
       const bool is_usual = separator == ',' ||
                             (separator != ';' && own.ambiguous_cell.find(',') == std::string::npos);
       if (!mark && !own.ambiguous_cell.empty() && !is_usual) {

@@ -45,6 +45,13 @@ def flags(directory, train=CLEAN, test=CLEAN, label="2"):
     return ["csv", *files, "--label", label, "--output", directory / "out"]
 
 
+def test_an_ambiguous_test_file_takes_the_decimal_mark_of_the_training_file(tmp_path):
+    train = "price\tbought\n1.234\tyes\n0,5\tno\n20,25\tno\n"
+    run(*flags(tmp_path, train, "price\tbought\n1.234\tyes\n", label="bought"))
+    thousands = load(tmp_path / "out", "train").numerical.max()
+    assert load(tmp_path / "out", "test").numerical.tolist() == [[thousands]]
+
+
 def normalize(train, values):
     def median(x):
         return np.sort(x)[len(x) // 2]

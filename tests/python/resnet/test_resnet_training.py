@@ -156,6 +156,9 @@ def test_another_run_cannot_spoil_a_folder(job, colours, copy):
     assert [each.status for each in outcomes] == [2, 2]
     assert "model.optimizer.name is lars, but" in outcomes[0].output
     assert outcomes[1].output == ""
+    synthetic = {"train_dataset": {"builder": "synthetic", "num_examples": 17}}
+    outcomes = job.run(run_tiny, small_run(colours, copy, synthetic))
+    assert "train_dataset.builder is synthetic, but" in outcomes[0].output
     with (copy / ".lock").open() as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         assert "another run is writing" in job.run(run_tiny, small_run(colours, copy))[0][1]

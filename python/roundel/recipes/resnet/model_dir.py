@@ -18,10 +18,12 @@ _MODEL_KEYS = (
     "model.model_params.rescale_inputs",
     *(f"train_dataset.{name}" for name in ("num_channels", "mean_subtract", "standardize")),
 )
+_OPTIMIZER = "model.optimizer.name"
+_BUILDER = "train_dataset.builder"
 
 
 def checkpoint_settings(config: Config) -> dict[str, Any]:
-    return {key: config[key] for key in (*_MODEL_KEYS, "model.optimizer.name")}
+    return {key: config[key] for key in (*_MODEL_KEYS, _OPTIMIZER, _BUILDER)}
 
 
 def resumes(config: Config) -> bool:
@@ -32,7 +34,11 @@ def resumes(config: Config) -> bool:
 def check_fits(path: Path, config: Config) -> None:
     saved = checkpoints.read(path, with_arrays=False).settings
     exporting = config["mode"] == "export_only"
-    for key in _MODEL_KEYS if exporting else checkpoint_settings(config):
+    keys = [*_MODEL_KEYS] if exporting else [*_MODEL_KEYS, _OPTIMIZER]
+    # Real data may change its format, but a trial on synthetic data is not part of a real run.
+    if not exporting and "synthetic" in (saved.get(_BUILDER), config[_BUILDER]):
+        keys.append(_BUILDER)
+    for key in keys:
         if saved.get(key) != config[key]:
             remedy = "give that run's params.yaml" if exporting else "use another --model_dir"
             cause = f"is {config[key]}, but {path} was trained with {saved.get(key)}; {remedy}"
