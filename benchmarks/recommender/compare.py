@@ -1,7 +1,7 @@
 """Runs `roundel dlrm` beside PyTorch, TorchRec and the matrix-product roof, and writes tables.
 
 Contenders take turns while the others are stopped. A ratio is the median over the rounds, so
-compare only the figures of one run. A case needs up to 16 GiB; --rows makes it smaller.
+compare only the figures of one run. A case needs up to 13 GiB; --rows makes it smaller.
 """
 
 import argparse
@@ -67,28 +67,33 @@ def trainer(case: Case, rows: int, ranks: int = 1) -> list[str]:
     return command if ranks == 1 else [*command, "-np", str(ranks)]
 
 
-class Race(ExitStack):
-    def __init__(self, arguments: argparse.Namespace) -> None:
-        super().__init__()
-        self.arguments = arguments
-        self.contenders: list[Contender] = []
+def start(stack: ExitStack, name: str, command: Sequence[str], cpus: Sequence[int]) -> Contender:
+    variables = {} if command[0] == str(LAUNCHER) else PEER_VARIABLES
+    contender = stack.enter_context(closing(Contender(name, command, cpus, variables)))
+    contender.warm_up(3)
+    return contender
 
-    def add(self, name: str, command: Sequence[str], cpus: Sequence[int] = CPUS) -> Contender:
-        variables = {} if command[0] == str(LAUNCHER) else PEER_VARIABLES
-        contender = self.enter_context(closing(Contender(name, command, cpus, variables)))
-        contender.warm_up(3)
-        self.contenders.append(contender)
-        return contender
 
-    def add_peer(self, peer: str, case: str, python: str = sys.executable) -> Contender:
-        return self.add(
-            peer, [python, str(HERE / "peers.py"), peer, case, str(self.arguments.rows)]
-        )
+def race(contenders: Sequence[Contender], arguments: argparse.Namespace) -> list[list[float]]:
+    """The step time of each contender in each round."""
+    times: dict[Contender, list[float]] = {contender: [] for contender in contenders}
+    for index in range(arguments.rounds):
+        for contender in contenders[:: -1 if index % 2 else 1]:
+            times[contender].append(contender.take_turn(arguments.seconds))
+    return list(times.values())
 
-    def run(self) -> None:
-        for index in range(self.arguments.rounds):
-            for contender in self.contenders[:: -1 if index % 2 else 1]:
-                contender.take_turn(self.arguments.seconds)
+
+def table_bytes(case: Case, rows: int) -> int:
+    return sum(cardinalities(rows)) * case.width * case.planes * 4
+
+
+def require_memory(arguments: argparse.Namespace) -> None:
+    """Two sets of tables are alive at a time, beside a few interpreters."""
+    needed = 2.2 * max(table_bytes(CASES[name], arguments.rows) for name in arguments.only)
+    needed += 0 if arguments.part == "scaling" else 3072 * MIB
+    free = int(re.findall(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text())[0]) * 1024
+    if needed > free:
+        raise ContenderError(f"this needs {needed / MIB:,.0f} MiB of free memory; lower --rows")
 
 
 def speedup(ours: Sequence[float], theirs: Sequence[float]) -> float:
@@ -110,37 +115,41 @@ def table(heading: str, columns: str, rows: Sequence[str]) -> str:
 
 def measure_speed(name: str, arguments: argparse.Namespace) -> str:
     case = CASES[name]
-    with Race(arguments) as race:
-        ours = race.add("roundel", trainer(case, arguments.rows)).times
-        # Of two ways to write it in PyTorch, the one that is faster for such bags.
-        pytorch = race.add_peer("pytorch-tables" if case.hotness > 1 else "pytorch-one-table", name)
-        torchrec = arguments.torchrec and race.add_peer("torchrec", name, arguments.torchrec)
-        libraries = [race.add_peer(library, name) for library in ("openblas", "mkl")]
-        traffic = race.add_peer("traffic", name) if case.hotness > 1 else None
-        race.run()
-    roof = min((library.times for library in libraries), key=median)
-    if traffic:
-        roof = [a + b for a, b in zip(roof, traffic.times, strict=True)]
-    rates = [rate(ours), rate(roof), rate(pytorch.times), rate(torchrec.times) if torchrec else "-"]
-    ratios = [f"{speedup(ours, roof) * 100:.0f} %", f"{speedup(ours, pytorch.times):.2f}"]
-    ratios.append(f"{speedup(ours, torchrec.times):.2f}" if torchrec else "-")
+
+    def against(python: str, *peers: str) -> list[list[float]]:
+        with ExitStack() as stack:
+            script, rest = [python, str(HERE / "peers.py")], [name, str(arguments.rows)]
+            others = [start(stack, peer, [*script, peer, *rest], CPUS) for peer in peers]
+            return race([roundel, *others], arguments)
+
+    # Of two ways to write it in PyTorch, each case takes the one that suits its bags.
+    peers = ["pytorch-tables" if case.hotness > 1 else "pytorch-one-table", "openblas", "mkl"]
+    peers += ["traffic"] * (case.hotness > 1)
+    torchrec_rate = torchrec_ratio = "-"
+    with ExitStack() as outer:
+        roundel = start(outer, "roundel", trainer(case, arguments.rows), CPUS)
+        ours, pytorch, openblas, mkl, *traffic = against(sys.executable, *peers)
+        if arguments.torchrec:
+            again, torchrec = against(arguments.torchrec, "torchrec")
+            torchrec_rate, torchrec_ratio = rate(torchrec), f"{speedup(again, torchrec):.2f}"
+    roof = list(map(sum, zip(min(openblas, mkl, key=median), *traffic, strict=True)))
+    rates = [rate(ours), rate(roof), rate(pytorch), torchrec_rate]
+    ratios = [f"{speedup(ours, roof) * 100:.0f} %", f"{speedup(ours, pytorch):.2f}", torchrec_ratio]
     return row(name, *rates, *ratios, TARGETS[name])
 
 
 def measure_scaling(name: str, arguments: argparse.Namespace) -> str:
     case = CASES[name]
-    with Race(arguments) as race:
-        one = race.add("1 rank", trainer(case, arguments.rows), CPUS[:1])
-        two = race.add("2 ranks", trainer(case, arguments.rows, ranks=2), CPUS[:2])
-        race.run()
-        peak = one.peak_bytes()
-    tables = sum(cardinalities(arguments.rows)) * case.width * case.planes * 4
-    size, unit = re.findall(r"([\d.]+) ([KMG])iB", one.output)[3]
+    with ExitStack() as stack:
+        alone = start(stack, "1 rank", trainer(case, arguments.rows), CPUS[:1])
+        pair = start(stack, "2 ranks", trainer(case, arguments.rows, ranks=2), CPUS[:2])
+        one, two = race([alone, pair], arguments)
+        peak = alone.peak_bytes()
+    tables = table_bytes(case, arguments.rows)
+    size, unit = re.findall(r"([\d.]+) ([KMG])iB", alone.output)[3]
     activations = float(size) * 1024 ** (1 + "KMG".index(unit))
     memory = [f"{amount / MIB:,.0f}" for amount in (tables, 1.1 * tables + activations, peak)]
-    return row(
-        name, rate(one.times), rate(two.times), f"{speedup(two.times, one.times):.2f}", *memory
-    )
+    return row(name, rate(one), rate(two), f"{speedup(two, one):.2f}", *memory)
 
 
 def main() -> int:
@@ -150,6 +159,7 @@ def main() -> int:
         return 2
     tables = []
     try:
+        require_memory(arguments)
         if arguments.part != "scaling":
             heading = f"Samples a second on {len(CPUS)} CPUs, batch {BATCH}."
             columns = "Case; Roundel; Roof; PyTorch; TorchRec; Of the roof; Times PyTorch; "

@@ -136,11 +136,11 @@ def products(case: Case, library: Any) -> Step:
 def traffic(case: Case, rows: Sequence[int]) -> Step:
     """Streams as many bytes as the distinct rows of a batch need: a lookup, then an update."""
     distinct = sum(len(np.unique(ids)) for ids in draw_ids(case, rows)[0])
-    memory = torch.ones(BATCHES, 1 + case.planes, distinct * case.width)
+    memory = torch.ones(4, 1 + case.planes, distinct * case.width)
 
     def step(index: int) -> None:
-        memory[index, 0].sum()
-        memory[index, 1:].add_(1)
+        memory[index % 4, 0].sum()
+        memory[index % 4, 1:].add_(1)
 
     return step
 

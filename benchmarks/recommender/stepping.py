@@ -23,13 +23,12 @@ class Contender:
         self, name: str, command: Sequence[str], cpus: Sequence[int], variables: Mapping[str, str]
     ) -> None:
         self.name = name
-        # The mean step time of each turn, in seconds.
-        self.times: list[float] = []
         self.output = ""
         self._seen = 0
         self._is_launcher = "-np" in command
         # A stopped process would otherwise outlive a driver that is killed.
         prefix = ["setpriv", "--pdeathsig", "KILL", "taskset", "-c", ",".join(map(str, cpus))]
+        prefix += ["choom", "-n", "1000", "--"]  # If memory runs out, these go first.
         self._process = subprocess.Popen(
             [*prefix, *command],
             env={**os.environ, **variables},
@@ -43,7 +42,8 @@ class Contender:
             self._next_step()
         self._signal(signal.SIGSTOP)
 
-    def take_turn(self, seconds: float) -> None:
+    def take_turn(self, seconds: float) -> float:
+        """Returns the mean time of a step, in seconds."""
         while self._read(0):
             pass
         self._seen = len(self.output)
@@ -53,7 +53,7 @@ class Contender:
         while sum(steps) < seconds:
             steps.append(self._next_step())
         self._signal(signal.SIGSTOP)
-        self.times.append(fmean(steps))
+        return fmean(steps)
 
     def peak_bytes(self) -> int:
         status = Path(f"/proc/{self._process.pid}/status").read_text()

@@ -106,8 +106,7 @@ std::vector<Slices> deal_to_the_lightest(const Slices& slices, std::size_t ranks
     bins.front().size += slice.size();
     bins.front().tables.push_back(slice.table);
     bins.front().slices.push_back(slice);
-    std::ranges::stable_sort(bins, {},
-                             [](const Bin& bin) { return std::tie(bin.size, bin.tables); });
+    std::ranges::sort(bins, {}, [](const Bin& bin) { return std::tie(bin.size, bin.tables); });
   }
   std::vector<Slices> dealt(ranks);
   std::ranges::transform(bins, dealt.begin(), &Bin::slices);
@@ -116,8 +115,8 @@ std::vector<Slices> deal_to_the_lightest(const Slices& slices, std::size_t ranks
 
 std::vector<Slices> deal(Slices slices, std::size_t ranks, Strategy strategy) {
   if (ranks == 1 || strategy == Strategy::kBasic) return deal_in_turn(slices, ranks);
-  std::ranges::stable_sort(slices, std::greater(),
-                           [](const Shard& slice) { return std::pair(slice.size(), slice.table); });
+  std::ranges::sort(slices, std::greater(),
+                    [](const Shard& slice) { return std::pair(slice.size(), slice.table); });
   return strategy == Strategy::kMemoryBalanced ? deal_there_and_back(slices, ranks)
                                                : deal_to_the_lightest(slices, ranks);
 }
@@ -166,8 +165,8 @@ void place_everywhere(Plan& plan, Layout layout) {
 void offload(const Plan& plan, std::vector<Shard>& shards, std::size_t budget) {
   std::vector<std::size_t> order(shards.size());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, {}, [&](std::size_t i) {
-    return std::pair(plan.layouts[shards[i].table], shards[i].size());
+  std::ranges::sort(order, {}, [&](std::size_t i) {
+    return std::tuple(plan.layouts[shards[i].table], shards[i].size(), i);
   });
   std::size_t total = 0;
   for (const std::size_t i : order) {

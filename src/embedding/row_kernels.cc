@@ -1,8 +1,6 @@
 #include "embedding/row_kernels.h"
 
 #include <algorithm>
-#include <array>
-#include <type_traits>
 
 #include "core/arithmetic.h"
 #include "embedding/random.h"
@@ -62,7 +60,7 @@ struct Strip {
     }
   }
 
-  std::array<hn::Vec<D>, kVectors> sums;
+  hn::Vec<D> sums[kVectors];  // NOLINT(modernize-avoid-c-arrays): GCC would spill a std::array.
 };
 
 template <typename S, typename Body>

@@ -1,15 +1,16 @@
 // Products in bfloat16, by oneDNN, which has kernels for AVX512-BF16 and AMX.
 
-#include <omp.h>
-
 #include <algorithm>
 #include <array>
 #include <map>
 #include <oneapi/dnnl/dnnl.hpp>
-#include <vector>
+#include <unordered_map>
 
 #include "kernels/kernels.h"
 #include "recommender/multiplier.h"
+
+// From omp.h, which is private to each compiler, and so is missing for some tools.
+extern "C" void omp_set_num_threads(int threads);
 
 namespace roundel::recommender {
 namespace {

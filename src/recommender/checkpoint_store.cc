@@ -86,8 +86,6 @@ CheckpointStore::CheckpointStore(fs::path directory) : directory_(std::move(dire
   fs::create_symlink(".", probe, error);
   if (error) refuse(fmt::format("cannot make a symbolic link: {}", error.message()));
   discard(probe);
-  // What a kill just after the last switch left behind.
-  if (number_ > 1) discard(folder(number_ - 1));
 }
 
 fs::path CheckpointStore::folder(std::size_t number) const {
@@ -101,22 +99,31 @@ void CheckpointStore::link(const fs::path& target, const char* name) const {
   data::rename_durably(partial, directory_ / name);
 }
 
+// Only two unnumbered folders are ever emptied, so a kill leaves no numbered one incomplete, and a
+// folder that `current` does not name is never lost.
 void CheckpointStore::replace(const std::function<void(const fs::path&)>& write) {
-  const fs::path next = folder(number_ + 1);
-  discard(next);
+  const fs::path partial = directory_ / "save.partial";
+  const fs::path outdated = directory_ / "save.outdated";
+  discard(partial);
+  discard(outdated);
   try {
-    data::make_directories(next);
-    write(next);
-    data::sync_directory(directory_);
+    data::make_directories(partial);
+    write(partial);
   } catch (...) {
-    discard(next);
+    discard(partial);
     throw;
   }
+  std::size_t next = number_ + 1;
+  while (is_present(folder(next))) ++next;
+  data::rename_durably(partial, folder(next));
   link("current/dense", "dense");
   link("current/sparse", "sparse");
-  link(next.filename(), "current");
-  if (number_ > 0) discard(folder(number_));
-  ++number_;
+  link(folder(next).filename(), "current");
+
+  std::error_code error;
+  if (number_ > 0) fs::rename(folder(number_), outdated, error);
+  discard(outdated);
+  number_ = next;
 }
 
 }  // namespace roundel::recommender

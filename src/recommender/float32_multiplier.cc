@@ -31,8 +31,9 @@ std::size_t slab_height(std::size_t rows) {
   return round_up(divide_up(rows, divide_up(rows, kSlabRows)), 4);
 }
 
+template <typename Float>
 struct Packed {
-  Packed(float* values, std::size_t row_count, std::size_t columns)
+  Packed(Float* values, std::size_t row_count, std::size_t columns)
       : data(values),
         rows(row_count),
         width(round_up(columns, kTileColumns)),
@@ -42,12 +43,12 @@ struct Packed {
   [[nodiscard]] std::size_t rows_of(std::size_t slab) const {
     return std::min(height, rows - slab);
   }
-  [[nodiscard]] float* panel(std::size_t slab, std::size_t column) const {
+  [[nodiscard]] Float* panel(std::size_t slab, std::size_t column) const {
     return data + slab * width + column * rows_of(slab);
   }
-  [[nodiscard]] float* end() const { return data + rows * width; }
+  [[nodiscard]] Float* end() const { return data + rows * width; }
 
-  float* data;
+  Float* data;
   std::size_t rows;
   std::size_t width;
   std::size_t height;
@@ -119,7 +120,8 @@ HWY_NOINLINE void sweep(const Tile& first, std::size_t panel_stride, std::size_t
   }
 }
 
-void multiply_packed(const Matrix& a, const Packed& b, const Matrix& c, const Epilogue& epilogue) {
+void multiply_packed(const Matrix& a, const Packed<const float>& b, const Matrix& c,
+                     const Epilogue& epilogue) {
   for (std::size_t slab = 0; slab < b.rows; slab += b.height) {
     const std::size_t terms = b.rows_of(slab);
     Epilogue whole = slab + terms == b.rows ? epilogue : Epilogue{};
@@ -143,13 +145,14 @@ void multiply_packed(const Matrix& a, const Packed& b, const Matrix& c, const Ep
   }
 }
 
-void multiply_forward(const Matrix& x, float* prepared, const Matrix& y, const Epilogue& epilogue) {
+void multiply_forward(const Matrix& x, const float* prepared, const Matrix& y,
+                      const Epilogue& epilogue) {
   multiply_packed(x, Packed(prepared, x.columns, y.columns), y, epilogue);
 }
 
-void multiply_backward(const Matrix& dy, float* prepared, const Matrix& dx,
+void multiply_backward(const Matrix& dy, const float* prepared, const Matrix& dx,
                        const Epilogue& epilogue) {
-  float* transposed = Packed(prepared, dx.columns, dy.columns).end();
+  const float* transposed = Packed(prepared, dx.columns, dy.columns).end();
   multiply_packed(dy, Packed(transposed, dy.columns, dx.columns), dx, epilogue);
 }
 
@@ -232,11 +235,11 @@ class Float32Multiplier final : public Multiplier {
   }
   void forward(const Matrix& x, const float* prepared, const Matrix& y,
                const Epilogue& epilogue) override {
-    HWY_DYNAMIC_DISPATCH(multiply_forward)(x, const_cast<float*>(prepared), y, epilogue);
+    HWY_DYNAMIC_DISPATCH(multiply_forward)(x, prepared, y, epilogue);
   }
   void backward(const Matrix& dy, const float* prepared, const Matrix& dx,
                 const Epilogue& epilogue) override {
-    HWY_DYNAMIC_DISPATCH(multiply_backward)(dy, const_cast<float*>(prepared), dx, epilogue);
+    HWY_DYNAMIC_DISPATCH(multiply_backward)(dy, prepared, dx, epilogue);
   }
   void weight_gradient(const Matrix& x, const Matrix& dy, const Matrix& dk, float* db,
                        bool accumulate) override {

@@ -38,6 +38,10 @@ double input_bytes(const Plan& plan, std::size_t rank, const data::FeatureSpec& 
   const auto batch = static_cast<double>(options.batch_size);
   const double own = batch / static_cast<double>(plan.ranks.size());
   double words = own * static_cast<double>(spec.numerical.size() + 1);
+  // What data-parallel input reads and sends.
+  for (const data::CategoricalFeature& feature : spec.categorical) {
+    if (plan.ranks.size() > 1) words += own * static_cast<double>(feature.hotness + 1);
+  }
   double most_ids = 0;
   for (const Shard& shard : plan.ranks[rank].shards) {
     const double samples = plan.layouts[shard.table] == Layout::kReplicated ? own : batch;

@@ -133,7 +133,8 @@ void require_room(const Group& group, const std::vector<Limit>& limits, double b
 std::string format_bytes(double bytes) {
   constexpr std::array kUnits{"KiB", "MiB", "GiB", "TiB"};
   std::size_t unit = 0;
-  for (bytes /= 1024; bytes >= 1024 && unit + 1 < kUnits.size(); bytes /= 1024) ++unit;
+  bytes /= 1024;
+  for (; bytes >= 1024 && unit + 1 < kUnits.size(); ++unit) bytes /= 1024;
   return fmt::format("{:.2f} {}", bytes, kUnits[unit]);
 }
 

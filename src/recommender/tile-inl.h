@@ -8,14 +8,14 @@
 #define ROUNDEL_RECOMMENDER_TILE_INL_H
 #endif
 
-#include <algorithm>
-#include <array>
 #include <cstddef>
 #include <cstring>
 
 #include <hwy/highway.h>
 
 #include "recommender/matrix.h"
+
+#define ROUNDEL_INLINE_LAMBDA HWY_ATTR __attribute__((always_inline))
 
 HWY_BEFORE_NAMESPACE();
 namespace roundel::recommender::HWY_NAMESPACE {
@@ -44,65 +44,74 @@ struct Tile {
   Epilogue epilogue{};
 };
 
-template <std::size_t kVectors>
-HWY_INLINE void finish_row(const Tile& tile, std::size_t row,
-                           const std::array<hn::Vec<Floats>, kVectors>& sums) {
-  const Floats d;
-  const Epilogue& epilogue = tile.epilogue;
+/// Calls `body(row, vector)` in straight-line code, so that the sums can stay in registers.
+template <std::size_t kVectors, typename Body>
+HWY_INLINE void for_each_sum(const Body& body) {
+#pragma GCC unroll 6
+  for (std::size_t row = 0; row < kTileRows; ++row) {
 #pragma GCC unroll 4
-  for (std::size_t i = 0; i < kVectors; ++i) {
-    const std::size_t at = row * tile.c_stride + i * kLanes;
-    auto sum = sums[i];
-    if (epilogue.accumulate) sum = hn::Add(sum, hn::LoadU(d, tile.c + at));
-    if (epilogue.bias != nullptr) sum = hn::Add(sum, hn::LoadU(d, epilogue.bias + i * kLanes));
-    // Not Max, which could hide a NaN.
-    if (epilogue.relu) sum = hn::IfThenZeroElse(hn::Lt(sum, hn::Zero(d)), sum);
-    if (epilogue.gate != nullptr) {
-      sum = hn::IfThenZeroElse(hn::Eq(hn::LoadU(d, epilogue.gate + at), hn::Zero(d)), sum);
-    }
-    hn::StoreU(sum, d, tile.c + at);
+    for (std::size_t i = 0; i < kVectors; ++i) body(row, i);
   }
 }
 
 template <std::size_t kVectors>
 HWY_INLINE void multiply_tile_of(const Tile& tile) {
   const Floats d;
-  std::array<std::array<hn::Vec<Floats>, kVectors>, kTileRows> sums;
-  std::array<std::size_t, kTileRows> offsets;
-#pragma GCC unroll 6
-  for (std::size_t row = 0; row < kTileRows; ++row) {
-    // Missing rows repeat the last, and are not stored.
-    const std::size_t present = std::min(row, tile.rows - 1);
-    offsets[row] = present * tile.a_stride;
-#pragma GCC unroll 4
-    for (std::size_t i = 0; i < kVectors; ++i) {
-      sums[row][i] = hn::Zero(d);
-      if (i * kLanes % kPadding != 0) continue;
-      const std::size_t at = present * tile.c_stride + i * kLanes;
-      __builtin_prefetch(tile.c + at, 1);
-      if (tile.epilogue.gate != nullptr) __builtin_prefetch(tile.epilogue.gate + at);
-    }
-  }
+  const Epilogue epilogue = tile.epilogue;
+  float* const c = tile.c;
+  // GCC inlines std::array's members too late in such a function to keep the sums in registers.
+  // NOLINTBEGIN(modernize-avoid-c-arrays)
+  hn::Vec<Floats> sums[kTileRows][kVectors];
+  std::size_t in_a[kTileRows];
+  std::size_t in_c[kTileRows];
+  // Missing rows repeat the last one, and store the same values to the same place.
+  for_each_sum<1>([&](std::size_t row, std::size_t /*i*/) ROUNDEL_INLINE_LAMBDA {
+    const std::size_t present = row < tile.rows ? row : tile.rows - 1;
+    in_a[row] = present * tile.a_stride;
+    in_c[row] = present * tile.c_stride;
+  });
+  for_each_sum<kVectors>([&](std::size_t row, std::size_t i) ROUNDEL_INLINE_LAMBDA {
+    sums[row][i] = hn::Zero(d);
+    if (i * kLanes % kPadding != 0) return;
+    __builtin_prefetch(c + in_c[row] + i * kLanes, 1);
+    __builtin_prefetch((epilogue.gate == nullptr ? c : epilogue.gate) + in_c[row] + i * kLanes);
+  });
+
   const float* a = tile.a;
   const float* b = tile.b;
 #pragma GCC unroll 4
   for (std::size_t term = 0; term < tile.terms; ++term, a += tile.a_step, b += tile.b_step) {
-    std::array<hn::Vec<Floats>, kVectors> right;
-#pragma GCC unroll 4
-    for (std::size_t i = 0; i < kVectors; ++i) right[i] = hn::LoadU(d, b + i * kLanes);
-#pragma GCC unroll 6
-    for (std::size_t row = 0; row < kTileRows; ++row) {
-      const auto left = hn::Set(d, a[offsets[row]]);
-#pragma GCC unroll 4
-      for (std::size_t i = 0; i < kVectors; ++i) {
-        sums[row][i] = hn::MulAdd(left, right[i], sums[row][i]);
-      }
-    }
+    for_each_sum<kVectors>([&](std::size_t row, std::size_t i) ROUNDEL_INLINE_LAMBDA {
+      sums[row][i] =
+          hn::MulAdd(hn::Set(d, a[in_a[row]]), hn::LoadU(d, b + i * kLanes), sums[row][i]);
+    });
   }
-#pragma GCC unroll 6
-  for (std::size_t row = 0; row < kTileRows; ++row) {
-    if (row < tile.rows) finish_row<kVectors>(tile, row, sums[row]);
+
+  if (epilogue.accumulate) {
+    for_each_sum<kVectors>([&](std::size_t row, std::size_t i) ROUNDEL_INLINE_LAMBDA {
+      sums[row][i] = hn::Add(sums[row][i], hn::LoadU(d, c + in_c[row] + i * kLanes));
+    });
   }
+  if (epilogue.bias != nullptr) {
+    for_each_sum<kVectors>([&](std::size_t row, std::size_t i) ROUNDEL_INLINE_LAMBDA {
+      sums[row][i] = hn::Add(sums[row][i], hn::LoadU(d, epilogue.bias + i * kLanes));
+    });
+  }
+  if (epilogue.relu) {  // Not by Max, which could hide a NaN.
+    for_each_sum<kVectors>([&](std::size_t row, std::size_t i) ROUNDEL_INLINE_LAMBDA {
+      sums[row][i] = hn::IfThenZeroElse(hn::Lt(sums[row][i], hn::Zero(d)), sums[row][i]);
+    });
+  }
+  if (epilogue.gate != nullptr) {
+    for_each_sum<kVectors>([&](std::size_t row, std::size_t i) ROUNDEL_INLINE_LAMBDA {
+      const auto closed = hn::Eq(hn::LoadU(d, epilogue.gate + in_c[row] + i * kLanes), hn::Zero(d));
+      sums[row][i] = hn::IfThenZeroElse(closed, sums[row][i]);
+    });
+  }
+  for_each_sum<kVectors>([&](std::size_t row, std::size_t i) ROUNDEL_INLINE_LAMBDA {
+    hn::StoreU(sums[row][i], d, c + in_c[row] + i * kLanes);
+  });
+  // NOLINTEND(modernize-avoid-c-arrays)
 }
 
 /// Computes whole vectors, so up to `padded(columns)`.

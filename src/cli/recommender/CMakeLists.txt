@@ -9,7 +9,7 @@ set_target_properties(roundel_recommender_cli PROPERTIES
   INSTALL_RPATH "$ORIGIN/../lib")
 target_compile_options(roundel_recommender_cli PRIVATE -O0)
 target_link_libraries(roundel_recommender_cli PRIVATE
-  roundel roundel_absl_flags roundel_core roundel_kernels roundel_recommender)
+  roundel_absl_flags roundel_core roundel_kernels roundel_recommender roundel)
 
 install(TARGETS roundel_recommender_cli RUNTIME DESTINATION bin)
 add_dependencies(installed roundel_recommender_cli)

@@ -1,0 +1,19 @@
+"""The benchmark runs and fills its tables. Nothing here tests speed."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from harness import ROOT
+
+
+@pytest.mark.parametrize("part", ["scaling", pytest.param("speed", marks=pytest.mark.long)])
+def test_the_table_has_a_figure_for_each_contender(part):
+    flags = ["--part", part, "--only", "multi-hot", "--rows=100", "--rounds=1", "--seconds=0"]
+    script = ROOT / "benchmarks/recommender/compare.py"
+    subprocess.run([sys.executable, script, *flags, "--output=table.md"], timeout=300, check=True)
+    name, *cells = Path("table.md").read_text().splitlines()[-1].strip("| ").split(" | ")
+    assert name == "multi-hot"
+    assert all(float(cell.replace(",", "")) > 0 for cell in cells[:3])
