@@ -124,7 +124,7 @@ class MpirunSupervisor final : JobWatcher {
   void on_signal(int signal) override {
     if (signal != SIGUSR1 && signal != SIGUSR2 && signal != SIGTSTP && signal != SIGCONT) {
       JobWatcher::on_signal(signal);
-    } else if (all_started() && !(stopping_ && signal == kReleaseSignal)) {
+    } else if (all_started() && (!stopping_ || signal != kReleaseSignal)) {
       pass_on(signal);
     }
   }

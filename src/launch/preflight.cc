@@ -71,6 +71,7 @@ std::vector<Words> facts_in(const Captured& answer) {
 
 Survey summarize(const std::vector<Captured>& answers) {
   Survey survey;
+  std::set<int> threads;
   std::set<std::string> callers;
   std::set<std::string> unusable;
   std::map<std::string, std::string> owners;
@@ -80,8 +81,7 @@ Survey summarize(const std::vector<Captured>& answers) {
     for (const Words& fact : facts_in(answer)) {
       if (fact[0] == "host") {
         host = fact[1];
-        const int threads = whole_number(fact[2]).value_or(1);
-        survey.threads = survey.threads == 0 ? threads : std::min(survey.threads, threads);
+        threads.insert(whole_number(fact[2]).value_or(1));
       } else if (fact[0] == "caller") {
         callers.insert(fact[1]);
       } else {
@@ -90,6 +90,7 @@ Survey summarize(const std::vector<Captured>& answers) {
       }
     }
   }
+  if (!threads.empty()) survey.threads = *threads.begin();
   survey.unusable_subnets.assign(unusable.begin(), unusable.end());
   // The caller is somebody else behind a jump host, and of no use to Hydra over IPv6.
   for (const Interface& each : local_interfaces()) {

@@ -49,7 +49,8 @@ bool is_file(const fs::path& path) {
 std::vector<std::string> assignments_of(const Environment::Variables& variables) {
   std::vector<std::string> assignments;
   assignments.reserve(variables.size());
-  for (const auto& [name, value] : variables) assignments.push_back(name + "=" + value);
+  for (const auto& [name, value] : variables)
+    assignments.emplace_back(name).append("=").append(value);
   return assignments;
 }
 

@@ -64,7 +64,7 @@ void Exchange::encode(std::span<const std::string> inbox, std::size_t first, std
     const std::string& message = inbox[order_[next]];
     if (message.size() > UINT32_MAX) throw Error("one round's operations take over 4 GiB to name");
     Run run{1, static_cast<std::uint32_t>(message.size())};
-    while (++next < end && inbox[order_[next]] == message) ++run.members;
+    for (++next; next < end && inbox[order_[next]] == message; ++next) ++run.members;
     bundle_.append(reinterpret_cast<const char*>(&run), sizeof run).append(message);
   }
 }

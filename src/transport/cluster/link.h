@@ -18,11 +18,11 @@ inline constexpr std::size_t kMaxSlots = 16;
 
 /// A process set's kinds of message. The last two have one tag for each slot.
 enum class Tag : std::uint8_t {
-  kFarewell,
-  kKnock,
-  kLetter,
-  kLetterRest,
-  kInward,
+  kFarewell = 0,
+  kKnock = 1,
+  kLetter = 2,
+  kLetterRest = 3,
+  kInward = 4,
   kOutward = kInward + kMaxSlots,
 };
 inline constexpr int kTagsPerSet = static_cast<int>(Tag::kOutward) + kMaxSlots;
