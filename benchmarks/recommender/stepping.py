@@ -18,6 +18,13 @@ class ContenderError(RuntimeError):
     pass
 
 
+def ranks_of(pid: int) -> list[int]:
+    """The leaves of a launcher's tree of processes."""
+    lists = Path(f"/proc/{pid}/task").glob("*/children")
+    children = [int(word) for file in lists for word in file.read_text().split()]
+    return [rank for child in children for rank in ranks_of(child)] or [pid]
+
+
 class Contender:
     def __init__(
         self, name: str, command: Sequence[str], cpus: Sequence[int], variables: Mapping[str, str]
@@ -65,14 +72,10 @@ class Contender:
         self._process.communicate()
 
     def _signal(self, number: int) -> None:
-        """Reaches the ranks of a launcher, or else the process itself."""
-        if self._process.poll() is not None:
-            return
-        lists = Path(f"/proc/{self._process.pid}/task").glob("*/children")
-        children = [int(word) for file in lists for word in file.read_text().split()]
-        for pid in children if self._is_launcher else [self._process.pid]:
-            with suppress(ProcessLookupError):
-                os.kill(pid, number)
+        if self._process.poll() is None:
+            for pid in ranks_of(self._process.pid) if self._is_launcher else [self._process.pid]:
+                with suppress(ProcessLookupError):
+                    os.kill(pid, number)
 
     def _read(self, timeout: float) -> bool:
         assert self._process.stdout is not None

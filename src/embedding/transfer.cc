@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/arithmetic.h"
+#include "roundel/errors.h"
 
 namespace roundel::embedding {
 namespace {
@@ -61,7 +62,7 @@ class Walk {
     if (own.rows > 0) copy_rows(own_place(), own_stride(), outgoing_.data(), own.columns, own);
     Splits splits(parts_.size());
     splits[0] = std::ssize(outgoing_);
-    send(splits);
+    send(splits, whole_.size());
     if (rank_ != 0) return;
     const float* next = incoming_.data();
     for (const Shard& part : parts_) {
@@ -85,15 +86,18 @@ class Walk {
         splits[rank] = static_cast<std::int64_t>(part.size());
       }
     }
-    send(splits);
     const Shard& own = parts_[rank_];
+    send(splits, own.size());
     if (own.rows > 0) copy_rows(incoming_.data(), own.columns, own_place(), own_stride(), own);
   }
 
  private:
-  void send(const Splits& splits) {
+  void send(const Splits& splits, std::size_t expected) {
     exchange_flat(group_, "tables.transfer", outgoing_.data(), DType::kFloat32, splits,
-                  [this](std::size_t count) { return incoming_.reserve(count); });
+                  [&](std::size_t count) {
+                    if (count != expected) throw UsageError("the ranks disagree on the plan");
+                    return incoming_.reserve(count);
+                  });
   }
   [[nodiscard]] float* own_place() const {
     return own_.at(parts_[rank_].first_row - own_.shard.first_row, plane_);

@@ -159,16 +159,23 @@ bool synthetic_from_spec(const Settings& settings) {
 }
 
 Blueprint::Blueprint(const Group& group, const Settings& settings, Console& console) {
-  if (const auto& path = settings.restore_checkpoint_path) {
-    std::string text;
-    agree(group, [&] {
-      if (group.rank() != 0) return;
-      restored_folder = find_checkpoint(*path);
-      const fs::path file = restored_folder / kManifestName;
-      text = data::read_text_file(file, kMaxJsonBytes);
-      check_arrays(restored_folder, parse_manifest(text, data::quote_path(file)));
-    });
-    restored = parse_manifest(broadcast_text(group, text), kManifestName);
+  std::string text;
+  agree(group, [&] {
+    const auto& path = settings.restore_checkpoint_path;
+    if (!path || group.rank() != 0) return;
+    // So one command serves a job's first start and each restart.
+    if (settings.training() && path == settings.save_checkpoint_path && holds_no_save(*path)) {
+      return console.note(fmt::format("{} has no checkpoint yet, so training starts afresh",
+                                      data::quote_path(*path)));
+    }
+    restored_folder = find_checkpoint(*path);
+    const fs::path file = restored_folder / kManifestName;
+    text = data::read_text_file(file, kMaxJsonBytes);
+    restored_files = open_arrays(restored_folder, parse_manifest(text, data::quote_path(file)));
+  });
+  text = broadcast_text(group, text);
+  if (!text.empty()) {
+    restored = parse_manifest(text, kManifestName);
     manifest = *restored;
   } else {
     manifest.seed = std::stoll(broadcast_text(group, std::to_string(std::random_device()())));

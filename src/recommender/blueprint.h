@@ -3,11 +3,13 @@
 #include <filesystem>
 #include <memory>
 #include <optional>
+#include <vector>
 
 #include "data/dataset.h"
 #include "embedding/plan.h"
 #include "recommender/console.h"
 #include "recommender/manifest.h"
+#include "recommender/npy.h"
 #include "recommender/settings.h"
 #include "roundel/group.h"
 
@@ -18,9 +20,10 @@ struct Blueprint {
   /// Collective. Allocates nothing large.
   Blueprint(const Group& group, const Settings& settings, Console& console);
 
-  /// The checkpoint to restore, if any. Its folder is known to rank 0 alone.
+  /// The checkpoint to restore, if any. Its folder and files are known to rank 0 alone.
   std::optional<Manifest> restored;
   std::filesystem::path restored_folder;
+  std::vector<NpyReader> restored_files;
 
   /// Of this run, as it starts.
   Manifest manifest;

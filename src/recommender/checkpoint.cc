@@ -84,23 +84,34 @@ void write_checkpoint(const fs::path& folder, const Manifest& manifest, const Mo
   data::write_file_atomically(folder / kManifestName, format_manifest(manifest));
 }
 
-void check_arrays(const fs::path& folder, const Manifest& manifest) {
+double checkpoint_bytes(const Manifest& manifest) {
+  double bytes = 0;
   for (const Array& array : arrays_of(manifest)) {
-    const NpyReader reader(folder / array.file, array.shape);
+    const double columns = array.shape.size() == 2 ? static_cast<double>(array.shape[1]) : 1;
+    bytes += static_cast<double>(array.shape[0]) * columns * sizeof(float);
   }
+  return bytes;
 }
 
-void read_checkpoint(const fs::path& folder, const Manifest& manifest, const Model& model) {
-  const Group& group = model.tables().group();
+std::vector<NpyReader> open_arrays(const fs::path& folder, const Manifest& manifest) {
+  std::vector<NpyReader> files;
   for (const Array& array : arrays_of(manifest)) {
+    files.emplace_back(folder / array.file, array.shape);
+  }
+  return files;
+}
+
+void read_checkpoint(std::vector<NpyReader> files, const Manifest& manifest, const Model& model) {
+  const Group& group = model.tables().group();
+  const std::vector<Array> arrays = arrays_of(manifest);
+  for (std::size_t i = 0; i < arrays.size(); ++i) {
+    const Array& array = arrays[i];
     const bool table = array.kind == Array::Kind::kTable;
     if (array.plane >= (table ? model.options().table_planes() : model.options().dense_planes())) {
       continue;
     }
-    std::optional<NpyReader> file;
-    if (group.rank() == 0) file.emplace(folder / array.file, array.shape);
     const auto read = [&](std::span<float> rows) {
-      if (file) file->read(rows);
+      if (!files.empty()) files[i].read(rows);
     };
     if (table) {
       scatter_table(model.tables(), array.index, array.plane, read);

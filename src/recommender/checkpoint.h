@@ -4,9 +4,11 @@
 // 0 touches the files, and `folder` matters only there.
 
 #include <filesystem>
+#include <vector>
 
 #include "recommender/manifest.h"
 #include "recommender/model.h"
+#include "recommender/npy.h"
 
 namespace roundel::recommender {
 
@@ -14,12 +16,15 @@ namespace roundel::recommender {
 void write_checkpoint(const std::filesystem::path& folder, const Manifest& manifest,
                       const Model& model);
 
-/// Throws UsageError unless every array that the manifest implies is there, with its shape and
-/// size.
-void check_arrays(const std::filesystem::path& folder, const Manifest& manifest);
+/// The size of the arrays.
+double checkpoint_bytes(const Manifest& manifest);
 
-/// Loads the weights, and the moments that both the checkpoint and the model have. Collective.
-void read_checkpoint(const std::filesystem::path& folder, const Manifest& manifest,
-                     const Model& model);
+/// Opens every array that the manifest implies, so that a newer save cannot take them away. Throws
+/// UsageError unless each has its shape and size.
+std::vector<NpyReader> open_arrays(const std::filesystem::path& folder, const Manifest& manifest);
+
+/// Loads the weights, and the moments that both the checkpoint and the model have. Collective;
+/// `files` is empty except on rank 0.
+void read_checkpoint(std::vector<NpyReader> files, const Manifest& manifest, const Model& model);
 
 }  // namespace roundel::recommender

@@ -54,6 +54,15 @@ fs::path find_checkpoint(const fs::path& path) {
   throw UsageError(fmt::format("cannot restore from {}: {}", quote_path(path), cause));
 }
 
+bool holds_no_save(const fs::path& directory) {
+  std::error_code error;
+  for (const fs::directory_entry& entry : fs::directory_iterator(directory, error)) {
+    const std::string name = entry.path().filename();
+    if (name == "current" || name == kManifestName || name.starts_with(kPrefix)) return false;
+  }
+  return true;
+}
+
 CheckpointStore::CheckpointStore(fs::path directory) : directory_(std::move(directory)) {
   const auto refuse = [&](const std::string& cause) {
     throw UsageError(
@@ -86,6 +95,13 @@ CheckpointStore::CheckpointStore(fs::path directory) : directory_(std::move(dire
   fs::create_symlink(".", probe, error);
   if (error) refuse(fmt::format("cannot make a symbolic link: {}", error.message()));
   discard(probe);
+}
+
+std::optional<fs::path> CheckpointStore::spare_unless(const fs::path& restored) {
+  std::error_code error;
+  if (number_ == 0 || fs::equivalent(folder(number_), restored, error)) return std::nullopt;
+  spared_ = number_;
+  return folder(number_);
 }
 
 fs::path CheckpointStore::folder(std::size_t number) const {
@@ -121,7 +137,7 @@ void CheckpointStore::replace(const std::function<void(const fs::path&)>& write)
   link(folder(next).filename(), "current");
 
   std::error_code error;
-  if (number_ > 0) fs::rename(folder(number_), outdated, error);
+  if (number_ != spared_) fs::rename(folder(number_), outdated, error);
   discard(outdated);
   number_ = next;
 }

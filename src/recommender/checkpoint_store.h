@@ -12,6 +12,7 @@
 #include <cstddef>
 #include <filesystem>
 #include <functional>
+#include <optional>
 
 #include "core/file_descriptor.h"
 
@@ -22,11 +23,17 @@ inline constexpr const char* kManifestName = "checkpoint.json";
 /// The checkpoint in `path`, which is such a directory or a checkpoint itself. Throws UsageError.
 std::filesystem::path find_checkpoint(const std::filesystem::path& path);
 
+/// Whether nothing has ever been saved there. It need not exist.
+bool holds_no_save(const std::filesystem::path& directory);
+
 class CheckpointStore {
  public:
   /// Creates and locks the directory. Throws UsageError if saving there could not work, or would
   /// replace something that is not ours.
   explicit CheckpointStore(std::filesystem::path directory);
+
+  /// Spares the present save from removal, unless it is `restored`. Returns its folder if so.
+  std::optional<std::filesystem::path> spare_unless(const std::filesystem::path& restored);
 
   /// Has `write` fill a new folder, makes that the current one, and removes the last.
   void replace(const std::function<void(const std::filesystem::path&)>& write);
@@ -39,6 +46,7 @@ class CheckpointStore {
   FileDescriptor lock_;
   /// Of the current save, from 1.
   std::size_t number_ = 0;
+  std::size_t spared_ = 0;
 };
 
 }  // namespace roundel::recommender

@@ -43,14 +43,19 @@ double input_bytes(const Plan& plan, std::size_t rank, const data::FeatureSpec& 
     if (plan.ranks.size() > 1) words += own * static_cast<double>(feature.hotness + 1);
   }
   double most_ids = 0;
+  double replica_gradients = 0;
   for (const Shard& shard : plan.ranks[rank].shards) {
     const double samples = plan.layouts[shard.table] == Layout::kReplicated ? own : batch;
     const double ids = samples * static_cast<double>(spec.categorical[shard.table].hotness);
     words += ids + samples;
     most_ids = std::max(most_ids, ids);
+    if (plan.layouts[shard.table] != Layout::kReplicated) continue;
+    // This rank's sums for the rows that it used, and then every rank's.
+    replica_gradients += std::min(ids, static_cast<double>(shard.rows)) *
+                         bytes_of((shard.columns + 1) * (1 + plan.ranks.size()));
   }
   // Each split has a batch in use and one read ahead.
-  return 4 * words * sizeof(float) +
+  return 4 * words * sizeof(float) + replica_gradients +
          static_cast<double>(options.threads) *
              (most_ids * embedding::RowGroups::kBytesPerId + batch * sizeof(float*));
 }

@@ -27,6 +27,15 @@ Precision precision_for(const Settings& settings, Console& console) {
   return Precision::kFloat32;
 }
 
+/// Stops the job with `complaint` unless every rank has rank 0's `value`.
+void require_same(const Group& group, const std::string& value, std::string_view complaint) {
+  const std::string expected = broadcast_text(group, value);
+  agree(group, [&] {
+    if (value == expected) return;
+    throw UsageError(fmt::format("ranks 0 and {} {}", group.rank(), complaint));
+  });
+}
+
 }  // namespace
 
 Session::Session(const Runtime& runtime, const Settings& settings,
@@ -49,7 +58,7 @@ Session::Session(const Runtime& runtime, const Settings& settings,
         std::make_unique<Model>(group_, manifest_.architecture, blueprint_.plan, options, trace_);
   });
   if (blueprint_.restored) {
-    read_checkpoint(blueprint_.restored_folder, *blueprint_.restored, *model_);
+    read_checkpoint(std::move(blueprint_.restored_files), *blueprint_.restored, *model_);
     console_.print(fmt::format("Restored step {}", manifest_.position.step));
   } else {
     if (!settings.seed) console_.print(fmt::format("Using --seed {}", manifest_.seed));
@@ -60,7 +69,6 @@ Session::Session(const Runtime& runtime, const Settings& settings,
 }
 
 void Session::open_feeds() {
-  std::string sizes;
   const auto open = [&](data::Split split, std::int64_t batch_size, bool required) {
     auto feed =
         std::make_unique<Feed>(*blueprint_.dataset, split, static_cast<std::size_t>(batch_size),
@@ -68,8 +76,6 @@ void Session::open_feeds() {
     if (required && feed->samples() == 0) {
       throw UsageError(fmt::format("the {} split has no samples", name_of(split)));
     }
-    sizes += fmt::format("{}{} {} samples", sizes.empty() ? "" : " and ", feed->samples(),
-                         name_of(split));
     return feed;
   };
   agree(group_, [&] {
@@ -77,13 +83,44 @@ void Session::open_feeds() {
     test_feed_ = open(data::Split::kTest, settings_.valid_batch_size,
                       !settings_.training() || settings_.predictions);
   });
+  if (group_.size() == 1) return;
   // Hosts may each have their own copy of the data.
-  const std::string expected = broadcast_text(group_, sizes);
+  require_same(group_, format_manifest(manifest_), "differ in their feature spec or model flags");
+  if (train_feed_) require_same_data(data::Split::kTrain, *train_feed_);
+  require_same_data(data::Split::kTest, *test_feed_);
+}
+
+void Session::require_same_data(data::Split split, const Feed& feed) {
+  constexpr std::size_t kSamplesCompared = 1024;
+  data::Batch first;
   agree(group_, [&] {
-    if (sizes == expected) return;
-    throw UsageError(
-        fmt::format("rank {} finds {}, but rank 0 finds {}", group_.rank(), sizes, expected));
+    if (feed.samples() == 0) return;
+    blueprint_.dataset->reader(split, kSamplesCompared, {}).read(0, first);
   });
+  std::string summary = fmt::format("{} {} ", feed.samples(), feed.batch_size());
+  for (const float label : first.labels) summary += label == 0 ? '0' : '1';
+  require_same(group_, summary,
+               fmt::format("differ in the length, batch size or first labels of the {} split",
+                           name_of(split)));
+}
+
+void Session::open_store(const fs::path& directory) {
+  store_ = std::make_unique<CheckpointStore>(directory);
+  const bool first_save = holds_no_save(directory);
+  const auto spared = store_->spare_unless(blueprint_.restored_folder);
+  if (spared) {
+    console_.note(fmt::format("this run does not resume from {}, which is kept until you remove it",
+                              data::quote_path(*spared)));
+  }
+  const Limit disk = disk_limit(directory);
+  const double bytes = checkpoint_bytes(manifest_);
+  const std::string room =
+      fmt::format("a checkpoint takes {}, and {} only {} free", format_bytes(bytes),
+                  disk.description, format_bytes(disk.bytes));
+  if (bytes > disk.bytes) throw UsageError(room);
+  if ((first_save || spared) && 2 * bytes > disk.bytes) {
+    console_.note(room + ": a second save, which needs room beside the first, will fail");
+  }
 }
 
 void Session::open_outputs() {
@@ -100,7 +137,7 @@ void Session::open_outputs() {
   }
   if (const auto& path = settings_.save_checkpoint_path;
       path && settings_.training() && group_.rank() == 0) {
-    store_ = std::make_unique<CheckpointStore>(*path);
+    open_store(*path);
   }
   if (const auto& path = settings_.predictions; path && group_.rank() == 0) {
     // The finished file is renamed into place, which would replace a link or a device.

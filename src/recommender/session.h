@@ -38,7 +38,9 @@ class Session {
 
   // session.cc
   void open_feeds();
+  void require_same_data(data::Split split, const Feed& feed);
   void open_outputs();
+  void open_store(const std::filesystem::path& directory);
   [[nodiscard]] Model::Options model_options(const Placement& placement);
   void require_finite(double loss, std::string_view what);
 

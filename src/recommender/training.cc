@@ -84,6 +84,14 @@ std::vector<LogEntry> Session::train() {
   const auto samples = static_cast<double>(batch_size);
   Position& position = manifest_.position;
   const std::size_t end = position.step + resume_position(batches);
+  if (const std::size_t decayed = static_cast<std::size_t>(settings_.decay_start_step) +
+                                  static_cast<std::size_t>(settings_.decay_steps);
+      end > std::max(decayed, position.step) && schedule.rate(end - 1) == 0) {
+    console_.note(
+        fmt::format("the learning rate is 0 after step {} of {}, so the rest learn nothing; "
+                    "raise --decay_start_step or --decay_steps",
+                    decayed, end));
+  }
   StepTimer timer(print_period());
   const Input* input = nullptr;
 

@@ -2,6 +2,7 @@
 // its own because it links oneDNN, and with it OpenMP.
 
 #include <sched.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #ifdef __x86_64__
@@ -40,6 +41,14 @@ void flush_subnormals() {
 #endif
 }
 
+/// Each table has a file of ids open in each split, and up to three more during a restore.
+void allow_many_files() {
+  rlimit limit{};
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  limit.rlim_cur = limit.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &limit);
+}
+
 [[noreturn]] void start_ranks(std::int64_t ranks, std::span<const std::string> arguments) {
   const std::filesystem::path self = std::filesystem::read_symlink("/proc/self/exe");
   std::vector<std::string> command{self.parent_path() / "roundel", "run", "--pass-bad-usage", "-np",
@@ -73,6 +82,7 @@ int run_trainer(std::span<const std::string> arguments) {
   }
   const Runtime runtime(config);
   flush_subnormals();
+  allow_many_files();
   try {
     recommender::Console console(config.placement.rank, flags.settings().progress_terminal);
     for (const std::string& note : flags.notes()) console.note(note);

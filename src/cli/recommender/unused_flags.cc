@@ -41,7 +41,8 @@ std::vector<std::string> TrainerFlags::notes() const {
             {"profiled_rank", "profiler_dir"});
 
   const bool restoring = s.restore_checkpoint_path.has_value();
-  unused_if(restoring, "the tables are restored", {"embedding_zeros_initializer"});
+  unused_if(restoring && s.restore_checkpoint_path != s.save_checkpoint_path,
+            "the tables are restored", {"embedding_zeros_initializer"});
   unused_if(!restoring && s.interaction != "cross", "the interaction is not cross",
             {"num_cross_layers", "cross_layer_projection_dim"});
 

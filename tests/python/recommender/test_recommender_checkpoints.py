@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -12,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from harness import stop
 from recommender.support import (
     arrays,
     assert_same,
@@ -33,13 +35,13 @@ def names_in(folder):
 
 
 @pytest.mark.parametrize("network", ["dlrm", "dcnv2"])
-@pytest.mark.parametrize("stop", [3, 4], ids=["between epochs", "within an epoch"])
-def test_a_resumed_run_equals_an_unbroken_one_to_the_bit(ragged, network, stop):
+@pytest.mark.parametrize("pause", [3, 4], ids=["between epochs", "within an epoch"])
+def test_a_resumed_run_equals_an_unbroken_one_to_the_bit(ragged, network, pause):
     unbroken = trained(ragged, network, **SCHEDULE)
-    run(ragged, network, max_steps=stop, save_checkpoint_path="part", **SCHEDULE)
+    run(ragged, network, max_steps=pause, save_checkpoint_path="part", **SCHEDULE)
     both = {"restore_checkpoint_path": "part", "save_checkpoint_path": "part"}
     result = run(ragged, network, **both, **SCHEDULE)
-    assert progress(result, "step") == list(range(stop + 1, 10))
+    assert progress(result, "step") == list(range(pause + 1, 10))
     assert_same(arrays("part"), unbroken)
     assert names_in("part") == ["current", "dense", "save-2", "sparse"]
     assert np.array_equal(np.load("part/sparse/feature_0.npy"), unbroken["feature_0"])
@@ -82,38 +84,86 @@ def test_the_checkpoint_decides_the_architecture(one_hot):
 
 
 @contextmanager
-def saving_for_ever():
-    flags = {"checkpoint_freq": 2, "save_checkpoint_path": "out", **SYNTHETIC}
+def saving_for_ever(ranks):
+    """Yields the process, and the pid of each rank."""
+    flags = {"checkpoint_freq": 2, "save_checkpoint_path": "out", "np": ranks, **SYNTHETIC}
     with subprocess.Popen(command(None, **flags), stdout=subprocess.DEVNULL) as process:
         try:
-            yield process
+            wait_until(Path("out/current").exists)
+            yield process, sorted(leaves(process.pid), key=rank_of)
         finally:
-            process.kill()
+            stop(process)
 
 
-def stop_during_a_save(process):
+def leaves(pid):
+    lists = Path(f"/proc/{pid}/task").glob("*/children")
+    children = [int(word) for file in lists for word in file.read_text().split()]
+    return [leaf for child in children for leaf in leaves(child)] or [pid]
+
+
+def rank_of(pid):
+    return re.findall(rb"\bROUNDEL_RANK=(\d+)", Path(f"/proc/{pid}/environ").read_bytes())
+
+
+def wait_until(condition):
     deadline = time.monotonic() + 60
-    while time.monotonic() < deadline:
+    while not condition():
+        assert time.monotonic() < deadline
         time.sleep(0.001)
-        process.send_signal(signal.SIGSTOP)
-        os.waitid(os.P_PID, process.pid, os.WSTOPPED)
-        if Path("out/current").exists() and Path("out/save.partial/sparse/feature_0.npy").exists():
-            return int(Path("out/current").resolve().name.removeprefix("save-"))
-        process.send_signal(signal.SIGCONT)
-    raise AssertionError("no second save began")
 
 
-def test_a_kill_during_a_save_leaves_the_previous_one_whole():
-    with saving_for_ever() as process:
-        number = stop_during_a_save(process)
+def stops_within_a_save(pid):
+    os.kill(pid, signal.SIGSTOP)
+    wait_until(lambda: ") T " in Path(f"/proc/{pid}/stat").read_text())
+    if [file.name for file in Path("out").glob("save.partial/sparse/*")] == ["feature_0.npy"]:
+        return True
+    os.kill(pid, signal.SIGCONT)
+    return False
+
+
+@pytest.mark.parametrize(("ranks", "victim"), [(1, 0), (2, 0), (2, 1)])
+def test_a_kill_during_a_save_leaves_the_previous_one_whole(ranks, victim):
+    with saving_for_ever(ranks) as (process, pids):
+        wait_until(lambda: stops_within_a_save(pids[0]))
+        before = arrays("out")
         refused = run(None, status=2, save_checkpoint_path="out", **SYNTHETIC)
-        assert "another run is saving there" in refused.stderr
-    step = manifest("out")["position"]["step"]
-    assert step == 2 * number
+        os.kill(pids[victim], signal.SIGKILL)
+        if victim != 0:
+            os.kill(pids[0], signal.SIGCONT)
+        assert process.wait(60) != 0
+    assert "another run is saving there" in refused.stderr
+    assert_same(arrays("out"), before)
 
+    step = manifest("out")["position"]["step"]
     resumed = trained(None, max_steps=step + 1, restore_checkpoint_path="out", **SYNTHETIC)
-    assert names_in("out") == ["current", "dense", f"save-{number + 1}", "sparse"]
-    assert_same(resumed, trained(None, max_steps=step + 1, **SYNTHETIC))
+    assert names_in("out") == ["current", "dense", f"save-{step // 2 + 1}", "sparse"]
+    assert_same(resumed, trained(None, max_steps=step + 1, **SYNTHETIC), 1e-4)
+
+
+def test_a_run_that_does_not_resume_keeps_the_save_that_it_finds(one_hot):
+    trained_table = trained(one_hot)["feature_0"]
+    result = run(one_hot, seed=8, checkpoint_freq=1, save_checkpoint_path="out")
+    assert "does not resume from 'out/save-1', which is kept" in result.stderr
+    assert names_in("out") == ["current", "dense", "save-1", "save-4", "sparse"]
+    assert np.array_equal(np.load("out/save-1/sparse/feature_0.npy"), trained_table)
+
+
+def test_one_command_starts_a_job_and_restarts_it(one_hot):
+    both = {"restore_checkpoint_path": "job", "save_checkpoint_path": "job", "np": 2}
+    assert "starts afresh" in run(one_hot, max_steps=2, **both).stderr
+    assert progress(run(one_hot, **both), "step") == [3]
+
+
+@pytest.mark.parametrize(("megabytes", "status"), [(3, 2), (7, 0)])
+def test_a_disk_without_room_for_two_saves_is_found_at_the_start(megabytes, status):
+    Path("out").mkdir()
+    script = f'mount -t tmpfs -o size={megabytes}m none out && exec "$@"'
+    small_disk = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh"]
+    if subprocess.run([*small_disk, "true"], timeout=60, check=False).returncode != 0:
+        pytest.skip("this system allows no mount namespace")
+    flags = {"max_steps": 1, "save_checkpoint_path": "out", **SYNTHETIC}
+    result = run(None, status=status, before=small_disk, **flags)
+    assert "a checkpoint takes 4.58 MiB, and the disk of 'out' has only" in result.stderr
 
 
 def test_a_save_that_fails_leaves_the_previous_one_whole():

@@ -154,6 +154,7 @@ def test_three_epochs_follow_the_schedule_and_the_optimizer(ragged, network, opt
     # The rate does not rise again after its decay.
     rates = 0.02 * np.array([0, 1 / 2, 1, 1, 9 / 16, 4 / 16, 1 / 16, 0, 0])
     assert progress(result, "learning_rate") == pytest.approx(rates)
+    assert "the learning rate is 0 after step 7 of 9" in result.stderr
     state = {name: weight.detach().numpy() for name, weight in reference.weights.items()}
     if optimizer == "adam":
         state |= {f"{name}_{m}": np.zeros_like(w) for name, w in state.items() for m in "mv"}

@@ -166,6 +166,24 @@ def test_under_the_launcher(one_hot):
     assert "-np is 3, but a launcher has started 2 ranks" in refused.stderr
 
 
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [
+        ({"cardinalities": (201, 3, 40, 1, 17)}, "feature spec or model flags"),
+        ({"sizes": (120, 51)}, "of the test split"),
+        ({}, "first labels of the train split"),
+    ],
+)
+def test_ranks_with_different_copies_of_the_data_are_refused(tmp_path, other, message):
+    data = make_data(tmp_path / "0/data")
+    copy = make_data(tmp_path / "1/data", **other)
+    if not other:
+        copy.train.labels[::-1].tofile(copy.path / "train/y.bin")
+    in_own_folder = ["sh", "-c", 'cd "$ROUNDEL_RANK" && exec "$@"', "sh"]
+    before = [LAUNCHER, "run", "--pass-bad-usage", "-np", "2", *in_own_folder]
+    assert message in run(data, before=before, dataset_path="data", status=2).stderr
+
+
 def test_across_hosts(cluster, ragged):
     before = under(cluster.mpirun("openmpi", {"a": 2, "b": 1}), ["env", "-C", str(Path.cwd())])
     check_against_one_rank(ragged, "dcnv2", before=before, data_parallel_input=True, **MIXED)

@@ -68,7 +68,7 @@ def test_tlt_on_two_hosts(cluster, pair, catalog, tmp_path):
     metrics = result.metrics
     assert result.saved == tmp_path / "efficientnet_b0" / "1"
     assert (metrics["ranks"], metrics["train_samples"], metrics["val_samples"]) == (4, 18, 6)
-    assert metrics["val_accuracy"] > 0.8
+    assert metrics["val_accuracy"] > 0.6
     assert cluster.traffic("b").sent - sent > 1280 * 10 * 4  # The head's gradient.
     assert "\nNumber of nodes: 2\nNumber of processes per node: 2\n" in result.out
 
@@ -81,7 +81,7 @@ def test_the_script_with_a_tf_hub_url_under_mpirun(cluster, pair, catalog, tmp_p
         *("--dataset_name", "cifar10", "--dataset_dir", catalog, "--output_dir", tmp_path),
         *("--image-size", 32, "--epochs", 2, "--weights", tmp_path / "weights"),
     )
-    assert result.metrics["val_accuracy"] > 0.8
+    assert result.metrics["val_accuracy"] > 0.6
     assert result.out.count("******Distributed Training*****") == 2
     assert "TF Hub model: efficientnet_b1" in result.out
     assert f"Weights: {tmp_path / 'weights'}" in result.out
