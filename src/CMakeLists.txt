@@ -8,6 +8,7 @@ add_library(roundel_core OBJECT
   core/log.cc
   core/names.cc
   core/process.cc
+  core/report.cc
   core/settings.cc
   core/tensor.cc)
 target_link_libraries(roundel_core PUBLIC roundel_settings)

@@ -3,6 +3,7 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -10,6 +11,8 @@
 #include "roundel/export.h"
 
 namespace roundel {
+
+class Interpreter;
 
 inline constexpr int kMaxRanksPerHost = 512;
 
@@ -52,6 +55,8 @@ struct ROUNDEL_API Config {
   std::vector<int> members{};
   /// By rank: its host, numbered by lowest rank. The runtime fills it in.
   std::vector<int> hosts{};
+  /// By host. The runtime fills it in.
+  std::vector<std::string> host_names{};
 
   /// The path of the MPI library. Empty means the launcher's.
   std::string mpi_library{};
@@ -70,10 +75,23 @@ struct ROUNDEL_API Config {
 
   /// How long to wait for the other ranks to start.
   std::chrono::milliseconds start_timeout = std::chrono::seconds(120);
-  /// How long an operation may wait before a warning names the late ranks. Zero turns that off.
+  /// How long an operation may wait before a warning names the late ranks. Zero turns that off,
+  /// and the search for deadlocks with it.
   std::chrono::milliseconds stall_warning = std::chrono::seconds(60);
-  /// How long an operation may wait before it fails and this rank leaves the job. Zero is for ever.
+  /// How long an operation may wait before it fails and the job ends. Zero is for ever.
   std::chrono::milliseconds stall_shutdown{};
+  /// How long a rank's heartbeat may be missing before the job ends. Zero is for ever.
+  std::chrono::milliseconds peer_timeout = std::chrono::seconds(60);
+  std::shared_ptr<Interpreter> interpreter{};
+
+  /// The file in which rank 0 writes the timeline from the start. Empty means none.
+  std::string timeline{};
+  bool timeline_marks_cycles = false;
+  /// Whether to say, at shutdown, where this rank's time went.
+  bool summary = false;
+  /// Where `roundel run` listens for that, and for the cause of a failure.
+  std::string report_socket{};
+
   LogLevel log_level = LogLevel::kWarning;
   bool log_time = false;
   /// The variables that are set but mean nothing to Roundel. Rank 0 says so.

@@ -31,7 +31,8 @@ class ROUNDEL_API MismatchError : public Error {
   using Error::Error;
 };
 
-/// A rank died, shut down or never arrived. Groups that contain it cannot be used again.
+/// A rank died, froze, shut down or never arrived, or is deadlocked with this one. Groups that
+/// contain it cannot be used again.
 class ROUNDEL_API PeerLostError : public Error {
  public:
   PeerLostError(int rank, const std::string& message) : Error(message), rank_(rank) {}

@@ -99,6 +99,9 @@ struct Request {
   /// Allgather: ranks that have joined contribute no rows, where otherwise they are an error.
   bool skip_joined = false;
 
+  /// It is one node of a running graph, whose other nodes may submit more while this one waits.
+  bool from_graph = false;
+
   /// Provides the buffer for an operand whose `output` is null. It runs on whichever thread is
   /// driving the engine and must not call Roundel. If it throws, the request fails on this rank
   /// alone. A buffer on a GPU must be free for any stream to write at once.

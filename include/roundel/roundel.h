@@ -4,6 +4,7 @@
 #include "roundel/dtype.h"
 #include "roundel/errors.h"
 #include "roundel/group.h"
+#include "roundel/interpreter.h"
 #include "roundel/request.h"
 #include "roundel/runtime.h"
 #include "roundel/tensor.h"

@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <optional>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -40,6 +41,13 @@ class ROUNDEL_API Runtime {
   /// Leaves the job without waiting for anybody. This rank's unfinished operations fail with
   /// ShutdownError, and those of other ranks that need it fail with PeerLostError.
   void shutdown();
+  /// Shuts down, and tells the launcher and the other ranks that this one has failed, and why.
+  void fail(std::string_view cause);
+
+  /// Records every rank's operations in a Chrome trace, which rank 0 writes at `path`. It is enough
+  /// that rank 0 calls these, but the others then follow a moment later.
+  void start_timeline(const std::string& path, bool mark_cycles = false);
+  void stop_timeline();
 
  private:
   std::shared_ptr<Engine> engine_;

@@ -20,7 +20,7 @@ constexpr std::size_t kMaxStagingBytes = std::size_t{1} << 30;
 constexpr std::size_t kMaxJobIdBytes = 256;
 
 // Horovod's settings that tune what Roundel does not have, or always does.
-constexpr std::array<std::string_view, 26> kIdleSettings{
+constexpr std::array<std::string_view, 23> kIdleSettings{
     "ADASUM_MPI_CHUNK_SIZE",
     "AUTOTUNE",
     "AUTOTUNE_BAYES_OPT_MAX_SAMPLES",
@@ -37,15 +37,12 @@ constexpr std::array<std::string_view, 26> kIdleSettings{
     "DISABLE_GROUP_FUSION",
     "DISABLE_NVTX_RANGES",
     "DYNAMIC_PROCESS_SETS",
-    "ELASTIC_TIMEOUT",
     "ENABLE_ASYNC_COMPLETION",
     "ENABLE_XLA_OPS",
     "GLOO_TIMEOUT_SECONDS",
     "HIERARCHICAL_ALLGATHER",
     "HIERARCHICAL_ALLREDUCE",
     "NUM_NCCL_STREAMS",
-    "TIMELINE",
-    "TIMELINE_MARK_CYCLES",
     "TORUS_ALLREDUCE",
 };
 
@@ -93,6 +90,23 @@ void read_stall_settings(const Environment& environment, Config& config) {
   }
 }
 
+void read_diagnostic_settings(const Environment& environment, Config& config) {
+  if (const auto found = environment.setting("PEER_TIMEOUT")) {
+    config.peer_timeout = parse_seconds(*found);
+  }
+  // Horovod needs that word in order to allow `start_timeline`.
+  if (const auto found = environment.setting("TIMELINE"); found && found->value != "DYNAMIC") {
+    config.timeline = found->value;
+  }
+  if (const auto found = environment.setting("TIMELINE_MARK_CYCLES")) {
+    config.timeline_marks_cycles = parse_switch(*found);
+  }
+  if (const auto found = environment.get("ROUNDEL_SUMMARY")) config.summary = parse_switch(*found);
+  if (const auto found = environment.get("ROUNDEL_REPORT_SOCKET")) {
+    config.report_socket = found->value;
+  }
+}
+
 void validate_members(const Config& config) {
   const std::set<int> distinct(config.members.begin(), config.members.end());
   if (distinct.empty()) return;
@@ -109,6 +123,7 @@ Config parse_config(const Environment& environment) {
   Config config;
   read_launcher(environment, config);
   read_stall_settings(environment, config);
+  read_diagnostic_settings(environment, config);
   read_idle_settings(environment, config);
   if (const auto found = environment.get("ROUNDEL_STAGING_BYTES")) {
     config.staging_bytes = parse_number(*found, kMinStagingBytes, kMaxStagingBytes);
