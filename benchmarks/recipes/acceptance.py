@@ -85,15 +85,17 @@ class Acceptance:
         yield Finding("flowers: validation accuracy on 2 ranks", accuracy, lowest=0.8)
         yield Finding("flowers: difference from 1 rank", abs(accuracy - alone), highest=0.03)
         yield Finding("flowers: time of 10 epochs over that of 1", ratio, highest=1.5)
+        yield Finding("flowers: seconds for 10 epochs", statistics.median(x[1] for x, _ in rounds))
 
     def banking77(self) -> Iterator[Finding]:
-        _, metrics, _ = self._train(
+        _, metrics, seconds = self._train(
             *("--model-name", TEXT_MODEL, "--dataset-dir", self._flags.data / "banking77"),
             *("--dataset-file", "train.csv", "--validation-file", "test.csv"),
-            *("--fine-tune", "--epochs", 3, "-np", 2),
+            *("--fine-tune", "--epochs", 2, "-np", 2),
         )
         # The test set steers nothing: this is the last epoch, and not the best.
         yield Finding("banking77: test accuracy", metrics["val_accuracy"], lowest=0.9)
+        yield Finding("banking77: seconds", seconds)
 
     def features(self) -> Iterator[Finding]:
         # KerasHub's BERT takes the tanh form of GELU, and that of transformers the exact one.
@@ -128,8 +130,11 @@ class Acceptance:
         subject = f"predict, {len(photos)} images"
         yield Finding(f"{subject}: speed-up of 2 ranks, once loaded", running, lowest=1.8)
         yield Finding(f"{subject}: speed-up of the whole command", whole)
-        yield Finding(f"{subject}: images a second on 1 rank", len(photos) / rounds[0][0][0])
-        yield Finding(f"{subject}: seconds to start", rounds[0][0][1] - rounds[0][0][0])
+        for ranks, runs in enumerate(zip(*rounds, strict=True), 1):
+            rate = statistics.median(len(photos) / inner for inner, _ in runs)
+            rest = statistics.median(outer - inner for inner, outer in runs)
+            yield Finding(f"{subject}: images a second on {ranks} rank(s)", rate)
+            yield Finding(f"{subject}: seconds to start and end {ranks} rank(s)", rest)
         yield Finding(f"{subject}: rows that differ", differing, highest=0)
 
 

@@ -52,22 +52,23 @@ def image_reference(folder: Path, pixels: NDArray[Any]) -> NDArray[Any]:
 
 
 def compare(name: str) -> dict[str, Any]:
-    import keras
+    from roundel.recipes.models.text import PASSING_SCALE
 
     options = ModelOptions(name)
     source = building.identify(options, None)
     network = building.build(source, options, classes=2)
-    folder, model = pretrained.fetch(source), network.features
+    folder = pretrained.fetch(source)
     with torch.no_grad():
         if source.use_case == TEXT:
             inputs = network.feed(TEXTS).load(np.arange(len(TEXTS))).inputs
             theirs = text_reference(folder)
-            if hasattr(network.whole, "pooled_dense"):  # A new layer, which the reference lacks.
-                model = keras.Model(model.input, network.whole.backbone(model.input)[:, 0])
         else:
             inputs = network.synthetic_batch(2)
             theirs = image_reference(folder, inputs)
-    ours = framework.forward_of(model)(inputs)
+    ours = framework.forward_of(network.features)(inputs)
+    if layer := getattr(network.whole, "pooled_dense", None):  # It gives each value twice.
+        plus, minus = np.split(ours / PASSING_SCALE, 2, axis=1)
+        ours = plus if layer.activation.__name__ == "tanh" else plus - minus
     error = np.linalg.norm(ours - theirs, axis=1) / np.linalg.norm(theirs, axis=1)
     return {"model": name, "relative_error": float(error.max())}
 

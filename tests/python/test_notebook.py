@@ -25,6 +25,7 @@ def test_it_is_valid_and_stores_no_outputs():
     assert [(cell.outputs, cell.execution_count) for cell in code] == [([], None)] * 5
 
 
+@pytest.mark.long
 @pytest.mark.skipif(
     not Path("/usr/share/datasets/fashion-mnist").is_dir(), reason="needs dataset-fashion-mnist"
 )

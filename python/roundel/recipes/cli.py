@@ -4,6 +4,7 @@ Only a rank imports the code that does the work, so that help and usage errors c
 """
 
 import argparse
+import copy
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -17,7 +18,7 @@ from roundel.recipes.framework import BACKENDS, require
 from roundel.recipes.listing import print_list
 from roundel.recipes.models.description import find_saved_model
 from roundel.recipes.ranks import on_all, say, warn
-from roundel.recipes.starting import launch, launcher_flags, reporting
+from roundel.recipes.starting import launch, launcher_flags, refuse_under_launcher, reporting
 
 _Flags = argparse.Namespace
 
@@ -57,8 +58,15 @@ def main(arguments: list[str], program: str = "roundel") -> int:
         if arguments[0] == "list":
             print_list(parsers.listing(program).parse(arguments[1:]))
             return 0
-        command, flags, ranks = _parse(arguments, program)
-        return _run_here(command, flags) if ranks is None else launch(ranks, arguments)
+        command, flags = _parse(arguments, program)
+        typed = given(flags, "np", "hostfile", "nnodes", "nproc_per_node", "max_restarts")
+        ranks = launcher_flags(copy.copy(flags))  # It fills in counts for the ranks that it starts.
+        command.check(flags)
+        roundel.init()
+        refuse_under_launcher(["-np" if each == "--np" else each for each in typed])
+        if ranks is not None and roundel.size() == 1:
+            launch(ranks, arguments)
+        return _run_here(command, flags)
 
     try:
         return reporting(f"{program} {arguments[0]}", dispatch)
@@ -68,7 +76,10 @@ def main(arguments: list[str], program: str = "roundel") -> int:
 
 def as_rank(arguments: list[str]) -> int:
     def run() -> int:
-        command, flags, _ = _parse(arguments, "roundel")
+        command, flags = _parse(arguments, "roundel")
+        launcher_flags(flags)
+        command.check(flags)
+        roundel.init()
         return _run_here(command, flags)
 
     return reporting(f"roundel {arguments[0]}", run)
@@ -85,19 +96,15 @@ def tlt() -> NoReturn:
     sys.exit(main(arguments, "tlt"))
 
 
-def _parse(arguments: Sequence[str], program: str) -> tuple[_Command, _Flags, list[str] | None]:
+def _parse(arguments: Sequence[str], program: str) -> tuple[_Command, _Flags]:
     if arguments[0] not in _COMMANDS:
         problem = "Roundel does not offer it" if arguments[0] in _NOT_OFFERED else "no such command"
         raise UsageError(f"{problem}; there are {', '.join(_COMMANDS)} and list")
     command = _COMMANDS[arguments[0]]
-    flags = command.parser(program).parse(arguments[1:])
-    ranks = launcher_flags(flags)
-    command.check(flags)
-    return command, flags, ranks
+    return command, command.parser(program).parse(arguments[1:])
 
 
 def _run_here(command: _Command, flags: _Flags) -> int:
-    roundel.init()
     if flags.use_horovod:
         warn("--use_horovod has no effect: Roundel's launcher starts the ranks in either case")
     on_all(lambda: require("keras", "PIL"))

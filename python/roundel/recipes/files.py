@@ -1,6 +1,8 @@
 """Writes files so that an interruption leaves the old content or the new."""
 
 import contextlib
+import errno
+import fcntl
 import json
 import os
 import secrets
@@ -10,10 +12,48 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from roundel.errors import UsageError
+from roundel.recipes.ranks import RecipeError
+
+_PARTIAL = ".partial-"
+_STORAGE_FAULTS = [
+    os.strerror(each) for each in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EROFS)
+]
 
 
 def scratch_name(path: Path) -> Path:
-    return path.with_name(f".partial-{secrets.token_hex(6)}")
+    return path.with_name(f"{_PARTIAL}{secrets.token_hex(6)}")
+
+
+def remove_scratch_files(folder: Path) -> None:
+    """Those that a killed process left. Only the holder of the folder's lock may call this."""
+    for each in folder.glob(f"{_PARTIAL}*"):
+        each.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Names the path and the cause if storage fails, whichever library was writing."""
+    try:
+        yield
+    except Exception as error:
+        # TensorFlow and HDF5 have errors of their own, which quote the system's.
+        cause = next((each for each in _STORAGE_FAULTS if each in str(error)), None)
+        if cause is None and isinstance(error, OSError):
+            cause = error.strerror or str(error)
+        if cause is None:
+            raise
+        raise RecipeError(f"cannot write {path}: {cause}") from None
+
+
+def try_lock(stream: BinaryIO) -> bool | None:
+    """Whether this process now holds the file's lock. None if the file system has no locks."""
+    try:
+        fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError:
+        return None
+    return True
 
 
 @contextlib.contextmanager
@@ -25,11 +65,12 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     path = path.resolve()
     partial = scratch_name(path)
     try:
-        with partial.open("xb") as stream:
-            yield stream
-            stream.flush()
-            os.fsync(stream.fileno())
-        partial.replace(path)
+        with writing(path):
+            with partial.open("xb") as stream:
+                yield stream
+                stream.flush()
+                os.fsync(stream.fileno())
+            partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
 

@@ -15,6 +15,8 @@ from roundel.recipes.models.catalog import USE_CASES
 
 T = TypeVar("T")
 
+MAX_RESTARTS = 10**6
+
 _NOT_OFFERED_USE_CASES = ("anomaly_detection", "image_anomaly_detection", "text_generation")
 
 
@@ -144,7 +146,8 @@ def add_model(parser: Parser, required: bool) -> None:
     add(
         "--resize",
         choices=["pad", "crop"],
-        help="pad (default) keeps the whole image; crop fills the square, and suits most photos",
+        help="pad keeps the whole image, and crop fills the square with its middle. The default "
+        "is pad for Keras Applications, and crop for other models",
     )
     add("--max-seq-length", type=whole(3, 2**16), metavar="N", help="Tokens a text (default: 128)")
     add("--hf-bert-tokenizer", metavar="NAME", help="Take the tokenizer of this other model")
@@ -172,7 +175,7 @@ def add_table(parser: Parser, has_labels: bool) -> None:
         add("--label-column", metavar="NAME", help="The column of labels")
 
 
-def add_scaling(parser: Parser, batch_size: int, denominator: str) -> Any:
+def add_scaling(parser: Parser, batch_size: int, denominator: str, warmup: str) -> Any:
     """Returns the group, for further flags about training."""
     group = parser.add_argument_group("training")
     add = group.add_argument
@@ -191,11 +194,12 @@ def add_scaling(parser: Parser, batch_size: int, denominator: str) -> Any:
         action=argparse.BooleanOptionalAction,
         help="Train all layers, or only the last. The default is all for text, the last for images",
     )
+    add("--warmup-epochs", type=non_negative, metavar="N", help=f"Default: {warmup}")
     add("--seed", type=whole(0, 2**31 - 1), metavar="N", help="Default: 0")
     return group
 
 
-def add_ranks(parser: Parser) -> None:
+def add_ranks(parser: Parser, restarts: bool = False) -> None:
     add = parser.add_argument_group("ranks").add_argument
     add("-np", "--np", "--num-proc", type=whole(1, 2**16), metavar="N", help="The number of ranks")
     add("--hostfile", type=path, metavar="FILE", help="The hosts; one host needs none")
@@ -210,6 +214,13 @@ def add_ranks(parser: Parser) -> None:
         metavar="SECONDS",
         help="How long ranks wait for each other at the start",
     )
+    if restarts:
+        add(
+            "--max-restarts",
+            type=whole(0, MAX_RESTARTS),
+            metavar="N",
+            help="After a failure, start the ranks again and resume, at most N times",
+        )
 
 
 def check_data(flags: argparse.Namespace) -> None:

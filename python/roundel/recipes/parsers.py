@@ -52,8 +52,9 @@ def train(program: str) -> Parser:
     )
     flags.add_model(parser, required=True)
     flags.add_data(parser, has_validation_file=True)
-    add = flags.add_scaling(parser, batch_size=32, denominator="the batch size").add_argument
-    add("--warmup-epochs", type=non_negative, metavar="N", help="Default: a tenth, and at most 3")
+    add = flags.add_scaling(
+        parser, batch_size=32, denominator="the batch size", warmup="a tenth, and at most 3"
+    ).add_argument
     add(
         "--add-aug",
         action="append",
@@ -71,7 +72,7 @@ def train(program: str) -> Parser:
         metavar="N",
         help="The time between checkpoints within an epoch (default: 10)",
     )
-    flags.add_ranks(parser)
+    flags.add_ranks(parser, restarts=True)
     parser.add_argument("--ipex-optimize", action="store_true", help=argparse.SUPPRESS)
     _refuse(parser, "anomaly detection", "--simsiam", "--cutpaste")
     _refuse(

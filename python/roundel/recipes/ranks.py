@@ -84,17 +84,40 @@ def on_root(action: Callable[[], T]) -> T:
     return cast(T, result if roundel.size() == 1 else roundel.broadcast_object(result))
 
 
-def once_per_host(action: Callable[[], T]) -> T:
-    """Runs the action on one rank of each host, and gives its result to that host's others."""
+def _on_leaders(action: Callable[[], T], root_first: bool) -> T | None:
+    leads = roundel.local_rank() == 0
+    if not root_first:
+        return _attempt(action, leads)
+    early, late = _attempt(action, is_root()), _attempt(action, leads and not is_root())
+    return early if is_root() else late
+
+
+def once_per_host(action: Callable[[], T], root_first: bool = False) -> T:
+    """Runs the action on one rank of each host, and gives its result to that host's others.
+
+    An action that fills a cache needs `root_first`, since hosts may share a home folder.
+    """
     leads, host = roundel.local_rank() == 0, socket.gethostname()
-    everyone = roundel.allgather_object((leads, host, _attempt(action, leads)))
+    everyone = roundel.allgather_object((leads, host, _on_leaders(action, root_first)))
     # Hosts may share a name, so the nearest leader before this rank is asked first.
     nearest = everyone[roundel.rank() :: -1] + everyone
     return cast(T, next(result for led, name, result in nearest if led and name == host))
 
 
 def leader_first(action: Callable[[], T]) -> T:
-    """Runs the action everywhere, but on one rank a host before the others, to fill a cache."""
+    """Runs an action that fills a cache: on rank 0, on one rank of each other host, on the rest."""
     leads = roundel.local_rank() == 0
-    early, late = _attempt(action, leads), _attempt(action, not leads)
+    early, late = _on_leaders(action, root_first=True), _attempt(action, not leads)
     return cast(T, early if leads else late)
+
+
+def spans_hosts() -> bool:
+    return roundel.local_size() < roundel.size()
+
+
+def require_same(value: object, what: str) -> None:
+    everyone = roundel.allgather_object((socket.gethostname(), value))
+    for rank, (host, theirs) in enumerate(everyone):
+        if theirs != everyone[0][1]:
+            hosts = f", on {everyone[0][0]} and {host}," if host != everyone[0][0] else ""
+            raise SharedError(f"ranks 0 and {rank}{hosts} have different {what}", 2)

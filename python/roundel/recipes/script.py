@@ -58,7 +58,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     add("--k8", action="store_true", help="Downloads need no lock file in any case")
     shared.add_model(parser, required=False)
     shared.add_data(parser, has_validation_file=True)
-    shared.add_scaling(parser, batch_size=128, denominator="1")
+    shared.add_scaling(parser, batch_size=128, denominator="1", warmup="3")
     flags = parser.parse(arguments)
 
     temporary = Path(tempfile.gettempdir())
@@ -103,7 +103,8 @@ def _train(flags: argparse.Namespace) -> dict[str, Any]:
     from roundel.recipes.training.command import train
     from roundel.recipes.training.options import TrainOptions
 
-    options = collect(TrainOptions, flags, batch_denom=flags.batch_denom or 1)
+    own = {"batch_denom": flags.batch_denom or 1, "keeps_best": True, "has_horovod_schedule": True}
+    options = collect(TrainOptions, flags, **own)
     if flags.tlt_saved_objects_dir is None:
         model, data = collect(ModelOptions, flags), data_options(flags)
         splits = "train", "validation", "test"

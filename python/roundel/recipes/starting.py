@@ -15,7 +15,8 @@ from roundel.recipes.ranks import EXPECTED, SharedError, status_of, warn
 def launcher_flags(flags: argparse.Namespace) -> list[str] | None:
     """The flags for `roundel run`, or None if this process is to be the rank."""
     shape = given(flags, "nnodes", "nproc_per_node")
-    if not (shape or flags.np or flags.hostfile or flags.distributed):
+    restarts = getattr(flags, "max_restarts", None)
+    if not (shape or flags.np or flags.hostfile or flags.distributed or restarts):
         if flags.start_timeout:
             raise UsageError("--start-timeout needs ranks to start: give -np")
         return None
@@ -37,11 +38,34 @@ def launcher_flags(flags: argparse.Namespace) -> list[str] | None:
             chosen += ["--nnodes", str(hosts), "--nproc-per-node", str(each)]
     if flags.start_timeout:
         chosen += ["--start-timeout", str(flags.start_timeout)]
-    return chosen
+    return chosen + restart_flags(restarts)
+
+
+def restart_flags(restarts: int | None) -> list[str]:
+    return ["--max-restarts", str(restarts)] if restarts else []
+
+
+def launch_id() -> str | None:
+    """What the attempts of a job have in common, if its launcher may start it again."""
+    return os.environ.get("ROUNDEL_LAUNCH_ID") or None
+
+
+def is_restart() -> bool:
+    return os.environ.get("ROUNDEL_RESTART_COUNT", "0") not in ("", "0")
+
+
+def refuse_under_launcher(flags: Sequence[str]) -> None:
+    """With these flags each rank would start a job of its own, and all would write one output."""
+    if flags and roundel.size() > 1:
+        listed = " and ".join(flags)
+        raise SharedError(
+            f"a launcher has started {roundel.size()} ranks, so leave out {listed}", 2
+        )
 
 
 def launch(flags: Sequence[str], arguments: Sequence[str]) -> NoReturn:
     """Becomes the launcher, which runs the command on new ranks."""
+    roundel.shutdown()
     # -P keeps a folder such as ./keras from being imported.
     python = [sys.executable, "-P"] if sys.version_info >= (3, 11) else [sys.executable]
     launcher = [*python, "-m", "roundel", "run", "--no-prefix", "--pass-bad-usage", *flags]

@@ -2,11 +2,12 @@ import pytest
 
 from harness import Job
 from resnet import support
+from small_disk import private_starter
 
 
 @pytest.fixture(scope="session")
 def job():
-    with Job(ranks=2, env=support.TENSORFLOW, timeout=240) as started:
+    with Job(ranks=2, env=support.TENSORFLOW, timeout=240, starter=private_starter(2)) as started:
         yield started
 
 

@@ -6,9 +6,10 @@ from resnet import support
 
 NAMES = ["dense/kernel", "dense/bias", "stem_bn/gamma", "batch_normalization_3/beta", "zero/kernel"]
 PLAIN = [False, True, True, True, False]
+OTHER_BACK_ENDS = [pytest.param(each, marks=pytest.mark.long) for each in ("torch", "jax")]
 
 
-@pytest.fixture(scope="module", params=["tensorflow", "torch", "jax"])
+@pytest.fixture(scope="module", params=["tensorflow", *OTHER_BACK_ENDS])
 def ranks(request):
     if request.param == "tensorflow":
         yield request.getfixturevalue("job")

@@ -3,11 +3,13 @@
 import ast
 import fcntl
 import json
+import os
 import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -18,6 +20,7 @@ from resnet import support
 from resnet.support import run_tiny, small_run
 from roundel.errors import UsageError
 from roundel.recipes.resnet import checkpoints
+from small_disk import small_disk
 
 FIXTURE = Path(__file__).parent / "fixtures" / "model.ckpt-0003.npz"
 LARS = {"model.optimizer.name": "lars"}
@@ -180,6 +183,42 @@ def test_starting_afresh_in_bfloat16_on_synthetic_data_keeps_the_earlier_run(job
     assert contents(copy / "previous-1") | {".lock": b""} == before
 
 
+def test_a_restart_takes_up_only_its_own_fresh_start(job, colours, copy):
+    def attempt(epochs):
+        afresh = {"train": {"epochs": epochs, "resume_checkpoint": False}}
+        with mock.patch.dict(os.environ, ROUNDEL_LAUNCH_ID="x", ROUNDEL_RESTART_COUNT=str(epochs)):
+            return run_tiny(small_run(colours, copy, afresh))
+
+    # Attempt 0 died before it had touched the folder.
+    assert "starting afresh" in job.run(attempt, 1)[0].output
+    assert "Resuming after epoch 1" in job.run(attempt, 2)[0].output
+    assert checkpoints.epochs_in(copy) == [1, 2]
+    assert checkpoints.epochs_in(copy / "previous-1") == [1, 2, 3]
+
+
+def test_a_full_disk_ends_all_ranks_and_spares_what_was_saved(job, colours, finished, tmp_path):
+    run, earlier = tmp_path / "run", finished[0]
+    no_board = {"train.callbacks.enable_tensorboard": False}
+    with small_disk(job, tmp_path) as disk:
+        disk.on_rank_0(lambda: shutil.copytree(earlier, run))
+        before = disk.files("run/model.*")
+        for name, overrides in {
+            "train": [{"train.epochs": 4, "train.tensorboard.write_model_weights": True}],
+            "model.ckpt-0004.npz": [{"train.epochs": 4}, no_board],
+            "model.keras": [no_board],
+        }.items():
+            disk.leave(4096)  # For params.yaml.
+            outcomes = job.run(run_tiny, small_run(colours, run, *overrides))
+            assert [each.status for each in outcomes] == [1, 1]
+            assert outcomes[0].output.endswith(f"{run / name}: No space left on device\n")
+            assert disk.files("run/model.*") == before
+        flags = ["--mode=export_only", f"--params_override=export.destination={run}/served"]
+        outcomes = job.run(run_tiny, [*small_run(colours, run), *flags])
+        assert [each.status for each in outcomes] == [1, 1]
+        assert outcomes[0].output.endswith(f"{run}/served: No space left on device\n")
+        assert disk.files("run/.partial*") == disk.files("run/.partial*/*") == {}
+
+
 def test_divergence_stops_all_ranks_and_saves_nothing(job, colours, tmp_path):
     overrides = {"model.learning_rate.initial_lr": 1e30, "runtime.run_eagerly": True}
     outcomes = job.run(run_tiny, small_run(colours, tmp_path, overrides))
@@ -238,6 +277,7 @@ BRIEF = (
 )
 
 
+@pytest.mark.long
 def test_np_starts_ranks_that_train_resnet_50():
     output = run_command(sys.executable, "-m", "roundel", "resnet", "-np", 2, *BRIEF, timeout=300)
     assert re.findall(TIME_HISTORY, output) == [("0", "1")] * 2

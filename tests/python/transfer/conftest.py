@@ -3,6 +3,7 @@ import shutil
 import pytest
 
 from harness import Job
+from small_disk import private_starter
 from transfer import kit
 
 QUIET = {"TF_CPP_MIN_LOG_LEVEL": "2", "OMP_NUM_THREADS": "1", "KERAS_BACKEND": "tensorflow"}
@@ -10,7 +11,7 @@ QUIET = {"TF_CPP_MIN_LOG_LEVEL": "2", "OMP_NUM_THREADS": "1", "KERAS_BACKEND": "
 
 @pytest.fixture(scope="package")
 def pair():
-    with Job(ranks=2, env=QUIET, timeout=300) as job:
+    with Job(ranks=2, env=QUIET, timeout=300, starter=private_starter(2)) as job:
         yield job
 
 
@@ -60,6 +61,12 @@ def table(root):
 def catalog(root, pair):
     kit.on_root(pair, kit.write_catalog, root / "catalog")
     return root / "catalog"
+
+
+@pytest.fixture
+def train(convnet, photos, tmp_path):
+    flags = "--model-name", convnet, "--dataset-dir", photos, "--output-dir", tmp_path
+    return "train", *flags, "--batch-size", 4
 
 
 @pytest.fixture(scope="package")

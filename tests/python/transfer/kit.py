@@ -2,11 +2,13 @@
 
 import contextlib
 import csv
+import http.server
 import io
 import json
 import os
 import subprocess
 import sys
+import threading
 from pathlib import Path
 from typing import NamedTuple
 
@@ -76,6 +78,27 @@ def shell(*command, env=None, timeout=300):
         check=False,
     )
     return Result(done.returncode, done.stdout, done.stderr)
+
+
+@contextlib.contextmanager
+def refusing_hub(code, cache):
+    """Yields the variables that make a server, which answers only this code, Hugging Face."""
+
+    class Refusing(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(code)
+            if code == 404:
+                self.send_header("X-Error-Code", "RepoNotFound")
+            self.send_header("Content-Length", "0")
+            self.end_headers()
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Refusing) as hub:
+        threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
+        endpoint = f"http://127.0.0.1:{hub.server_port}"
+        try:
+            yield {"HF_ENDPOINT": endpoint, "HF_HOME": str(cache), "no_proxy": "127.0.0.1"}
+        finally:
+            hub.shutdown()
 
 
 def on_root(job, function, *arguments):
@@ -244,7 +267,7 @@ def largest_difference(saved, other):
     return max(np.abs(ours[name] - theirs[name]).max() for name in ours)
 
 
-def interrupted(calls, *arguments):
+def interrupted(calls, *arguments, **options):
     """Runs a command that stops, as Ctrl-C would stop it, in place of that training step."""
     from unittest import mock
 
@@ -258,4 +281,4 @@ def interrupted(calls, *arguments):
         return step(*given)
 
     with mock.patch.object(Trainer, "_step", counting):
-        return here(*arguments)
+        return here(*arguments, **options)

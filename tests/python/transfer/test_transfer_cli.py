@@ -1,10 +1,9 @@
 """What the commands do before they need a framework."""
 
-import http.server
+import csv
 import json
 import shutil
 import sys
-import threading
 
 import pytest
 
@@ -90,6 +89,9 @@ def test_usage_errors(arguments, message):
         ("--hostfile F -np 6", "-np 6 --hostfile=F"),
         ("--hostfile F --nnodes 2 -np 6", "-np 6 --hostfile=F --nnodes 2 --nproc-per-node 3"),
         ("-np 2 --hvd-start-timeout 9", "-np 2 --start-timeout 9.0"),
+        ("-np 2 --max_restarts 3", "-np 2 --max-restarts 3"),
+        ("--max-restarts 3", "-np 1 --max-restarts 3"),
+        ("--max-restarts 0", None),
     ],
 )
 def test_what_the_launcher_is_asked(tmp_path, monkeypatch, flags, expected):
@@ -154,23 +156,8 @@ def test_bad_data_on_ranks_is_one_message_and_status_2(tmp_path):
     [(404, 2, "neither a folder nor a model"), (403, 1, "cannot download nobody/model")],
 )
 def test_a_model_that_the_hub_refuses(tmp_path, code, status, message):
-    class Refusing(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            self.send_response(code)
-            if code == 404:
-                self.send_header("X-Error-Code", "RepoNotFound")
-            self.send_header("Content-Length", "0")
-            self.end_headers()
-
-    with http.server.HTTPServer(("127.0.0.1", 0), Refusing) as hub:
-        threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
-        env = {
-            "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
-            "HF_HOME": str(tmp_path),
-            "no_proxy": "127.0.0.1",
-        }
+    with kit.refusing_hub(code, tmp_path) as env:
         result = kit.shell(*kit.ROUNDEL, "benchmark", "--model-name", "nobody/model", env=env)
-        hub.shutdown()
     assert result.status == status
     assert message in result.err
 
@@ -198,13 +185,23 @@ def test_a_description_is_checked(tmp_path, change, message):
 
 
 def test_formulas_stay_text(tmp_path):
-    dangerous = ["=1+1", "+1+A1", "-2+3", "@SUM(A1)", "\t=1", "\r=1", "  =1", "\n=1", "\uff1d1"]
-    harmless = ["-1", "-0.5", "a=1", 'say "a", b\nc', "x;=1+1", ""]
+    dangerous = ["=1+1", "+1+A1", "-2+3", "@SUM(A1)", "\ta", "\ra", "  =1", "\uff1d1"]
+    harmless = ["-1", "-0.5", "a=1", 'say "a", b\nc', "x; y", "x,=1", ""]
     write_predictions(tmp_path / "out.csv", [[each, each, "0.5"] for each in dangerous + harmless])
     expected = [f"'{each}" for each in dangerous] + harmless
     rows = kit.read_rows(tmp_path / "out.csv")
     assert [row["input"] for row in rows] == [row["label"] for row in rows] == expected
-    assert '"x;=1+1"' in (tmp_path / "out.csv").read_text()
+
+
+@pytest.mark.parametrize("separator", ",;\t")
+def test_no_separator_uncovers_a_formula(tmp_path, separator):
+    cells = ["x;=1+1", "x\t@A1", "x; +1", 'x;"=1', "x\n=1", "\t=1", ";;-A1", "x,=1"]
+    write_predictions(tmp_path / "out.csv", [[each, each, "0.5"] for each in cells])
+    with (tmp_path / "out.csv").open(newline="") as stream:
+        seen = [cell.strip() for row in csv.reader(stream, delimiter=separator) for cell in row]
+    assert [each for each in seen if each.startswith(tuple("=+-@"))] == []
+    rows = kit.read_rows(tmp_path / "out.csv")
+    assert [row["label"].replace("'", "") for row in rows] == cells
 
 
 def test_the_total_rate_is_over_the_slowest_rank():

@@ -53,6 +53,16 @@ def test_plain_keras_takes_raw_images_and_agrees(pair, image_run, photos, tmp_pa
     assert scores == pytest.approx([float(row["score"]) for row in rows], abs=0.01)
 
 
+def test_predict_and_the_saved_model_both_crop_by_default(pair, image_run, tmp_path):
+    pixels = np.full((16, 96, 3), kit.COLOURS["red"], np.uint8)
+    pixels[:, 36:60] = kit.COLOURS["green"]
+    Image.fromarray(pixels).save(tmp_path / "wide.png")
+    (row,), _ = predict(pair, image_run.saved, tmp_path / "wide.png", tmp_path / "out.csv")
+    labels, scores = kit.on_root(pair, in_plain_keras, image_run.saved, [pixels[np.newaxis]])
+    assert labels == [row["label"]] == ["green"]
+    assert scores == pytest.approx([float(row["score"])], abs=1e-3)
+
+
 def test_texts_on_any_ranks_and_in_plain_keras(pair, single, text_run, tmp_path):
     assert text_run.metrics["val_accuracy"] == 1
     with (tmp_path / "in.csv").open("w", newline="", encoding="cp1252") as stream:

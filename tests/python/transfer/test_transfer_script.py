@@ -1,5 +1,6 @@
 """The recipe of examples/run_train_tf.py."""
 
+import json
 import shutil
 
 import numpy as np
@@ -36,6 +37,30 @@ def test_imdb_reviews_with_another_tokenizer(pair, bert, catalog, tmp_path):
     assert best >= 0.9
     assert result.out.endswith(f"Maximum validation accuracy =  {best}\n")
     assert "--shuffle has no effect" in result.err
+
+
+def test_the_best_epoch_is_saved_even_after_resuming(pair, convnet, photos, tmp_path):
+    # One class's validation images are in the wrong folder, so learning raises their loss.
+    data = tmp_path / "data"
+    shutil.copytree(photos, data / "train")
+    shutil.copytree(photos / "red", data / "validation" / "blue")
+    flags = (
+        *("--use_case", "image_classification", "--model_name", convnet, "--dataset_dir", data),
+        *("--output_dir", tmp_path, "--epochs", 4, "--batch_size", 9, "--scaling", "strong"),
+    )
+    pair.run(kit.interrupted, 7, *flags, script=True)
+    result = kit.on(pair, *flags, script=True)
+    assert "Resuming after epoch 2," in result.out
+    metrics = result.metrics
+    first, *_, last = history = metrics["history"]
+    assert (metrics["saved_epoch"], metrics["val_accuracy"]) == (1, metrics["best_val_accuracy"])
+    scored = kit.on(pair, "eval", "--model-dir", result.saved, "--dataset-dir", data)
+    loss = json.loads(scored.out.splitlines()[-1])[0]
+    assert loss == pytest.approx(first["val_loss"], rel=1e-3)
+    assert loss < 0.9 * last["val_loss"]
+    # Horovod's warm-up: the peak / ranks * (1 + epoch * (ranks - 1) / 3).
+    expected = [0.002 / 2 * (1 + min(epoch, 3) / 3) for epoch in (1, 2, 3, 4)]
+    assert [each["learning_rate"] for each in history] == pytest.approx(expected)
 
 
 def save_objects(folder, kind):

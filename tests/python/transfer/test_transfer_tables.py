@@ -167,6 +167,10 @@ def test_limits(read, file):
         ("id,wording\n1, padded \n2,\n3,third\n4,last\n", [" padded ", "", "third", "last"]),
         ("March report\n\nText\none\ntwo\n", ["one", "two"]),
         ("a lone text,card\n", ["a lone text"]),
+        ('text\n""\none\ntext\n\n \ntwo\n""\n', ["", "one", "text", " ", "two", ""]),
+        ('""\none\ntwo\n', ["", "one", "two"]),
+        ("sentence\none\ntext\ntwo\n", ["one", "text", "two"]),
+        (",\nid,text\n1,one\n,\nid,text\n2,two\n,\n,\n", ["one", "", "text", "two"]),
     ],
 )
 def test_inputs_without_labels(file, content, expected):

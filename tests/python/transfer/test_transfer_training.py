@@ -2,25 +2,17 @@
 
 import json
 import shutil
-import socket
 from unittest import mock
 
 import numpy as np
 import pytest
 from PIL import Image
 
-import roundel
 from harness import Job
 from roundel.errors import UsageError
 from roundel.recipes.training.checkpoints import Checkpoint, Position
 from roundel.recipes.training.schedule import Schedule
 from transfer import kit
-
-
-@pytest.fixture
-def train(convnet, photos, tmp_path):
-    flags = "--model-name", convnet, "--dataset-dir", photos, "--output-dir", tmp_path
-    return "train", *flags, "--batch-size", 4
 
 
 def test_the_output_folder(image_run):
@@ -38,17 +30,16 @@ def test_the_output_folder(image_run):
     assert "Effective learning rate: 0.005 " in image_run.out
 
 
-def test_tensorboard_reads_the_logs(image_run):
-    from tensorboard.compat.proto.event_pb2 import Event
+def test_tensorboard_reads_the_logs(pair, image_run):
+    def curve(folder):
+        from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    (file,) = (image_run.saved / "logs" / "validation").iterdir()
-    content, losses = file.read_bytes(), []
-    while content:
-        end = 12 + int.from_bytes(content[:8], "little")
-        values = Event.FromString(content[12:end]).summary.value
-        losses += [each.tensor.float_val[0] for each in values if each.tag == "epoch_loss"]
-        content = content[end + 4 :]
-    assert losses == pytest.approx([each["val_loss"] for each in image_run.metrics["history"]])
+        events = EventAccumulator(str(folder)).Reload()
+        return {each.step: each.value for each in events.Scalars("epoch_loss")}
+
+    for run, key in (("train", "loss"), ("validation", "val_loss")):
+        expected = {each["epoch"]: each[key] for each in image_run.metrics["history"]}
+        assert kit.on_root(pair, curve, image_run.saved / "logs" / run) == pytest.approx(expected)
 
 
 def test_unreadable_images_are_named_and_counted(image_run):
@@ -209,15 +200,24 @@ def test_one_rank_of_the_host_downloads(pair, train, convnet):
     assert result.saved.parent.name == "some_net_v1"
 
 
-def test_one_rank_of_each_host_takes_the_turn(cluster):
-    def take_turns():
-        from roundel.recipes.ranks import once_per_host
+@pytest.mark.parametrize("family", ["DistilBert", "Roberta"])
+def test_the_first_token_s_vector_reaches_the_head_unblurred(single, family):
+    def vectors():
+        import keras_hub
 
-        return socket.gethostname(), once_per_host(roundel.rank)
+        from roundel.recipes.models import text
 
-    with Job(4, starter=cluster.mpirun("openmpi", {"a": 2, "b": 2})) as job:
-        hosts, leaders = zip(*job.run(take_turns), strict=True)
-    assert (len(set(hosts)), leaders) == (2, (0, 0, 2, 2))
+        backbone = getattr(keras_hub.models, f"{family}Backbone")(20, 1, 2, 8, 8)
+        task = getattr(keras_hub.models, f"{family}TextClassifier")
+        whole = text.classifier_on(backbone, task, None, classes=3)
+        tokens = {"token_ids": np.arange(12).reshape(3, 4), "padding_mask": np.ones((3, 4), int)}
+        first = np.asarray(backbone(tokens))[:, 0]
+        return first, np.asarray(whole.pooled_dense(first)), whole.pooled_dense.trainable_weights
+
+    first, features, trained = kit.on_root(single, vectors)
+    plus, minus = np.split(features, 2, axis=1)
+    assert np.corrcoef((plus - minus).ravel(), first.ravel())[0, 1] > 1 - 1e-6
+    assert trained == []
 
 
 def test_tensorflow_datasets(pair, train, catalog):
@@ -270,7 +270,7 @@ def test_a_loss_that_is_not_finite_ends_the_run(pair, train, tmp_path):
     ("framework", "kind"),
     [
         ("pytorch", "text"),
-        ("jax", "images"),
+        pytest.param("jax", "images", marks=pytest.mark.long),
         pytest.param("pytorch", "images", marks=pytest.mark.long),
         pytest.param("jax", "text", marks=pytest.mark.long),
     ],

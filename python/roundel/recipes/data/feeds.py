@@ -15,7 +15,7 @@ import roundel
 from roundel.recipes import framework
 from roundel.recipes.data.images import UnreadableError, augment, load_image
 from roundel.recipes.data.samples import Indices
-from roundel.recipes.ranks import say
+from roundel.recipes.ranks import RecipeError, on_root, say
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -146,6 +146,24 @@ def prefetched(function: Callable[[T], U], items: Iterable[T], workers: int) -> 
         pool.shutdown(cancel_futures=True)
 
 
+def gather_failures(feed: Feed, own: Failures) -> Failures:
+    """Those of all ranks. A sample that rank 0 can read is sound, and must not be left out."""
+    everyone = roundel.allgather_object(dict(own))
+
+    def confirm() -> None:
+        for rank, theirs in enumerate(everyone[1:], 1):
+            for index, line in theirs.items():
+                if not feed.load(np.array([index])).failures:
+                    raise RecipeError(
+                        f"rank {rank} cannot read {line}; rank 0 can, so that rank's storage has "
+                        "failed or holds other files"
+                    )
+
+    if any(everyone[1:]):
+        on_root(confirm)
+    return dict(sorted(pair for theirs in everyone for pair in theirs.items()))
+
+
 def run_over(
     feed: Feed,
     compute: Callable[[Any, Indices], NDArray[Any]],
@@ -182,11 +200,10 @@ def run_over(
         failures.update(failed)
         progress.reach(done * roundel.size())
 
-    everyone = roundel.allgather_object((parts, failures))
-    example = everyone[0][0][0][1]
+    everyone = roundel.allgather_object(parts)
+    example = everyone[0][0][1]
     merged = np.empty((count, *example.shape[1:]), example.dtype)
-    for their_parts, their_failures in everyone:
-        failures.update(their_failures)
+    for their_parts in everyone:
         for indices, rows in their_parts:
             merged[indices] = rows
-    return Outputs(merged, dict(sorted(failures.items())))
+    return Outputs(merged, gather_failures(feed, failures))

@@ -25,6 +25,9 @@ class Row(NamedTuple):
     def cell(self, column: int) -> str:
         return self.cells[column] if column < len(self.cells) else ""
 
+    def is_empty(self) -> bool:
+        return not any(each.strip() for each in self.cells)
+
     def filled(self) -> int:
         return sum(bool(each.strip()) for each in self.cells)
 
@@ -38,7 +41,7 @@ class _QuotingError(Exception):
 
 
 def split_rows(text: str, path: Path, delimiter: str | None) -> tuple[list[Row], str | None]:
-    """The rows that hold anything, and the separator, which is None if there is one column."""
+    """The rows other than blank lines, and the separator, which is None for one column."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS))
     if directive := _EXCEL_DIRECTIVE.match(text):
         delimiter = delimiter or directive[1]
@@ -71,7 +74,7 @@ def _split(text: str, delimiter: str | None) -> tuple[list[Row], str | None]:
         except _QuotingError as error:
             outcomes.append(error)
             continue
-        if len({len(row.cells) for row in rows}) <= 1:
+        if len({len(row.cells) for row in rows if not row.is_empty()}) <= 1:
             return rows, delimiter
         outcomes.append(rows)
     if isinstance(outcomes[0], _QuotingError):
@@ -89,7 +92,7 @@ def _parse(text: str, dialect: dict[str, Any], strict: bool = True) -> list[Row]
     rows, line = [], 1
     try:
         for cells in reader:
-            if any(each.strip() for each in cells):
+            if cells:
                 rows.append(Row(line, cells))
             line = reader.line_num + 1
     except csv.Error as error:
@@ -102,7 +105,8 @@ def _parse(text: str, dialect: dict[str, Any], strict: bool = True) -> list[Row]
 
 
 def _sample(text: str, delimiter: str, quoting: int = csv.QUOTE_MINIMAL) -> list[Row]:
-    return _parse(text, {"delimiter": delimiter, "quoting": quoting}, strict=False)
+    rows = _parse(text, {"delimiter": delimiter, "quoting": quoting}, strict=False)
+    return [row for row in rows if not row.is_empty()]
 
 
 def _find_delimiter(sample: str) -> str | None:

@@ -42,7 +42,7 @@ def read_labelled(
     path: Path, options: TableOptions, classes: Collection[str] = ()
 ) -> tuple[list[str], list[str]]:
     """The inputs and their labels. Known `classes` help to tell the columns and a header."""
-    table = _Table(path, options, classes)
+    table = _Table(path, options, classes, drops_repeated_headers=True)
     if table.delimiter is not None and len(table.columns) < 2:
         raise UsageError(f"{path} needs inputs and labels, and only one of its columns has values")
     if table.delimiter is None:
@@ -67,10 +67,10 @@ def read_labelled(
 
 def read_inputs(path: Path, options: TableOptions, classes: Collection[str] = ()) -> list[str]:
     """One input for each row, as it stands."""
-    table = _Table(path, options, classes)
+    table = _Table(path, options, classes, drops_repeated_headers=False)
     column = table.input_column()
     say(f"{path}: inputs in {table.describe(column)}")
-    return [row.cell(column) for row in table.rows]
+    return [row.cell(column) for row in table.with_empty_rows()]
 
 
 def _key(name: str) -> str:
@@ -83,7 +83,13 @@ def _is_number(cell: str) -> bool:
 
 
 class _Table:
-    def __init__(self, path: Path, options: TableOptions, classes: Collection[str]) -> None:
+    def __init__(
+        self,
+        path: Path,
+        options: TableOptions,
+        classes: Collection[str],
+        drops_repeated_headers: bool,
+    ) -> None:
         self._path = path
         self._options = options
         self._classes = set(classes)
@@ -91,7 +97,11 @@ class _Table:
         self._chosen_names = {_key(each) for each in chosen if not each.isdecimal()}
 
         text = read_text(path, options.encoding)
-        self.rows, self.delimiter = split_rows(text, path, options.delimiter)
+        rows, self.delimiter = split_rows(text, path, options.delimiter)
+        self.rows: list[Row] = []
+        self._empty_rows: list[Row] = []
+        for row in rows:
+            (self._empty_rows if row.is_empty() else self.rows).append(row)
         if not self.rows:
             raise UsageError(f"{path} is empty")
         self._drop_title()
@@ -103,11 +113,25 @@ class _Table:
                 first = some_of(self.rows[0].cells)
                 warn(f"{path}: {first} is taken for a header; if it is data, give --no-header")
         if has_header:
-            header = self.header = self.rows[0]
-            self.rows = [row for row in self.rows if row.cells != header.cells]
+            header = self.header = self.rows.pop(0)
+            if drops_repeated_headers:  # Files that were joined have one at each seam.
+                if lines := [row.line for row in self.rows if row.cells == header.cells]:
+                    warn(f"{path}: skipped the header where it comes again (line {some_of(lines)})")
+                self.rows = [row for row in self.rows if row.cells != header.cells]
         if not self.rows:
             raise UsageError(f"{path} has a header and no rows; if that is data, give --no-header")
         self.columns = [at for at in range(self._checked_width()) if any(self._values(at))]
+
+    def with_empty_rows(self) -> list[Row]:
+        """Without the bare separators that a spreadsheet writes above and below its table."""
+        first, last = (self.header or self.rows[0]).line, self.rows[-1].line
+        kept = [
+            row
+            for row in self._empty_rows
+            if first < row.line < last
+            or (row.cells == [""] and (row.line > last or self.header is None))
+        ]
+        return sorted(self.rows + kept)
 
     def describe(self, column: int) -> str:
         name = f" ({self.header.cell(column).strip()!r})" if self.header else ""
@@ -183,11 +207,13 @@ class _Table:
             start = starts[0]
         elif width == 1:
             start = next((at for at, row in enumerate(top) if _key(row.cells[0]) == "text"), 0)
+            start = 0 if self._names_columns(top[0]) else start
         else:
             start = next((at for at, row in enumerate(top) if len(row.cells) >= min(width, 2)), 0)
             start = 0 if self._names_columns(top[0]) else start
         if start and self._options.header is not False:
-            warn(f"{self._path}: skipped {counted(start, 'row')} above the table")
+            above = counted(start, "row")
+            warn(f"{self._path}: skipped {above} above the table; --no-header skips none")
             del self.rows[:start]
 
     def _names_columns(self, first: Row) -> bool:

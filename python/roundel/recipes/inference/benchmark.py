@@ -10,6 +10,7 @@ import numpy as np
 
 import roundel
 from roundel.recipes import framework
+from roundel.recipes.copies import require_same_images
 from roundel.recipes.data.samples import Samples
 from roundel.recipes.data.sources import DataOptions
 from roundel.recipes.files import make_writable_folder, write_json
@@ -37,6 +38,7 @@ class BenchmarkOptions:
 def benchmark_saved(model_dir: Path, data: DataOptions | None, options: BenchmarkOptions) -> None:
     saved = open_saved(model_dir, options.framework)
     samples = on_root(lambda: data and read_samples(data, saved.description, None))
+    require_same_images(samples.inputs if samples else ())
     _measure(
         load_runner(saved, concurrency=1).network, saved.description.model_name, samples, options
     )

@@ -5,6 +5,7 @@ import operator
 from pathlib import Path
 
 from roundel.errors import UsageError
+from roundel.recipes.copies import require_same_images
 from roundel.recipes.data.samples import Samples
 from roundel.recipes.data.sources import DataOptions, read_dataset
 from roundel.recipes.inference.runner import claim_cores, load_runner, open_saved
@@ -19,6 +20,7 @@ def evaluate(
     concurrency = claim_cores()
     saved = open_saved(model_dir, framework)
     samples = on_root(lambda: read_samples(data, saved.description, split))
+    require_same_images(samples.inputs)
     runner = load_runner(saved, concurrency)
     feed = runner.network.feed(samples.inputs)
     scores = score(feed, samples.labels, runner.probabilities, batch_size, concurrency)

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 import roundel
 from roundel.errors import UsageError
+from roundel.recipes.copies import require_same_images
 from roundel.recipes.data.feeds import Outputs, run_over
 from roundel.recipes.data.sources import read_unlabelled
 from roundel.recipes.data.tables import TableOptions
@@ -22,7 +23,10 @@ from roundel.recipes.ranks import counted, on_root, say
 from roundel.recipes.scores import report_unreadable, require_readable
 
 # Spreadsheets skip white space, and some take the full-width forms for the plain ones.
-_FORMULA = re.compile(r"[\t\r]|[\s\ufeff\u200b]*[=+\-@\uff1d\uff0b\uff0d\uff20]")
+_SIGN = r"[=+\-@\uff1d\uff0b\uff0d\uff20]"
+_FORMULA = re.compile(rf"[\t\r]|[\s\ufeff\u200b]*{_SIGN}")
+# One that is set to another separator starts a cell there, and honours only a line's first quotes.
+_INNER_FORMULA = re.compile(rf'(?<=[;\t\r\n])(?=(?:[^\S\t\r\n]|["\ufeff\u200b])*{_SIGN})')
 _PLAIN_NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?")
 
 
@@ -39,6 +43,7 @@ def predict(
     use_case, classes = saved.description.use_case, saved.description.class_names
     names, inputs = on_root(lambda: read_unlabelled(source, table, use_case, classes))
     on_root(lambda: _check_output(output, source))
+    require_same_images(inputs)
     runner = load_runner(saved, concurrency)
 
     def best(batch: Any, _: Any) -> NDArray[Any]:
@@ -75,7 +80,8 @@ def _rows(names: Sequence[str], outputs: Outputs, classes: Sequence[str]) -> Ite
 
 def as_text(cell: str) -> str:
     """Puts an apostrophe before what a spreadsheet would run as a formula."""
-    return f"'{cell}" if _FORMULA.match(cell) and not _PLAIN_NUMBER.fullmatch(cell) else cell
+    is_formula = _FORMULA.match(cell) and not _PLAIN_NUMBER.fullmatch(cell)
+    return ("'" if is_formula else "") + _INNER_FORMULA.sub("'", cell)
 
 
 def write_predictions(path: Path, rows: Iterable[Sequence[str]]) -> None:
@@ -85,7 +91,7 @@ def write_predictions(path: Path, rows: Iterable[Sequence[str]]) -> None:
         quoting = csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_ALL)
         plain.writerow(["input", "label", "score"])
         for row in rows:
-            # A spreadsheet that is set to another separator would start a cell after it.
+            # Quotes help readers that guess the separator, and Python puts none around a return.
             writer = quoting if re.search(r"[;\t\r]", "".join(row)) else plain
             writer.writerow(map(as_text, row))
         text.detach()

@@ -4,8 +4,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from roundel.recipes import framework
+from roundel.recipes.copies import require_same_content
 from roundel.recipes.models.building import load_saved
-from roundel.recipes.models.description import Description, find_saved_model
+from roundel.recipes.models.description import MODEL_FILE, Description, find_saved_model
 from roundel.recipes.models.network import Network
 from roundel.recipes.ranks import on_all, on_root, say
 
@@ -26,7 +27,7 @@ class Runner(NamedTuple):
 
 
 def open_saved(path: Path, chosen_framework: str | None) -> Saved:
-    """Reads only the description, and loads no framework."""
+    """Reads the description, and loads no framework."""
 
     def read() -> Saved:
         folder = find_saved_model(path)
@@ -34,6 +35,8 @@ def open_saved(path: Path, chosen_framework: str | None) -> Saved:
 
     saved = on_root(read)
     say(f"Model directory: {saved.folder}")
+    file = saved.folder / MODEL_FILE
+    require_same_content([file], f"copies of {file}")
     on_all(lambda: framework.choose(chosen_framework or saved.description.framework))
     return saved
 

@@ -63,9 +63,8 @@ def from_application(source: Source, options: ModelOptions, classes: int) -> Ima
     pixels = keras.Input((size, size, 3), name="pixels")
     ordered = keras.ops.flip(pixels, axis=-1) if matrix[0, 0] == 0 else pixels
     scaled = keras.layers.Rescaling(matrix.sum(axis=0).tolist(), black.tolist())(ordered)
-    return _assemble(
-        pixels, keras.layers.GlobalAveragePooling2D()(backbone(scaled)), options, classes
-    )
+    vector = keras.layers.GlobalAveragePooling2D()(backbone(scaled))
+    return _assemble(pixels, vector, options.resize or "pad", classes)  # As `tlt` has it.
 
 
 def _weights_file(path: Path) -> str:
@@ -107,7 +106,8 @@ def from_preset(folder: Path, options: ModelOptions, classes: int) -> ImageNetwo
         vector = keras.layers.GlobalAveragePooling1D()(maps)
     else:
         vector = maps[:, 0]  # A vision transformer's class token.
-    return _assemble(pixels, vector, options, classes)
+    # These models were trained and evaluated on crops, and have never seen a black border.
+    return _assemble(pixels, vector, options.resize or "crop", classes)
 
 
 def _preprocessing(folder: Path, config: dict[str, Any]) -> tuple[int, Any, Any]:
@@ -130,10 +130,10 @@ def _preprocessing(folder: Path, config: dict[str, Any]) -> tuple[int, Any, Any]
     return size, (1 / (255 * np.array(deviation))).tolist(), (-np.divide(mean, deviation)).tolist()
 
 
-def _assemble(pixels: Any, vector: Any, options: ModelOptions, classes: int) -> ImageNetwork:
+def _assemble(pixels: Any, vector: Any, resize: str, classes: int) -> ImageNetwork:
     size = pixels.shape[1]
     images = keras.Input((None, None, 3), name="images")
-    crops = options.resize == "crop"
+    crops = resize == "crop"
     shaping = {"crop_to_aspect_ratio": crops, "pad_to_aspect_ratio": not crops}
     fitted = keras.layers.Resizing(size, size, **shaping, antialias=True, name="resizing")(images)
     features = keras.Model(pixels, vector, name="features")(fitted)

@@ -10,6 +10,7 @@ from typing import Any
 
 from roundel.errors import UsageError
 from roundel.recipes import framework
+from roundel.recipes.copies import require_same_content
 from roundel.recipes.files import read_json, scratch_name
 from roundel.recipes.models.catalog import IMAGES, TEXT, Source
 from roundel.recipes.ranks import RecipeError, once_per_host
@@ -56,7 +57,12 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 def fetch(source: Source, with_weights: bool = True) -> Path:
     """The folder with the model's files on this host. One rank of the host downloads them."""
-    return once_per_host(lambda: _fetch(source, with_weights))
+    folder = once_per_host(lambda: _fetch(source, with_weights), root_first=True)
+    # Training takes rank 0's weights, but each host has its own settings and vocabulary.
+    files = sorted(file for each in _TOKENIZER_FILES for file in folder.glob(each))
+    settings = [each for each in files if each.is_file()]
+    require_same_content(settings, f"settings or vocabularies for {source.name}")
+    return folder
 
 
 def _fetch(source: Source, with_weights: bool) -> Path:

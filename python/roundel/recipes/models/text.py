@@ -1,5 +1,6 @@
 """Text classifiers from KerasHub."""
 
+import inspect
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,8 @@ DEFAULT_LENGTH = 128
 # A text is cut to this many characters a token before it is split, so a huge one costs no more.
 _CHARACTERS_PER_TOKEN = 64
 _WORD_PIECE = ("bert", "distilbert")
+# Small enough for tanh to be linear in a transformer's outputs. The head undoes any scale.
+PASSING_SCALE = 2**-7
 
 
 class TextNetwork(Network):
@@ -78,10 +81,30 @@ def from_preset(
         )
     length = length or min(DEFAULT_LENGTH, longest)
     preprocessor = task.preprocessor_cls(tokenizer, sequence_length=length)
-    whole = task(backbone, classes, preprocessor, activation="softmax", dropout=0.0, compile=False)
+    whole = classifier_on(backbone, task, preprocessor, classes)
     # Loading gives the model an Adam, and warns unless the file has that one's empty state.
     whole.optimizer = keras.optimizers.Adam()
     return TextNetwork(whole)
+
+
+def classifier_on(backbone: Any, task: Any, preprocessor: Any, classes: int) -> Any:
+    settings = {"activation": "softmax", "dropout": 0.0, "compile": False}
+    if "hidden_dim" not in inspect.signature(task.__init__).parameters:
+        return task(backbone, classes, preprocessor, **settings)
+    whole = task(backbone, classes, preprocessor, hidden_dim=2 * backbone.hidden_dim, **settings)
+    _pass_through(whole.pooled_dense)
+    return whole
+
+
+def _pass_through(layer: Any) -> None:
+    """Makes a hidden layer hand on the first token's vector, where random weights would blur it.
+
+    The classifiers of DistilBERT and RoBERTa have such a layer, with a fixed activation and no
+    pretrained weights. It gets each value with both signs, so that ReLU loses none.
+    """
+    identity = PASSING_SCALE * np.eye(layer.units // 2, dtype=np.float32)
+    layer.set_weights([np.hstack([identity, -identity]), np.zeros(layer.units, np.float32)])
+    layer.trainable = False
 
 
 def _word_piece(tokenizer_class: Any, folder: Path) -> Any:

@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from roundel.errors import UsageError
+from roundel.recipes.files import writing
 
 FORMAT = "roundel.resnet"
 VERSION = 1
@@ -56,12 +57,11 @@ def atomically(path: Path) -> Iterator[Path]:
     """Yields a name under which to write a file or folder, which then takes the name `path`."""
     partial = path.with_name(f"{PARTIAL}{secrets.token_hex(4)}-{path.name}")
     try:
-        yield partial
-        _sync(partial)
-        partial.replace(path)
-        _sync(path.parent)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror or str(error), str(path)) from None
+        with writing(path):
+            yield partial
+            _sync(partial)
+            partial.replace(path)
+            _sync(path.parent)
     finally:
         discard(partial)
 

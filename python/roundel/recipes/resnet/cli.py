@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, NoReturn
 
 import roundel
 from roundel.errors import UsageError
+from roundel.recipes.flags import MAX_RESTARTS
 from roundel.recipes.framework import require
-from roundel.recipes.ranks import SharedError, on_all, on_root
+from roundel.recipes.ranks import on_all, on_root, require_same
 from roundel.recipes.resnet import values
-from roundel.recipes.starting import reporting
+from roundel.recipes.starting import refuse_under_launcher, reporting, restart_flags
 
 if TYPE_CHECKING:
     from roundel.recipes.resnet.config import Config
@@ -40,6 +41,11 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("-np", "--np", metavar="N", help="start N ranks on this host; not under a launcher")
+    add(
+        "--max_restarts",
+        metavar="N",
+        help="after a failure, start the ranks again, at most N times",
+    )
     for name, placeholder, meaning in (
         ("config_file", "FILE", "a YAML file, or a shipped one: imagenet, dummy or lars"),
         ("params_override", "TEXT", "YAML, JSON, key=value,key=value or a file"),
@@ -143,7 +149,7 @@ def _train(config: "Config") -> None:
         Trainer(config, plan, folder).run()
 
 
-def _become_launcher(config: "Config", ranks: int) -> NoReturn:
+def _become_launcher(config: "Config", ranks: int, restarts: int | None) -> NoReturn:
     """The checks run here first, so that bad input gives status 2 and one message."""
     from roundel.recipes.resnet.model_dir import ModelDir
     from roundel.recipes.resnet.plan import make_plan
@@ -160,38 +166,50 @@ def _become_launcher(config: "Config", ranks: int) -> NoReturn:
     # -P keeps a folder such as ./keras from being imported.
     python = [sys.executable, *["-P"] * (sys.version_info >= (3, 11)), "-m"]
     rank = [*python, "roundel.recipes.resnet", settings]
-    os.execv(sys.executable, [*python, "roundel", "run", "-np", str(ranks), *rank])
+    launcher = ["run", "-np", str(ranks), "--pass-bad-usage", *restart_flags(restarts)]
+    os.execv(sys.executable, [*python, "roundel", *launcher, *rank])
+
+
+def _count(flag: str, typed: str | None, lowest: int, highest: int) -> int | None:
+    try:
+        return None if typed is None else int(values.whole(lowest, highest)(typed))
+    except ValueError as error:
+        raise UsageError(f"{flag} must be {error}, not {typed!r}") from None
+
+
+def _saves_checkpoints(config: "Config") -> bool:
+    keys = ("enable_checkpoint_and_export", "enable_backup_and_restore")
+    return bool(config["model_dir"]) and any(config[f"train.callbacks.{key}"] for key in keys)
 
 
 def _run(flags: argparse.Namespace) -> None:
-    try:
-        ranks = None if flags.np is None else values.whole(1, _MAX_RANKS)(flags.np)
-    except ValueError as error:
-        raise UsageError(f"-np must be {error}, not {flags.np!r}") from None
+    ranks = _count("-np", flags.np, 1, _MAX_RANKS)
+    restarts = _count("--max-restarts", flags.max_restarts, 0, MAX_RESTARTS)
+    launching = [flag for flag, count in (("-np", ranks), ("--max-restarts", restarts)) if count]
     config = _configure(flags)
     if flags.print_config:
         print(config.as_yaml(), end="")
         return
     from roundel.recipes.resnet.model_dir import check_destination
-    from roundel.recipes.resnet.plan import require_same
 
     roundel.init()
-    if ranks is not None and roundel.size() > 1:
-        raise SharedError(f"a launcher has started {roundel.size()} ranks, so leave out -np", 2)
+    refuse_under_launcher(launching)
     require_same(config.as_yaml(), "configurations")
     on_all(lambda: _check_libraries(config))
     on_root(lambda: check_destination(config))
     is_export = config["mode"] == "export_only"
-    if ranks is not None and not is_export:
-        _become_launcher(config, ranks)
+    if launching and not is_export:
+        if restarts and not _saves_checkpoints(config):
+            _notify("this run writes no checkpoints, so a restart begins at the first epoch")
+        _become_launcher(config, ranks or 1, restarts)
     for notice in config.notices():
         _notify(notice)
     if not is_export:
         _train(config)
-    elif roundel.rank() == 0:
-        if ranks is not None:
-            _notify("-np has no effect: one process exports")
-        _export(config)
+    else:
+        for flag in launching:
+            _notify(f"{flag} has no effect: one process exports")
+        on_root(lambda: _export(config))
 
 
 def main(arguments: list[str]) -> int:

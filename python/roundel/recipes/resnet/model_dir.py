@@ -1,16 +1,17 @@
 """The folder of a run: who writes to it, and which of its checkpoints the run starts from."""
 
-import fcntl
 import itertools
 from collections.abc import Callable
 from pathlib import Path
-from typing import IO, Any
+from typing import Any, BinaryIO
 
 import roundel
 from roundel.errors import UsageError
+from roundel.recipes.files import try_lock
 from roundel.recipes.ranks import on_all
 from roundel.recipes.resnet import checkpoints
 from roundel.recipes.resnet.config import Config
+from roundel.recipes.starting import is_restart, launch_id
 
 #: Weights that were trained with other values of these would compute something else.
 _MODEL_KEYS = (
@@ -20,15 +21,12 @@ _MODEL_KEYS = (
 )
 _OPTIMIZER = "model.optimizer.name"
 _BUILDER = "train_dataset.builder"
+#: Names the job whose checkpoints the folder has, if that job may be restarted.
+_LAUNCH_FILE = ".launch"
 
 
 def checkpoint_settings(config: Config) -> dict[str, Any]:
     return {key: config[key] for key in (*_MODEL_KEYS, _OPTIMIZER, _BUILDER)}
-
-
-def resumes(config: Config) -> bool:
-    keys = ("train.resume_checkpoint", "train.callbacks.enable_backup_and_restore")
-    return any(config[key] for key in keys)
 
 
 def check_fits(path: Path, config: Config) -> None:
@@ -89,7 +87,7 @@ class ModelDir:
     def __init__(self, config: Config, notify: Callable[[str], None]) -> None:
         self._config = config
         self._notify = notify
-        self._lock: IO[str] | None = None
+        self._lock: BinaryIO | None = None
         #: None on the ranks that write nothing.
         self.path: Path | None = None
         if config["model_dir"] is not None:
@@ -104,23 +102,26 @@ class ModelDir:
         path = Path(self._config["model_dir"])
         try:
             path.mkdir(parents=True, exist_ok=True)
-            self._lock = (path / ".lock").open("w")
+            self._lock = (path / ".lock").open("wb")
         except OSError as error:
             raise UsageError(f"cannot use {path} as --model_dir: {error.strerror}") from None
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            if roundel.rank() == 0:
-                raise UsageError(f"another run is writing to {path}") from None
-            return
-        except OSError:  # The file system has no locks.
-            if roundel.rank() != 0:
-                return
-        self.path = path
+        is_held = try_lock(self._lock)
+        if is_held is False and roundel.rank() == 0:
+            raise UsageError(f"another run is writing to {path}")
+        if is_held or roundel.rank() == 0:
+            self.path = path
+
+    def _resumes(self, folder: Path) -> bool:
+        keys = ("train.resume_checkpoint", "train.callbacks.enable_backup_and_restore")
+        if any(self._config[key] for key in keys):
+            return True
+        # A job that started afresh goes on after a restart, but only from its own checkpoints.
+        mark = folder / _LAUNCH_FILE
+        return is_restart() and mark.is_file() and mark.read_text() == launch_id()
 
     def checkpoint_to_resume(self) -> tuple[int, Path] | None:
         """The newest checkpoint on any host, and the rank that can read it."""
-        own = latest_checkpoint(self._config) if self.path and resumes(self._config) else None
+        own = latest_checkpoint(self._config) if self.path and self._resumes(self.path) else None
         on_all(lambda: check_fits(own, self._config) if own else None)
         found = [(rank, path) for rank, path in enumerate(roundel.allgather_object(own)) if path]
         return max(found, key=lambda each: each[1].name, default=None)
@@ -133,7 +134,7 @@ class ModelDir:
         for leftover in folder.glob(f"{checkpoints.PARTIAL}*"):
             checkpoints.discard(leftover)
         epochs = checkpoints.epochs_in(folder)
-        if epochs and not resumes(self._config):
+        if epochs and not self._resumes(folder):
             # Left in place they would be overwritten, or later be taken for this run's.
             aside = unused_name(folder, "previous")
             aside.mkdir()
@@ -145,6 +146,9 @@ class ModelDir:
             self._notify(f"starting afresh; the earlier run is now in {aside}")
         with checkpoints.atomically(folder / "params.yaml") as partial:
             partial.write_text(self._config.as_yaml(), encoding="utf-8")
+        if name := launch_id():
+            with checkpoints.atomically(folder / _LAUNCH_FILE) as partial:
+                partial.write_text(name)
 
     @staticmethod
     def _holds_data(path: Path) -> bool:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import roundel
-from roundel.recipes.ranks import SharedError, on_all
+from roundel.recipes.ranks import on_all, require_same
 from roundel.recipes.resnet.config import Config
 from roundel.recipes.resnet.records import Piece, count_records, find_files
 from roundel.recipes.resnet.schedules import Schedule, make_schedule
@@ -41,13 +41,6 @@ class Plan:
     validation: Split | None
     epoch_steps: int
     schedule: Schedule
-
-
-def require_same(value: object, what: str) -> None:
-    everyone = roundel.allgather_object(value)
-    for rank, theirs in enumerate(everyone):
-        if theirs != everyone[0]:
-            raise SharedError(f"ranks 0 and {rank} have different {what}", 2)
 
 
 def _index(config: Config, section: str, notify: Notify) -> list[Piece]:

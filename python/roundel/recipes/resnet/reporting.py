@@ -9,6 +9,9 @@ from typing import Any
 import absl.logging
 import tensorflow as tf
 
+from roundel.recipes.files import writing
+from roundel.recipes.ranks import on_all
+
 log = logging.getLogger("roundel.resnet")
 log.setLevel(logging.INFO)
 log.propagate = False
@@ -64,16 +67,18 @@ class Board:
 
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder
-        self._writers: dict[str, Any] = {}
+        self._writers: dict[Path, Any] = {}
 
     def write(self, run: str, step: int, values: Mapping[str, Any]) -> None:
-        """Numbers become curves, and arrays histograms."""
-        if self._folder is None:
-            return
-        if run not in self._writers:
-            self._writers[run] = tf.summary.create_file_writer(str(self._folder / run))
-        with self._writers[run].as_default(step):
-            for name, value in values.items():
-                kind = tf.summary.histogram if getattr(value, "ndim", 0) else tf.summary.scalar
-                kind(name, value)
-        self._writers[run].flush()
+        """All ranks call this together. Numbers become curves, and arrays histograms."""
+        on_all(lambda: self._write(self._folder / run, step, values) if self._folder else None)
+
+    def _write(self, folder: Path, step: int, values: Mapping[str, Any]) -> None:
+        with writing(folder):
+            if folder not in self._writers:
+                self._writers[folder] = tf.summary.create_file_writer(str(folder))
+            with self._writers[folder].as_default(step):
+                for name, value in values.items():
+                    kind = tf.summary.histogram if getattr(value, "ndim", 0) else tf.summary.scalar
+                    kind(name, value)
+            self._writers[folder].flush()

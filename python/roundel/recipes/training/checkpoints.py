@@ -1,20 +1,23 @@
 """Stores a run's state, so that the same command goes on where it was interrupted."""
 
+import contextlib
 import dataclasses
 import hashlib
 import json
+import os
 import shutil
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 
 from roundel.errors import UsageError
-from roundel.recipes.files import replacing
+from roundel.recipes.files import make_writable_folder, remove_scratch_files, replacing, try_lock
+from roundel.recipes.ranks import on_root
 
 FORMAT_VERSION = 1
 
@@ -44,6 +47,17 @@ class Position:
     @property
     def validation_losses(self) -> list[float]:
         return [each["val_loss"] for each in self.history]
+
+    @property
+    def best_epoch(self) -> int:
+        """By validation accuracy, and among equals by validation loss. Counts from 1."""
+        best = max(self.history, key=lambda each: (each["val_accuracy"], -each["val_loss"]))
+        return int(best["epoch"])
+
+    @property
+    def seconds(self) -> float:
+        """Those of this epoch's steps. They are the same on all ranks."""
+        return self.totals[3]
 
     def start_epoch(self) -> None:
         self.step, self.totals = 0, [0.0] * 4
@@ -107,6 +121,39 @@ class RunFolder:
         self.features = self.path / "features.npz"
         self.logs = self.path / "logs"
         self._final = self.parent / f"{name}.npz"
+
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[None]:
+        """All ranks enter this together. It keeps a second job with these settings out."""
+        with contextlib.ExitStack() as held:
+
+            def claim() -> None:
+                held.enter_context(self._lock())
+                remove_scratch_files(self.path)
+
+            on_root(claim)
+            yield
+
+    def _lock(self) -> BinaryIO:
+        while True:
+            make_writable_folder(self.path)
+            lock = (self.path / ".lock").open("wb")
+            if try_lock(lock) is False:
+                lock.close()
+                raise UsageError(
+                    f"another run with the same settings is writing to {self.path}; wait for it, "
+                    "or give another --output-dir"
+                )
+            if os.fstat(lock.fileno()).st_nlink:  # Unless a run that just ended has removed it.
+                return lock
+            lock.close()
+
+    def best(self, epoch: int) -> Path:
+        return self.path / f"best-{epoch}.npz"
+
+    def keep_only_best(self, epoch: int) -> None:
+        for each in set(self.path.glob("best-*.npz")) - {self.best(epoch)}:
+            each.unlink()
 
     def other_unfinished_runs(self) -> list[Path]:
         states = sorted(self.parent.glob(f"{_UNFINISHED}*/{_STATE_FILE}"))

@@ -9,6 +9,7 @@ import numpy as np
 import roundel
 from roundel.errors import UsageError
 from roundel.recipes import framework
+from roundel.recipes.copies import require_same_images
 from roundel.recipes.data.samples import Samples
 from roundel.recipes.data.sources import DataOptions, read_dataset
 from roundel.recipes.files import make_writable_folder
@@ -53,6 +54,7 @@ def train(
     rate = fine_tuning_rate if is_fine_tuning else HEAD_RATE
     scaling = on_all(lambda: options.scaled(rate, roundel.size()))
     samples = on_root(lambda: _read(data, use_case, options, catalog_splits))
+    require_same_images([*samples.train.inputs, *samples.validation.inputs])
     on_root(options.check)
     say(
         f"Data: {len(samples.train)} training and {len(samples.validation)} validation samples in "
@@ -63,7 +65,7 @@ def train(
     on_all(framework.load)
     import keras
 
-    from roundel.recipes.training.export import export
+    from roundel.recipes.training.export import export, saved_before_restart
     from roundel.recipes.training.transfer import Task, Transfer
 
     keras.utils.set_random_seed(options.seed)
@@ -73,19 +75,23 @@ def train(
     run = RunFolder(options.output_dir, source.folder_name, settings + options.identity())
     versions = options.output_dir / source.folder_name
     on_root(lambda: make_writable_folder(versions))
-    on_root(lambda: make_writable_folder(run.path))
     say(f"Checkpoint directory: {run.parent}")
 
     dropout = _TEXT_DROPOUT if use_case == TEXT else 0.0
     task = Task(samples.train, samples.validation, samples.class_names, is_fine_tuning, dropout)
-    outcome = Transfer(network, task, options, run).run(scaling)
     description = Description(
         *(source.name, use_case, options.framework, samples.class_names, network.input_size),
         data_digest=samples.held_out_of,
         seed=options.seed,
     )
     log = {**session, "use_case": use_case, "fine_tune": is_fine_tuning}
-    return on_root(lambda: export(network.whole, description, outcome, scaling, log, run, versions))
+    with run.claimed():
+        if metrics := on_root(lambda: saved_before_restart(run, versions)):
+            return metrics
+        outcome = Transfer(network, task, options, run).run(scaling)
+        return on_root(
+            lambda: export(network.whole, description, outcome, scaling, log, run, versions)
+        )
 
 
 def _read(

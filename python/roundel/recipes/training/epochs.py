@@ -1,6 +1,5 @@
 """Runs the epochs: resumes, validates, logs, stores checkpoints and stops."""
 
-import shutil
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,9 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from roundel.errors import UsageError
-from roundel.recipes.ranks import is_root, on_root, say, warn
+from roundel.recipes.ranks import on_root, say, warn
 from roundel.recipes.scores import Scores, report_unreadable
-from roundel.recipes.training.checkpoints import Checkpoint, Position, RunFolder
+from roundel.recipes.training.checkpoints import (
+    Arrays,
+    Checkpoint,
+    Position,
+    RunFolder,
+    read_arrays,
+    write_arrays,
+)
+from roundel.recipes.training.events import EventLog
 from roundel.recipes.training.options import TrainOptions
 from roundel.recipes.training.schedule import EARLY_STOPPING_PATIENCE, has_stalled
 from roundel.recipes.training.trainer import Trainer, share_from_root, values_of
@@ -22,7 +29,8 @@ State = Mapping[str, Sequence[Any]]
 @dataclass(frozen=True)
 class Outcome:
     position: Position
-    #: Of the weights as they are at the end.
+    #: The epoch whose weights the model has at the end, and their scores.
+    epoch: int
     scores: Scores
 
 
@@ -64,27 +72,34 @@ def run_epochs(
     reported: Sequence[str] = (),
 ) -> Outcome:
     """`reported` are the unreadable images that were found before training."""
-    state = {**state, "optimizer": trainer.model.optimizer.variables}
-    position = resume(folder, state)
+    with_optimizer = {**state, "optimizer": trainer.model.optimizer.variables}
+    position = resume(folder, with_optimizer)
     position.unreadable = sorted({*position.unreadable, *reported})
-    log = _Log(folder.logs, position.history) if is_root() else None
-    stored_at = time.monotonic()
+    log = on_root(lambda: EventLog.begin(folder.logs, position.history))
 
     def store() -> None:
-        nonlocal stored_at
-        arrays = {part: values_of(variables) for part, variables in state.items()}
-        Checkpoint(position, class_names, arrays).write(folder.state)
-        stored_at = time.monotonic()
+        Checkpoint(position, class_names, _arrays_of(with_optimizer)).write(folder.state)
+
+    def end_epoch() -> None:
+        # In this order, the best epoch of whichever checkpoint is on disk has its file.
+        is_kept = options.keeps_best and position.best_epoch == position.epoch
+        if is_kept:
+            write_arrays(folder.best(position.epoch), {}, _arrays_of(state))
+        store()
+        if is_kept:
+            folder.keep_only_best(position.epoch)
+        log.add(position.history[-1])
 
     scores = None
     while position.epoch < options.epochs:
         if options.early_stopping and has_stalled(position.validation_losses):
             say(f"Stopping early: val_loss has not fallen for {EARLY_STOPPING_PATIENCE} epochs")
             break
-        known = set(position.unreadable)
+        known, stored_at = set(position.unreadable), position.seconds
         for _ in trainer.steps(position):
-            if is_root() and time.monotonic() - stored_at >= 60 * options.checkpoint_minutes:
-                store()
+            if position.seconds - stored_at >= 60 * options.checkpoint_minutes:
+                on_root(store)
+                stored_at = position.seconds
         started = time.monotonic()
         scores = validate()
         position.unreadable = sorted({*position.unreadable, *scores.failures.values()})
@@ -102,39 +117,26 @@ def run_epochs(
         }
         position.history.append(record)
         position.start_epoch()
-        on_root(store)
-        if log:
-            log.add(record)
+        on_root(end_epoch)
         shown = ("loss", "accuracy", "val_loss", "val_accuracy")
         figures = " - ".join(f"{key}: {record[key]:.4f}" for key in shown)
         say(f"Epoch {position.epoch}/{options.epochs} - {record['seconds']:.1f}s - {figures}")
-    if log:
-        log.close()
-    return Outcome(position, scores or validate())
+    if options.keeps_best and position.best_epoch != position.epoch:
+        _restore_best(folder, state, position.best_epoch)
+        return Outcome(position, position.best_epoch, validate())
+    return Outcome(position, position.epoch, scores or validate())
 
 
-class _Log:
-    """TensorBoard's event files, laid out as Keras' callback does. This needs no TensorFlow."""
+def _restore_best(folder: RunFolder, state: State, epoch: int) -> None:
+    def read() -> None:
+        _, arrays = read_arrays(folder.best(epoch))
+        for part, variables in state.items():
+            assign(variables, arrays[part], folder.best(epoch))
 
-    def __init__(self, folder: Path, history: Sequence[Mapping[str, float]]) -> None:
-        from tensorboard.summary import Writer
+    on_root(read)
+    share_from_root([variable for variables in state.values() for variable in variables])
+    say(f"Taking the weights of epoch {epoch}, which has the best validation accuracy")
 
-        shutil.rmtree(
-            folder, ignore_errors=True
-        )  # An interrupted run may have lost its last lines.
-        self._train = Writer(str(folder / "train"))
-        self._validation = Writer(str(folder / "validation"))
-        for record in history:
-            self.add(record)
 
-    def add(self, record: Mapping[str, float]) -> None:
-        epoch = int(record["epoch"])
-        self._train.add_scalar("epoch_learning_rate", record["learning_rate"], epoch)
-        for writer, prefix in ((self._train, ""), (self._validation, "val_")):
-            for key in ("loss", "accuracy"):
-                writer.add_scalar(f"epoch_{key}", record[prefix + key], epoch)
-            writer.flush()
-
-    def close(self) -> None:
-        self._train.close()
-        self._validation.close()
+def _arrays_of(state: State) -> Arrays:
+    return {part: values_of(variables) for part, variables in state.items()}

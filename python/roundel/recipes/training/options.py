@@ -1,5 +1,6 @@
 """The settings of a training run."""
 
+import math
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -31,6 +32,10 @@ class TrainOptions:
     init_checkpoints: Path | None = None
     checkpoint_minutes: float = 10
     seed: int = 0
+    #: Whether the model of the epoch with the best validation accuracy is saved, or the last.
+    keeps_best: bool = False
+    #: Horovod's warm-up, and a constant rate after it, even when all layers are trained.
+    has_horovod_schedule: bool = False
 
     def scaled(self, default_rate: float, ranks: int) -> Scaling:
         denominator = self.batch_denom or self.batch_size
@@ -40,16 +45,18 @@ class TrainOptions:
     def schedule(self, peak: float, ranks: int, is_fine_tuning: bool) -> Schedule:
         warmup = self.warmup_epochs
         if warmup is None:
-            warmup = min(self.epochs / 10, _LONGEST_WARMUP_EPOCHS)
-        start = 0.0 if is_fine_tuning else 1 / ranks
-        return Schedule(peak, self.epochs, warmup, start, is_fine_tuning, self.lr_decay)
+            usual = math.inf if self.has_horovod_schedule else self.epochs / 10
+            warmup = min(usual, _LONGEST_WARMUP_EPOCHS)
+        falls = is_fine_tuning and not self.has_horovod_schedule
+        start = 0.0 if falls else 1 / ranks
+        return Schedule(peak, self.epochs, warmup, start, falls, self.lr_decay)
 
     def identity(self) -> list[object]:
         """What must be the same for a run to go on from another's checkpoint."""
         return [
             *(self.framework, self.batch_size, self.batch_denom, self.scaling, self.learning_rate),
             *(self.warmup_epochs, sorted(self.add_aug), self.lr_decay, self.init_checkpoints),
-            self.seed,
+            *(self.seed, self.keeps_best, self.has_horovod_schedule),
         ]
 
     def check(self) -> None:

@@ -15,17 +15,17 @@ from numpy.typing import NDArray
 
 import roundel
 from roundel.errors import UsageError
+from roundel.recipes.copies import require_same_content
 from roundel.recipes.data.feeds import Batch
 from roundel.recipes.data.samples import Indices
-from roundel.recipes.files import make_writable_folder
 from roundel.recipes.models.catalog import Source
 from roundel.recipes.models.description import Description
 from roundel.recipes.models.pretrained import loading
-from roundel.recipes.ranks import on_all, on_root, once_per_host, say, warn
+from roundel.recipes.ranks import on_all, on_root, once_per_host, require_same, say, warn
 from roundel.recipes.scores import Scores, score, softmax
 from roundel.recipes.training.checkpoints import RunFolder
 from roundel.recipes.training.epochs import run_epochs
-from roundel.recipes.training.export import export
+from roundel.recipes.training.export import export, saved_before_restart
 from roundel.recipes.training.options import TrainOptions
 from roundel.recipes.training.trainer import Lesson, Trainer
 
@@ -68,6 +68,7 @@ def _stacked(*rows: NDArray[Any]) -> NDArray[Any]:
 def train_saved(folder: Path, options: TrainOptions, session: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the metrics."""
     file, *sets = on_root(lambda: _contents(folder))
+    require_same_content([file], f"copies of {file}")
     on_root(options.check)
     keras.utils.set_random_seed(options.seed)
     model = on_all(lambda: _load(file))
@@ -108,7 +109,6 @@ def train_saved(folder: Path, options: TrainOptions, session: Mapping[str, Any])
     version = on_root(lambda: (file.stat().st_size, file.stat().st_mtime_ns))
     settings = [version, on_root(lambda: train_spool.digest + validation_spool.digest)]
     run = RunFolder(options.output_dir, source.folder_name, settings + options.identity())
-    on_root(lambda: make_writable_folder(run.path))
     say(f"Checkpoint directory: {run.parent}")
     trainer = Trainer(
         *(Lesson(model, train, targets), scaling.batch, None if has_schedule else schedule),
@@ -119,12 +119,14 @@ def train_saved(folder: Path, options: TrainOptions, session: Mapping[str, Any])
         _average_statistics(model)
         return validate()
 
-    outcome = run_epochs(
-        trainer, average_and_validate, {"model": model.weights}, run, names, options
-    )
     description = Description(source.name, str(options.use_case), options.framework, names, None)
     versions = options.output_dir / source.folder_name
-    return on_root(lambda: export(model, description, outcome, scaling, session, run, versions))
+    with run.claimed():
+        if metrics := on_root(lambda: saved_before_restart(run, versions)):
+            return metrics
+        state = {"model": model.weights}
+        outcome = run_epochs(trainer, average_and_validate, state, run, names, options)
+        return on_root(lambda: export(model, description, outcome, scaling, session, run, versions))
 
 
 def _contents(folder: Path) -> tuple[Path, Path, Path]:
@@ -159,6 +161,7 @@ def _load(file: Path) -> Any:
 def _open(folder: Path, model: Any) -> tuple[_SpoolFeed, _Spool]:
     spool = once_per_host(lambda: _write_spool(folder, model))
     try:
+        require_same(spool.digest, f"samples in {folder}")
         return on_all(lambda: _SpoolFeed(spool)), spool
     finally:
         spool.path.unlink(missing_ok=True)  # It lives on until the last rank unmaps it.

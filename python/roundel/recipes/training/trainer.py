@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 import roundel
 import roundel.keras as hvd
-from roundel.recipes.data.feeds import Batch, Feed, Progress, loaders, prefetched
+from roundel.recipes.data.feeds import Batch, Feed, Progress, gather_failures, loaders, prefetched
 from roundel.recipes.data.samples import Indices
 from roundel.recipes.framework import to_numpy
 from roundel.recipes.ranks import SharedError
@@ -91,22 +91,25 @@ class Trainer:
         ):
             counts = (np.arange(self._rows) < own) & ~np.isin(indices, list(loaded.failures))
             failures.update(loaded.failures)
-            sums = self._step(position, loaded.inputs, indices, counts, len(batch))
-            now = time.monotonic()
-            position.totals = np.add(position.totals, [*sums, now - last]).tolist()
-            position.step, last = position.step + 1, now
+            own_sums = self._step(position, loaded.inputs, indices, counts, len(batch))
+            # With the mean of their times, the ranks agree on when a checkpoint is due.
+            seconds = (time.monotonic() - last) / roundel.size()
+            sums = roundel.allreduce(np.array([*own_sums, seconds]), op=roundel.Sum)
+            _require_finite(sums[0], position)
+            position.totals = np.add(position.totals, sums).tolist()
+            position.step += 1
             loss, _, samples, _ = position.totals
             progress.reach(position.step, f", loss {loss / max(samples, 1):.4f}")
             yield
-        for theirs in roundel.allgather_object(failures):
-            failures.update(theirs)
-        require_readable(failures, len(feed), "training")
-        position.unreadable = sorted({*position.unreadable, *failures.values()})
+            last = time.monotonic()
+        unreadable = gather_failures(feed, failures)
+        require_readable(unreadable, len(feed), "training")
+        position.unreadable = sorted({*position.unreadable, *unreadable.values()})
 
     def _step(
         self, position: Position, inputs: Any, indices: Indices, counts: NDArray[Any], batch: int
     ) -> list[float]:
-        """Returns the sum of the losses, the right answers and the samples, over all ranks."""
+        """Returns this rank's sum of losses, its right answers and its samples."""
         if self._schedule:
             self.model.optimizer.learning_rate = self._schedule.rate(
                 position.epoch, position.step, self._steps, position.validation_losses
@@ -121,15 +124,16 @@ class Trainer:
         weights = (counts * (self._rows / share)).astype(np.float32)
         inputs, targets = self._lesson.prepare(inputs), self._lesson.targets[indices]
         logs = self.model.train_on_batch(inputs, targets, weights, return_dict=True)
-        own = np.array([logs["loss"] * share, round(logs["accuracy"] * counts.sum()), counts.sum()])
-        sums: list[float] = roundel.allreduce(own, op=roundel.Sum).tolist()
-        if not math.isfinite(sums[0]):
-            raise SharedError(
-                f"the loss became {sums[0]} in step {position.step + 1} of epoch "
-                f"{position.epoch + 1}; lower --learning-rate",
-                1,
-            )
-        return sums
+        return [logs["loss"] * share, round(logs["accuracy"] * counts.sum()), counts.sum()]
+
+
+def _require_finite(loss: float, position: Position) -> None:
+    if not math.isfinite(loss):
+        raise SharedError(
+            f"the loss became {loss} in step {position.step + 1} of epoch {position.epoch + 1}; "
+            "lower --learning-rate",
+            1,
+        )
 
 
 def values_of(variables: Sequence[Any]) -> list[NDArray[Any]]:
