@@ -6,6 +6,7 @@ target_link_libraries(roundel_arguments PUBLIC roundel_settings CLI11::CLI11)
 add_executable(roundel_cli
   check_build.cc
   config_file.cc
+  host_flags.cc
   knobs.cc
   main.cc
   remote.cc

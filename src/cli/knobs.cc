@@ -15,9 +15,19 @@ namespace {
 
 using enum Knob::Kind;
 
+constexpr int kLargestNumber = 100'000'000;
+
 constexpr auto kKnobs = std::to_array<Knob>({
     {"start-timeout", "", kNumber, "START_TIMEOUT",
      "Seconds for the hosts to answer, and for ranks to meet in init()"},
+    {"peer-timeout", "", kNumber, "PEER_TIMEOUT",
+     "Seconds of silence after which a rank counts as frozen or cut off"},
+    {"summary", "", kSwitch, "SUMMARY",
+     "End with each rank's time in computing, waiting and transferring"},
+    {"timeline-filename", "timeline.filename", kText, "TIMELINE",
+     "Write a trace of all ranks, which Perfetto opens, to this file"},
+    {"timeline-mark-cycles", "timeline.mark_cycles", kSwitch, "TIMELINE_MARK_CYCLES",
+     "Mark in it each round in which ranks agree on what to run"},
     {"fusion-threshold-mb", "params.fusion_threshold_mb", kMegabytes, "FUSION_THRESHOLD",
      "MiB of gradients that cross hosts together"},
     {"stall-check", "stall_check.enabled", kNegatedSwitch, "STALL_CHECK_DISABLE",
@@ -47,8 +57,6 @@ constexpr auto kKnobs = std::to_array<Knob>({
     {"autotune-steps-per-sample", "autotune.steps_per_sample", kCount},
     {"autotune-bayes-opt-max-samples", "autotune.bayes_opt_max_samples", kCount},
     {"autotune-gaussian-process-noise", "autotune.gaussian_process_noise", kFraction},
-    {"timeline-filename", "timeline.filename", kText},
-    {"timeline-mark-cycles", "timeline.mark_cycles", kSwitch},
     {"num-nccl-streams", "library_options.num_nccl_streams", kCount},
     {"gloo-timeout-seconds", "library_options.gloo_timeout_seconds", kNumber},
     {"disable-cache", "", kSwitch},
@@ -89,7 +97,7 @@ std::string checked_value(const Knob& knob, const KnobValue& value) {
       break;
     case kNumber:
     case kFraction:
-      parse_number(value, knob.kind == kFraction ? 1 : 100'000'000);
+      parse_number(value, knob.kind == kFraction ? 1 : kLargestNumber);
       break;
     case kMegabytes:
       return std::to_string(std::llround(parse_number(value, kMebibyte) * kMebibyte));
@@ -108,10 +116,13 @@ std::string checked_value(const Knob& knob, const KnobValue& value) {
 
 std::span<const Knob> knobs() { return kKnobs; }
 
+std::chrono::milliseconds parse_seconds(const KnobValue& value) {
+  return std::chrono::milliseconds(std::llround(parse_number(value, kLargestNumber) * 1000));
+}
+
 Environment::Variables knob_variables(const KnobValues& values) {
   Environment::Variables variables;
   launch::Words meaningless;
-  launch::Words timeline;
   for (const Knob& knob : kKnobs) {
     const auto found = values.find(knob.flag);
     if (found == values.end()) continue;
@@ -119,7 +130,7 @@ Environment::Variables knob_variables(const KnobValues& values) {
     const std::string text = checked_value(knob, value);
     if (knob.variable.empty()) {
       if (knob.kind == kController && text == "mpi") continue;
-      (knob.flag.starts_with("timeline") ? timeline : meaningless).push_back(value.name);
+      meaningless.push_back(value.name);
       continue;
     }
     const std::string variable = fmt::format("ROUNDEL_{}", knob.variable);
@@ -135,9 +146,6 @@ Environment::Variables knob_variables(const KnobValues& values) {
   if (!meaningless.empty()) {
     fmt::print(stderr, "roundel: ignoring {}: Roundel has no such setting\n",
                fmt::join(meaningless, ", "));
-  }
-  if (!timeline.empty()) {
-    fmt::print(stderr, "roundel: ignoring {}: no timeline is written\n", fmt::join(timeline, ", "));
   }
   return variables;
 }

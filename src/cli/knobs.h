@@ -2,6 +2,7 @@
 
 // The settings of `horovodrun` that are given by a flag or in its config file.
 
+#include <chrono>
 #include <cstdint>
 #include <map>
 #include <span>
@@ -47,6 +48,9 @@ struct KnobValue {
   /// "FILE, line N: " for a key, and otherwise empty.
   std::string place{};
 };
+
+/// Throws UsageError unless the text is a number of 0 or more.
+std::chrono::milliseconds parse_seconds(const KnobValue& value);
 
 /// By the knob's flag.
 using KnobValues = std::map<std::string_view, KnobValue>;

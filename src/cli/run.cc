@@ -1,20 +1,16 @@
-#include <unistd.h>
-
 #include <array>
-#include <cerrno>
 #include <fstream>
 #include <string>
-#include <system_error>
 
 #include <CLI/CLI.hpp>
 #include <fmt/format.h>
 
 #include "cli/arguments.h"
 #include "cli/check_build.h"
+#include "cli/host_flags.h"
 #include "cli/knobs.h"
 #include "cli/subcommands.h"
 #include "launch/job.h"
-#include "launch/network.h"
 #include "roundel/errors.h"
 
 namespace roundel::cli {
@@ -30,22 +26,6 @@ constexpr std::array kElasticFlags{
     "--elastic-timeout",          "--reset-limit",           "--host-discovery-script",
     "--blacklist-cooldown-range",
 };
-
-// Not left to CLI11, which reads "010" as eight.
-int parse_count(std::string_view flag, const std::string& text, int most) {
-  const int count = launch::whole_number(text).value_or(0);
-  if (count < 1 || count > most) {
-    throw UsageError(fmt::format("{} must be a whole number from 1 to {}, not {}", flag, most,
-                                 launch::shown(text)));
-  }
-  return count;
-}
-
-std::string readable_file(const std::string& path) {
-  if (access(path.c_str(), R_OK) == 0) return std::filesystem::absolute(path);
-  throw UsageError(
-      fmt::format("cannot read '{}': {}", path, std::generic_category().message(errno)));
-}
 
 class RunCommand {
  public:
@@ -65,12 +45,17 @@ class RunCommand {
     try {
       return parse_and_launch(arguments);
     } catch (const Error& error) {
-      if (!job_.results.empty()) std::ofstream(job_.results / "error") << error.what();
+      leave_error(error.what());
       throw;
     }
   }
 
  private:
+  /// For `roundel.run`, which raises it.
+  void leave_error(std::string_view message) const {
+    if (!job_.results.empty()) std::ofstream(job_.results / "error") << message;
+  }
+
   int parse_and_launch(Arguments arguments) {
     const auto command = parse_flags(app_, arguments);
     if (!command) return launch::kSuccess;
@@ -90,7 +75,9 @@ class RunCommand {
     const auto controller = values_.find("controller");
     job_.mpi.required =
         controller != values_.end() && launch::lower_case(controller->second.text) == "mpi";
-    return launch::run(job_, environment);
+    const launch::Outcome outcome = launch::run(job_, environment);
+    if (!outcome.unusable_hosts.empty()) leave_error(outcome.error);
+    return outcome.status;
   }
 
   CLI::Option* add_option(const std::string& names, const std::string& type,
@@ -132,6 +119,12 @@ class RunCommand {
         "--no-prefix", [this] { job_.output.tags = false; }, "Do not start lines with the rank");
     app_.add_flag("--pass-bad-usage", job_.output.passes_bad_usage,
                   "If the rank at fault exits with 2, do so too, and add no message");
+    add_option(
+        "--grace-period", "SECONDS",
+        [this](const std::string& text) {
+          job_.grace_period = parse_seconds({.text = text, .name = "--grace-period"});
+        },
+        "Time that ranks get to save after Ctrl-C or SIGTERM; 30 by default");
     app_.add_flag("--verbose", job_.verbose, "Print each rank's CPUs and how it is started");
     app_.add_flag("--dry-run", job_.dry_run, "Print the command, and start nothing");
     app_.add_flag("-v,--version", wants_version_, "Print the version");
@@ -141,17 +134,7 @@ class RunCommand {
   void add_host_flags() {
     app_.option_defaults()->group("Hosts");
     launch::MpiOptions& mpi = job_.mpi;
-    CLI::Option* hosts = add_option(
-        "-H,--hosts", "LIST",
-        [this](const std::string& text) { job_.hosts = launch::parse_host_list(text); },
-        "Hosts and their slots, as in a:4,b:4");
-    add_option(
-        "--hostfile", "FILE",
-        [this](const std::string& path) {
-          job_.hosts = launch::parse_hostfile(launch::read_text_file(path), path);
-        },
-        "The same as lines of the form `a slots=4`")
-        ->excludes(hosts);
+    add_reach_flags(app_, job_.hosts, mpi);
     CLI::Option* per_host = add_option(
         "--nproc-per-node", "K",
         [this](const std::string& text) {
@@ -165,28 +148,8 @@ class RunCommand {
         },
         "With that, use the first N hosts; 1 by default")
         ->needs(per_host);
-    add_option(
-        "-p,--ssh-port", "PORT",
-        [&mpi](const std::string& text) { mpi.ssh.port = parse_count("--ssh-port", text, 65535); },
-        "The port of sshd on the other hosts");
-    add_option(
-        "-i,--ssh-identity-file", "FILE",
-        [&mpi](const std::string& path) { mpi.ssh.identity_file = readable_file(path); },
-        "The private key for ssh");
-    const auto add_interfaces = [&mpi](const std::string& list) {
-      for (const std::string& choice : launch::split(list, ',')) {
-        launch::check_interface_choice(mpi.interfaces.emplace_back(launch::trim(choice)));
-      }
-    };
-    add_option("--network-interfaces,--network-interface", "LIST", add_interfaces,
-               "Interfaces or subnets; each host uses those that it has")
-        ->trigger_on_parse();
     add_preset("--mpi", "controller", "mpi", "Use mpirun even on one host, as mpi4py needs");
     add_preset("--gloo", "controller", "gloo")->group(kHidden);
-    add_option(
-        "--mpi-args", kArgumentsType,
-        [&mpi](const std::string& line) { mpi.arguments = launch::split_like_shell(line); },
-        "More arguments for mpirun");
     add_option(
         "--binding-args", kArgumentsType,
         [&mpi](const std::string& line) { mpi.binding_arguments = launch::split_like_shell(line); },

@@ -12,6 +12,7 @@ add_library(roundel_launch STATIC
   mpirun.cc
   mpirun_supervisor.cc
   network.cc
+  outcome.cc
   output.cc
   placement.cc
   preflight.cc

@@ -16,21 +16,11 @@ namespace {
 
 constexpr std::size_t kMaxCapturedBytes = std::size_t{1} << 20U;
 
-// A file, since a pipe would stay open for as long as ssh's shared connection does.
-FileDescriptor make_file() {
-  return FileDescriptor(check_system_call(memfd_create("capture", MFD_CLOEXEC), "create a file"));
-}
-
-std::string contents(const FileDescriptor& file) {
-  std::string text(std::min<std::size_t>(lseek(file.get(), 0, SEEK_END), kMaxCapturedBytes), '\0');
-  text.resize(std::max<ssize_t>(0, pread(file.get(), text.data(), text.size(), 0)));
-  return text;
-}
-
+// Files, since a pipe would stay open for as long as ssh's shared connection does.
 struct Child {
   pid_t id = 0;
-  FileDescriptor output = make_file();
-  FileDescriptor error = make_file();
+  FileDescriptor output = make_memory_file();
+  FileDescriptor error = make_memory_file();
 };
 
 std::optional<int> wait_for(pid_t id, std::chrono::steady_clock::time_point deadline) {
@@ -47,6 +37,16 @@ std::optional<int> wait_for(pid_t id, std::chrono::steady_clock::time_point dead
 }
 
 }  // namespace
+
+FileDescriptor make_memory_file() {
+  return FileDescriptor(check_system_call(memfd_create("capture", MFD_CLOEXEC), "create a file"));
+}
+
+std::string contents(const FileDescriptor& file) {
+  std::string text(std::min<std::size_t>(lseek(file.get(), 0, SEEK_END), kMaxCapturedBytes), '\0');
+  text.resize(std::max<ssize_t>(0, pread(file.get(), text.data(), text.size(), 0)));
+  return text;
+}
 
 std::vector<Captured> capture_all(const std::vector<Words>& commands,
                                   const Environment& environment, std::chrono::milliseconds limit) {

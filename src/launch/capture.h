@@ -6,9 +6,15 @@
 #include <vector>
 
 #include "core/environment.h"
+#include "core/file_descriptor.h"
 #include "launch/words.h"
 
 namespace roundel::launch {
+
+/// A file without a name, which closes on exec.
+FileDescriptor make_memory_file();
+/// Its first MiB.
+std::string contents(const FileDescriptor& file);
 
 struct Captured {
   /// As a shell reports it. Absent if the command was killed for taking too long.

@@ -81,10 +81,21 @@ RemoteRank describe_ranks(const Job& job, const std::vector<Host>& hosts,
   return rank;
 }
 
+Outcome give_up(const std::vector<HostProblem>& problems) {
+  Outcome outcome{.status = kBadUsage};
+  for (const HostProblem& problem : problems) {
+    fmt::print(stderr, "roundel: {}\n", problem.message);
+    outcome.unusable_hosts.push_back(problem.host);
+    outcome.error += (outcome.error.empty() ? "" : "\n") + problem.message;
+    if (!problem.is_bad_usage) outcome.status = kFailure;
+  }
+  return outcome;
+}
+
 }  // namespace
 
-ExitStatus run_with_mpirun(const Job& job, const std::vector<Host>& hosts,
-                           const Environment& environment) {
+Outcome run_with_mpirun(const Job& job, const std::vector<Host>& hosts,
+                        const Environment& environment) {
   Variables added = job.settings;
   added.merge(ssh_agent_variables(job.mpi.ssh));
   const Environment inherited = with(added, environment);
@@ -103,6 +114,7 @@ ExitStatus run_with_mpirun(const Job& job, const std::vector<Host>& hosts,
       return request.ssh_agent.empty() && host.name != local_hostname();
     });
     const Survey survey = check_hosts(reachable, rank, mpirun.path, inherited, timeout);
+    if (!survey.problems.empty()) return give_up(survey.problems);
     if (reachable.size() == hosts.size()) rank.threads = survey.threads;
     request.own_interface = survey.own_interface;
     if (rank.interfaces.empty()) request.unusable_subnets = survey.unusable_subnets;
@@ -121,7 +133,7 @@ ExitStatus run_with_mpirun(const Job& job, const std::vector<Host>& hosts,
   if (job.verbose || job.dry_run) {
     print_command(added, command.arguments, job.dry_run ? stdout : stderr);
   }
-  if (job.dry_run) return kSuccess;
+  if (job.dry_run) return {};
 
   std::vector<std::string> host_of_rank;
   for (const Host& host : hosts) host_of_rank.insert(host_of_rank.end(), host.slots, host.name);
@@ -130,7 +142,7 @@ ExitStatus run_with_mpirun(const Job& job, const std::vector<Host>& hosts,
       .flavour = mpirun.flavour,
       .host_of_rank = host_of_rank,
       .start_timeout = timeout,
-      .output = job.output,
+      .supervision = {.output = job.output, .grace_period = job.grace_period},
       .results = job.results,
   });
 }

@@ -7,7 +7,7 @@
 namespace roundel::launch {
 
 /// Checks the hosts, then has mpirun start as many ranks on each as it has slots.
-ExitStatus run_with_mpirun(const Job& job, const std::vector<Host>& hosts,
-                           const Environment& environment);
+Outcome run_with_mpirun(const Job& job, const std::vector<Host>& hosts,
+                        const Environment& environment);
 
 }  // namespace roundel::launch

@@ -39,7 +39,7 @@ HostList available_hosts(const Job& job, const Environment& environment) {
 
 }  // namespace
 
-ExitStatus run(Job job, const Environment& environment) {
+Outcome run(Job job, const Environment& environment) {
   HostList list = available_hosts(job, environment);
   if (job.ranks_per_host != 0) list = take_hosts(list, job.host_count, job.ranks_per_host);
   if (job.ranks == 0 && (job.ranks_per_host != 0 || !job.hosts)) {

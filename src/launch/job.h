@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <cstdio>
 #include <filesystem>
 #include <optional>
@@ -38,6 +39,8 @@ struct Job {
   /// What flags have asked for, as the variables that carry it. They replace inherited ones.
   Environment::Variables settings;
   OutputOptions output;
+  /// From a signal of the user's until SIGKILL. Slurm and Kubernetes allow as long.
+  std::chrono::milliseconds grace_period = std::chrono::seconds(30);
   /// If not empty, each rank may leave a result, which ends up here in a file named by its number.
   std::filesystem::path results;
   bool bind = true;
@@ -45,8 +48,9 @@ struct Job {
   bool dry_run = false;
 };
 
-/// Places the ranks and supervises them. Throws UsageError if the job cannot start as given.
-ExitStatus run(Job job, const Environment& environment);
+/// Places the ranks and supervises them. Throws UsageError if the job cannot start as given,
+/// whatever state its hosts are in. A process that has no other thread may call it repeatedly.
+Outcome run(Job job, const Environment& environment);
 
 /// Prints a line that a shell can run.
 void print_command(const Environment::Variables& variables, const Words& command,

@@ -3,8 +3,12 @@
 #include <sys/wait.h>
 
 #include <algorithm>
+#include <tuple>
 
 #include <fmt/core.h>
+
+#include "launch/capture.h"
+#include "launch/network.h"
 
 namespace roundel::launch {
 
@@ -35,15 +39,24 @@ void JobWatcher::settle(const std::function<bool()>& all_gone) {
   outcome_known_ = true;
 }
 
-ExitStatus JobWatcher::report() {
+Outcome JobWatcher::report() {
   output_.drain();
   const bool flushed = flush();
   if (!flushed) say("roundel: dropping output that nobody reads");
   for (const std::string& loss : output_.losses()) say("roundel: " + loss);
   if (!fault_.empty()) say("roundel: " + fault_);
-  if (passes_bad_usage_ && !failures_.empty() && first_cause(failures_).exit_code == kBadUsage) {
+  Outcome outcome{.interrupt = interrupt(), .error = fault_};
+  if (!failures_.empty()) {
+    const Failure& cause = first_cause(failures_);
+    outcome.culprit = {.rank = cause.rank,
+                       .host = cause.host.empty() ? local_hostname() : cause.host,
+                       .cause = describe(cause)};
+  }
+  if (options_.output.passes_bad_usage && !failures_.empty() &&
+      first_cause(failures_).exit_code == kBadUsage) {
     flush(kSettlingTime);
-    return kBadUsage;
+    outcome.status = kBadUsage;
+    return outcome;
   }
   if (!failures_.empty()) {
     const Failure& cause = first_cause(failures_);
@@ -57,7 +70,8 @@ ExitStatus JobWatcher::report() {
     say(fmt::format("roundel: the job was stopped by {}", signal_name(interrupt())));
   }
   flush(flushed ? kGracePeriod : kSettlingTime);
-  return has_failed() || !output_.losses().empty() ? kFailure : kSuccess;
+  outcome.status = has_failed() || !output_.losses().empty() ? kFailure : kSuccess;
+  return outcome;
 }
 
 // Waits for the readers of our output. Once the job has failed, gives up if they take nothing for
@@ -72,15 +86,25 @@ bool JobWatcher::flush(Clock::duration patience) {
   return true;
 }
 
-ExitStatus watch_guarded(const std::function<ExitStatus(const SignalQueue&)>& body) {
-  return static_cast<ExitStatus>(run_guarded([&](const SignalQueue& signals) {
+Outcome watch_guarded(const std::function<Outcome(const SignalQueue&)>& body) {
+  open_missing_standard_streams();
+  const FileDescriptor verdict = make_memory_file();
+  const SavedSignalMask mask;
+  const int status = run_guarded([&](const SignalQueue& signals) {
+    Outcome outcome;
     try {
-      return body(signals);
+      outcome = body(signals);
     } catch (const std::exception& error) {
       ProcessTree::signal_all(SIGKILL);
-      return report_error(error);
+      outcome = {.status = report_error(error), .error = error.what()};
     }
-  }));
+    std::ignore = write_all(verdict.get(), encode_outcome(outcome));
+    return outcome.status;
+  });
+  Outcome outcome = decode_outcome(contents(verdict))
+                        .value_or(Outcome{.status = static_cast<ExitStatus>(status)});
+  if (const int late = mask.discard_pending(); outcome.interrupt == 0) outcome.interrupt = late;
+  return outcome;
 }
 
 }  // namespace roundel::launch

@@ -13,8 +13,8 @@ namespace roundel::launch {
 /// What supervising a whole job takes, wherever its ranks run: their output, and the verdict.
 class JobWatcher : public Watcher {
  protected:
-  JobWatcher(const SignalQueue& signals, const OutputOptions& options, int ranks)
-      : Watcher(signals), output_(options, ranks), passes_bad_usage_(options.passes_bad_usage) {}
+  JobWatcher(const SignalQueue& signals, const Supervision& options, int ranks)
+      : Watcher(signals), options_(options), output_(options.output, ranks) {}
 
   std::vector<pollfd> poll_entries() override { return output_.poll_entries(); }
   void on_ready(std::span<const pollfd> entries) override {
@@ -33,21 +33,24 @@ class JobWatcher : public Watcher {
   /// launcher's doing, and are not recorded.
   void settle(const std::function<bool()>& all_gone);
   /// Sends the rest of the output, and says why the job failed if it did.
-  ExitStatus report();
+  Outcome report();
 
+  [[nodiscard]] std::chrono::milliseconds grace_period() const {
+    return interrupt() != 0 ? options_.grace_period : kGracePeriod;
+  }
   Output& output() { return output_; }
 
  private:
   bool flush(Clock::duration patience = kGracePeriod);
 
+  const Supervision& options_;
   Output output_;
-  bool passes_bad_usage_;
   std::vector<Failure> failures_;
   std::string fault_;
   bool outcome_known_ = false;
 };
 
 /// Runs `body` under `run_guarded`. An error kills the job and is reported.
-ExitStatus watch_guarded(const std::function<ExitStatus(const SignalQueue&)>& body);
+Outcome watch_guarded(const std::function<Outcome(const SignalQueue&)>& body);
 
 }  // namespace roundel::launch

@@ -41,7 +41,7 @@ void print_plan(const std::vector<ProcessSpec>& ranks, const Domain& machine,
 
 }  // namespace
 
-ExitStatus run_locally(const Job& job, const Environment& environment) {
+Outcome run_locally(const Job& job, const Environment& environment) {
   const std::string program = find_program(job.command.at(0), environment);
   const Domain machine = usable_topology();
   const CpuShares shares = divide_cpus(machine, job.ranks, cpu_quota());
@@ -78,9 +78,9 @@ ExitStatus run_locally(const Job& job, const Environment& environment) {
   if (job.verbose || job.dry_run) print_plan(ranks, machine, unbound, tuning);
   if (job.dry_run) {
     print_command(job.settings, job.command);
-    return kSuccess;
+    return {};
   }
-  return supervise(ranks, job.output);
+  return supervise(ranks, {.output = job.output, .grace_period = job.grace_period});
 }
 
 }  // namespace roundel::launch

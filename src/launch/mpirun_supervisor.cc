@@ -37,11 +37,11 @@ FileDescriptor pipe_from_terminal() {
 class MpirunSupervisor final : JobWatcher {
  public:
   MpirunSupervisor(const SignalQueue& signals, const MpirunJob& job)
-      : JobWatcher(signals, job.output, static_cast<int>(job.host_of_rank.size())),
+      : JobWatcher(signals, job.supervision, static_cast<int>(job.host_of_rank.size())),
         job_(job),
         ranks_(job.host_of_rank.size()) {}
 
-  ExitStatus run() {
+  Outcome run() {
     start();
     const auto is_over = [&] { return status_ || has_failed() || all_finished(); };
     if (!wait_until(Clock::now() + job_.start_timeout,
@@ -54,7 +54,9 @@ class MpirunSupervisor final : JobWatcher {
     if (status_) judge_mpirun(*status_);
     settle([&] { return status_ || all_finished(); });
     stop();
-    return report();
+    Outcome outcome = report();
+    if (outcome.culprit) outcome.culprit->host = job_.host_of_rank[outcome.culprit->rank];
+    return outcome;
   }
 
  private:
@@ -263,7 +265,7 @@ class MpirunSupervisor final : JobWatcher {
 
 }  // namespace
 
-ExitStatus supervise_mpirun(const MpirunJob& job) {
+Outcome supervise_mpirun(const MpirunJob& job) {
   return watch_guarded(
       [&](const SignalQueue& signals) { return MpirunSupervisor(signals, job).run(); });
 }

@@ -17,12 +17,12 @@ struct MpirunJob {
   MpiFlavour flavour;
   std::vector<std::string> host_of_rank;
   std::chrono::milliseconds start_timeout;
-  OutputOptions output;
+  Supervision supervision;
   /// If not empty, each rank's result goes to a file here that is named by its number.
   std::filesystem::path results;
 };
 
 /// Does for ranks that mpirun starts what `supervise` does for this process's own children.
-ExitStatus supervise_mpirun(const MpirunJob& job);
+Outcome supervise_mpirun(const MpirunJob& job);
 
 }  // namespace roundel::launch

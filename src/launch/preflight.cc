@@ -116,17 +116,16 @@ Survey check_hosts(const std::vector<Host>& hosts, const RemoteRank& rank,
   variables.erase("SSH_CONNECTION");  // Tells of the user's own login, not of a probe's.
   const std::vector<Captured> answers = capture_all(commands, Environment(variables), timeout);
 
-  Words problems;
-  bool is_usage = true;
+  Survey survey;
   for (std::size_t i = 0; i < hosts.size(); ++i) {
     if (answers[i].status == 0) continue;
-    problems.push_back(diagnose(hosts[i].name, answers[i], timeout));
-    is_usage = is_usage && (answers[i].status == kBadUsage || answers[i].status == kNotFound);
+    survey.problems.push_back({
+        .host = hosts[i].name,
+        .message = diagnose(hosts[i].name, answers[i], timeout),
+        .is_bad_usage = answers[i].status == kBadUsage || answers[i].status == kNotFound,
+    });
   }
-  if (problems.empty()) return summarize(answers);
-  const std::string message = fmt::format("{}", fmt::join(problems, "\nroundel: "));
-  if (is_usage) throw UsageError(message);
-  throw Error(message);
+  return survey.problems.empty() ? summarize(answers) : survey;
 }
 
 std::string answer_probe(std::span<const std::string> arguments, const Environment& environment) {

@@ -14,7 +14,17 @@
 
 namespace roundel::launch {
 
+struct HostProblem {
+  std::string host;
+  /// Names the host, the cause and the remedy.
+  std::string message;
+  /// Whether the host answered, and lacks something that the job names.
+  bool is_bad_usage = false;
+};
+
 struct Survey {
+  /// If there are any, the rest is not filled in.
+  std::vector<HostProblem> problems;
   /// The most threads for a rank that every host has room for.
   int threads = 0;
   /// An IPv4 interface of this host that all others can reach, if one is evident.
@@ -23,8 +33,7 @@ struct Survey {
   Words unusable_subnets;
 };
 
-/// Asks all hosts at once whether they can run the job. Throws with a line for each that cannot:
-/// UsageError if all answered, else Error.
+/// Asks all hosts at once whether they can run the job.
 Survey check_hosts(const std::vector<Host>& hosts, const RemoteRank& rank,
                    const std::string& mpirun, const Environment& environment,
                    std::chrono::milliseconds timeout);

@@ -93,6 +93,26 @@ std::optional<signalfd_siginfo> SignalQueue::take() const {
   return info;
 }
 
+SavedSignalMask::SavedSignalMask() { pthread_sigmask(SIG_SETMASK, nullptr, &saved_); }
+
+SavedSignalMask::~SavedSignalMask() { pthread_sigmask(SIG_SETMASK, &saved_, nullptr); }
+
+int SavedSignalMask::discard_pending() const {
+  sigset_t added;
+  pthread_sigmask(SIG_SETMASK, nullptr, &added);
+  for (int signal = 1; signal < NSIG; ++signal) {
+    if (sigismember(&saved_, signal) == 1) sigdelset(&added, signal);
+  }
+  constexpr timespec kAtOnce{};
+  int interrupt = 0;
+  for (int signal = 0; (signal = sigtimedwait(&added, nullptr, &kAtOnce)) > 0;) {
+    if (signal == SIGINT || signal == SIGTERM || signal == SIGHUP || signal == SIGQUIT) {
+      interrupt = signal;
+    }
+  }
+  return interrupt;
+}
+
 int run_guarded(const std::function<int(const SignalQueue&)>& body, std::span<const int> also) {
   open_missing_standard_streams();
   const SignalQueue signals(also);  // After the fork, each process reads its own signals from it.

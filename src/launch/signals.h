@@ -31,6 +31,21 @@ class SignalQueue {
   FileDescriptor descriptor_;
 };
 
+/// Undoes, as it ends, the blocking that a `SignalQueue` has done since it began.
+class SavedSignalMask {
+ public:
+  SavedSignalMask();
+  SavedSignalMask(const SavedSignalMask&) = delete;
+  SavedSignalMask& operator=(const SavedSignalMask&) = delete;
+  ~SavedSignalMask();
+
+  /// Drops the signals that would arrive then. Returns one that asks for the end, or 0.
+  [[nodiscard]] int discard_pending() const;
+
+ private:
+  sigset_t saved_{};
+};
+
 /// Runs `body` in a child in a session of its own, relays signals to it, and returns its result.
 /// Whatever kills this process or its group, even SIGKILL, thus leaves someone to clean up. The
 /// child also starts without children, where this process may have some: bash's `> >(tee log)`.

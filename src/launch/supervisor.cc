@@ -15,16 +15,16 @@ namespace {
 
 class Supervisor final : JobWatcher {
  public:
-  Supervisor(const SignalQueue& signals, const OutputOptions& options, int ranks)
+  Supervisor(const SignalQueue& signals, const Supervision& options, int ranks)
       : JobWatcher(signals, options, ranks) {}
 
-  ExitStatus run(const std::vector<ProcessSpec>& ranks) {
+  Outcome run(const std::vector<ProcessSpec>& ranks) {
     start(ranks);
     wait_until({}, [&] { return running_.empty() || has_failed(); });
     settle([&] { return !has_descendants(); });
     if (has_descendants()) {
       if (!has_failed()) say("roundel: stopping processes that the ranks left running");
-      stop_descendants(interrupt() != 0 ? interrupt() : SIGTERM);
+      stop_descendants(interrupt() != 0 ? interrupt() : SIGTERM, grace_period());
     }
     return report();
   }
@@ -49,7 +49,7 @@ class Supervisor final : JobWatcher {
 
 }  // namespace
 
-ExitStatus supervise(const std::vector<ProcessSpec>& ranks, const OutputOptions& options) {
+Outcome supervise(const std::vector<ProcessSpec>& ranks, const Supervision& options) {
   return watch_guarded([&](const SignalQueue& signals) {
     return Supervisor(signals, options, static_cast<int>(ranks.size())).run(ranks);
   });

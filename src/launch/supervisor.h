@@ -1,15 +1,21 @@
 #pragma once
 
-#include <cstdint>
+#include <chrono>
 #include <exception>
 #include <vector>
 
+#include "launch/outcome.h"
 #include "launch/output.h"
 #include "launch/process.h"
 
 namespace roundel::launch {
 
-enum ExitStatus : std::uint8_t { kSuccess = 0, kFailure = 1, kBadUsage = 2 };
+/// What does not depend on who starts the ranks.
+struct Supervision {
+  OutputOptions output;
+  /// From a signal of the user's until SIGKILL.
+  std::chrono::milliseconds grace_period;
+};
 
 /// Prints the error on stderr, and returns the status that its kind calls for.
 ExitStatus report_error(const std::exception& error);
@@ -17,6 +23,6 @@ ExitStatus report_error(const std::exception& error);
 /// Starts a process for each rank and forwards their output until all have ended, or until a
 /// failure or a signal ends the job. Says why on stderr, and leaves no descendant behind. The
 /// calling process must have no other thread.
-ExitStatus supervise(const std::vector<ProcessSpec>& ranks, const OutputOptions& options);
+Outcome supervise(const std::vector<ProcessSpec>& ranks, const Supervision& options);
 
 }  // namespace roundel::launch

@@ -63,11 +63,12 @@ void Watcher::handle_events(Deadline deadline) {
   }
 }
 
-void Watcher::stop_descendants(int signal) {
+void Watcher::stop_descendants(int signal, std::chrono::milliseconds grace_period) {
   ProcessTree::signal_all(signal);
   ProcessTree::signal_all(SIGCONT);  // A stopped process would not act on the request.
-  if (wait_until(Clock::now() + kGracePeriod, [&] { return !has_descendants_; })) return;
-  say(fmt::format("roundel: killing what still runs after {} s", kGracePeriod.count()));
+  if (wait_until(Clock::now() + grace_period, [&] { return !has_descendants_; })) return;
+  say(fmt::format("roundel: killing what still runs after {} s",
+                  std::chrono::duration<double>(grace_period).count()));
   kill_descendants();
 }
 

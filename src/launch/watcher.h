@@ -49,7 +49,7 @@ class Watcher {
   void handle_events(Deadline deadline);
 
   /// Sends the signal to every descendant, and kills those that outlast the grace period.
-  void stop_descendants(int signal);
+  void stop_descendants(int signal, std::chrono::milliseconds grace_period = kGracePeriod);
   void kill_descendants();
 
   [[nodiscard]] const ProcessTree& tree() const { return tree_; }

@@ -61,6 +61,8 @@ SETTINGS = {
     "THREAD_AFFINITY": "0",
     "LOG_LEVEL": "INFO",
     "LOG_HIDE_TIME": "0",
+    "TIMELINE": "timeline.json",
+    "TIMELINE_MARK_CYCLES": "1",
 }
 
 
@@ -77,10 +79,14 @@ def test_each_setting_is_passed_on_or_named(run, tmp_path, flags):
     (tmp_path / "c.yaml").write_text(CONFIG)
     out, err = run("-np", 1, *flags.split(), "env")
     assert settings_in(out) == settings_in(out, "ROUNDEL_") == SETTINGS
-    meaningless, timeline = err.decode().splitlines()
+    (meaningless,) = err.decode().splitlines()
     assert len(meaningless.split(", ")) == 14
     assert re.search("cycle.time.ms.*no such setting", meaningless)
-    assert re.search("timeline.filename, .*no timeline is written", timeline)
+
+
+def test_settings_that_horovodrun_lacks(run):
+    out, _ = run("-np", 1, "--summary", "--peer-timeout", 2.5, "env")
+    assert settings_in(out, "ROUNDEL_") == {"SUMMARY": "1", "PEER_TIMEOUT": "2.5"}
 
 
 def test_flags_win_over_the_file_wherever_they_stand(run, tmp_path):
@@ -145,6 +151,8 @@ def test_bad_config_file(run, tmp_path, text, message):
         ("--log-with-timestamp --log-hide-timestamp", "excludes"),
         ("--cache-capacity -1", "--cache-capacity must be a whole number"),
         ("--fusion-threshold-mb lots", "--fusion-threshold-mb must be a number"),
+        ("--grace-period -1", "--grace-period must be a number"),
+        ("--peer-timeout soon", "--peer-timeout must be a number"),
         ("-p 70000", "--ssh-port must be"),
         ("-i missing", "cannot read 'missing'"),
         ("--network-interfaces eth0,a;b", "'a;b' is neither"),
