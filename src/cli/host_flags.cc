@@ -32,41 +32,44 @@ int parse_count(std::string_view flag, const std::string& text, int most) {
   return count;
 }
 
-void add_reach_flags(CLI::App& app, std::optional<launch::HostList>& hosts, launch::MpiOptions& mpi) {
-  const auto add_option = [&app](const std::string& names, const std::string& type, const std::function<void(const std::string&)>& take, const std::string& help) {
+void add_reach_flags(CLI::App& app, std::optional<launch::HostList>& hosts,
+                     launch::MpiOptions& mpi) {
+  const auto add_option = [&app](const std::string& names, const std::string& type,
+                                 const std::function<void(const std::string&)>& take,
+                                 const std::string& help) {
     return app.add_option_function<std::string>(names, take, help)->type_name(type);
   };
-    CLI::Option* list = add_option(
-        "-H,--hosts", "LIST",
-        [&hosts](const std::string& text) { hosts = launch::parse_host_list(text); },
-        "Hosts and their slots, as in a:4,b:4");
-    add_option(
-        "--hostfile", "FILE",
-        [&hosts](const std::string& path) {
-          hosts = launch::parse_hostfile(launch::read_text_file(path), path);
-        },
-        "The same as lines of the form `a slots=4`")
-        ->excludes(list);
-    add_option(
-        "-p,--ssh-port", "PORT",
-        [&mpi](const std::string& text) { mpi.ssh.port = parse_count("--ssh-port", text, 65535); },
-        "The port of sshd on the other hosts");
-    add_option(
-        "-i,--ssh-identity-file", "FILE",
-        [&mpi](const std::string& path) { mpi.ssh.identity_file = readable_file(path); },
-        "The private key for ssh");
-    const auto add_interfaces = [&mpi](const std::string& list) {
-      for (const std::string& choice : launch::split(list, ',')) {
-        launch::check_interface_choice(mpi.interfaces.emplace_back(launch::trim(choice)));
-      }
-    };
-    add_option("--network-interfaces,--network-interface", "LIST", add_interfaces,
-               "Interfaces or subnets; each host uses those that it has")
-        ->trigger_on_parse();
-    add_option(
-        "--mpi-args", kArgumentsType,
-        [&mpi](const std::string& line) { mpi.arguments = launch::split_like_shell(line); },
-        "More arguments for mpirun");
+  CLI::Option* inline_hosts = add_option(
+      "-H,--hosts", "LIST",
+      [&hosts](const std::string& text) { hosts = launch::parse_host_list(text); },
+      "Hosts and their slots, as in a:4,b:4");
+  add_option(
+      "--hostfile", "FILE",
+      [&hosts](const std::string& path) {
+        hosts = launch::parse_hostfile(launch::read_text_file(path), path);
+      },
+      "The same as lines of the form `a slots=4`")
+      ->excludes(inline_hosts);
+  add_option(
+      "-p,--ssh-port", "PORT",
+      [&mpi](const std::string& text) { mpi.ssh.port = parse_count("--ssh-port", text, 65535); },
+      "The port of sshd on the other hosts");
+  add_option(
+      "-i,--ssh-identity-file", "FILE",
+      [&mpi](const std::string& path) { mpi.ssh.identity_file = readable_file(path); },
+      "The private key for ssh");
+  const auto add_interfaces = [&mpi](const std::string& list) {
+    for (const std::string& choice : launch::split(list, ',')) {
+      launch::check_interface_choice(mpi.interfaces.emplace_back(launch::trim(choice)));
+    }
+  };
+  add_option("--network-interfaces,--network-interface", "LIST", add_interfaces,
+             "Interfaces or subnets; each host uses those that it has")
+      ->trigger_on_parse();
+  add_option(
+      "--mpi-args", kArgumentsType,
+      [&mpi](const std::string& line) { mpi.arguments = launch::split_like_shell(line); },
+      "More arguments for mpirun");
 }
 
 }  // namespace roundel::cli

@@ -23,6 +23,10 @@ struct Report {
     kSilentPeer,
     /// The seconds from the sender's `init` to its `shutdown`.
     kSummary,
+    /// The sender has entered an `init` that needs all the launcher's ranks.
+    kStarting,
+    /// It has left that `init`, with success or not.
+    kStarted,
   };
 
   Kind kind = Kind::kFailed;

@@ -20,9 +20,11 @@ add_library(roundel_launch STATIC
   rank_environment.cc
   rank_relay.cc
   remote_rank.cc
+  report_socket.cc
   signals.cc
   slurm.cc
   ssh.cc
+  summary.cc
   supervisor.cc
   topology.cc
   watcher.cc
@@ -30,4 +32,5 @@ add_library(roundel_launch STATIC
   writer.cc)
 # Starting a job needs no speed, and compiles sooner this way.
 target_compile_options(roundel_launch PRIVATE -O1)
+target_compile_definitions(roundel_launch PRIVATE ROUNDEL_VERSION="${PROJECT_VERSION}")
 target_link_libraries(roundel_launch PUBLIC roundel_settings PRIVATE hwloc::hwloc)

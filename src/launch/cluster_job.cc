@@ -27,15 +27,6 @@ Mpirun require_mpirun(const Environment& environment) {
       "on every host, for example with `pip install 'roundel[mpi]'`");
 }
 
-/// As the shell knows it, since a mounted folder's physical path may hold on this host alone.
-std::string working_directory(const Environment& environment) {
-  const auto logical = environment.get("PWD");
-  std::error_code ignored;
-  const bool holds =
-      logical && logical->value.starts_with('/') && fs::equivalent(logical->value, ".", ignored);
-  return holds ? logical->value : fs::current_path().string();
-}
-
 /// The inherited variables under `added`, for a job of its own.
 Environment with(Variables added, const Environment& environment) {
   added.merge(without_identity(environment.variables()));
@@ -43,8 +34,8 @@ Environment with(Variables added, const Environment& environment) {
 }
 
 /// Also reports a malformed setting once, here, and not from every rank.
-std::chrono::milliseconds start_timeout(const Environment& environment) {
-  return parse_config(with(identity_variables({}, "alone", ""), environment)).start_timeout;
+Config read_settings(const Environment& environment) {
+  return parse_config(with(identity_variables({}, "alone", ""), environment));
 }
 
 bool uses_our_ssh(const Job& job, const std::vector<Host>& hosts, const Environment& environment) {
@@ -77,6 +68,7 @@ RemoteRank describe_ranks(const Job& job, const std::vector<Host>& hosts,
   }
   rank.verbose = job.verbose;
   rank.relay = !job.dry_run;
+  rank.grace_period = std::chrono::ceil<std::chrono::seconds>(job.grace_period);
   rank.has_result = !job.results.empty();
   return rank;
 }
@@ -84,9 +76,11 @@ RemoteRank describe_ranks(const Job& job, const std::vector<Host>& hosts,
 Outcome give_up(const std::vector<HostProblem>& problems) {
   Outcome outcome{.status = kBadUsage};
   for (const HostProblem& problem : problems) {
-    fmt::print(stderr, "roundel: {}\n", problem.message);
+    const std::string message =
+        fmt::format("host {}: {}; {}", problem.host, problem.cause, problem.remedy);
+    fmt::print(stderr, "roundel: {}\n", message);
     outcome.unusable_hosts.push_back(problem.host);
-    outcome.error += (outcome.error.empty() ? "" : "\n") + problem.message;
+    outcome.error += (outcome.error.empty() ? "" : "\n") + message;
     if (!problem.is_bad_usage) outcome.status = kFailure;
   }
   return outcome;
@@ -94,12 +88,21 @@ Outcome give_up(const std::vector<HostProblem>& problems) {
 
 }  // namespace
 
+std::string working_directory(const Environment& environment) {
+  const auto logical = environment.get("PWD");
+  std::error_code ignored;
+  const bool holds =
+      logical && logical->value.starts_with('/') && fs::equivalent(logical->value, ".", ignored);
+  return holds ? logical->value : fs::current_path().string();
+}
+
 Outcome run_with_mpirun(const Job& job, const std::vector<Host>& hosts,
                         const Environment& environment) {
   Variables added = job.settings;
   added.merge(ssh_agent_variables(job.mpi.ssh));
   const Environment inherited = with(added, environment);
-  const auto timeout = start_timeout(inherited);
+  const Config settings = read_settings(inherited);
+  const auto timeout = settings.start_timeout;
   const Mpirun mpirun = require_mpirun(inherited);
 
   RemoteRank rank = describe_ranks(job, hosts, inherited);
@@ -142,7 +145,9 @@ Outcome run_with_mpirun(const Job& job, const std::vector<Host>& hosts,
       .flavour = mpirun.flavour,
       .host_of_rank = host_of_rank,
       .start_timeout = timeout,
-      .supervision = {.output = job.output, .grace_period = job.grace_period},
+      .supervision = {.output = job.output,
+                      .grace_period = job.grace_period,
+                      .prints_summary = settings.summary},
       .results = job.results,
   });
 }

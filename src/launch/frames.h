@@ -21,6 +21,8 @@ enum class FrameKind : char {
   kStdout = 'O',
   kStderr = 'E',
   kResult = 'R',
+  /// The data is a whole report of the rank's, encoded.
+  kReport = 'P',
   /// The command has ended. The data is its wait status, in decimal.
   kExited = 'X',
   /// So have all its descendants, and their output has been sent.

@@ -95,7 +95,7 @@ Words words_of(std::string_view line) {
   return words;
 }
 
-std::optional<Host> parse_line(std::string_view line) {
+std::optional<Host> parse_line(std::string_view line, int default_slots) {
   line = unquoted(trim(line));
   const Words words = words_of(unquoted(trim(line.substr(0, line.find('#')))));
   if (words.empty()) return std::nullopt;
@@ -112,7 +112,7 @@ std::optional<Host> parse_line(std::string_view line) {
     if (count) throw UsageError(fmt::format("{} is given twice; remove one", key));
     count = parse_slots(unquoted(std::string_view(word).substr(equals + 1)));
   }
-  const int slots = entry.slots.value_or(most.value_or(1));
+  const int slots = entry.slots.value_or(most.value_or(default_slots));
   if (most && slots > *most) {
     throw UsageError(fmt::format("slots={} is above max_slots={}; change one", slots, *most));
   }
@@ -145,13 +145,13 @@ HostList parse_host_list(std::string_view text) {
   return list;
 }
 
-HostList parse_hostfile(std::string_view text, const std::string& file_name) {
+HostList parse_hostfile(std::string_view text, const std::string& file_name, int default_slots) {
   HostList list{.hosts = {}, .source = file_name};
   int number = 0;
   for (const std::string& line : split(text, '\n')) {
     ++number;
     try {
-      if (const auto host = parse_line(line)) list.hosts.push_back(*host);
+      if (const auto host = parse_line(line, default_slots)) list.hosts.push_back(*host);
     } catch (const UsageError& error) {
       throw UsageError(fmt::format("{}, line {}: {}", file_name, number, error.what()));
     }

@@ -31,7 +31,7 @@ struct HostList {
 /// "a:2,b,[::1]:4"
 HostList parse_host_list(std::string_view text);
 /// One host a line, as Open MPI or MPICH would take it. Lines end with \n.
-HostList parse_hostfile(std::string_view text, const std::string& file_name);
+HostList parse_hostfile(std::string_view text, const std::string& file_name, int default_slots = 1);
 
 /// The first `count` machines of the list, each with `slots`; or the list as it is, if it gives
 /// slots that come to the same total. A line on stderr tells if other slots are overruled.

@@ -25,7 +25,7 @@ void mention_unused(const MpiOptions& options) {
              fmt::join(flags, ", "));
 }
 
-HostList available_hosts(const Job& job, const Environment& environment) {
+HostList named_hosts(const Job& job, const Environment& environment) {
   if (job.hosts) return *job.hosts;
   if (in_slurm_allocation(environment)) return slurm_hosts(environment, job.ranks);
   if (job.ranks > kMaxRanksPerHost) {
@@ -39,8 +39,8 @@ HostList available_hosts(const Job& job, const Environment& environment) {
 
 }  // namespace
 
-Outcome run(Job job, const Environment& environment) {
-  HostList list = available_hosts(job, environment);
+HostList available_hosts(Job& job, const Environment& environment) {
+  HostList list = named_hosts(job, environment);
   if (job.ranks_per_host != 0) list = take_hosts(list, job.host_count, job.ranks_per_host);
   if (job.ranks == 0 && (job.ranks_per_host != 0 || !job.hosts)) {
     for (const Host& host : list.hosts) job.ranks += host.slots;
@@ -48,6 +48,11 @@ Outcome run(Job job, const Environment& environment) {
   if (job.ranks == 0) {
     throw UsageError("-np is required, as in `roundel run -np 2 python train.py`");
   }
+  return list;
+}
+
+Outcome run(Job job, const Environment& environment) {
+  const HostList list = available_hosts(job, environment);
   const std::string hostname = local_hostname();
   const std::vector<Interface> interfaces = local_interfaces();
   const auto is_local = [&](const std::string& name) {

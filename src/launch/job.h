@@ -48,6 +48,9 @@ struct Job {
   bool dry_run = false;
 };
 
+/// The hosts that the job may use, with their slots. Fills in `job.ranks` if those decide it.
+HostList available_hosts(Job& job, const Environment& environment);
+
 /// Places the ranks and supervises them. Throws UsageError if the job cannot start as given,
 /// whatever state its hosts are in. A process that has no other thread may call it repeatedly.
 Outcome run(Job job, const Environment& environment);

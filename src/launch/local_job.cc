@@ -1,10 +1,7 @@
 #include "launch/local_job.h"
 
 #include <gnu/libc-version.h>
-#include <sys/random.h>
 
-#include <array>
-#include <cstdint>
 #include <utility>
 
 #include <fmt/format.h>
@@ -17,12 +14,6 @@
 
 namespace roundel::launch {
 namespace {
-
-std::string new_job_id() {
-  std::array<std::uint64_t, 2> bits{};
-  check_system_call(getrandom(bits.data(), sizeof bits, 0), "draw a job id");
-  return fmt::format("{:016x}{:016x}", bits[0], bits[1]);
-}
 
 void print_plan(const std::vector<ProcessSpec>& ranks, const Domain& machine,
                 const std::optional<std::string>& unbound, const Environment::Variables& tuning) {
@@ -47,7 +38,7 @@ Outcome run_locally(const Job& job, const Environment& environment) {
   const CpuShares shares = divide_cpus(machine, job.ranks, cpu_quota());
   const auto unbound = job.bind ? reason_not_to_bind(environment, shares) : "--no-bind was given";
   const auto tuning = tuning_variables(environment, shares.threads, gnu_get_libc_version());
-  const std::string job_id = new_job_id();
+  const std::string job_id = random_token();
   Environment::Variables settings = job.settings;
   settings.merge(alias_variables(environment));
 
@@ -73,14 +64,17 @@ Outcome run_locally(const Job& job, const Environment& environment) {
     });
   }
   // A malformed setting is reported once, here, and not by every rank.
-  validate(parse_config(Environment(ranks.front().variables)));
+  const Config config = parse_config(Environment(ranks.front().variables));
+  validate(config);
 
   if (job.verbose || job.dry_run) print_plan(ranks, machine, unbound, tuning);
   if (job.dry_run) {
     print_command(job.settings, job.command);
     return {};
   }
-  return supervise(ranks, {.output = job.output, .grace_period = job.grace_period});
+  return supervise(
+      ranks,
+      {.output = job.output, .grace_period = job.grace_period, .prints_summary = config.summary});
 }
 
 }  // namespace roundel::launch

@@ -45,6 +45,14 @@ std::optional<fs::path> locate_mpirun(const Environment& environment) {
   return std::nullopt;
 }
 
+/// The first word that starts with a digit and has a dot.
+std::string version_in(std::string_view text) {
+  for (const std::string& word : split(printable(text), ' ')) {
+    if (word.find_first_of("0123456789") == 0 && word.find('.') != std::string::npos) return word;
+  }
+  return "of unknown version";
+}
+
 bool mentions(const Words& words, std::string_view text) {
   return std::ranges::any_of(
       words, [&](const std::string& word) { return word.find(text) != std::string::npos; });
@@ -185,7 +193,8 @@ std::optional<Mpirun> find_mpirun(const Environment& environment) {
   if (is_program(path.parent_path() / "impi_info") && is_program(hydra)) path = hydra;
   const Captured version = capture({path, "--version"}, environment);
   if (const auto flavour = recognize_mpirun(version.output + version.error)) {
-    return Mpirun{.path = path, .flavour = *flavour};
+    return Mpirun{
+        .path = path, .flavour = *flavour, .version = version_in(version.output + version.error)};
   }
   if (version.status != 0) {
     throw UsageError(fmt::format("`{} --version` fails: {}", path.string(), trim(version.error)));

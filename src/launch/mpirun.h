@@ -22,6 +22,8 @@ inline bool is_open_mpi(MpiFlavour flavour) {
 struct Mpirun {
   std::filesystem::path path;
   MpiFlavour flavour;
+  /// As in "4.1.4".
+  std::string version{};
 };
 
 /// The one that ROUNDEL_MPIRUN names, or that is on PATH, or in the Python environment. Throws

@@ -37,7 +37,7 @@ FileDescriptor pipe_from_terminal() {
 class MpirunSupervisor final : JobWatcher {
  public:
   MpirunSupervisor(const SignalQueue& signals, const MpirunJob& job)
-      : JobWatcher(signals, job.supervision, static_cast<int>(job.host_of_rank.size())),
+      : JobWatcher(signals, job.supervision, job.host_of_rank),
         job_(job),
         ranks_(job.host_of_rank.size()) {}
 
@@ -84,7 +84,7 @@ class MpirunSupervisor final : JobWatcher {
   }
 
   void judge_mpirun(int wait_status) {
-    if (has_failed_rank() || (wait_status == 0 && all_finished())) return;
+    if (blame().has_failure() || (wait_status == 0 && all_finished())) return;
     std::string reason = fmt::format("mpirun ended with status {}", exit_code(wait_status));
     if (!all_started()) {
       reason += " and started no rank on " + hosts_before(Stage::kStarted);
@@ -94,22 +94,45 @@ class MpirunSupervisor final : JobWatcher {
     record_fault(reason);
   }
 
+  // mpirun is left to end by itself if it can, since only then does it remove its files.
   void stop() {
     stopping_ = true;
+    const auto has_ended = [&] { return status_.has_value(); };
     if (!status_ && all_started()) {
-      if (!all_finished()) pass_on(interrupt() == SIGINT ? SIGINT : SIGTERM);
-      wait_until(Clock::now() + kGracePeriod + 4 * kSettlingTime,
-                 [&] { return status_ || all_finished(); });
-      pass_on(kReleaseSignal);
-      wait_until(Clock::now() + 4 * kSettlingTime, [&] { return status_.has_value(); });
+      if (!all_finished()) stop_ranks();
+      // A host that is cut off will never let mpirun end.
+      if (all_finished() || !blame().has_silent_rank()) {
+        pass_on(kReleaseSignal);
+        wait_until(Clock::now() + 4 * kSettlingTime, has_ended);
+      }
     }
     if (!status_) {
       kill(mpirun_, SIGTERM);
-      wait_until(Clock::now() + 4 * kSettlingTime, [&] { return status_.has_value(); });
+      wait_until(Clock::now() + 4 * kSettlingTime, has_ended);
     }
     // A daemon that loses mpirun kills its ranks.
     if (!status_ || has_failed()) kill_descendants();
     drain();
+  }
+
+  void stop_ranks() {
+    const auto start = Clock::now();
+    const auto all_gone = [&] { return status_ || all_finished(); };
+    pass_on(interrupt() == SIGINT ? SIGINT : SIGTERM);
+    if (await_end(all_gone)) return;
+    // Signals may overtake each other, and a relay must have the first to understand the second.
+    wait_until(start + kSettlingTime, [&] {
+      return status_ || std::ranges::all_of(ranks_, [](const Rank& rank) {
+               return rank.signalled || rank.stage == Stage::kFinished;
+             });
+    });
+    pass_on(kReleaseSignal);
+    wait_until(Clock::now() + kSettlingTime, all_gone);
+  }
+
+  // As when one host is pre-empted: the other ranks may want to save.
+  [[nodiscard]] bool owes_grace() const override {
+    return JobWatcher::owes_grace() || signalled_from_outside_;
   }
 
   void pass_on(int signal) {
@@ -191,7 +214,7 @@ class MpirunSupervisor final : JobWatcher {
 
   void take_frame(const Frame& frame) {
     Rank& rank = ranks_[frame.rank];
-    std::string& host = hosts_[frame.rank];
+    std::string& host = host_of_rank()[frame.rank];  // As planned, until the rank has told.
     switch (frame.kind) {
       case FrameKind::kStarted:
         rank.stage = Stage::kStarted;
@@ -209,14 +232,18 @@ class MpirunSupervisor final : JobWatcher {
       case FrameKind::kResult:
         store_result(frame, rank.result);
         break;
+      case FrameKind::kReport:
+        if (const auto report = decode_report(frame.data)) record_report(*report);
+        break;
       case FrameKind::kSignalled:
+        signalled_from_outside_ = signalled_from_outside_ || (!stopping_ && !has_failed());
         rank.signalled = true;
         record_fault(fmt::format("mpirun or the system stopped rank {} on {} with {}", frame.rank,
                                  host, signal_name(whole_number(frame.data).value_or(0))));
         break;
       case FrameKind::kExited:
         rank.stage = Stage::kExited;
-        if (!rank.signalled) record_exit(frame.rank, whole_number(frame.data).value_or(1), host);
+        if (!rank.signalled) record_exit(frame.rank, whole_number(frame.data).value_or(1));
         break;
       case FrameKind::kFinished:
         rank.stage = Stage::kFinished;
@@ -244,7 +271,7 @@ class MpirunSupervisor final : JobWatcher {
   [[nodiscard]] std::string hosts_before(Stage stage) const {
     Words hosts;
     for (std::size_t rank = 0; rank < ranks_.size(); ++rank) {
-      const std::string& host = hosts_[rank];
+      const std::string& host = host_of_rank()[rank];
       if (ranks_[rank].stage >= stage || (!hosts.empty() && hosts.back() == host)) continue;
       hosts.push_back(host);
     }
@@ -253,12 +280,12 @@ class MpirunSupervisor final : JobWatcher {
 
   const MpirunJob& job_;
   std::vector<Rank> ranks_;
-  Words hosts_ = job_.host_of_rank;  // As planned, until each rank has told.
   std::size_t started_ = 0;
   std::size_t finished_ = 0;
   pid_t mpirun_ = 0;
   std::optional<int> status_;
   bool stopping_ = false;
+  bool signalled_from_outside_ = false;
   std::array<Source, 2> sources_;
   std::vector<char> buffer_ = std::vector<char>(kReadBytes);
 };

@@ -13,14 +13,15 @@ std::string encode_outcome(const Outcome& outcome) {
               outcome.error,
               outcome.culprit ? std::to_string(culprit.rank) : "nobody",
               culprit.host,
-              culprit.cause};
+              culprit.cause,
+              std::to_string(culprit.exit_code)};
   words.insert(words.end(), outcome.unusable_hosts.begin(), outcome.unusable_hosts.end());
   std::ranges::transform(words, words.begin(), armor);
   return fmt::format("{}\n", fmt::join(words, " "));
 }
 
 std::optional<Outcome> decode_outcome(std::string_view text) {
-  constexpr int kFixedWords = 6;
+  constexpr int kFixedWords = 7;
   if (!text.ends_with('\n')) return std::nullopt;
   Words words = split(text.substr(0, text.size() - 1), ' ');
   if (words.size() < kFixedWords) return std::nullopt;
@@ -32,7 +33,10 @@ std::optional<Outcome> decode_outcome(std::string_view text) {
       .error = words[2],
   };
   if (const auto rank = whole_number(words[3])) {
-    outcome.culprit = {.rank = *rank, .host = words[4], .cause = words[5]};
+    outcome.culprit = {.rank = *rank,
+                       .host = words[4],
+                       .cause = words[5],
+                       .exit_code = whole_number(words[6]).value_or(0)};
   }
   return outcome;
 }

@@ -18,6 +18,8 @@ struct Culprit {
   std::string host;
   /// As in "KeyError: 'label'" or "killed by SIGKILL".
   std::string cause;
+  /// 128 plus the signal, if one killed it. 0 also if it had not exited.
+  int exit_code = 0;
 
   bool operator==(const Culprit&) const = default;
 };

@@ -35,11 +35,12 @@ bool same_file(int one, int other) {
          first.st_ino == second.st_ino;
 }
 
-FileDescriptor create_log(const std::filesystem::path& path) {
+FileDescriptor create_log(const std::filesystem::path& path, bool append) {
   std::error_code error;
   std::filesystem::create_directories(path.parent_path(), error);
   if (!error) {
-    FileDescriptor log(open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666));
+    FileDescriptor log(
+        open(path.c_str(), O_WRONLY | O_CREAT | (append ? O_APPEND : O_TRUNC) | O_CLOEXEC, 0666));
     if (log.is_open()) return log;
     error.assign(errno, std::generic_category());
   }
@@ -69,7 +70,7 @@ Output::Output(const OutputOptions& options, int ranks)
       if (options.directory.empty()) continue;
       source.log_path =
           options.directory / fmt::format("rank.{:0{}}", rank, digits) / name_of(stream);
-      source.log = create_log(source.log_path);
+      source.log = create_log(source.log_path, options.append);
     }
   }
 }

@@ -23,11 +23,15 @@ enum class Stream : std::uint8_t { kStdout, kStderr };
 struct OutputOptions {
   /// If not empty, lines also go to <directory>/rank.<r>/stdout and stderr.
   std::filesystem::path directory;
+  /// Whether those files keep what they hold.
+  bool append = false;
   bool timestamps = false;
   /// Whether lines start with "[rank]<stream>:".
   bool tags = true;
   /// Whether a rank's status 2 means that it has named some bad input, and becomes the job's.
   bool passes_bad_usage = false;
+  /// If not 0, a status with which the ranks end the job on purpose, and which needs no message.
+  int quiet_status = 0;
 };
 
 /// Forwards what ranks print to this process's stdout and stderr. No call waits for their readers:

@@ -1,6 +1,7 @@
 #include "launch/preflight.h"
 
 #include <algorithm>
+#include <array>
 #include <map>
 #include <set>
 
@@ -20,44 +21,52 @@ namespace {
 /// Starts each line of an answer, which a login script may surround with its own.
 constexpr std::string_view kFact = "roundel-probe";
 constexpr int kSshFailed = 255;
+constexpr int kNotExecutable = 126;
 constexpr int kNotFound = 127;
+
+struct Remedy {
+  /// A part of what ssh or the probe has said.
+  std::string_view sign;
+  /// The host's name takes the place of {0}.
+  std::string_view text;
+};
+
+constexpr std::array kSshRemedies{
+    Remedy{"Permission denied",
+           "`ssh {0}` must work without a password: run `ssh-copy-id {0}`, or name a key with -i"},
+    Remedy{"Could not resolve", "correct the name, add it to /etc/hosts, or give its address"},
+    Remedy{"Connection refused", "start sshd there, or give its port with -p"},
+    Remedy{"Host key verification",
+           "run `ssh {0}` to see why; if the host was reinstalled, `ssh-keygen -R {0}`"},
+    Remedy{"", "check that the host is up, and that `ssh {0}` works without a password"},
+};
+
+constexpr std::array kProbeRemedies{
+    Remedy{"cannot enter", "create or mount it there, or start from a folder that every host has"},
+    Remedy{"cannot run", "put the program at the same path on every host"},
+    Remedy{"no network interface", "add one of those to --network-interfaces"},
+    Remedy{"there is no", "install the same MPI at that path on every host"},
+    Remedy{"", "install the same version of Roundel at the same path on every host"},
+};
 
 Words probe_command(const Host& host, RemoteRank rank, const std::string& mpirun,
                     const Environment& environment) {
   rank.slots = {host.slots};
   rank.command = {rank.command.front(), mpirun};
-  Words probe = command_for(rank, "probe");
-  if (host.name == local_hostname()) return probe;
-  // env(1) would take a path with "=" in it for an assignment, so a shell comes between.
-  Words remote{"env"};
-  for (const char* name : {"PATH", "LD_LIBRARY_PATH"}) {
-    if (const auto found = environment.get(name)) remote.push_back(name + ("=" + found->value));
-  }
-  remote.insert(remote.end(), {"/bin/sh", "-c", R"(exec "$0" "$@")"});
-  remote.insert(remote.end(), probe.begin(), probe.end());
-  return {ssh_agent(), host.name, shell_line(remote)};
+  return on_host(host.name, command_for(rank, "probe"), environment);
 }
 
 std::string last_line(const Captured& answer) {
-  std::string line(trim(split(trim(answer.error), '\n').back()));
+  const std::string line = printable(trim(split(trim(answer.error), '\n').back()));
+  if (line.empty()) return fmt::format("status {}, and no message", answer.status.value_or(0));
   return line.starts_with("roundel: ") ? line.substr(line.find(' ') + 1) : line;
 }
 
-std::string diagnose(const std::string& host, const Captured& answer,
-                     std::chrono::milliseconds timeout) {
-  if (!answer.status) {
-    return fmt::format("host {} did not answer over ssh within {} s; see --start-timeout", host,
-                       std::chrono::duration<double>(timeout).count());
-  }
-  if (answer.status == kSshFailed) {
-    return fmt::format("cannot reach host {}, where `ssh {}` must work without a password: {}",
-                       host, host, last_line(answer));
-  }
-  if (answer.status == kNotFound) {
-    return fmt::format("host {} cannot run {}; install Roundel at that path on every host: {}",
-                       host, this_executable().string(), last_line(answer));
-  }
-  return fmt::format("host {}: {}", host, last_line(answer));
+std::string remedy_for(std::span<const Remedy> remedies, const std::string& said,
+                       const std::string& host) {
+  const auto found = std::ranges::find_if(
+      remedies, [&](const Remedy& remedy) { return said.find(remedy.sign) != std::string::npos; });
+  return fmt::format(fmt::runtime(found->text), host);
 }
 
 std::vector<Words> facts_in(const Captured& answer) {
@@ -67,6 +76,35 @@ std::vector<Words> facts_in(const Captured& answer) {
     if (words.size() == 4 && words[0] == kFact) facts.emplace_back(words.begin() + 1, words.end());
   }
   return facts;
+}
+
+std::optional<HostProblem> diagnose(const std::string& host, const Captured& answer,
+                                    std::chrono::milliseconds timeout) {
+  if (!answer.status) {
+    return {{host,
+             fmt::format("no answer over ssh within {} s",
+                         std::chrono::duration<double>(timeout).count()),
+             "check that it is up and that no firewall drops ssh, or raise --start-timeout"}};
+  }
+  const std::string said = last_line(answer);
+  if (answer.status == kSshFailed) {
+    return {{host, "cannot be reached: " + said, remedy_for(kSshRemedies, said, host)}};
+  }
+  const std::string reinstall(kProbeRemedies.back().text);
+  if (answer.status == kNotFound || answer.status == kNotExecutable) {
+    return {{host, fmt::format("cannot run {}: {}", this_executable().string(), said), reinstall,
+             true}};
+  }
+  if (answer.status != 0) {
+    return {{host, said, remedy_for(kProbeRemedies, said, host), answer.status == kBadUsage}};
+  }
+  std::string version = "of an unknown version";
+  for (const Words& fact : facts_in(answer)) {
+    if (fact[0] == "version") version = printable(fact[1]);
+  }
+  if (version == ROUNDEL_VERSION) return std::nullopt;
+  return {{host, fmt::format("Roundel is {} there and {} here", version, ROUNDEL_VERSION),
+           reinstall, true}};
 }
 
 Survey summarize(const std::vector<Captured>& answers) {
@@ -84,7 +122,7 @@ Survey summarize(const std::vector<Captured>& answers) {
         threads.insert(whole_number(fact[2]).value_or(1));
       } else if (fact[0] == "caller") {
         callers.insert(fact[1]);
-      } else {
+      } else if (fact[0] == "address") {
         members[fact[2]].insert(&answer);
         if (owners.emplace(fact[1], host).first->second != host) unusable.insert(fact[2]);
       }
@@ -106,6 +144,18 @@ Survey summarize(const std::vector<Captured>& answers) {
 
 }  // namespace
 
+Words on_host(const std::string& host, const Words& command, const Environment& environment) {
+  if (host == local_hostname()) return command;
+  // env(1) would take a path with "=" in it for an assignment, so a shell comes between.
+  Words remote{"env"};
+  for (const char* name : {"PATH", "LD_LIBRARY_PATH", "PYTHONPATH"}) {
+    if (const auto found = environment.get(name)) remote.push_back(name + ("=" + found->value));
+  }
+  remote.insert(remote.end(), {"/bin/sh", "-c", R"(exec "$0" "$@")"});
+  remote.insert(remote.end(), command.begin(), command.end());
+  return {ssh_agent(), host, shell_line(remote)};
+}
+
 Survey check_hosts(const std::vector<Host>& hosts, const RemoteRank& rank,
                    const std::string& mpirun, const Environment& environment,
                    std::chrono::milliseconds timeout) {
@@ -118,12 +168,9 @@ Survey check_hosts(const std::vector<Host>& hosts, const RemoteRank& rank,
 
   Survey survey;
   for (std::size_t i = 0; i < hosts.size(); ++i) {
-    if (answers[i].status == 0) continue;
-    survey.problems.push_back({
-        .host = hosts[i].name,
-        .message = diagnose(hosts[i].name, answers[i], timeout),
-        .is_bad_usage = answers[i].status == kBadUsage || answers[i].status == kNotFound,
-    });
+    if (auto problem = diagnose(hosts[i].name, answers[i], timeout)) {
+      survey.problems.push_back(std::move(*problem));
+    }
   }
   return survey.problems.empty() ? summarize(answers) : survey;
 }
@@ -131,14 +178,14 @@ Survey check_hosts(const std::vector<Host>& hosts, const RemoteRank& rank,
 std::string answer_probe(std::span<const std::string> arguments, const Environment& environment) {
   const RemoteRank rank = parse_remote_rank(arguments);
   enter_job(rank, environment);
-  if (!is_program(rank.command.back())) {
-    throw UsageError(fmt::format("there is no {}; install the same MPI at that path on every host",
-                                 rank.command.back()));
+  if (const std::string& mpirun = rank.command.back(); !mpirun.empty() && !is_program(mpirun)) {
+    throw UsageError("there is no " + mpirun);
   }
   job_interfaces(rank);
 
   const int threads = divide_cpus(usable_topology(), rank.slots.front(), cpu_quota()).threads;
   std::string answer = fmt::format("\n{} host {} {}\n", kFact, local_hostname(), threads);
+  answer += fmt::format("{} version {} -\n", kFact, ROUNDEL_VERSION);
   if (const auto connection = environment.get("SSH_CONNECTION")) {
     answer += fmt::format("{} caller {} -\n", kFact, split(connection->value, ' ').front());
   }

@@ -16,8 +16,8 @@ namespace roundel::launch {
 
 struct HostProblem {
   std::string host;
-  /// Names the host, the cause and the remedy.
-  std::string message;
+  std::string cause;
+  std::string remedy;
   /// Whether the host answered, and lacks something that the job names.
   bool is_bad_usage = false;
 };
@@ -33,7 +33,10 @@ struct Survey {
   Words unusable_subnets;
 };
 
-/// Asks all hosts at once whether they can run the job.
+/// A command that runs `command` on the host, with this environment's search paths.
+Words on_host(const std::string& host, const Words& command, const Environment& environment);
+
+/// Asks all hosts at once whether they can run the job. `mpirun` may be empty.
 Survey check_hosts(const std::vector<Host>& hosts, const RemoteRank& rank,
                    const std::string& mpirun, const Environment& environment,
                    std::chrono::milliseconds timeout);

@@ -3,10 +3,12 @@
 #include <fcntl.h>
 #include <sched.h>
 #include <sys/prctl.h>
+#include <sys/random.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <charconv>
@@ -39,6 +41,27 @@ std::vector<int> numbers_in(const fs::path& folder) {
     }
   }
   return numbers;
+}
+
+struct Process {
+  pid_t id;
+  pid_t group;
+};
+
+std::multimap<pid_t, Process> processes_by_parent() {
+  std::multimap<pid_t, Process> by_parent;
+  for (const pid_t id : numbers_in("/proc")) {
+    // "id (name) state parent group ...", where the name may hold any character.
+    std::string stat;
+    std::getline(std::ifstream(fmt::format("/proc/{}/stat", id)), stat, '\0');
+    std::istringstream fields(stat.substr(stat.rfind(')') + 1));
+    char state = 0;
+    pid_t parent = 0;
+    pid_t group = 0;
+    if (fields >> state >> parent >> group)
+      by_parent.emplace(parent, Process{.id = id, .group = group});
+  }
+  return by_parent;
 }
 
 bool is_file(const fs::path& path) {
@@ -127,6 +150,12 @@ void open_missing_standard_streams() {
 
 int exit_code(int wait_status) {
   return WIFSIGNALED(wait_status) ? 128 + WTERMSIG(wait_status) : WEXITSTATUS(wait_status);
+}
+
+std::string random_token() {
+  std::array<std::uint64_t, 2> bits{};
+  check_system_call(getrandom(bits.data(), sizeof bits, 0), "draw a random name");
+  return fmt::format("{:016x}{:016x}", bits[0], bits[1]);
 }
 
 fs::path this_executable() { return fs::read_symlink("/proc/self/exe"); }
@@ -221,26 +250,23 @@ pid_t ProcessTree::spawn(const ProcessSpec& spec, StandardStreams streams) const
   return child;
 }
 
+std::vector<pid_t> ProcessTree::children() {
+  std::vector<pid_t> ids;
+  siginfo_t unused{};
+  if (waitid(P_ALL, 0, &unused, WEXITED | WNOHANG | WNOWAIT) < 0) return ids;  // Saves a search.
+  for (const auto& [parent, process] : processes_by_parent()) {
+    if (parent == getpid()) ids.push_back(process.id);
+  }
+  return ids;
+}
+
 // Signals go to process groups, which also reaches a process that is forked meanwhile. No stranger
 // can be in such a group, because each lies in a session that a descendant began.
-void ProcessTree::signal_all(int signal) {
-  struct Process {
-    pid_t id;
-    pid_t group;
-  };
-  std::multimap<pid_t, Process> by_parent;
-  for (const pid_t id : numbers_in("/proc")) {
-    // "id (name) state parent group ...", where the name may hold any character.
-    std::string stat;
-    std::getline(std::ifstream(fmt::format("/proc/{}/stat", id)), stat, '\0');
-    std::istringstream fields(stat.substr(stat.rfind(')') + 1));
-    char state = 0;
-    pid_t parent = 0;
-    pid_t group = 0;
-    if (fields >> state >> parent >> group)
-      by_parent.emplace(parent, Process{.id = id, .group = group});
-  }
-
+void ProcessTree::signal_all(int signal, const std::vector<pid_t>& spared) {
+  std::multimap<pid_t, Process> by_parent = processes_by_parent();
+  std::erase_if(by_parent, [&](const auto& entry) {
+    return std::ranges::count(spared, entry.second.id) != 0;
+  });
   std::set<pid_t> groups;
   for (std::vector<pid_t> parents{getpid()}; !parents.empty();) {
     const auto child = by_parent.extract(parents.back());

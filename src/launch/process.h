@@ -30,6 +30,9 @@ void open_missing_standard_streams();
 /// What a shell reports for a wait status: 128 plus the signal, if one ended the process.
 int exit_code(int wait_status);
 
+/// 128 random bits, in hexadecimal.
+std::string random_token();
+
 std::filesystem::path this_executable();
 bool is_program(const std::filesystem::path& path);
 
@@ -71,8 +74,9 @@ class ProcessTree {
   /// read without being in the foreground. Throws UsageError if the program cannot be run.
   [[nodiscard]] pid_t spawn(const ProcessSpec& spec, StandardStreams streams) const;
 
-  /// Sends the signal once to every descendant.
-  static void signal_all(int signal);
+  /// Sends the signal once to every descendant, but for the children in `spared` and theirs.
+  static void signal_all(int signal, const std::vector<pid_t>& spared = {});
+  static std::vector<pid_t> children();
 
  private:
   rlimit original_file_limit_{};

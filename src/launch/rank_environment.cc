@@ -36,7 +36,7 @@ bool is_identity(std::string_view name) {
   if (matches_any(name, {"ROUNDEL_*", "HOROVOD_*"})) {
     return matches_any(name.substr(name.find('_') + 1),
                        {"JOB_ID", "RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE", "CROSS_RANK",
-                        "CROSS_SIZE", "HOSTNAME", "PARENT_RANK", "SUPERVISED"});
+                        "CROSS_SIZE", "HOSTNAME", "PARENT_RANK", "SUPERVISED", "REPORT_SOCKET"});
   }
   return matches_any(name, {"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK",
                             "TORCHELASTIC_*", "OMPI_COMM_WORLD_*", "PMIX_NAMESPACE", "PMIX_RANK",

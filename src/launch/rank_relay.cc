@@ -18,6 +18,7 @@
 #include "launch/frames.h"
 #include "launch/network.h"
 #include "launch/rank_environment.h"
+#include "launch/report_socket.h"
 #include "launch/watcher.h"
 
 namespace roundel::launch {
@@ -25,14 +26,16 @@ namespace {
 
 constexpr std::size_t kReadBytes = std::size_t{64} << 10U;
 constexpr std::size_t kMaxQueuedFrames = 64;
-/// Longer than the launcher takes to stop a job.
-constexpr auto kLongestStay = 3 * kGracePeriod;
+/// Longer than the launcher takes to stop a job that has failed.
+constexpr auto kLongestStay = 3 * kPatience;
+/// A report must fit in one frame, even if each of its bytes is escaped.
+constexpr std::size_t kMaxReportText = kMaxFrameBytes / 2 - 128;
 
 class RankRelay final : Watcher {
  public:
   // The rank inherits the descriptor through which it reaches Hydra.
-  RankRelay(const SignalQueue& signals, int rank)
-      : Watcher(signals, Descriptors::kAll), rank_(rank) {
+  RankRelay(const SignalQueue& signals, int rank, std::chrono::seconds grace_period)
+      : Watcher(signals, Descriptors::kAll), rank_(rank), longest_grace_(grace_period + kPatience) {
     // In packet mode each read of the pipe returns one write, so mpirun never splits a frame.
     fcntl(STDERR_FILENO, F_SETFL, fcntl(STDERR_FILENO, F_GETFL) | O_DIRECT);
   }
@@ -49,7 +52,9 @@ class RankRelay final : Watcher {
     finished_ = true;
     send(FrameKind::kFinished);
     flush();
-    wait_until(Clock::now() + kLongestStay, [&] { return released_ || is_orphaned(); });
+    const auto may_leave = [&] { return released_ || is_orphaned(); };
+    wait_until(Clock::now() + kLongestStay, may_leave);
+    if (interrupt() != 0) wait_until(Clock::now() + longest_grace_, may_leave);
     return released_ ? 0 : exit_code(status_.value_or(SIGKILL));
   }
 
@@ -65,6 +70,7 @@ class RankRelay final : Watcher {
           check_system_call(memfd_create("result", MFD_CLOEXEC), "create a file for the result"));
       spec.variables[kResultVariable] = fmt::format("/proc/{}/fd/{}", getpid(), result_.get());
     }
+    spec.variables[kReportSocketVariable] = reports_.name();
     Pipe out = make_pipe();
     Pipe error = make_pipe();
     const FileDescriptor nothing = open_null();
@@ -75,12 +81,23 @@ class RankRelay final : Watcher {
   }
 
   void supervise() {
-    wait_until({}, [&] { return status_ || interrupt() != 0; });
+    const auto is_ending = [&] { return status_ || interrupt() != 0; };
+    wait_until({}, [&] { return is_ending() || lost_touch_; });
+    // The launcher answers a silent peer at once, unless this is the host that is cut off.
+    wait_until(Clock::now() + 2 * kTimeAfterFailure, is_ending);
+    // The launcher wants the status of a rank that has failed and is on its way out.
+    if (failing_ && interrupt() != 0) {
+      wait_until(Clock::now() + longest_grace_, [&] { return status_ || is_hurried(); });
+    }
     wait_until(Clock::now() + kSettlingTime,
                [&] { return !has_descendants() || status_ != 0 || interrupt() != 0; });
     if (has_descendants()) {
       if (status_ == 0 && interrupt() == 0) say("roundel: stopping what the rank left running");
-      stop_descendants(interrupt() != 0 ? interrupt() : SIGTERM);
+      if (interrupt() != 0) {
+        stop_descendants(interrupt(), longest_grace_);
+      } else {
+        stop_descendants(SIGTERM, status_ == 0 ? kPatience : kTimeAfterFailure);
+      }
     }
     drain();
     std::string bytes(kReadBytes, '\0');
@@ -112,6 +129,16 @@ class RankRelay final : Watcher {
     send(source.kind, std::string_view(bytes).substr(0, count));
   }
 
+  void pass_on_reports() {
+    while (auto report = reports_.take()) {
+      lost_touch_ = lost_touch_ || report->kind == Report::Kind::kSilentPeer;
+      failing_ = failing_ || (report->kind == Report::Kind::kFailed && interrupt() == 0);
+      report->text.resize(std::min(report->text.size(), kMaxReportText));
+      drain();  // The traceback comes before the news that ends the job.
+      send(FrameKind::kReport, encode(*report));
+    }
+  }
+
   void send(FrameKind kind, std::string_view data = {}) {
     std::ranges::move(encode_frames(rank_, kind, data), std::back_inserter(queue_));
   }
@@ -121,6 +148,7 @@ class RankRelay final : Watcher {
     return {
         {.fd = lagging ? -1 : sources_[0].pipe.get(), .events = POLLIN, .revents = 0},
         {.fd = lagging ? -1 : sources_[1].pipe.get(), .events = POLLIN, .revents = 0},
+        {.fd = reports_.descriptor(), .events = POLLIN, .revents = 0},
         {.fd = queue_.empty() ? -1 : STDERR_FILENO, .events = POLLOUT, .revents = 0},
     };
   }
@@ -129,6 +157,7 @@ class RankRelay final : Watcher {
     for (std::size_t i = 0; i < sources_.size(); ++i) {
       if (entries[i].revents != 0) read_from(sources_[i], kReadBytes);
     }
+    if (entries[sources_.size()].revents != 0) pass_on_reports();
     if (entries.back().revents == 0) return;
     const std::string& line = queue_.front();
     if (write(STDERR_FILENO, line.data(), line.size()) >= 0) {
@@ -142,6 +171,7 @@ class RankRelay final : Watcher {
   void on_exit(pid_t id, int wait_status) override {
     if (id != child_ || status_) return;
     status_ = wait_status;
+    pass_on_reports();
     drain();  // The rank's last words come first: their time decides the blame.
     send(FrameKind::kExited, std::to_string(wait_status));
   }
@@ -150,14 +180,21 @@ class RankRelay final : Watcher {
     const auto* carrier = std::ranges::find(kCarriers, signal, &Carrier::stand_in);
     if (carrier != kCarriers.end()) signal = carrier->signal;
     released_ = released_ || (finished_ && signal == kReleaseSignal);
+    if (signal == kReleaseSignal && interrupt() != 0) return hurry();
     const int earlier = interrupt();
     Watcher::on_signal(signal);
-    if (interrupt() != earlier && !finished_) send(FrameKind::kSignalled, std::to_string(signal));
+    if (interrupt() == earlier || finished_ || failing_) return;
+    send(FrameKind::kSignalled, std::to_string(signal));
   }
 
   void say(std::string_view line) override { send(FrameKind::kStderr, fmt::format("{}\n", line)); }
 
   int rank_;
+  /// The launcher ends the grace period. This applies if it cannot.
+  std::chrono::seconds longest_grace_;
+  ReportSocket reports_;
+  bool lost_touch_ = false;
+  bool failing_ = false;
   pid_t child_ = 0;
   std::optional<int> status_;
   bool finished_ = false;
@@ -169,12 +206,13 @@ class RankRelay final : Watcher {
 
 }  // namespace
 
-int relay_rank(int rank, bool wants_result, const std::function<ProcessSpec()>& prepare) {
+int relay_rank(int rank, bool wants_result, std::chrono::seconds grace_period,
+               const std::function<ProcessSpec()>& prepare) {
   std::vector<int> signals{SIGINT, SIGTERM};
   for (const Carrier& carrier : kCarriers) signals.push_back(carrier.stand_in);
   const auto body = [&](const SignalQueue& queue) {
     try {
-      return RankRelay(queue, rank).run(wants_result, prepare);
+      return RankRelay(queue, rank, grace_period).run(wants_result, prepare);
     } catch (const std::exception& error) {
       ProcessTree::signal_all(SIGKILL);
       fmt::print(stderr, "roundel: rank {}: {}\n", rank, error.what());

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <chrono>
 #include <csignal>
 #include <functional>
 
@@ -20,7 +21,8 @@ inline constexpr std::array kCarriers{
     Carrier{.signal = SIGTSTP, .stand_in = SIGPROF},
 };
 
-/// Every mpirun passes it on, and it has no other meaning once the rank has ended.
+/// Every mpirun passes it on. Once the rank has been told to stop, it means "kill it"; once the
+/// rank has ended, "leave".
 inline constexpr int kReleaseSignal = SIGUSR1;
 
 /// Supervises one rank under mpirun, and reports to the launcher in frames on stderr. An error that
@@ -29,6 +31,7 @@ inline constexpr int kReleaseSignal = SIGUSR1;
 /// When a rank leaves, mpirun may kill the others outright, or drop output that it has not passed
 /// on. So this stays, for a while, until the launcher has heard from all and sends
 /// `kReleaseSignal`.
-int relay_rank(int rank, bool wants_result, const std::function<ProcessSpec()>& prepare);
+int relay_rank(int rank, bool wants_result, std::chrono::seconds grace_period,
+               const std::function<ProcessSpec()>& prepare);
 
 }  // namespace roundel::launch

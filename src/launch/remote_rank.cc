@@ -50,6 +50,7 @@ void apply_setting(RemoteRank& rank, const std::string& key, const std::string& 
     rank.verbose = true;
   } else if (key == "relay") {
     rank.relay = true;
+    rank.grace_period = std::chrono::seconds(require_number(value));
   } else if (key == "result") {
     rank.has_result = true;
   } else {
@@ -135,7 +136,7 @@ Words command_for(const RemoteRank& rank, const std::string& subcommand) {
   }
   if (rank.threads > 0) settings.push_back(fmt::format("threads={}", rank.threads));
   if (rank.verbose) settings.emplace_back("verbose");
-  if (rank.relay) settings.emplace_back("relay");
+  if (rank.relay) settings.push_back(fmt::format("relay={}", rank.grace_period.count()));
   if (rank.has_result) settings.emplace_back("result");
   settings.emplace_back(kCommandFollows);
   settings.insert(settings.end(), rank.command.begin(), rank.command.end());
@@ -196,7 +197,8 @@ std::vector<Interface> job_interfaces(const RemoteRank& rank) {
 int run_remote_rank(const RemoteRank& rank, const Environment& environment) {
   const int number = from_mpirun(environment, "OMPI_COMM_WORLD_RANK", "PMI_RANK");
   if (!rank.relay) become(prepare(rank, number, environment));
-  return relay_rank(number, rank.has_result, [&] { return prepare(rank, number, environment); });
+  return relay_rank(number, rank.has_result, rank.grace_period,
+                    [&] { return prepare(rank, number, environment); });
 }
 
 }  // namespace roundel::launch

@@ -3,6 +3,7 @@
 // What mpirun starts is `roundel rank`, which prepares a rank on its host as `roundel run` does for
 // its own children.
 
+#include <chrono>
 #include <cstdint>
 #include <span>
 #include <string>
@@ -30,6 +31,8 @@ struct RemoteRank {
   /// Whether a launcher is listening. If not, the process simply becomes the command.
   bool relay = false;
   bool has_result = false;
+  /// The job's, rounded up.
+  std::chrono::seconds grace_period{};
 
   bool operator==(const RemoteRank&) const = default;
 };

@@ -58,8 +58,7 @@ int relay_until_exit(const SignalQueue& signals, pid_t child) {
       }
     }
   }
-  if (WIFEXITED(status)) return WEXITSTATUS(status);
-  throw Error(fmt::format("the job's supervisor was killed by {}", signal_name(WTERMSIG(status))));
+  return status;
 }
 
 }  // namespace
@@ -117,8 +116,18 @@ int run_guarded(const std::function<int(const SignalQueue&)>& body, std::span<co
   open_missing_standard_streams();
   const SignalQueue signals(also);  // After the fork, each process reads its own signals from it.
   const pid_t parent = getpid();
+  const std::vector<pid_t> strangers = ProcessTree::children();
   const pid_t child = check_system_call(fork(), "start the supervisor");
-  if (child != 0) return relay_until_exit(signals, child);
+  if (child != 0) {
+    // If it is the child that is killed, what it leaves comes to this process.
+    prctl(PR_SET_CHILD_SUBREAPER, 1);
+    const int status = relay_until_exit(signals, child);
+    if (!WIFEXITED(status)) ProcessTree::signal_all(SIGKILL, strangers);
+    prctl(PR_SET_CHILD_SUBREAPER, 0);
+    if (WIFEXITED(status)) return WEXITSTATUS(status);
+    throw Error(
+        fmt::format("the job's supervisor was killed by {}", signal_name(WTERMSIG(status))));
+  }
 
   setsid();
   prctl(PR_SET_PDEATHSIG, kOrphanedSignal);

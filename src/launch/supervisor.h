@@ -15,6 +15,7 @@ struct Supervision {
   OutputOptions output;
   /// From a signal of the user's until SIGKILL.
   std::chrono::milliseconds grace_period;
+  bool prints_summary;
 };
 
 /// Prints the error on stderr, and returns the status that its kind calls for.

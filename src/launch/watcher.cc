@@ -9,6 +9,12 @@
 #include <fmt/core.h>
 
 namespace roundel::launch {
+namespace {
+
+/// One Ctrl-C arrives twice if a wrapper, such as `timeout`, passes on what the terminal has sent.
+constexpr std::chrono::milliseconds kEchoTime{200};
+
+}  // namespace
 
 void Watcher::on_signal(int signal) {
   switch (signal) {
@@ -21,12 +27,16 @@ void Watcher::on_signal(int signal) {
       ProcessTree::signal_all(signal);
       break;
     case kOrphanedSignal:
-      orphaned_ = true;
+      orphaned_ = hurried_ = true;
       interrupt_ = SIGKILL;
-      ProcessTree::signal_all(SIGKILL);
       break;
     default:
-      if (interrupt_ == 0) interrupt_ = signal;
+      if (interrupt_ == 0) {
+        interrupt_ = signal;
+        interrupted_at_ = Clock::now();
+      } else if (signal == SIGINT && Clock::now() - interrupted_at_ > kEchoTime) {
+        hurried_ = true;
+      }
   }
 }
 
@@ -63,18 +73,27 @@ void Watcher::handle_events(Deadline deadline) {
   }
 }
 
-void Watcher::stop_descendants(int signal, std::chrono::milliseconds grace_period) {
-  ProcessTree::signal_all(signal);
+void Watcher::ask_to_stop(int signal, const std::vector<pid_t>& spared) {
+  ProcessTree::signal_all(signal, spared);
   ProcessTree::signal_all(SIGCONT);  // A stopped process would not act on the request.
-  if (wait_until(Clock::now() + grace_period, [&] { return !has_descendants_; })) return;
-  say(fmt::format("roundel: killing what still runs after {} s",
-                  std::chrono::duration<double>(grace_period).count()));
+}
+
+void Watcher::stop_descendants(int signal, Clock::duration limit) {
+  ask_to_stop(signal);
+  wait_until(Clock::now() + limit, [&] { return !has_descendants_ || hurried_; });
+  if (!has_descendants_) return;
+  if (!hurried_) announce_killing(limit);
   kill_descendants();
+}
+
+void Watcher::announce_killing(Clock::duration waited) {
+  say(hurried_ ? "roundel: killing what still runs"
+               : fmt::format("roundel: killing what still runs after {} s", seconds_of(waited)));
 }
 
 // Repeats, for a process that moved to a new group while the groups were being listed.
 void Watcher::kill_descendants() {
-  const auto deadline = Clock::now() + kGracePeriod;
+  const auto deadline = Clock::now() + kPatience;
   while (has_descendants_ && Clock::now() < deadline) {
     ProcessTree::signal_all(SIGKILL);
     wait_until(Clock::now() + kSettlingTime, [&] { return !has_descendants_; });

@@ -17,11 +17,17 @@ namespace roundel::launch {
 using Clock = std::chrono::steady_clock;
 using Deadline = std::optional<Clock::time_point>;
 
-/// From the request to stop until SIGKILL. Also the patience with anything else that is stuck.
-inline constexpr std::chrono::seconds kGracePeriod{5};
+/// With whatever is stuck, such as a reader or what a finished rank left running.
+inline constexpr std::chrono::seconds kPatience{5};
+/// From SIGTERM to SIGKILL once a rank has failed. With `kSettlingTime` it stays under 2 s.
+inline constexpr std::chrono::seconds kTimeAfterFailure{1};
 /// For processes that are about to exit anyway: the rank whose failure caused the one just seen, or
 /// a rank's `tee`.
 inline constexpr std::chrono::milliseconds kSettlingTime{500};
+
+inline double seconds_of(Clock::duration duration) {
+  return std::chrono::duration<double>(duration).count();
+}
 
 /// The event loop of a process that answers for all its descendants.
 class Watcher {
@@ -48,8 +54,10 @@ class Watcher {
   bool wait_until(Deadline deadline, const std::function<bool()>& done);
   void handle_events(Deadline deadline);
 
-  /// Sends the signal to every descendant, and kills those that outlast the grace period.
-  void stop_descendants(int signal, std::chrono::milliseconds grace_period = kGracePeriod);
+  static void ask_to_stop(int signal, const std::vector<pid_t>& spared = {});
+  /// Sends the signal to every descendant, and kills those that outlast `limit`.
+  void stop_descendants(int signal, Clock::duration limit);
+  void announce_killing(Clock::duration waited);
   void kill_descendants();
 
   [[nodiscard]] const ProcessTree& tree() const { return tree_; }
@@ -57,6 +65,9 @@ class Watcher {
   /// The first signal that asked for the end, or 0.
   [[nodiscard]] int interrupt() const { return interrupt_; }
   [[nodiscard]] bool is_orphaned() const { return orphaned_; }
+  /// Whether the descendants are to be killed without any more waiting.
+  [[nodiscard]] bool is_hurried() const { return hurried_; }
+  void hurry() { hurried_ = true; }
 
  private:
   bool reap(pid_t which);
@@ -64,8 +75,10 @@ class Watcher {
   ProcessTree tree_;
   const SignalQueue& signals_;
   int interrupt_ = 0;
+  Clock::time_point interrupted_at_;
   bool has_descendants_ = true;
   bool orphaned_ = false;
+  bool hurried_ = false;
 };
 
 }  // namespace roundel::launch

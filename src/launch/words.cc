@@ -138,6 +138,12 @@ std::string shown(std::string_view text) {
   return quoted + (text.size() > kLongest ? "...'" : "'");
 }
 
+std::string printable(std::string_view text) {
+  std::string line(text);
+  std::ranges::replace_if(line, [](unsigned char byte) { return byte < ' ' || byte == 0x7f; }, ' ');
+  return line;
+}
+
 std::string_view trim(std::string_view text) {
   text.remove_prefix(std::min(text.size(), text.find_first_not_of(kSpace)));
   return text.substr(0, text.find_last_not_of(kSpace) + 1);

@@ -1,5 +1,6 @@
 """What the launcher's tests share."""
 
+import contextlib
 import os
 import signal
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 PACKAGE = Path(__file__).parents[2] / "python" / "roundel"
 ROUNDEL = PACKAGE / "bin" / "roundel"
 CPUS = sorted(os.sched_getaffinity(0))
+HOST = os.uname().nodename
 TIMEOUT = 60
 SLEEP = "exec sleep 300"
 
@@ -45,6 +47,10 @@ def last_line(output):
     return output.decode().splitlines()[-1]
 
 
+def verdict(rank, cause, host=HOST):
+    return f"roundel: rank {rank} on {host} failed first: {cause}"
+
+
 def state_of(pid):
     try:
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
@@ -61,6 +67,17 @@ def eventually(condition):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.01)
+
+
+@contextlib.contextmanager
+def hidden(cluster, host, path):
+    """Covers a file or folder on one of the test hosts."""
+    cover = ["-t", "tmpfs", "tmpfs"] if Path(path).is_dir() else ["--bind", "/dev/null"]
+    cluster.run(host, "mount", *cover, path)
+    try:
+        yield
+    finally:
+        cluster.run(host, "umount", "--lazy", path)
 
 
 # Each rank prints the ids of itself, of a child, and of a daemon that has left its session.

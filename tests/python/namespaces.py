@@ -170,6 +170,10 @@ class Cluster:
         """The ids of everything that runs on the host, its sshd included."""
         return _neighbours(self._holders[host].pid)
 
+    def root(self, host: str) -> Path:
+        """The host's "/", with its own mounts, as this process can reach it."""
+        return Path(f"/proc/{self._holders[host].pid}/root")
+
     def _start(self) -> None:
         for name in ("switch", *self.hosts):
             self._holders[name] = subprocess.Popen(

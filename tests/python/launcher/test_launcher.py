@@ -14,6 +14,7 @@ import pytest
 from launching import (
     CPUS,
     FAMILY,
+    HOST,
     PACKAGE,
     ROUNDEL,
     SLEEP,
@@ -28,6 +29,7 @@ from launching import (
     sh,
     state_of,
     variables_of,
+    verdict,
 )
 
 pytestmark = pytest.mark.timeout(120)
@@ -110,7 +112,11 @@ class TestCommandLine:
     def test_console_script(self, run):
         script = [sys.executable, "-I", PACKAGE / "__main__.py", "run"]
         out, err = run("-np", 1, *sh("echo hi; exit 3"), launcher=script, status=1)
-        assert (out, err) == (b"[0]<stdout>:hi\n", b"Process 0 exit with status code 3.\n")
+        assert out == b"[0]<stdout>:hi\n"
+        assert err.decode().splitlines() == [
+            "Process 0 exit with status code 3.",
+            verdict(0, "it exited with status 3"),
+        ]
 
 
 class TestEnvironment:
@@ -263,12 +269,12 @@ for i in range(100):
         job = start("-np", 1, "yes")
         job.stdout.close()
         assert job.wait(TIMEOUT) == 1
-        assert last_line(job.stderr.read()).endswith("141. It was killed by SIGPIPE.")
+        assert last_line(job.stderr.read()) == verdict(0, "it was killed by SIGPIPE")
 
     def test_stalled_reader_does_not_hold_up_a_failure(self, start):
         job = start("-np", 2, *sh("[ $rank = 0 ] && exec yes; sleep 0.5; exit 3"))
         assert job.wait(TIMEOUT) == 1
-        assert last_line(job.stderr.read()) == "Process 1 exit with status code 3."
+        assert last_line(job.stderr.read()) == verdict(1, "it exited with status 3")
 
     def test_only_rank_zero_reads_stdin(self, start):
         job = start("-np", 3, "cat", stdin=PIPE)
@@ -298,13 +304,13 @@ input()
 
 class TestEnding:
     @pytest.mark.parametrize(
-        ("death", "verdict"),
+        ("death", "cause"),
         [
-            ("exit 1", "Process 0 exit with status code 1."),
-            ("kill -KILL $$", "Process 0 exit with status code 137. It was killed by SIGKILL."),
+            ("exit 1", "it exited with status 1"),
+            ("kill -KILL $$", "it was killed by SIGKILL"),
         ],
     )
-    def test_first_failure_ends_everything(self, start, death, verdict):
+    def test_first_failure_ends_everything(self, start, death, cause):
         script = f"""trap 'echo goodbye; exit 9' TERM
             {FAMILY} if [ $rank = 0 ]; then read go; {death}; fi; wait"""
         job = start("-np", 3, *sh(script), stdin=PIPE, stderr=STDOUT)
@@ -312,7 +318,7 @@ class TestEnding:
         out, _ = job.communicate(b"\n", TIMEOUT)
         assert job.returncode == 1
         assert lines_of(1, out) == lines_of(2, out) == ["goodbye"]
-        assert last_line(out) == verdict
+        assert last_line(out) == verdict(0, cause)
         assert b"killing" not in out
         assert all_dead(pids)
 
@@ -322,8 +328,9 @@ class TestEnding:
         pids = read_numbers(job, 2)
         _, err = job.communicate(b"\n", TIMEOUT)
         assert err.decode().splitlines() == [
-            "roundel: killing what still runs after 5 s",
+            "roundel: killing what still runs after 1 s",
             "Process 0 exit with status code 4.",
+            verdict(0, "it exited with status 4"),
         ]
         assert all_dead(pids)
 
@@ -340,9 +347,10 @@ class TestEnding:
             until [ -s peer ] && [ ! -e /proc/$(cat peer) ]; do sleep 0.01; done
             exit {status}"""
         _, err = run("-np", 2, *sh(script), status=1)
-        assert err.decode().splitlines()[-2:] == [
-            "roundel: rank 0 also failed, with status 1",
+        assert err.decode().splitlines()[-3:] == [
+            f"roundel: rank 0 on {HOST} also failed: it exited with status 1",
             f"Process 1 exit with status code {status}.",
+            verdict(1, f"it exited with status {status}"),
         ]
 
     def test_rank_that_succeeds_early_stops_nobody(self, run):
@@ -370,12 +378,12 @@ while not os.path.exists('saved'):
         assert read_numbers(job, 2) == [0, 0]
         job.send_signal(number)
         assert read_numbers(job, 2) == [1, 1]
-        job.send_signal(number)
+        job.send_signal(signal.SIGTERM)
         time.sleep(0.1)
         (tmp_path / "saved").touch()
         out, err = job.communicate(timeout=TIMEOUT)
         assert (job.returncode, out) == (1, b"")
-        assert err.decode() == f"roundel: the job was stopped by {number.name}\n"
+        assert last_line(err) == f"roundel: the job was stopped by {number.name}"
 
     def test_nohup_holds_and_user_signals_pass(self, start):
         script = "trap 'echo got it; exit 0' USR1; sleep 300 & echo 0; wait"
@@ -404,13 +412,13 @@ while not os.path.exists('saved'):
         job.kill()
         eventually(lambda: all_dead(pids))
 
-    def test_no_rank_outlives_a_killed_supervisor(self, start):
-        job = start("-np", 1, *sh(f"echo $PPID $$; {SLEEP}"))
-        supervisor, rank = read_numbers(job, 1)
+    def test_nothing_outlives_a_killed_supervisor(self, start):
+        job = start("-np", 1, *sh(f"echo $PPID; {FAMILY} wait"))
+        supervisor, *family = read_numbers(job, 2)
         os.kill(supervisor, signal.SIGKILL)
         assert job.wait(TIMEOUT) == 1
         assert b"supervisor was killed by SIGKILL" in job.stderr.read()
-        eventually(lambda: all_dead([rank]))
+        eventually(lambda: all_dead(family))
 
     def test_idle_launcher_never_wakes(self, start):
         job = start("-np", 1, *sh(f"echo $PPID; {SLEEP} >&- 2>&-"))

@@ -1,6 +1,5 @@
 """`roundel run` across hosts, with real ssh and each mpirun. The ranks load no engine."""
 
-import contextlib
 import os
 import signal
 import sys
@@ -18,12 +17,14 @@ from launching import (
     TIMEOUT,
     all_dead,
     eventually,
+    hidden,
     last_line,
     lines_of,
     python,
     read_numbers,
     sh,
     variables_of,
+    verdict,
 )
 from namespaces import SUBNET, UNPLUGGED, Cluster
 
@@ -37,16 +38,6 @@ def with_mpi4py(mpirun, code):
     folder = Path(mpirun).parents[1] / "lib"
     library = next(iter(sorted(folder.glob("libmpi.so.[14][20]"))), "libmpi.so.40")
     return ["env", f"MPI4PY_LIBMPI={library}", *(word for word in python(code) if word != "-S")]
-
-
-@contextlib.contextmanager
-def hidden(cluster, host, path):
-    cover = ["-t", "tmpfs", "tmpfs"] if Path(path).is_dir() else ["--bind", "/dev/null"]
-    cluster.run(host, "mount", *cover, path)
-    try:
-        yield
-    finally:
-        cluster.run(host, "umount", "--lazy", path)
 
 
 class TestStarting:
@@ -159,8 +150,8 @@ class TestChecks:
         flags = ["-np", 3, "-H", f"b:1,{UNPLUGGED}:1,unknown:1", "--start-timeout", 2]
         _, err = run(*flags, "touch", "started", status=1, **on_a)
         first, second = err.decode().splitlines()
-        assert f"host {UNPLUGGED} did not answer over ssh within 2 s" in first
-        assert "cannot reach host unknown" in second
+        assert f"host {UNPLUGGED}: no answer over ssh within 2 s" in first
+        assert "host unknown: cannot be reached" in second
         assert list(tmp_path.iterdir()) == []
 
     def test_what_a_host_lacks_is_named(self, run, on_a, cluster, mpirun, tmp_path):
@@ -169,7 +160,7 @@ class TestChecks:
         for path, message in [
             (tmp_path, "host b: cannot run './train'"),
             (tmp_path.parent, "host b: cannot enter the working directory"),
-            (ROUNDEL.parent, f"host b cannot run {ROUNDEL}; install Roundel"),
+            (ROUNDEL.parent, f"host b: cannot run {ROUNDEL}"),
             (mpirun, f"host b: there is no {mpirun}"),
         ]:
             with hidden(cluster, "b", path):
@@ -236,9 +227,10 @@ class TestEnding:
         out, _ = job.communicate(b"\n", TIMEOUT)
         assert job.returncode == 1
         assert sorted(out.decode().splitlines()) == [
-            "Process 0 exit with status code 137. It was killed by SIGKILL. It ran on b.",
+            "Process 0 exit with status code 137.",
             "[1]<stdout>:goodbye",
             "[2]<stdout>:goodbye",
+            verdict(0, "it was killed by SIGKILL", "b"),
         ]
         assert all_dead(pids)
 
@@ -263,15 +255,15 @@ while True:
         job.send_signal(number)
         out, err = job.communicate(timeout=TIMEOUT)
         assert lines_of(0, out) == lines_of(1, out) == ["saved"]
-        assert (job.returncode, err) == (
-            1,
-            f"roundel: the job was stopped by {number.name}\n".encode(),
-        )
+        assert job.returncode == 1
+        assert [line for line in err.decode().splitlines() if "30 s to finish" not in line] == [
+            f"roundel: the job was stopped by {number.name}"
+        ]
 
     def test_abort_through_mpi_fails_the_job(self, run, on_a, mpirun):
         abort = "from mpi4py import MPI\nif rank: MPI.COMM_WORLD.Abort(7)\ntime.sleep(300)"
         _, err = run(*TWO_HOSTS, *with_mpi4py(mpirun, abort), status=1, **on_a)
-        assert "mpirun" in last_line(err) or "status code 7" in last_line(err)
+        assert "mpirun" in last_line(err) or "status 7" in last_line(err)
 
     def test_nothing_outlives_a_killed_launcher(self, start, on_a):
         job = start(*TWO_HOSTS, *sh(f"trap '' TERM; {FAMILY} wait"), **on_a)

@@ -70,7 +70,8 @@ def settings_in(output, prefix="HOROVOD_"):
     return {
         name.removeprefix(prefix): value
         for name, value in variables_of(0, output).items()
-        if name.startswith(prefix) and not name.endswith(("RANK", "SIZE", "HOSTNAME", "JOB_ID"))
+        if name.startswith(prefix)
+        and not name.endswith(("RANK", "SIZE", "HOSTNAME", "_ID", "SOCKET"))
     }
 
 

@@ -55,17 +55,3 @@ def test_two_jobs_at_once(start, cluster, tmp_path, flavour, line, local_sizes):
         total = sum(number * 100 + rank for rank in range(len(local_sizes)))
         reports = sorted(line.partition("rank=")[2] for line in out.decode().splitlines())
         assert reports == [f"{rank},{size},{total}" for rank, size in enumerate(local_sizes)]
-
-
-def test_a_failing_rank_is_blamed_and_not_its_peers(run, on_a):
-    script = """
-import roundel
-roundel.init()
-if roundel.rank() == 2:
-    raise KeyError("the cause")
-roundel.barrier()
-"""
-    env = {"PYTHONPATH": str(PACKAGE.parent)}
-    _, err = run("-np", 3, "-H", "a:1,b:2", sys.executable, "-c", script, env=env, status=1, **on_a)
-    assert b"[2]<stderr>:KeyError: 'the cause'" in err
-    assert err.endswith(b"Process 2 exit with status code 1. It ran on b.\n")

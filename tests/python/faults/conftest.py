@@ -1,0 +1,135 @@
+"""`start_job` runs a script's ranks in every layout: by each launcher, on one host and on two.
+
+To run a test in some of them: `@pytest.mark.parametrize("layout", ["run"], indirect=True)`.
+"""
+
+import contextlib
+import re
+import subprocess
+import sys
+import textwrap
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from harness import environment, stop, under
+from launching import HOST, ROUNDEL, TIMEOUT, default_signals
+from namespaces import Cluster, UnavailableError, find_mpirun
+
+# `say` writes a line in one piece, which an mpirun needs in order to keep it whole.
+PRELUDE = """\
+import os, signal, sys, threading, time
+import numpy as np
+import roundel
+def say(*words):
+    os.write(1, " ".join(map(str, words)).encode() + b"\\n")
+"""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """On two hosts, the launcher and rank 0 are on a, and the other ranks on b."""
+
+    supervised: bool  # By `roundel run`, and not by plain mpirun.
+    mpi: str | None
+    two_hosts: bool
+
+    def host_of(self, rank):
+        if self.mpi is None:
+            return HOST
+        return "b" if self.two_hosts and rank > 0 else "a"
+
+
+LAYOUTS = {
+    "run": Layout(supervised=True, mpi=None, two_hosts=False),
+    "run-openmpi-hosts": Layout(supervised=True, mpi="openmpi", two_hosts=True),
+    "run-mpich-hosts": Layout(supervised=True, mpi="mpich", two_hosts=True),
+    "openmpi": Layout(supervised=False, mpi="openmpi", two_hosts=False),
+    "mpich": Layout(supervised=False, mpi="mpich", two_hosts=False),
+    "openmpi-hosts": Layout(supervised=False, mpi="openmpi", two_hosts=True),
+    "mpich-hosts": Layout(supervised=False, mpi="mpich", two_hosts=True),
+}
+
+
+@dataclass
+class RunningJob:
+    launcher: subprocess.Popen
+    log: Path
+
+    @property
+    def output(self):
+        """What the launcher has written so far to stdout and stderr."""
+        return self.log.read_text(errors="replace")
+
+    def wait_for(self, pattern, count=1):
+        """Returns the matches of a regular expression in the output, once there are that many."""
+        deadline = time.monotonic() + TIMEOUT
+        while True:
+            has_ended = self.launcher.poll() is not None
+            if len(found := re.findall(pattern, self.output)) >= count:
+                return found
+            assert not has_ended, f"the job ended without {pattern!r}:\n{self.output}"
+            assert time.monotonic() < deadline, f"no {pattern!r} in time:\n{self.output}"
+            time.sleep(0.01)
+
+    def finish(self):
+        """Waits for the launcher, and returns its status."""
+        try:
+            return self.launcher.wait(TIMEOUT)
+        except subprocess.TimeoutExpired:
+            raise AssertionError(f"no end after {TIMEOUT} s:\n{self.output}") from None
+
+
+@pytest.fixture(params=LAYOUTS)
+def layout(request):
+    return LAYOUTS[request.param]
+
+
+@pytest.fixture
+def start_job(layout, request, tmp_path):
+    """Starts `PRELUDE` and then `script`, as the file job<N>.py in `tmp_path`, and in that folder.
+
+    `flags` are for `roundel run`. A test that damages its hosts passes a `Cluster` of its own.
+    """
+
+    def command_for(program, ranks, env, flags, hosts: Cluster | None):
+        run = [ROUNDEL, "run", "--no-prefix", "-np", ranks, *flags]
+        if layout.mpi is None:
+            return [*run, *program]
+        hosts = hosts or request.getfixturevalue("cluster")
+        slots = {"a": 1, "b": ranks - 1} if layout.two_hosts else {"a": ranks}
+        try:
+            mpirun = find_mpirun(layout.mpi)
+        except UnavailableError as error:
+            pytest.skip(str(error))
+        if not layout.supervised:
+            return under(hosts.mpirun(layout.mpi, slots), program, env)
+        listed = ",".join(f"{host}:{count}" for host, count in slots.items())
+        # Each host believes the CPUs to be its own.
+        settings = [f"ROUNDEL_MPIRUN={mpirun}", "OMPI_MCA_mpi_yield_when_idle=1"]
+        return hosts.on("a", *settings, *run, "--no-bind", "-H", listed, *program)
+
+    with contextlib.ExitStack() as stack:
+
+        def start(script, ranks=3, env=None, flags=(), hosts=None):
+            env = {name: str(value) for name, value in (env or {}).items()}
+            source = tmp_path / f"job{len(list(tmp_path.glob('job*.py')))}.py"
+            source.write_text(PRELUDE + textwrap.dedent(script))
+            command = command_for([sys.executable, source], ranks, env, flags, hosts)
+            log = source.with_suffix(".log")
+            with log.open("wb") as output:
+                launcher = subprocess.Popen(
+                    list(map(str, command)),
+                    cwd=tmp_path,
+                    env=environment(env),
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
+                    preexec_fn=default_signals,
+                )
+            stack.callback(stop, launcher)
+            return RunningJob(launcher, log)
+
+        yield start
