@@ -29,7 +29,7 @@ def _become_executable(arguments: list[str]) -> NoReturn:
     # Python ignores these at start-up, and an ignored signal stays ignored across exec.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
-    if arguments[:1] == ["run"]:
+    if arguments[:1] in (["run"], ["doctor"]):
         os.environ["ROUNDEL_PYTHON"] = sys.executable  # The [mpi] extra's mpirun lies beside it.
     try:
         os.execv(_EXECUTABLE, ["roundel", *arguments])

@@ -6,7 +6,13 @@ target_link_libraries(roundel_arguments PUBLIC roundel_settings CLI11::CLI11)
 add_executable(roundel_cli
   check_build.cc
   config_file.cc
+  doctor/command.cc
+  doctor/findings.cc
+  doctor/jobs.cc
+  doctor/machine.cc
+  doctor/software.cc
   host_flags.cc
+  inventory.cc
   knobs.cc
   main.cc
   remote.cc
@@ -21,8 +27,14 @@ add_executable(roundel_ssh ssh_main.cc)
 set_target_properties(roundel_ssh PROPERTIES OUTPUT_NAME roundel-ssh)
 target_link_libraries(roundel_ssh PRIVATE roundel_core roundel_launch)
 
-install(TARGETS roundel_cli roundel_ssh RUNTIME DESTINATION bin)
-add_dependencies(installed roundel_cli roundel_ssh)
+add_executable(roundel_exchange doctor/exchange_main.cc)
+set_target_properties(roundel_exchange PROPERTIES
+  OUTPUT_NAME roundel-exchange
+  INSTALL_RPATH "$ORIGIN/../lib")
+target_link_libraries(roundel_exchange PRIVATE roundel_settings roundel)
+
+install(TARGETS roundel_cli roundel_ssh roundel_exchange RUNTIME DESTINATION bin)
+add_dependencies(installed roundel_cli roundel_ssh roundel_exchange)
 
 add_subdirectory(data)
 add_subdirectory(recommender)

@@ -35,6 +35,8 @@ constexpr std::array kSubcommands{
     Subcommand{"dlrm", "Train or evaluate a DLRM recommender", dlrm},
     Subcommand{"dcnv2", "Train or evaluate a DCNv2 recommender", dcnv2},
     Subcommand{"data", "Prepare data for the recommenders", data},
+    Subcommand{"doctor", "Check what is installed and what works, here and on other hosts",
+               examine},
     Subcommand{"rank", "", rank},
     Subcommand{"probe", "", probe},
 };

@@ -13,6 +13,7 @@ int run(Arguments arguments);
 int dlrm(Arguments arguments);
 int dcnv2(Arguments arguments);
 int data(Arguments arguments);
+int examine(Arguments arguments);  // `roundel doctor`
 int rank(Arguments arguments);
 int probe(Arguments arguments);
 

@@ -1,0 +1,55 @@
+#include <fmt/format.h>
+
+#include "cli/arguments.h"
+#include "cli/doctor/checks.h"
+#include "cli/host_flags.h"
+#include "cli/knobs.h"
+#include "cli/subcommands.h"
+#include "launch/network.h"
+#include "launch/rank_environment.h"
+#include "roundel/errors.h"
+
+namespace roundel::cli {
+
+int examine(Arguments arguments) {
+  doctor::Visit visit{
+      .environment =
+          Environment(launch::without_identity(Environment::of_this_process().variables())),
+  };
+  CLI::App app("Report what is installed, what works, and the remedy for what does not.",
+               "roundel doctor");
+  app.footer("The exit status is 1 if a line says FAIL.");
+  add_reach_flags(app, visit.hosts, visit.mpi);
+  app.add_option_function<std::string>(
+         "--start-timeout",
+         [&](const std::string& text) {
+           visit.timeout = parse_seconds({.text = text, .name = "--start-timeout"});
+           if (visit.timeout.count() == 0) throw UsageError("--start-timeout must be more than 0");
+         },
+         "Time for the hosts to answer, and for ranks to meet; 30 by default")
+      ->type_name("SECONDS");
+  app.add_flag_callback(
+      "--no-frameworks", [&] { visit.loads_frameworks = false; },
+      "List the frameworks without loading them, which takes seconds");
+  const auto rest = parse_flags(app, arguments);
+  if (!rest) return launch::kSuccess;
+  if (!rest->empty()) {
+    throw UsageError(fmt::format("unexpected {}; hosts follow -H, as in `roundel doctor -H a,b`",
+                                 launch::shown(rest->front())));
+  }
+
+  doctor::Findings findings;
+  doctor::Findings::begin("Software");
+  doctor::check_software(visit, findings);
+  const auto mpirun = doctor::check_mpi(visit, findings);
+  doctor::Findings::begin("This host, " + launch::local_hostname());
+  doctor::check_machine(findings);
+  doctor::check_local_job(visit, findings);
+  if (visit.hosts) {
+    doctor::Findings::begin("Hosts");
+    doctor::check_cluster(visit, mpirun, findings);
+  }
+  return findings.conclude();
+}
+
+}  // namespace roundel::cli

@@ -1,0 +1,61 @@
+#include "cli/inventory.h"
+
+#include "launch/capture.h"
+#include "roundel/errors.h"
+
+namespace roundel::cli {
+namespace {
+
+// PyTorch's wheels bring NCCL as a package.
+constexpr const char* kListInstalled = R"(
+import sys
+sys.path[:] = filter(None, sys.path)
+import ctypes.util, importlib.metadata, importlib.util
+def has(name):
+    try:
+        return importlib.util.find_spec(name) is not None
+    except ImportError:
+        return False
+def version(*names):
+    for name in names:
+        try:
+            return importlib.metadata.version(name)
+        except ImportError:
+            pass
+    return "?"
+print("\nroundel-has python", sys.version.split()[0])
+for name in filter(has, ["numpy", "tensorflow", "keras", "torch", "jax"]):
+    print("roundel-has", name, version(name, name + "-cpu"))
+if has("nvidia.nccl") or ctypes.util.find_library("nccl"):
+    print("roundel-has nccl", version("nvidia-nccl-cu13", "nvidia-nccl-cu12", "nvidia-nccl-cu11"))
+)";
+
+}  // namespace
+
+std::string python_program(const Environment& environment) {
+  const auto python = environment.get("ROUNDEL_PYTHON");
+  return python ? python->value : "python3";
+}
+
+launch::Words inventory_command(const Environment& environment) {
+  return {python_program(environment), "-c", kListInstalled};
+}
+
+Inventory parse_inventory(std::string_view output) {
+  Inventory inventory;
+  for (const std::string& line : launch::split(output, '\n')) {
+    const launch::Words words = launch::split(line, ' ');
+    if (words.size() == 3 && words[0] == "roundel-has") inventory[words[1]] = words[2];
+  }
+  return inventory;
+}
+
+Inventory take_inventory(const Environment& environment) {
+  try {
+    return parse_inventory(launch::capture(inventory_command(environment), environment).output);
+  } catch (const UsageError&) {
+    return {};
+  }
+}
+
+}  // namespace roundel::cli
