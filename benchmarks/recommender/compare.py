@@ -27,13 +27,14 @@ PEER_VARIABLES = {
     "THP_MEM_ALLOC_ENABLE": "1",
     "OMP_NUM_THREADS": str(len(CPUS)),
 }
+LIBRARIES = ("openblas", "mkl", "onednn")
 TARGETS = {"default": "85 %, 1.25", "small": "80 %, 1.4", "multi-hot": "-, 4"}
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES), help="cases")
-    parser.add_argument("--part", choices=["speed", "scaling"], help="one of the two tables")
+    parser.add_argument("--part", choices=["speed", "scaling"], help="one kind of table")
     parser.add_argument("--rounds", type=int, default=15, help="turns of each (default: 15)")
     parser.add_argument("--seconds", type=float, default=0.4, help="of a turn (default: 0.4)")
     parser.add_argument("--rows", type=int, default=10**6, help="of a table at most (1000000)")
@@ -113,7 +114,8 @@ def table(heading: str, columns: str, rows: Sequence[str]) -> str:
     return "\n".join([heading, "", row(*names), row(*["---"] * len(names)), *rows, ""])
 
 
-def measure_speed(name: str, arguments: argparse.Namespace) -> str:
+def measure_speed(name: str, arguments: argparse.Namespace) -> tuple[str, str]:
+    """A row of the main table, and one of the libraries that compete for the roof."""
     case = CASES[name]
 
     def against(python: str, *peers: str) -> list[list[float]]:
@@ -123,19 +125,21 @@ def measure_speed(name: str, arguments: argparse.Namespace) -> str:
             return race([roundel, *others], arguments)
 
     # Of two ways to write it in PyTorch, each case takes the one that suits its bags.
-    peers = ["pytorch-tables" if case.hotness > 1 else "pytorch-one-table", "openblas", "mkl"]
+    peers = ["pytorch-tables" if case.hotness > 1 else "pytorch-one-table", *LIBRARIES]
     peers += ["traffic"] * (case.hotness > 1)
     torchrec_rate = torchrec_ratio = "-"
     with ExitStack() as outer:
         roundel = start(outer, "roundel", trainer(case, arguments.rows), CPUS)
-        ours, pytorch, openblas, mkl, *traffic = against(sys.executable, *peers)
+        ours, pytorch, *rest = against(sys.executable, *peers)
         if arguments.torchrec:
             again, torchrec = against(arguments.torchrec, "torchrec")
             torchrec_rate, torchrec_ratio = rate(torchrec), f"{speedup(again, torchrec):.2f}"
-    roof = list(map(sum, zip(min(openblas, mkl, key=median), *traffic, strict=True)))
+    products, traffic = dict(zip(LIBRARIES, rest, strict=False)), rest[len(LIBRARIES) :]
+    best = min(LIBRARIES, key=lambda library: median(products[library]))
+    roof = list(map(sum, zip(products[best], *traffic, strict=True)))
     rates = [rate(ours), rate(roof), rate(pytorch), torchrec_rate]
     ratios = [f"{speedup(ours, roof) * 100:.0f} %", f"{speedup(ours, pytorch):.2f}", torchrec_ratio]
-    return row(name, *rates, *ratios, TARGETS[name])
+    return row(name, *rates, *ratios, TARGETS[name]), row(name, *map(rate, products.values()))
 
 
 def measure_scaling(name: str, arguments: argparse.Namespace) -> str:
@@ -164,8 +168,11 @@ def main() -> int:
             heading = f"Samples a second on {len(CPUS)} CPUs, batch {BATCH}."
             columns = "Case; Roundel; Roof; PyTorch; TorchRec; Of the roof; Times PyTorch; "
             columns += "Times TorchRec; Targets"
-            rows = [measure_speed(name, arguments) for name in arguments.only]
-            tables.append(table(heading, columns, rows))
+            pairs = [measure_speed(name, arguments) for name in arguments.only]
+            tables.append(table(heading, columns, [speeds for speeds, _ in pairs]))
+            heading = "The matrix products alone. The roof takes the fastest."
+            columns = "Case; OpenBLAS; MKL; oneDNN"
+            tables.append(table(heading, columns, [libraries for _, libraries in pairs]))
         if arguments.part != "speed" and len(CPUS) > 1:
             heading = "One CPU for each rank, and the memory of one rank in MiB."
             columns = "Case; 1 rank; 2 ranks; Ratio (target 1.85); Tables and state; Allowed; Peak"

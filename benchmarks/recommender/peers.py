@@ -3,11 +3,14 @@
 Usage: peers.py PEER CASE ROWS. Batches are drawn beforehand, so a peer pays nothing for its input.
 """
 
+import ctypes
+import ctypes.util
 import os
 import sys
 import time
 from collections.abc import Callable, Sequence
 from itertools import count, pairwise
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -118,18 +121,41 @@ def dlrm(case: Case, tables: Tables, features: int) -> Step:
     return step
 
 
+def onednn() -> Any:
+    """Stands in for NumPy, with the sgemm of the oneDNN that the trainer links."""
+    sgemm = ctypes.CDLL(ctypes.util.find_library("dnnl")).dnnl_sgemm
+    size, real, matrix = ctypes.c_int64, ctypes.c_float, (ctypes.c_void_p, ctypes.c_int64)
+    sgemm.argtypes = [*[ctypes.c_char] * 2, *[size] * 3, real, *matrix, *matrix, real, *matrix]
+
+    def matmul(a: Any, b: Any, out: Any) -> None:
+        forms = [b"N" if m.flags.c_contiguous else b"T" for m in (a, b)]
+        left, right, result = ((m.ctypes.data, m.shape[m.flags.c_contiguous]) for m in (a, b, out))
+        if sgemm(*forms, *out.shape, len(b), 1, *left, *right, 0, *result) != 0:
+            raise RuntimeError("dnnl_sgemm failed")
+
+    return SimpleNamespace(asarray=np.asarray, matmul=matmul)
+
+
 def products(case: Case, library: Any) -> Step:
-    """The three matrix products of each dense layer and nothing else, by NumPy or PyTorch."""
+    """The three matrix products of each dense layer and nothing else."""
+
+    def matrix(shape: tuple[int, int]) -> Any:
+        # PyTorch's allocator starts it on a cache line, and NumPy's does not.
+        return library.asarray(torch.rand(shape).numpy())
+
     calls = []
     for index, (inputs, outputs) in enumerate(case.layers()):
         shapes = [(BATCH, inputs), (inputs, outputs), (BATCH, outputs)] * 2
-        x, kernel, dy, dx, dk, y = (library.asarray(random.random(s, np.float32)) for s in shapes)
+        x, kernel, dy, dx, dk, y = map(matrix, shapes)
         calls += [(x, kernel, y), (x.T, dy, dk)] + [(dy, kernel.T, dx)] * (index > 0)
 
     def step(_: int) -> None:
         for a, b, result in calls:
             library.matmul(a, b, out=result)
 
+    step(0)
+    for a, b, result in calls:
+        np.testing.assert_allclose(result[0], np.asarray(a[0]) @ np.asarray(b), rtol=1e-3)
     return step
 
 
@@ -155,6 +181,7 @@ def main() -> None:
         "torchrec": lambda: dlrm(case, torchrec_tables(case, rows), len(rows)),
         "openblas": lambda: products(case, np),
         "mkl": lambda: products(case, torch),
+        "onednn": lambda: products(case, onednn()),
         "traffic": lambda: traffic(case, rows),
     }
     step = makers[peer]()

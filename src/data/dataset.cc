@@ -1,8 +1,11 @@
 #include "data/dataset.h"
 
 #include <algorithm>
+#include <numeric>
+#include <string>
 #include <utility>
 
+#include "data/crc32c.h"
 #include "data/refuse.h"
 #include "data/split_binary.h"
 #include "data/synthetic.h"
@@ -94,6 +97,30 @@ std::unique_ptr<Source> Dataset::source(Split split, std::size_t batch_size) con
            kMaxSyntheticSamples);
   }
   return open_synthetic(spec_, split, synthetic_.seed, batches * batch_size);
+}
+
+std::uint32_t Dataset::spot_checksum(Split split, std::size_t batch_size) const {
+  constexpr std::size_t kSpotSamples = 256;
+  Selection all{.features = std::vector<std::size_t>(spec_.categorical.size())};
+  std::iota(all.features.begin(), all.features.end(), 0);
+  BatchReader spots(source(split, batch_size), spec_.numerical.size(), kSpotSamples, all);
+  if (spots.batches() == 0) return 0;
+  std::string checksums;
+  const auto add = [&](const auto& values) {
+    checksums += std::to_string(
+        crc32c({reinterpret_cast<const char*>(values.data()), std::span(values).size_bytes()}));
+  };
+  Batch batch;
+  for (const std::size_t index : {std::size_t{0}, spots.batches() / 2, spots.batches() - 1}) {
+    spots.read(index, batch);
+    add(batch.labels);
+    add(batch.numerical);
+    for (const Bags& bags : batch.features) {
+      add(bags.ids);
+      add(bags.offsets);
+    }
+  }
+  return crc32c(checksums);
 }
 
 BatchReader Dataset::reader(Split split, std::size_t batch_size, Selection selection) const {

@@ -69,6 +69,9 @@ class Dataset {
   [[nodiscard]] BatchReader reader(Split split, std::size_t batch_size, Selection selection) const;
   /// What lies under a reader. The batch size only sets the length of synthetic data.
   [[nodiscard]] std::unique_ptr<Source> source(Split split, std::size_t batch_size) const;
+  /// Of every feature of some samples at the start, in the middle and at the end. It tells copies
+  /// of a split apart that were prepared differently, without reading them whole.
+  [[nodiscard]] std::uint32_t spot_checksum(Split split, std::size_t batch_size) const;
 
  private:
   Format format_;

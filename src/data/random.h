@@ -7,15 +7,11 @@
 #include <cstdint>
 #include <span>
 
+#include "embedding/random.h"
+
 namespace roundel::data {
 
-/// Number `position` of the SplitMix64 sequence that starts from `key`. It can serve as a key too.
-constexpr std::uint64_t random_bits(std::uint64_t key, std::uint64_t position) {
-  std::uint64_t bits = key + (position + 1) * 0x9e3779b97f4a7c15;
-  bits = (bits ^ (bits >> 30)) * 0xbf58476d1ce4e5b9;
-  bits = (bits ^ (bits >> 27)) * 0x94d049bb133111eb;
-  return bits ^ (bits >> 31);
-}
+using embedding::random_bits;
 
 /// In [0, bound).
 constexpr std::size_t random_below(std::size_t bound, std::uint64_t key, std::uint64_t position) {

@@ -97,7 +97,7 @@ void randomize_rows(const Rows& rows, std::size_t first, std::size_t count, std:
   const auto first_column = static_cast<std::uint32_t>(rows.shard.first_column);
   const auto columns = static_cast<std::uint32_t>(rows.shard.columns);
   for (std::size_t row = first; row < first + count; ++row) {
-    const std::uint64_t row_key = derive_key(key, rows.shard.first_row + row);
+    const std::uint64_t row_key = random_bits(key, rows.shard.first_row + row);
     float* weights = rows.at(row);
     // MurmurHash3's finalizer has 32-bit products, which the compiler vectorises.
     for (std::uint32_t column = 0; column < columns; ++column) {

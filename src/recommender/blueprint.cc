@@ -10,6 +10,7 @@
 
 #include <fmt/core.h>
 
+#include "core/environment.h"
 #include "core/log.h"
 #include "data/file.h"
 #include "recommender/checkpoint.h"
@@ -149,6 +150,30 @@ embedding::PlanOptions plan_options(const Sharding& sharding) {
               static_cast<std::size_t>(sharding.cpu_offloading_threshold_gb) * kFloatsPerGigabyte};
 }
 
+/// Whether the launcher has run this command before, and it failed.
+bool is_restart() {
+  const auto count = Environment::of_this_process().get("ROUNDEL_RESTART_COUNT");
+  return count && count->value != "0";
+}
+
+std::optional<std::string> path_to_restore(const Settings& settings, Console& console) {
+  const auto& restore = settings.restore_checkpoint_path;
+  const auto& save = settings.save_checkpoint_path;
+  if (!settings.training() || !save) return restore;
+  if (is_restart() && holds_save_of_last_run(*save)) {
+    console.note(
+        fmt::format("the job was restarted, so it resumes from {}", data::quote_path(*save)));
+    return save;
+  }
+  // So one command serves a job's first start and each time that it is requeued.
+  if (restore && same_directory(*restore, *save) && holds_no_save(*save)) {
+    console.note(fmt::format("{} has no checkpoint yet, so training starts afresh",
+                             data::quote_path(*restore)));
+    return std::nullopt;
+  }
+  return restore;
+}
+
 }  // namespace
 
 bool synthetic_from_spec(const Settings& settings) {
@@ -161,17 +186,15 @@ bool synthetic_from_spec(const Settings& settings) {
 Blueprint::Blueprint(const Group& group, const Settings& settings, Console& console) {
   std::string text;
   agree(group, [&] {
-    const auto& path = settings.restore_checkpoint_path;
-    if (!path || group.rank() != 0) return;
-    // So one command serves a job's first start and each restart.
-    if (settings.training() && path == settings.save_checkpoint_path && holds_no_save(*path)) {
-      return console.note(fmt::format("{} has no checkpoint yet, so training starts afresh",
-                                      data::quote_path(*path)));
-    }
-    restored_folder = find_checkpoint(*path);
-    const fs::path file = restored_folder / kManifestName;
-    text = data::read_text_file(file, kMaxJsonBytes);
-    restored_files = open_arrays(restored_folder, parse_manifest(text, data::quote_path(file)));
+    if (group.rank() != 0) return;
+    const auto path = path_to_restore(settings, console);
+    if (!path) return;
+    open_checkpoint(*path, [&](const fs::path& folder) {
+      restored_folder = folder;
+      const fs::path file = folder / kManifestName;
+      text = data::read_text_file(file, kMaxJsonBytes);
+      restored_files = open_arrays(folder, parse_manifest(text, data::quote_path(file)));
+    });
   });
   text = broadcast_text(group, text);
   if (!text.empty()) {

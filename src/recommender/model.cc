@@ -22,13 +22,13 @@ Model::Model(const Group& group, const Architecture& architecture, embedding::Pl
       samples_by_rank_(tables_.plan().ranks.size()) {}
 
 void Model::randomize(std::uint64_t seed, bool zero_tables) {
-  using embedding::derive_key;
-  network_.parameters().randomize(derive_key(seed, 0), pool_);
+  using embedding::random_bits;
+  network_.parameters().randomize(random_bits(seed, 0), pool_);
   if (zero_tables) return;
   for (const embedding::Table& table : tables_.tables()) {
     const std::size_t index = table.rows().shard.table;
     const auto rows = static_cast<float>(tables_.plan().tables[index].rows);
-    table.randomize(derive_key(seed, 1 + index), 1 / std::sqrt(rows), pool_);
+    table.randomize(random_bits(seed, 1 + index), 1 / std::sqrt(rows), pool_);
   }
 }
 

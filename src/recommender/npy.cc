@@ -48,8 +48,7 @@ NpyWriter::NpyWriter(const std::filesystem::path& path, const ArrayShape& shape)
 
 void NpyWriter::write(std::span<const float> values) {
   if (!std::ranges::all_of(values, is_finite)) {
-    throw Error(fmt::format("{} is not finite, so nothing was saved; try a lower --learning_rate",
-                            name_.string()));
+    throw Error(fmt::format("{} is not finite (try a lower --learning_rate)", name_.string()));
   }
   file_.write(std::as_bytes(values));
 }

@@ -10,7 +10,7 @@
 namespace roundel::recommender {
 namespace {
 
-using embedding::derive_key;
+using embedding::random_bits;
 
 /// The deviation of a standard normal distribution that is cut off at 2.
 constexpr double kTruncatedDeviation = 0.87962566103423978;
@@ -25,7 +25,7 @@ std::size_t floats_of(const LayerShape& layer) {
 void draw(const Matrix& matrix, std::uint64_t key, double deviation, double limit) {
   std::uint64_t drawn = 0;
   const auto standard_normal = [&] {
-    const std::uint64_t bits = derive_key(key, drawn++);
+    const std::uint64_t bits = random_bits(key, drawn++);
     const double radius = std::sqrt(-2 * std::log((static_cast<double>(bits >> 32) + 1) * 0x1p-32));
     return radius * std::cos(static_cast<double>(bits & 0xFFFFFFFF) * 0x1p-31 * std::numbers::pi);
   };
@@ -72,12 +72,12 @@ void Parameters::randomize(std::uint64_t key, embedding::ThreadPool& pool) const
     const LayerShape& shape = layers_[layer];
     const Matrix weights = kernel(layer);
     if (shape.kind == Kind::kCrossDown || shape.kind == Kind::kCrossUp) {
-      return draw(weights, derive_key(key, 2 * layer), kCrossDeviation, 2);
+      return draw(weights, random_bits(key, 2 * layer), kCrossDeviation, 2);
     }
     const auto outputs = static_cast<double>(shape.outputs);
     const double glorot = std::sqrt(2 / (static_cast<double>(shape.inputs) + outputs));
-    draw(weights, derive_key(key, 2 * layer), glorot / kTruncatedDeviation, 2);
-    draw(bias_of(weights), derive_key(key, 2 * layer + 1), std::sqrt(1 / outputs),
+    draw(weights, random_bits(key, 2 * layer), glorot / kTruncatedDeviation, 2);
+    draw(bias_of(weights), random_bits(key, 2 * layer + 1), std::sqrt(1 / outputs),
          std::numeric_limits<double>::infinity());
   });
 }

@@ -108,7 +108,10 @@ Limit disk_limit(const fs::path& directory) {
   }
   return {.key = fmt::format("disk {}", status.st_dev),
           .description = fmt::format("the disk of {} has", data::quote_path(directory)),
-          .bytes = static_cast<double>(space.f_bavail) * static_cast<double>(space.f_frsize)};
+          // Some file systems over object stores report no size at all.
+          .bytes = space.f_blocks == 0
+                       ? std::numeric_limits<double>::infinity()
+                       : static_cast<double>(space.f_bavail) * static_cast<double>(space.f_frsize)};
 }
 
 void require_room(const Group& group, const std::vector<Limit>& limits, double bytes,

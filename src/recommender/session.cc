@@ -91,17 +91,21 @@ void Session::open_feeds() {
 }
 
 void Session::require_same_data(data::Split split, const Feed& feed) {
-  constexpr std::size_t kSamplesCompared = 1024;
-  data::Batch first;
-  agree(group_, [&] {
-    if (feed.samples() == 0) return;
-    blueprint_.dataset->reader(split, kSamplesCompared, {}).read(0, first);
-  });
-  std::string summary = fmt::format("{} {} ", feed.samples(), feed.batch_size());
-  for (const float label : first.labels) summary += label == 0 ? '0' : '1';
-  require_same(group_, summary,
-               fmt::format("differ in the length, batch size or first labels of the {} split",
+  require_same(group_, fmt::format("{} {}", feed.samples(), feed.batch_size()),
+               fmt::format("differ in the length or batch size of the {} split", name_of(split)));
+  std::uint32_t checksum = 0;
+  agree(group_, [&] { checksum = blueprint_.dataset->spot_checksum(split, feed.batch_size()); });
+  require_same(group_, std::to_string(checksum),
+               fmt::format("differ in the samples of the {} split; give every host the same files",
                            name_of(split)));
+}
+
+std::optional<std::string> Session::lack_of_room(const fs::path& directory, double saves) const {
+  const Limit disk = disk_limit(directory);
+  const double bytes = checkpoint_bytes(manifest_);
+  if (saves * bytes <= disk.bytes) return std::nullopt;
+  return fmt::format("a checkpoint takes {}, and {} only {} free", format_bytes(bytes),
+                     disk.description, format_bytes(disk.bytes));
 }
 
 void Session::open_store(const fs::path& directory) {
@@ -112,14 +116,9 @@ void Session::open_store(const fs::path& directory) {
     console_.note(fmt::format("this run does not resume from {}, which is kept until you remove it",
                               data::quote_path(*spared)));
   }
-  const Limit disk = disk_limit(directory);
-  const double bytes = checkpoint_bytes(manifest_);
-  const std::string room =
-      fmt::format("a checkpoint takes {}, and {} only {} free", format_bytes(bytes),
-                  disk.description, format_bytes(disk.bytes));
-  if (bytes > disk.bytes) throw UsageError(room);
-  if ((first_save || spared) && 2 * bytes > disk.bytes) {
-    console_.note(room + ": a second save, which needs room beside the first, will fail");
+  if (const auto lack = lack_of_room(directory, 1)) throw UsageError(*lack);
+  if (const auto lack = lack_of_room(directory, 2); lack && (first_save || spared)) {
+    console_.note(*lack + ": a second save, which needs room beside the first, will fail");
   }
 }
 

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <memory>
+#include <optional>
+#include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
@@ -41,6 +43,9 @@ class Session {
   void require_same_data(data::Split split, const Feed& feed);
   void open_outputs();
   void open_store(const std::filesystem::path& directory);
+  /// Why so many more checkpoints would not fit, if so.
+  [[nodiscard]] std::optional<std::string> lack_of_room(const std::filesystem::path& directory,
+                                                        double saves) const;
   [[nodiscard]] Model::Options model_options(const Placement& placement);
   void require_finite(double loss, std::string_view what);
 

@@ -4,9 +4,11 @@
 #include <fmt/core.h>
 
 #include "recommender/checkpoint.h"
+#include "recommender/job.h"
 #include "recommender/schedule.h"
 #include "recommender/session.h"
 #include "recommender/step_timer.h"
+#include "roundel/errors.h"
 
 namespace roundel::recommender {
 
@@ -55,16 +57,28 @@ void Session::save(const Input* last_input) {
   if (!settings_.save_checkpoint_path) return;
   // The last loss predates the last update, which may be the one that ruined the model.
   if (last_input != nullptr) require_finite(model_->predict(*last_input), "training");
-  const auto write = [&](const std::filesystem::path& folder) {
-    write_checkpoint(folder, manifest_, *model_);
+  const std::string& directory = *settings_.save_checkpoint_path;
+  const auto failure = [&](std::string_view cause) {
+    return Error(fmt::format(
+        "step {} was not saved: {}{}", manifest_.position.step, cause,
+        holds_no_save(directory)
+            ? ""
+            : fmt::format("; the last checkpoint in {} is whole", data::quote_path(directory))));
   };
-  if (store_) {
-    store_->replace(write);
-  } else {
-    write({});
-  }
-  console_.print(fmt::format("Saved step {} in {}", manifest_.position.step,
-                             data::quote_path(*settings_.save_checkpoint_path)));
+  agree(group_, [&] {
+    if (!store_) return;
+    if (const auto lack = lack_of_room(directory, 1)) throw failure(*lack);
+  });
+  if (!store_) return write_checkpoint({}, manifest_, *model_);
+  store_->replace([&](const std::filesystem::path& folder) {
+    try {
+      write_checkpoint(folder, manifest_, *model_);
+    } catch (const Error& error) {
+      throw failure(error.what());
+    }
+  });
+  console_.print(
+      fmt::format("Saved step {} in {}", manifest_.position.step, data::quote_path(directory)));
 }
 
 std::vector<LogEntry> Session::train() {

@@ -10,6 +10,7 @@
 #endif
 
 #include <array>
+#include <csignal>
 #include <filesystem>
 #include <span>
 #include <string>
@@ -83,6 +84,8 @@ int run_trainer(std::span<const std::string> arguments) {
   const Runtime runtime(config);
   flush_subnormals();
   allow_many_files();
+  // A limit on the size of files is then an error that names the file, as a full disk is.
+  std::signal(SIGXFSZ, SIG_IGN);
   try {
     recommender::Console console(config.placement.rank, flags.settings().progress_terminal);
     for (const std::string& note : flags.notes()) console.note(note);

@@ -6,6 +6,7 @@
 
 #include "cli/recommender/flags.h"
 #include "recommender/blueprint.h"
+#include "recommender/checkpoint_store.h"
 
 namespace roundel::cli {
 
@@ -41,8 +42,11 @@ std::vector<std::string> TrainerFlags::notes() const {
             {"profiled_rank", "profiler_dir"});
 
   const bool restoring = s.restore_checkpoint_path.has_value();
-  unused_if(restoring && s.restore_checkpoint_path != s.save_checkpoint_path,
-            "the tables are restored", {"embedding_zeros_initializer"});
+  const bool may_start_afresh =
+      !restoring ||
+      (s.training() && s.save_checkpoint_path &&
+       recommender::same_directory(*s.restore_checkpoint_path, *s.save_checkpoint_path));
+  unused_if(!may_start_afresh, "the tables are restored", {"embedding_zeros_initializer"});
   unused_if(!restoring && s.interaction != "cross", "the interaction is not cross",
             {"num_cross_layers", "cross_layer_projection_dim"});
 

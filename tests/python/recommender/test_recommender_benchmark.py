@@ -14,6 +14,7 @@ def test_the_table_has_a_figure_for_each_contender(part):
     flags = ["--part", part, "--only", "multi-hot", "--rows=100", "--rounds=1", "--seconds=0"]
     script = ROOT / "benchmarks/recommender/compare.py"
     subprocess.run([sys.executable, script, *flags, "--output=table.md"], timeout=300, check=True)
-    name, *cells = Path("table.md").read_text().splitlines()[-1].strip("| ").split(" | ")
-    assert name == "multi-hot"
-    assert all(float(cell.replace(",", "")) > 0 for cell in cells[:3])
+    lines = Path("table.md").read_text().splitlines()
+    rows = [line.strip("| ").split(" | ") for line in lines if line.startswith("| multi-hot")]
+    assert len(rows) == {"scaling": 1, "speed": 2}[part]
+    assert all(float(cell.replace(",", "")) > 0 for row in rows for cell in row[1:4])

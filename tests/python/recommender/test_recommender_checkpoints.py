@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import resource
 import shutil
 import signal
 import subprocess
@@ -28,6 +29,7 @@ from recommender.support import (
 FIXTURE = Path(__file__).parent / "checkpoint_v1"
 SCHEDULE = {"epochs": 3, "warmup_steps": 6, "decay_start_step": 7, "decay_steps": 5}
 SYNTHETIC = {"synthetic_dataset_cardinalities": "120000,9", "synthetic_dataset_valid_batches": 1}
+RESTARTED = {"ROUNDEL_RESTART_COUNT": "1"}
 
 
 def names_in(folder):
@@ -84,10 +86,10 @@ def test_the_checkpoint_decides_the_architecture(one_hot):
 
 
 @contextmanager
-def saving_for_ever(ranks):
+def saving_for_ever(ranks, **options):
     """Yields the process, and the pid of each rank."""
     flags = {"checkpoint_freq": 2, "save_checkpoint_path": "out", "np": ranks, **SYNTHETIC}
-    with subprocess.Popen(command(None, **flags), stdout=subprocess.DEVNULL) as process:
+    with subprocess.Popen(command(None, **flags), stdout=subprocess.DEVNULL, **options) as process:
         try:
             wait_until(Path("out/current").exists)
             yield process, sorted(leaves(process.pid), key=rank_of)
@@ -148,31 +150,138 @@ def test_a_run_that_does_not_resume_keeps_the_save_that_it_finds(one_hot):
     assert np.array_equal(np.load("out/save-1/sparse/feature_0.npy"), trained_table)
 
 
-def test_one_command_starts_a_job_and_restarts_it(one_hot):
-    both = {"restore_checkpoint_path": "job", "save_checkpoint_path": "job", "np": 2}
+def test_one_command_starts_a_job_and_resumes_it(one_hot):
+    both = {"restore_checkpoint_path": "./job/", "save_checkpoint_path": "job", "np": 2}
     assert "starts afresh" in run(one_hot, max_steps=2, **both).stderr
     assert progress(run(one_hot, **both), "step") == [3]
 
 
-@pytest.mark.parametrize(("megabytes", "status"), [(3, 2), (7, 0)])
-def test_a_disk_without_room_for_two_saves_is_found_at_the_start(megabytes, status):
-    Path("out").mkdir()
-    script = f'mount -t tmpfs -o size={megabytes}m none out && exec "$@"'
-    small_disk = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh"]
-    if subprocess.run([*small_disk, "true"], timeout=60, check=False).returncode != 0:
-        pytest.skip("this system allows no mount namespace")
-    flags = {"max_steps": 1, "save_checkpoint_path": "out", **SYNTHETIC}
-    result = run(None, status=status, before=small_disk, **flags)
-    assert "a checkpoint takes 4.58 MiB, and the disk of 'out' has only" in result.stderr
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("start", [None, "pretrained"])
+def test_a_restarted_job_resumes_from_its_own_save(one_hot, ranks, start):
+    run(one_hot, max_steps=1, save_checkpoint_path="pretrained", **SCHEDULE)
+    flags = {"restore_checkpoint_path": start, "np": ranks, **SCHEDULE}
+    unbroken = trained(one_hot, **flags)
+    flags |= {"save_checkpoint_path": "job"}
+    unsaved = run(one_hot, max_steps=4, env=RESTARTED, **flags)
+    assert progress(unsaved, "step") == [1, 2, 3, 4][bool(start) :]
+    result = run(one_hot, env=RESTARTED, **flags)
+    assert result.stderr.count("restarted, so it resumes from 'job'") == 1
+    assert progress(result, "step") == [5, 6, 7, 8, 9]
+    assert_same(arrays("job"), unbroken)
+    assert names_in("job") == ["current", "dense", "save-2", "sparse"]
+    first_start = run(one_hot, env={"ROUNDEL_RESTART_COUNT": "0"}, **flags)
+    assert "does not resume" in first_start.stderr
 
 
-def test_a_save_that_fails_leaves_the_previous_one_whole():
-    before = trained(None, max_steps=1, **SYNTHETIC)
-    small_files = ["sh", "-c", 'trap "" XFSZ; ulimit -f 2000; exec "$@"', "sh"]
-    flags = {"max_steps": 2, "save_checkpoint_path": "out", **SYNTHETIC}
-    assert "feature_0.npy" in run(None, status=1, before=small_files, **flags).stderr
+def test_a_restarted_job_does_not_take_the_save_of_an_earlier_one(one_hot):
+    earlier = trained(one_hot)
+    run(one_hot, status=1, learning_rate=1e30, save_checkpoint_path="out")
+    result = run(one_hot, seed=8, max_steps=2, env=RESTARTED, save_checkpoint_path="out")
+    assert progress(result, "step") == [1, 2]
+    assert np.array_equal(np.load("out/save-1/sparse/feature_0.npy"), earlier["feature_0"])
+    assert progress(run(one_hot, env=RESTARTED, save_checkpoint_path="out"), "step") == [3]
+
+
+def test_a_first_save_that_was_killed_before_its_links_is_found(one_hot):
+    run(one_hot, max_steps=2, save_checkpoint_path="out")
+    for link in ("current", "dense", "sparse"):
+        Path("out", link).unlink()
+    assert progress(run(one_hot, env=RESTARTED, save_checkpoint_path="out"), "step") == [3]
+    assert names_in("out") == ["current", "dense", "save-2", "sparse"]
+
+
+@pytest.mark.parametrize(
+    ("path", "held_up_at", "step"),
+    [
+        ("out", "out/save-1/checkpoint.json", 2),
+        ("out/current/", "out/save-1/checkpoint.json", 2),
+        ("out", "data/held.yaml", 1),
+    ],
+)
+def test_a_restore_survives_a_save_of_the_run_that_it_reads(tmp_path, path, held_up_at, step):
+    data = make_data(tmp_path / "data")
+    shutil.copy("data/feature_spec.yaml", "data/held.yaml")
+    saves = {1: trained(data, max_steps=1)}
+    shutil.copytree("out/current", "first")
+    # A pipe in a file's place holds the reader there.
+    text = Path(held_up_at).read_text()
+    Path(held_up_at).unlink()
+    os.mkfifo(held_up_at)
+    flags = {"restore_checkpoint_path": path, "save_checkpoint_path": "copy", "max_steps": 0}
+    with subprocess.Popen(command(data, feature_spec="held.yaml", **flags)) as reader:
+        try:
+            with Path(held_up_at).open("w") as pipe:
+                saves[2] = trained(data, max_steps=2, restore_checkpoint_path="first")
+                shutil.rmtree("out/save-1")
+                pipe.write(text)
+            assert reader.wait(60) == 0
+        finally:
+            stop(reader)
+    assert manifest("copy")["position"]["step"] == step
+    assert_same(arrays("copy"), saves[step])
+
+
+@contextmanager
+def small_disk(megabytes):
+    """Makes ./out lead to a file system that is mounted in a namespace of its own."""
+    Path("disk").mkdir()
+    script = f"mount -t tmpfs -o size={megabytes}m none disk && echo mounted && exec cat"
+    holder = ["unshare", "--map-root-user", "--mount", "sh", "-c", script]
+    with subprocess.Popen(holder, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        if not process.stdout.readline():
+            pytest.skip("this system allows no mount namespace")
+        Path("out").symlink_to(f"/proc/{process.pid}/cwd/disk")
+        yield
+
+
+def test_a_disk_without_room_for_a_save_is_refused_at_the_start():
+    with small_disk(3):
+        result = run(None, status=2, max_steps=1, save_checkpoint_path="out", **SYNTHETIC)
+    assert "a checkpoint takes 4.58 MiB, and the disk of 'out' has only 3.00" in result.stderr
+    assert "step=" not in result.stdout
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_room_is_checked_before_each_save(ranks):
+    flags = {"max_steps": 2, "checkpoint_freq": 1, "save_checkpoint_path": "out", "np": ranks}
+    with small_disk(7):
+        # What a killed save left does not count.
+        Path("out/save.partial").mkdir()
+        Path("out/save.partial/left").write_bytes(bytes(4 << 20))
+        result = run(None, status=1, **flags, **SYNTHETIC)
+        assert manifest("out")["position"]["step"] == 1
+    assert "a second save, which needs room beside the first, will fail" in result.stderr
+    assert result.stderr.count("step 2 was not saved: a checkpoint takes 4.58 MiB") == 1
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_disk_that_fills_during_a_save_leaves_the_previous_one_whole(ranks):
+    with small_disk(16), saving_for_ever(ranks, stderr=subprocess.PIPE) as (process, pids):
+        wait_until(lambda: stops_within_a_save(pids[0]))
+        before = arrays("out")
+        with pytest.raises(OSError, match="No space left"):
+            Path("out/other").write_bytes(bytes(16 << 20))
+        os.kill(pids[0], signal.SIGCONT)
+        errors = process.communicate(timeout=60)[1].decode()
+        assert process.returncode == 1
+        assert "No space left on device; the last checkpoint in 'out' is whole" in errors
+        assert_same(arrays("out"), before)
+        assert not Path("out/save.partial").exists()
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_a_save_that_fails_leaves_the_previous_one_whole(ranks):
+    with saving_for_ever(ranks, stderr=subprocess.PIPE) as (process, pids):
+        wait_until(lambda: stops_within_a_save(pids[0]))
+        before, names = arrays("out"), names_in("out")
+        resource.prlimit(pids[0], resource.RLIMIT_FSIZE, (100, 100))
+        os.kill(pids[0], signal.SIGCONT)
+        errors = process.communicate(timeout=60)[1].decode()
+    assert process.returncode == 1
+    assert re.search(r"was not saved: .*\.npy': File too large", errors)
     assert_same(arrays("out"), before)
-    assert names_in("out") == ["current", "dense", "save-1", "sparse"]
+    assert names_in("out") == [name for name in names if name != "save.partial"]
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

@@ -198,9 +198,9 @@ def test_bad_usage_is_refused_once_and_before_training(one_hot, flags, message):
 
 
 def test_an_id_out_of_range_on_one_rank_ends_the_job(tmp_path):
-    data = make_data(tmp_path / "data")
+    data = make_data(tmp_path / "data", sizes=(1100, 52))
     ids = np.fromfile(data.path / "train/c2.bin", np.int32)
-    ids[70] = 40
+    ids[300] = 40  # Not among the samples that ranks compare at the start.
     ids.tofile(data.path / "train/c2.bin")
     assert "c2.bin" in run(data, np=3, status=2).stderr
 

@@ -5,6 +5,7 @@ import re
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from harness import LAUNCHER, under
@@ -166,22 +167,44 @@ def test_under_the_launcher(one_hot):
     assert "-np is 3, but a launcher has started 2 ranks" in refused.stderr
 
 
+def refusal_of_two_copies(data):
+    in_own_folder = ["sh", "-c", 'cd "$ROUNDEL_RANK" && exec "$@"', "sh"]
+    before = [LAUNCHER, "run", "--pass-bad-usage", "-np", "2", *in_own_folder]
+    return run(data, before=before, dataset_path="data", status=2).stderr
+
+
 @pytest.mark.parametrize(
     ("other", "message"),
     [
         ({"cardinalities": (201, 3, 40, 1, 17)}, "feature spec or model flags"),
-        ({"sizes": (120, 51)}, "of the test split"),
-        ({}, "first labels of the train split"),
+        ({"sizes": (120, 51)}, "length or batch size of the test split"),
     ],
 )
-def test_ranks_with_different_copies_of_the_data_are_refused(tmp_path, other, message):
-    data = make_data(tmp_path / "0/data")
-    copy = make_data(tmp_path / "1/data", **other)
-    if not other:
-        copy.train.labels[::-1].tofile(copy.path / "train/y.bin")
-    in_own_folder = ["sh", "-c", 'cd "$ROUNDEL_RANK" && exec "$@"', "sh"]
-    before = [LAUNCHER, "run", "--pass-bad-usage", "-np", "2", *in_own_folder]
-    assert message in run(data, before=before, dataset_path="data", status=2).stderr
+def test_ranks_with_data_of_different_shapes_are_refused(tmp_path, other, message):
+    make_data(tmp_path / "1/data", **other)
+    assert message in refusal_of_two_copies(make_data(tmp_path / "0/data"))
+
+
+@pytest.mark.parametrize(
+    ("file", "byte"), [("train/y", 0), ("train/c2", 4 * 600), ("train/n0", -2), ("test/c0", 4)]
+)
+def test_ranks_with_different_samples_are_refused(tmp_path, file, byte):
+    data, copy = (make_data(tmp_path / f"{rank}/data", sizes=(1100, 52)) for rank in "01")
+    np.memmap(copy.path / f"{file}.bin", np.uint8)[byte] ^= 1
+    assert f"differ in the samples of the {Path(file).parent} split" in refusal_of_two_copies(data)
+
+
+def test_the_plan_counts_the_gradients_of_replicated_tables():
+    def activations(**flags):
+        shape = {"synthetic_dataset_cardinalities": 10**5, "synthetic_dataset_hotness": 100}
+        shape |= {"batch_size": 2000, "synthetic_dataset_valid_batches": 0, "max_steps": 0}
+        plan = run(None, np=2, embedding_dim=64, bottom_mlp_dims=64, **shape, **flags).stdout
+        size, unit = re.findall(r"([\d.]+) ([KM])iB", plan)[3]
+        return float(size) * {"K": 2**10, "M": 2**20}[unit]
+
+    # A rank may use every row, and holds its own sums and then those of both ranks.
+    extra = activations(data_parallel_threshold=10**7) - activations()
+    assert extra == pytest.approx(3 * 10**5 * 64 * 4, rel=0.1)
 
 
 def test_across_hosts(cluster, ragged):
