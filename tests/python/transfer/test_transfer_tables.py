@@ -169,12 +169,21 @@ def test_limits(read, file):
         ("a lone text,card\n", ["a lone text"]),
         ('text\n""\none\ntext\n\n \ntwo\n""\n', ["", "one", "text", " ", "two", ""]),
         ('""\none\ntwo\n', ["", "one", "two"]),
+        ("id,text\n1,one\n   \n2,two\n", ["one", "two"]),
         ("sentence\none\ntext\ntwo\n", ["one", "text", "two"]),
         (",\nid,text\n1,one\n,\nid,text\n2,two\n,\n,\n", ["one", "", "text", "two"]),
     ],
 )
 def test_inputs_without_labels(file, content, expected):
     assert read_inputs(file(content), TableOptions(), ["card"]) == expected
+
+
+@pytest.mark.parametrize("reader", [read_inputs, read_labelled])
+def test_no_other_column_stands_in_for_an_empty_one(file, reader):
+    path = file("key,text,label\nfirst,,a\nsecond,,b\nthird,,a\n")
+    with pytest.raises(UsageError, match=r"column 2 \('text'\) has no values"):
+        reader(path, TableOptions())
+    assert "second" in str(reader(path, TableOptions(text_column="key")))
 
 
 @settings(max_examples=150, derandomize=True, deadline=None, database=None)

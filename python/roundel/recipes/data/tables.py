@@ -120,14 +120,16 @@ class _Table:
                 self.rows = [row for row in self.rows if row.cells != header.cells]
         if not self.rows:
             raise UsageError(f"{path} has a header and no rows; if that is data, give --no-header")
-        self.columns = [at for at in range(self._checked_width()) if any(self._values(at))]
+        self._width = self._checked_width()
+        self.columns = [at for at in range(self._width) if any(self._values(at))]
 
     def with_empty_rows(self) -> list[Row]:
-        """Without the bare separators that a spreadsheet writes above and below its table."""
+        """Without blank lines, and the bare separators that a spreadsheet writes around a table."""
         first, last = (self.header or self.rows[0]).line, self.rows[-1].line
         kept = [
             row
             for row in self._empty_rows
+            if len(row.cells) > 1 or self._width == 1
             if first < row.line < last
             or (row.cells == [""] and (row.line > last or self.header is None))
         ]
@@ -142,6 +144,12 @@ class _Table:
         named = self._named(self._options.text_column, _INPUT_NAMES, others)
         if named is not None:
             return named
+        unused = [at for at in range(self._width) if at not in self.columns]
+        if (empty := self._named(None, _INPUT_NAMES, unused)) is not None:
+            raise UsageError(
+                f"{self._path}: {self.describe(empty)} has no values; "
+                "if the inputs are in another, give --text-column"
+            )
         return max(others, key=lambda at: sum(map(len, self._values(at))))
 
     def input_and_label_columns(self) -> tuple[int, int]:
