@@ -45,7 +45,7 @@ class NotInitializedError(CollectiveError, ValueError):
 
 
 class HostsUpdatedInterrupt(RuntimeError):
-    """For Horovod programs that catch it. Roundel does not raise it: a job's hosts are fixed."""
+    """A commit raises it when the hosts are to change. It must reach `elastic.run`."""
 
     def __init__(self, skip_sync: bool) -> None:
         super().__init__(skip_sync)

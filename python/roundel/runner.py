@@ -62,11 +62,15 @@ def run(
     np: int | None = None,
     min_np: int | None = None,
     max_np: int | None = None,
+    *,
+    max_restarts: int | None = None,
+    state_dir: str | os.PathLike[str] | None = None,
 ) -> list[Result]:
     """Calls `func(*args, **kwargs)` in `num_proc` new interpreters, here or on `hosts`.
 
     `func` calls `init` itself. Returns the results by rank, or raises RuntimeError with the
-    traceback of the rank that failed. The parameters are those of `horovod.run`.
+    traceback of the rank that failed. The parameters are those of `horovod.run`, and two more
+    flags of the launcher. An elastic job returns the results of its first `min_num_proc` ranks.
     """
     for old, new, value in (
         ("np", "num_proc", np),
@@ -83,15 +87,9 @@ def run(
         raise UsageError("use_gloo and use_mpi exclude each other")
     if hosts is not None and hostfile is not None:
         raise UsageError("hosts and hostfile exclude each other")
-    if refused := _given(
-        min_num_proc=min_num_proc or min_np,
-        max_num_proc=max_num_proc or max_np,
-        slots=slots,
-        reset_limit=reset_limit,
-        cooldown_range=cooldown_range,
-        host_discovery_script=host_discovery_script,
-    ):
-        raise UsageError(f"{refused}: Roundel runs a fixed number of ranks")
+    least = min_num_proc if min_np is None else min_np
+    if np is None and ranks == 1 and isinstance(least, int):
+        ranks = max(ranks, least)  # `num_proc` was left at its default.
     if ignored := _given(disable_cache=disable_cache, use_gloo=use_gloo):
         print(f"roundel: ignoring {ignored}: Roundel has no such setting", file=sys.stderr)
 
@@ -108,13 +106,21 @@ def run(
         "output-filename": output_filename,
         "mpi-args": mpi_args,
         "network-interfaces": interfaces,
+        "min-np": least,
+        "max-np": max_num_proc if max_np is None else max_np,
+        "slots-per-host": slots,
+        "reset-limit": reset_limit,
+        "blacklist-cooldown-range": " ".join(map(str, cooldown_range or ())) or None,
+        "host-discovery-script": host_discovery_script,
+        "max-restarts": max_restarts,
+        "state-dir": state_dir,
     }
     flags = [f"--{name}={value}" for name, value in options.items() if value is not None]
     flags += [flag for flag, on in (("--verbose", verbose), ("--mpi", use_mpi)) if on]
     call = cloudpickle.dumps((func, tuple(args), dict(kwargs or {})))
-    may_leave_host = hosts is not None or hostfile is not None or "SLURM_JOB_ID" in os.environ
+    may_leave_host = hosts or hostfile or host_discovery_script or "SLURM_JOB_ID" in os.environ
     with _offered(call, Path.cwd() if may_leave_host else None) as variables:
-        return _launch(ranks, flags, executable or sys.executable, variables)
+        return _launch(least or ranks, flags, executable or sys.executable, variables)
 
 
 def _given(**arguments: object) -> str:

@@ -20,6 +20,10 @@ std::string canonical(std::string name) {
   return name.size() > 2 && name[1] != '-' ? "-" + name : name;
 }
 
+bool lacks_second(const std::string& range, Arguments rest) {
+  return range.find(' ') == std::string::npos && !rest.empty() && !rest.front().starts_with("--");
+}
+
 }  // namespace
 
 std::optional<Arguments> parse_flags(CLI::App& app, Arguments arguments) {
@@ -54,6 +58,9 @@ std::optional<Arguments> parse_flags(CLI::App& app, Arguments arguments) {
       refuse(app, fmt::format("{} needs a value", spelling));
     }
     flags.push_back(std::move(*value));
+    if (option->get_type_name() == kRangeType && lacks_second(flags.back(), arguments)) {
+      flags.back() += " " + take();
+    }
   }
 
   try {

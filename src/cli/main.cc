@@ -39,6 +39,7 @@ constexpr std::array kSubcommands{
                examine},
     Subcommand{"rank", "", rank},
     Subcommand{"probe", "", probe},
+    Subcommand{"keep", "", keep},
 };
 
 void print_help() {

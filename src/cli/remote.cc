@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include "cli/subcommands.h"
+#include "launch/elastic/keeper.h"
 #include "launch/preflight.h"
 #include "launch/remote_rank.h"
 #include "launch/supervisor.h"
@@ -18,5 +19,7 @@ int probe(Arguments arguments) {
   fmt::print("{}", launch::answer_probe(arguments, Environment::of_this_process()));
   return launch::kSuccess;
 }
+
+int keep(Arguments arguments) { return launch::elastic::run_keeper(arguments); }
 
 }  // namespace roundel::cli

@@ -1,5 +1,3 @@
-#include <array>
-#include <fstream>
 #include <string>
 
 #include <CLI/CLI.hpp>
@@ -7,25 +5,20 @@
 
 #include "cli/arguments.h"
 #include "cli/check_build.h"
+#include "cli/elastic_flags.h"
 #include "cli/host_flags.h"
 #include "cli/knobs.h"
 #include "cli/subcommands.h"
+#include "launch/elastic/supervisor.h"
 #include "launch/job.h"
 #include "roundel/errors.h"
 
 namespace roundel::cli {
 namespace {
 
-using launch::Words;
+using launch::elastic::kMaxRanks;
 
-constexpr int kMaxRanks = 1 << 16;
 constexpr const char* kHidden = "";
-
-constexpr std::array kElasticFlags{
-    "--min-np,--min-num-proc",    "--max-np,--max-num-proc", "--slots-per-host,--slots",
-    "--elastic-timeout",          "--reset-limit",           "--host-discovery-script",
-    "--blacklist-cooldown-range",
-};
 
 class RunCommand {
  public:
@@ -37,6 +30,7 @@ class RunCommand {
         "horovodrun's other tuning flags are accepted, with a line that says they have no effect.");
     add_general_flags();
     add_host_flags();
+    add_elastic_flags(app_, elastic_);
     add_knobs();
     add_refused_flags();
   }
@@ -45,17 +39,12 @@ class RunCommand {
     try {
       return parse_and_launch(arguments);
     } catch (const Error& error) {
-      leave_error(error.what());
+      launch::elastic::leave_error(job_, error.what());
       throw;
     }
   }
 
  private:
-  /// For `roundel.run`, which raises it.
-  void leave_error(std::string_view message) const {
-    if (!job_.results.empty()) std::ofstream(job_.results / "error") << message;
-  }
-
   int parse_and_launch(Arguments arguments) {
     const auto command = parse_flags(app_, arguments);
     if (!command) return launch::kSuccess;
@@ -75,9 +64,7 @@ class RunCommand {
     const auto controller = values_.find("controller");
     job_.mpi.required =
         controller != values_.end() && launch::lower_case(controller->second.text) == "mpi";
-    const launch::Outcome outcome = launch::run(job_, environment);
-    if (!outcome.unusable_hosts.empty()) leave_error(outcome.error);
-    return outcome.status;
+    return launch::elastic::run(job_, elastic_, environment);
   }
 
   CLI::Option* add_option(const std::string& names, const std::string& type,
@@ -185,13 +172,6 @@ class RunCommand {
 
   void add_refused_flags() {
     app_.option_defaults()->group(kHidden);
-    for (const std::string_view names : kElasticFlags) {
-      add_option(std::string(names), "VALUE", [names](const std::string&) {
-        throw UsageError(
-            fmt::format("{} is for elastic training, and Roundel runs a fixed number of ranks",
-                        names.substr(0, names.find(','))));
-      });
-    }
     app_.add_flag_callback("--jsrun", [] {
       throw UsageError("--jsrun is not supported; name the hosts with -H or --hostfile");
     });
@@ -199,6 +179,7 @@ class RunCommand {
 
   CLI::App app_{"Start a command as the ranks of a job, on this host or on many.", "roundel run"};
   launch::Job job_;
+  launch::elastic::Options elastic_;
   KnobValues values_;
   std::string config_file_;
   bool wants_version_ = false;

@@ -16,5 +16,6 @@ int data(Arguments arguments);
 int examine(Arguments arguments);  // `roundel doctor`
 int rank(Arguments arguments);
 int probe(Arguments arguments);
+int keep(Arguments arguments);
 
 }  // namespace roundel::cli

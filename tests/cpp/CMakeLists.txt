@@ -25,6 +25,7 @@ add_dependencies(sanitized_tests engine_tests launch_tests)
 
 add_subdirectory(data)
 add_subdirectory(devices)
+add_subdirectory(elastic)
 add_subdirectory(recommender)
 
 # The example is a project of its own. It is built here too, for the warnings and the linter.

@@ -70,7 +70,7 @@ def test_run_notices_a_rank_that_leaves_without_a_result():
         ({"hosts": "localhost:x"}, "name:slots"),
         ({"hosts": "localhost:1", "num_proc": 2}, "too few"),
         ({"hostfile": "no-such-file"}, "cannot read 'no-such-file'"),
-        ({"min_num_proc": 1}, "min_num_proc: Roundel runs a fixed number"),
+        ({"num_proc": 2, "min_num_proc": 3}, "--min-np 3 is above -np 2"),
     ],
 )
 def test_run_refuses_what_it_cannot_do(arguments, message):

@@ -6,6 +6,7 @@
 
 #include "bindings/python/backward.h"
 #include "bindings/python/call.h"
+#include "bindings/python/elastic.h"
 #include "bindings/python/errors.h"
 #include "bindings/python/gil.h"
 #include "bindings/python/library.h"
@@ -84,5 +85,6 @@ NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param): na
   module.def("load_torch", &roundel::python::load_torch, "staging"_a, nb::rv_policy::reference);
   roundel::python::bind_call(module);
   roundel::python::bind_backward(module);
+  roundel::python::bind_elastic(module);
   roundel::python::bind_runtime(module);
 }

@@ -158,9 +158,6 @@ def test_bad_config_file(run, tmp_path, text, message):
         ("-i missing", "cannot read 'missing'"),
         ("--network-interfaces eth0,a;b", "'a;b' is neither"),
         ('--mpi-args "open', "unclosed quote"),
-        ("--min-np 1", "--min-np is for elastic training"),
-        ("--host-discovery-script d.sh", "--host-discovery-script is for elastic"),
-        ("--blacklist-cooldown-range 1 2", "--blacklist-cooldown-range is for elastic"),
         ("--jsrun", "--jsrun is not supported"),
     ],
 )

@@ -1,0 +1,134 @@
+#include "launch/elastic/keeper.h"
+
+#include <sys/prctl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <csignal>
+#include <fstream>
+#include <iostream>
+#include <sstream>
+
+#include <fmt/core.h>
+
+#include "launch/elastic/folders.h"
+#include "launch/process.h"
+#include "launch/writer.h"
+#include "roundel/errors.h"
+
+namespace roundel::launch::elastic {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::array<std::string_view, 3> kRoles{"keep", "send", "receive"};
+constexpr std::string_view kAnswer = "roundel-keeper";
+constexpr std::string_view kFile = "roundel-commit";
+
+void keep(const JobFolder& folder) {
+  // What ends the launcher, or all of a scheduler's job, must leave this process to clean up.
+  prctl(PR_SET_PDEATHSIG, 0);
+  for (const int signal : {SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGPIPE}) {
+    std::signal(signal, SIG_IGN);
+  }
+  folder.create();
+  for (Question asked; std::cin >> asked.serial >> asked.run >> asked.wants_resize;) {
+    folder.set(Mark::kResize, asked.run, asked.wants_resize);
+    const Answer answer{
+        .serial = asked.serial,
+        .newest = newest_commit(folder.path()),
+        .handed_over = folder.has(Mark::kHandedOver, asked.run),
+        .refused = folder.has(Mark::kRefused, asked.run),
+    };
+    if (write_all(STDOUT_FILENO, answer.line())) break;
+  }
+  folder.remove();
+}
+
+void copy_bytes(std::istream& from, std::ostream& to, std::uint64_t size) {
+  std::string piece(std::size_t{1} << 20U, '\0');
+  while (size > 0 && from && to) {
+    from.read(piece.data(),
+              static_cast<std::streamsize>(std::min<std::uint64_t>(size, piece.size())));
+    to.write(piece.data(), from.gcount());
+    size -= from.gcount();
+  }
+  if (!to.flush()) throw_system_error("write a commit");
+  if (size > 0) throw Error("a commit ended too soon");
+}
+
+/// The newest of each state.
+void send(const JobFolder& folder) {
+  std::vector<std::uint64_t> sent;
+  for (const CommitName& name : list_commits(folder.path())) {
+    if (std::ranges::count(sent, name.state) > 0) continue;
+    sent.push_back(name.state);
+    const fs::path path = folder.path() / name.text();
+    const std::uint64_t size = fs::file_size(path);
+    std::cout << fmt::format("\n{} {} {}\n", kFile, name.text(), size);
+    std::ifstream file(path, std::ios::binary);
+    copy_bytes(file, std::cout, size);
+  }
+}
+
+void receive(const JobFolder& folder) {
+  umask(077);
+  for (std::string line; std::getline(std::cin, line);) {
+    std::string tag;
+    std::string name;
+    std::uint64_t size = 0;
+    std::istringstream(line) >> tag >> name >> size;
+    if (tag != kFile || !CommitName::parse(name)) continue;
+    const fs::path path = folder.path() / name;
+    std::ofstream file(unfinished(path), std::ios::binary);
+    copy_bytes(std::cin, file, size);
+    fs::rename(unfinished(path), path);
+  }
+}
+
+}  // namespace
+
+std::string Question::line() const {
+  return fmt::format("{} {} {:d}\n", serial, run, wants_resize);
+}
+
+std::string Answer::line() const {
+  return fmt::format("\n{} {} {} {} {:d} {:d}\n", kAnswer, serial, newest.run, newest.number,
+                     handed_over, refused);
+}
+
+std::optional<Answer> Answer::parse(std::string_view line) {
+  std::istringstream words{std::string(line)};
+  std::string tag;
+  Answer answer;
+  words >> tag >> answer.serial >> answer.newest.run >> answer.newest.number >>
+      answer.handed_over >> answer.refused;
+  return words && tag == kAnswer ? std::optional(answer) : std::nullopt;
+}
+
+Words keeper_command(KeeperRole role, const std::string& job) {
+  return {this_executable(), "keep", std::string(kRoles.at(static_cast<std::size_t>(role))), job};
+}
+
+int run_keeper(std::span<const std::string> arguments) {
+  const auto* role = arguments.size() == 2 ? std::ranges::find(kRoles, arguments[0]) : kRoles.end();
+  if (role == kRoles.end()) {
+    throw UsageError("this subcommand is for the launcher's own use; see `roundel run --help`");
+  }
+  const JobFolder folder(arguments[1]);
+  const auto chosen = static_cast<KeeperRole>(role - kRoles.begin());
+  if (chosen == KeeperRole::kKeep) {
+    keep(folder);
+  } else if (!folder.exists()) {
+    throw Error(fmt::format("there is no '{}'", folder.path().string()));
+  } else if (chosen == KeeperRole::kSend) {
+    send(folder);
+  } else {
+    receive(folder);
+  }
+  return 0;
+}
+
+}  // namespace roundel::launch::elastic
