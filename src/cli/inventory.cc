@@ -6,16 +6,18 @@
 namespace roundel::cli {
 namespace {
 
-// PyTorch's wheels bring NCCL as a package.
+// A mere folder, such as pip may leave behind, has no origin. PyTorch's wheels bring NCCL as one.
 constexpr const char* kListInstalled = R"(
 import sys
 sys.path[:] = filter(None, sys.path)
 import ctypes.util, importlib.metadata, importlib.util
-def has(name):
+def find(name):
     try:
-        return importlib.util.find_spec(name) is not None
+        return importlib.util.find_spec(name)
     except ImportError:
-        return False
+        return None
+def has(name):
+    return getattr(find(name), "origin", None)
 def version(*names):
     for name in names:
         try:
@@ -26,7 +28,7 @@ def version(*names):
 print("\nroundel-has python", sys.version.split()[0])
 for name in filter(has, ["numpy", "tensorflow", "keras", "torch", "jax"]):
     print("roundel-has", name, version(name, name + "-cpu"))
-if has("nvidia.nccl") or ctypes.util.find_library("nccl"):
+if find("nvidia.nccl") or ctypes.util.find_library("nccl"):
     print("roundel-has nccl", version("nvidia-nccl-cu13", "nvidia-nccl-cu12", "nvidia-nccl-cu11"))
 )";
 
