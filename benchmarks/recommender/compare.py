@@ -1,7 +1,7 @@
 """Runs `roundel dlrm` beside PyTorch, TorchRec and the matrix-product roof, and writes tables.
 
 Contenders take turns while the others are stopped. A ratio is the median over the rounds, so
-compare only the figures of one run. A case needs up to 13 GiB; --rows makes it smaller.
+compare only the figures of one run. A case needs up to 15 GiB; --rows makes it smaller.
 """
 
 import argparse
@@ -14,7 +14,7 @@ from pathlib import Path
 from statistics import median
 
 from shapes import ALPHA, BATCH, CASES, Case, cardinalities
-from stepping import Contender, ContenderError
+from stepping import Contender, ContenderError, SideBySide
 
 HERE = Path(__file__).resolve().parent
 LAUNCHER = HERE.parents[1] / "python/roundel/bin/roundel"
@@ -75,9 +75,11 @@ def start(stack: ExitStack, name: str, command: Sequence[str], cpus: Sequence[in
     return contender
 
 
-def race(contenders: Sequence[Contender], arguments: argparse.Namespace) -> list[list[float]]:
+def race(
+    contenders: Sequence[Contender | SideBySide], arguments: argparse.Namespace
+) -> list[list[float]]:
     """The step time of each contender in each round."""
-    times: dict[Contender, list[float]] = {contender: [] for contender in contenders}
+    times: dict[Contender | SideBySide, list[float]] = {contender: [] for contender in contenders}
     for index in range(arguments.rounds):
         for contender in contenders[:: -1 if index % 2 else 1]:
             times[contender].append(contender.take_turn(arguments.seconds))
@@ -89,9 +91,10 @@ def table_bytes(case: Case, rows: int) -> int:
 
 
 def require_memory(arguments: argparse.Namespace) -> None:
-    """Two sets of tables are alive at a time, beside a few interpreters."""
-    needed = 2.2 * max(table_bytes(CASES[name], arguments.rows) for name in arguments.only)
-    needed += 0 if arguments.part == "scaling" else 3072 * MIB
+    """Two sets of tables are alive beside a few interpreters, and three to measure scaling."""
+    tables = max(table_bytes(CASES[name], arguments.rows) for name in arguments.only)
+    needs = {"speed": 2.2 * tables + 3072 * MIB, "scaling": 3.1 * tables + 512 * MIB}
+    needed = needs.get(arguments.part, max(needs.values()))
     free = int(re.findall(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text())[0]) * 1024
     if needed > free:
         raise ContenderError(f"this needs {needed / MIB:,.0f} MiB of free memory; lower --rows")
@@ -147,13 +150,15 @@ def measure_scaling(name: str, arguments: argparse.Namespace) -> str:
     with ExitStack() as stack:
         alone = start(stack, "1 rank", trainer(case, arguments.rows), CPUS[:1])
         pair = start(stack, "2 ranks", trainer(case, arguments.rows, ranks=2), CPUS[:2])
-        one, two = race([alone, pair], arguments)
+        twin = start(stack, "a second run", trainer(case, arguments.rows), CPUS[1:2])
+        one, two, apart = race([alone, pair, SideBySide(alone, twin)], arguments)
         peak = alone.peak_bytes()
     tables = table_bytes(case, arguments.rows)
     size, unit = re.findall(r"([\d.]+) ([KMG])iB", alone.output)[3]
     activations = float(size) * 1024 ** (1 + "KMG".index(unit))
     memory = [f"{amount / MIB:,.0f}" for amount in (tables, 1.1 * tables + activations, peak)]
-    return row(name, rate(one), rate(two), f"{speedup(two, one):.2f}", *memory)
+    ratios = [f"{speedup(two, one):.2f}", f"{2 * speedup(apart, one):.2f}"]
+    return row(name, rate(one), rate(two), *ratios, *memory)
 
 
 def main() -> int:
@@ -174,8 +179,10 @@ def main() -> int:
             columns = "Case; OpenBLAS; MKL; oneDNN"
             tables.append(table(heading, columns, [libraries for _, libraries in pairs]))
         if arguments.part != "speed" and len(CPUS) > 1:
-            heading = "One CPU for each rank, and the memory of one rank in MiB."
-            columns = "Case; 1 rank; 2 ranks; Ratio (target 1.85); Tables and state; Allowed; Peak"
+            heading = "One CPU for each rank, and the memory of one rank in MiB. The ceiling is "
+            heading += "the ratio of two runs that do not communicate, at the pace of the slower."
+            columns = "Case; 1 rank; 2 ranks; Ratio (target 1.85); Ceiling; "
+            columns += "Tables and state; Allowed; Peak"
             rows = [measure_scaling(name, arguments) for name in arguments.only]
             tables.append(table(heading, columns, rows))
     except ContenderError as error:

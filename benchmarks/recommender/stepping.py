@@ -7,6 +7,7 @@ import signal
 import subprocess
 import time
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from statistics import fmean
@@ -94,3 +95,14 @@ class Contender:
                 raise ContenderError(f"{self.name} took no step in {PATIENCE_SECONDS} s")
         self._seen = found.end()
         return float(found[1]) / 1e3
+
+
+class SideBySide:
+    """Contenders that take their turn at once. The slowest sets the pace, as among ranks."""
+
+    def __init__(self, *members: Contender) -> None:
+        self._members = members
+
+    def take_turn(self, seconds: float) -> float:
+        with ThreadPoolExecutor(len(self._members)) as threads:
+            return max(threads.map(lambda member: member.take_turn(seconds), self._members))

@@ -21,14 +21,16 @@ HWY_BEFORE_NAMESPACE();
 namespace roundel::recommender::HWY_NAMESPACE {
 namespace {
 
-/// A tile's rows of the left factor stay in the first-level cache while panels stream past them.
-constexpr std::size_t kSlabRows = 256;
-/// So much of a slab stays in the second-level cache.
+/// So much of a slab stays in the second-level cache, which is 1 MiB or more beside AVX-512. The
+/// taller a slab, the less often the sums leave the registers.
+constexpr std::size_t kSlabRows = kLanes == 16 ? 512 : 256;
 constexpr std::size_t kBlockColumns = 128;
+/// A weight gradient keeps a slab of each factor there.
+constexpr std::size_t kGradientSlabRows = 256;
 
 /// Slabs are equally tall, so that none is too short to be efficient.
-std::size_t slab_height(std::size_t rows) {
-  return round_up(divide_up(rows, divide_up(rows, kSlabRows)), 4);
+std::size_t slab_height(std::size_t rows, std::size_t most) {
+  return round_up(divide_up(rows, divide_up(rows, most)), 4);
 }
 
 template <typename Float>
@@ -37,7 +39,7 @@ struct Packed {
       : data(values),
         rows(row_count),
         width(round_up(columns, kTileColumns)),
-        height(slab_height(rows)) {}
+        height(slab_height(rows, kSlabRows)) {}
 
   /// `slab` is the first row of one.
   [[nodiscard]] std::size_t rows_of(std::size_t slab) const {
@@ -157,27 +159,37 @@ void multiply_backward(const Matrix& dy, const float* prepared, const Matrix& dx
 }
 
 // The extra line keeps the panels, which are filled side by side, in different sets of the cache.
-constexpr std::size_t kLeftPanel = kSlabRows * kTileRows + kPadding;
-constexpr std::size_t kRightPanel = kSlabRows * kTileColumns + kPadding;
+constexpr std::size_t kLeftPanel = kGradientSlabRows * kTileRows + kPadding;
+constexpr std::size_t kRightPanel = kGradientSlabRows * kTileColumns + kPadding;
 constexpr std::size_t kLeftFloats = divide_up(kMaxGradientRows, kTileRows) * kLeftPanel;
 constexpr std::size_t kRightFloats = kBlockColumns / kTileColumns * kRightPanel;
 constexpr std::size_t kRowsAhead = 8;
 
-HWY_INLINE void prefetch_later_row(const Matrix& matrix, std::size_t row, std::size_t ahead) {
-  const float* later = matrix.row(std::min(row + ahead, matrix.rows - 1));
-  for (std::size_t i = 0; i < matrix.columns; i += kPadding) __builtin_prefetch(later + i);
-}
+/// Into the second-level cache, which has room for more requests than the first.
+HWY_INLINE void prefetch(const float* line) { __builtin_prefetch(line, 0, 2); }
 
+/// Takes several rows at a time, so that each panel gets whole cache lines.
 void pack_left(const Matrix& x, float* panels) {
-  const std::size_t whole = x.columns / kTileRows;
-  for (std::size_t row = 0; row < x.rows; ++row) {
-    prefetch_later_row(x, row, 2);
-    const float* from = x.row(row);
-    float* to = panels + row * kTileRows;
-    for (std::size_t i = 0; i < whole; ++i, from += kTileRows, to += kLeftPanel) {
-      std::memcpy(to, from, kTileRows * sizeof(float));
+  // One vector moves a panel's row, and two floats more that the next row then overwrites.
+  constexpr std::size_t kMoved = 8;
+  const std::size_t whole = x.columns < kMoved ? 0 : (x.columns - kMoved) / kTileRows + 1;
+  const std::size_t grouped = x.rows / kRowsAhead * kRowsAhead;
+  for (std::size_t first = 0; first < grouped; first += kRowsAhead) {
+    const std::size_t ahead = first + kRowsAhead < grouped ? kRowsAhead * x.stride : 0;
+    for (std::size_t panel = 0; panel < whole; ++panel) {
+      const float* from = x.row(first) + panel * kTileRows;
+      float* to = panels + panel * kLeftPanel + first * kTileRows;
+      for (std::size_t row = 0; row < kRowsAhead; ++row, from += x.stride, to += kTileRows) {
+        if (panel % 2 == 0) prefetch(from + ahead);
+        std::memcpy(to, from, kMoved * sizeof(float));
+      }
     }
-    for (std::size_t i = 0; i < x.columns % kTileRows; ++i) to[i] = from[i];
+  }
+  for (std::size_t row = 0; row < x.rows; ++row) {
+    for (std::size_t column = row < grouped ? whole * kTileRows : 0; column < x.columns; ++column) {
+      panels[column / kTileRows * kLeftPanel + row * kTileRows + column % kTileRows] =
+          x.row(row)[column];
+    }
   }
 }
 
@@ -186,7 +198,7 @@ void multiply_gradient(const Matrix& x, const Matrix& dy, const Matrix& dk, floa
   float* left = scratch.reserve(kLeftFloats + kRightFloats);
   float* right = left + kLeftFloats;
   if (db != nullptr && !accumulate) std::fill_n(db, dk.columns, 0.0f);
-  const std::size_t height = slab_height(x.rows);
+  const std::size_t height = slab_height(x.rows, kGradientSlabRows);
   for (std::size_t slab = 0; slab < x.rows; slab += height) {
     const std::size_t terms = std::min(height, x.rows - slab);
     pack_left(x.row_range(slab, terms), left);
@@ -194,7 +206,8 @@ void multiply_gradient(const Matrix& x, const Matrix& dy, const Matrix& dk, floa
       const Matrix block = dy.row_range(slab, terms)
                                .column_range(column, std::min(kBlockColumns, dk.columns - column));
       for (std::size_t row = 0; row < terms; ++row) {
-        prefetch_later_row(block, row, kRowsAhead);
+        const float* later = block.row(std::min(row + kRowsAhead, terms - 1));
+        for (std::size_t i = 0; i < block.columns; i += kPadding) prefetch(later + i);
         pack_row(block.row(row), block.columns, right + row * kTileColumns, kRightPanel,
                  db == nullptr ? nullptr : db + column);
       }

@@ -12,11 +12,13 @@ namespace {
 // Multiples of the 6 rows of a tile. A long stripe uses each weight more often for one trip from
 // the shared cache.
 constexpr std::size_t kShortestStripe = 24;
-constexpr std::size_t kLongestStripe = 192;
+constexpr std::size_t kLongestStripe = 528;
 constexpr std::size_t kPassSamples = 2048;
+constexpr std::size_t kPassSamplesOfThread = 192;
 
 std::size_t pass_samples_for(std::size_t samples, std::size_t threads) {
-  return std::clamp<std::size_t>(samples, 1, std::max(kPassSamples, threads * kLongestStripe));
+  return std::clamp<std::size_t>(samples, 1,
+                                 std::max(kPassSamples, threads * kPassSamplesOfThread));
 }
 
 }  // namespace
@@ -75,7 +77,7 @@ std::size_t Network::activation_floats(const Architecture& architecture, const O
 void Network::cut_stripes(std::size_t first_sample, std::size_t count) {
   stripes_.clear();
   for (std::size_t row = 0; row < count; row += stripes_.back().count) {
-    const std::size_t share = divide_up(count - row, 2 * pool_.threads() - 1);
+    const std::size_t share = divide_up(2 * (count - row), 3 * pool_.threads() - 1);
     const std::size_t wanted = std::min(round_up(share, kShortestStripe), kLongestStripe);
     stripes_.push_back(
         {.row = row, .sample = first_sample + row, .count = std::min(wanted, count - row)});

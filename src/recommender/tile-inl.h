@@ -74,7 +74,7 @@ HWY_INLINE void multiply_tile_of(const Tile& tile) {
     sums[row][i] = hn::Zero(d);
     if (i * kLanes % kPadding != 0) return;
     __builtin_prefetch(c + in_c[row] + i * kLanes, 1);
-    __builtin_prefetch((epilogue.gate == nullptr ? c : epilogue.gate) + in_c[row] + i * kLanes);
+    if (epilogue.gate != nullptr) __builtin_prefetch(epilogue.gate + in_c[row] + i * kLanes);
   });
 
   const float* a = tile.a;

@@ -96,6 +96,7 @@ void check_edges(Multiplier& multiplier) {
   check_products(multiplier, 7, kMaxGradientRows, 19);
   check_products(multiplier, 5, 67, kMaxGradientColumns - 3);
   check_products(multiplier, 259, 13, 42);
+  for (std::size_t in = 6; in <= 14; ++in) check_products(multiplier, 17, in, 2);
 }
 
 /// Runs `body` on every instruction set that is both compiled in and available.
