@@ -135,9 +135,9 @@ CheckpointStore::CheckpointStore(fs::path directory) : directory_(std::move(dire
   number_ = number_of(current_folder(directory_).filename().native());
   for (const std::string name : {"current", "dense", "sparse", kEarlier}) {
     const std::string target = target_of(directory_ / name);
-    const bool ours = name == kEarlier    ? number_of(target) > 0
-                      : name == "current" ? target == folder(number_).filename()
-                                          : target == "current/" + name;
+    const fs::path expected =
+        name == "current" ? folder(number_).filename() : "current" / fs::path(name);
+    const bool ours = name == kEarlier ? number_of(target) > 0 : target == expected;
     if (is_present(directory_ / name) && !ours) {
       refuse(fmt::format("its '{}' is not a link that this trainer made; choose a new directory",
                          name));

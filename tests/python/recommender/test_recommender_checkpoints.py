@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from harness import stop
+from harness import LAUNCHER, stop
 from recommender.support import (
     arrays,
     assert_same,
@@ -86,13 +86,14 @@ def test_the_checkpoint_decides_the_architecture(one_hot):
 
 
 @contextmanager
-def saving_for_ever(ranks, **options):
+def saving_for_ever(ranks, before=(), **options):
     """Yields the process, and the pid of each rank."""
     flags = {"checkpoint_freq": 2, "save_checkpoint_path": "out", "np": ranks, **SYNTHETIC}
-    with subprocess.Popen(command(None, **flags), stdout=subprocess.DEVNULL, **options) as process:
+    arguments = [*before, *command(None, **flags)]
+    with subprocess.Popen(arguments, stdout=subprocess.DEVNULL, **options) as process:
         try:
             wait_until(Path("out/current").exists)
-            yield process, sorted(leaves(process.pid), key=rank_of)
+            yield process, sorted(filter(rank_of, leaves(process.pid)), key=rank_of)
         finally:
             stop(process)
 
@@ -172,6 +173,20 @@ def test_a_restarted_job_resumes_from_its_own_save(one_hot, ranks, start):
     assert names_in("job") == ["current", "dense", "save-2", "sparse"]
     first_start = run(one_hot, env={"ROUNDEL_RESTART_COUNT": "0"}, **flags)
     assert "does not resume" in first_start.stderr
+
+
+def test_the_launcher_restarts_a_job_whose_rank_dies_during_a_save():
+    launcher = [LAUNCHER, "run", "--max-restarts", "1", "-np", "2"]
+    with saving_for_ever(2, launcher, stderr=subprocess.PIPE, text=True) as (process, pids):
+        wait_until(lambda: stops_within_a_save(pids[0]))
+        last_save = Path("out/current").readlink()
+        os.kill(pids[0], signal.SIGKILL)
+        wait_until(lambda: Path("out/current").readlink() != last_save)
+        process.terminate()
+        assert "restarted, so it resumes from 'out'" in process.communicate(timeout=60)[1]
+    resumed, step = arrays("out"), manifest("out")["position"]["step"]
+    assert step > 2 * int(last_save.name.removeprefix("save-"))
+    assert_same(resumed, trained(None, np=2, max_steps=step, **SYNTHETIC))
 
 
 def test_a_restarted_job_does_not_take_the_save_of_an_earlier_one(one_hot):
