@@ -11,8 +11,6 @@ from roundel.capabilities import (
     mpi_threads_supported,
     nccl_built,
     rocm_built,
-    start_timeline,
-    stop_timeline,
     sycl_built,
 )
 from roundel.options import Adasum, Average, Compression, Max, Min, Product, Sum
@@ -30,6 +28,7 @@ from roundel.runtime import (
     size,
 )
 from roundel.sharding import shard, shard_batches
+from roundel.timeline import start_timeline, stop_timeline
 
 __all__ = [
     "Adasum",

@@ -42,12 +42,3 @@ def mpi_threads_supported() -> bool:
     if not mpi_enabled():
         raise UsageError("MPI is not enabled; start the job with `roundel run --mpi` or mpirun")
     return _native.mpi_threads_supported()
-
-
-def start_timeline(file_path: str, mark_cycles: bool = False) -> None:
-    """Raises ValueError, as Horovod does when the timeline is not enabled."""
-    raise UsageError(f"cannot write {file_path!r}: Roundel does not record a timeline")
-
-
-def stop_timeline() -> None:
-    """Does nothing, since no timeline can be running."""

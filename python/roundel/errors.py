@@ -23,7 +23,7 @@ class MismatchError(CollectiveError):
 
 
 class PeerLostError(CollectiveError):
-    """The rank `rank` died, shut down or never arrived. Sets that contain it are unusable."""
+    """The rank `rank` died, froze, left, never came or is deadlocked. Its sets are unusable."""
 
     def __init__(self, message: str, rank: int = -1) -> None:
         super().__init__(message)

@@ -4,7 +4,7 @@ import atexit
 import multiprocessing
 from collections.abc import Iterable
 
-from roundel import _native, mpi, workers
+from roundel import _native, diagnosis, mpi, workers
 from roundel.errors import NotInitializedError, UsageError
 from roundel.process_sets import ProcessSet, forget_all, register_initial
 
@@ -37,7 +37,8 @@ def init(
         _members = members
     elif members is not None and members != (_members or list(range(_placement.size))):
         raise UsageError(f"cannot form a job of the ranks {members}: call shutdown() first")
-    placed = _native.init(_members)
+    placed = _native.init(_members, diagnosis.signal_pipe() if _native.launcher_size() > 1 else -1)
+    diagnosis.report_uncaught_exceptions()
     mpi.preparer.joined = True
     _placement = workers.Placement(*(getattr(placed, name) for name in workers.Placement._fields))
     workers.leave_note(_placement)

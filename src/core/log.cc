@@ -20,8 +20,8 @@ void Log::write(LogLevel level, std::string_view message) const {
   std::fwrite(line.data(), 1, line.size(), stderr);
 }
 
-std::string quote(std::string_view text) {
-  std::string result = "'";
+std::string printable(std::string_view text) {
+  std::string result;
   for (const char letter : text) {
     const auto code = static_cast<unsigned char>(letter);
     if (code < 0x20 || code == 0x7f) {
@@ -30,7 +30,9 @@ std::string quote(std::string_view text) {
       result += letter;
     }
   }
-  return result + "'";
+  return result;
 }
+
+std::string quote(std::string_view text) { return fmt::format("'{}'", printable(text)); }
 
 }  // namespace roundel

@@ -21,7 +21,9 @@ class Log {
   int rank_;
 };
 
-/// A user's text in single quotes, with control characters escaped so that it cannot forge a line.
+/// A user's text with control characters escaped, so that it cannot forge a line.
+std::string printable(std::string_view text);
+/// Likewise, in single quotes.
 std::string quote(std::string_view text);
 
 }  // namespace roundel

@@ -3,6 +3,7 @@
 // What a rank tells the launcher that watches it: one datagram for each report, to the socket in
 // the abstract namespace that ROUNDEL_REPORT_SOCKET names.
 
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -13,6 +14,8 @@ namespace roundel {
 
 struct Report {
   static constexpr std::size_t kMaxBytes = 2048;
+  /// A rank that outlives the loss of a peer by this long has coped with it.
+  static constexpr std::chrono::seconds kRecoveryTime{30};
 
   enum class Kind : std::uint8_t {
     /// The sender is failing by itself, for the reason in `text`.

@@ -15,7 +15,17 @@ add_library(roundel_engine OBJECT
   process_set.cc
   runtime.cc
   shortcut.cc
-  validation.cc)
-target_link_libraries(roundel_engine PUBLIC roundel_settings)
+  validation.cc
+  watch/backlog.cc
+  watch/examiner.cc
+  watch/heartbeat.cc
+  watch/judge.cc
+  watch/recorder.cc
+  watch/status.cc
+  watch/timeline.cc
+  watch/trace_file.cc
+  watch/watchdog.cc
+  watch/witness.cc)
+target_link_libraries(roundel_engine PUBLIC roundel_settings PRIVATE nlohmann_json::nlohmann_json)
 set_source_files_properties(runtime.cc PROPERTIES
   COMPILE_DEFINITIONS ROUNDEL_VERSION="${PROJECT_VERSION}")

@@ -1,6 +1,7 @@
 #include "engine/engine.h"
 
 #include <pthread.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <numeric>
@@ -61,12 +62,17 @@ Engine::Engine(Config config, std::unique_ptr<Transport> transport)
     : config_(std::move(config)),
       log_(config_),
       transport_(std::move(transport)),
-      may_spin_(!transport_->oversubscribed()) {
+      may_spin_(!transport_->oversubscribed()),
+      witness_(config_),
+      recorder_(config_.summary),
+      timeline_(config_, *transport_, recorder_),
+      watchdog_(config_, *transport_, timeline_, as_patient()) {
   std::vector<int> everybody(config_.placement.size);
   std::iota(everybody.begin(), everybody.end(), 0);
   open_set(std::move(everybody));
   progress_thread_ = start_background_thread("roundel-engine", [this] { run_progress_thread(); });
   if (!config_.progress_cpus.empty()) pin_progress_thread();
+  watchdog_.start();
 }
 
 void Engine::pin_progress_thread() {
@@ -158,13 +164,18 @@ std::shared_ptr<Operation> Engine::prepare(ProcessSet& set, Request&& request) {
 bool Engine::enqueue(ProcessSet& set, const std::shared_ptr<Operation>& operation) {
   // Counted first, because another thread may finish it at once.
   ++unfinished_;
+  if (recorder_.active() && !operation->declined) recorder_.begin(*operation, set.id());
+  const auto take_back = [&] {
+    --unfinished_;
+    recorder_.cancel(*operation);
+  };
   try {
     if (set.enqueue(operation)) return true;
   } catch (...) {
-    --unfinished_;
+    take_back();
     throw;
   }
-  --unfinished_;
+  take_back();
   return false;
 }
 
@@ -187,8 +198,10 @@ std::shared_ptr<Operation> Engine::attempt(ProcessSet& set, Request&& request, D
   using Outcome = ProcessSet::Outcome;
   validate(set, request);
   std::unique_lock driving(drive_mutex_, std::try_to_lock);
-  const Outcome outcome =
-      driving ? set.try_shortcut(request, may_spin_ ? kShortcutPolls : 1) : Outcome::kNotTried;
+  // A shortcut leaves nothing for the recorder to time.
+  const Outcome outcome = driving && !recorder_.active()
+                              ? set.try_shortcut(request, may_spin_ ? kShortcutPolls : 1)
+                              : Outcome::kNotTried;
   if (outcome == Outcome::kFinished) {
     driving.unlock();
     Result nothing;
@@ -237,12 +250,13 @@ void Engine::decline(ProcessSet& set, Collective collective, std::string name,
 }
 
 void Engine::drive(Operation& operation, Duration patience) {
+  const watch::Recorder::Wait wait(recorder_);
   const auto done = [&] { return operation.done.load(); };
   constexpr Clock::time_point kNotWaiting = Clock::time_point::max();
   Clock::time_point waiting_since = kNotWaiting;
   Clock::time_point idle_since;
   // A caller that comes back after a look at its signals must not start spinning all over again.
-  bool drowsy = !may_spin_ || operation.slept_on.load(std::memory_order_relaxed);
+  bool drowsy = !may_spin_ || operation.sleeper.load(std::memory_order_relaxed) != 0;
   for (int idle_polls = 0; !done();) {
     if (try_poll()) {
       idle_polls = 0;
@@ -262,7 +276,9 @@ void Engine::drive(Operation& operation, Duration patience) {
     const Duration left = patience - (now - waiting_since);
     if (left <= 0ns) return;
     if (drowsy || now - idle_since >= kYieldTime) {
-      operation.slept_on.store(true, std::memory_order_relaxed);
+      operation.holds_thread.store(patience == kForever, std::memory_order_relaxed);
+      operation.slept_at.store(now, std::memory_order_relaxed);
+      operation.sleeper.store(gettid(), std::memory_order_relaxed);
       sleep(left, done);
       // Whatever ended the sleep early is likely to be followed by more.
       if (may_spin_ && Clock::now() - now < std::min<Duration>(left, kLongestSleep)) {
@@ -318,11 +334,12 @@ bool Engine::poll(std::unique_lock<std::mutex> driving) {
   for (const std::shared_ptr<ProcessSet>& set : sets_) {
     try {
       advanced |= set->advance(finished);
-    } catch (const PeerLostError&) {
+    } catch (const PeerLostError& loss) {
+      witness_.report_loss(loss);
       set->close(std::current_exception(), finished);
     } catch (...) {
       // This rank has fallen out of step, and its peers would wait for it for ever.
-      transport_->leave();
+      leave(witness_.report_failure(message_of(std::current_exception())));
       set->close(std::current_exception(), finished);
     }
   }
@@ -333,38 +350,15 @@ bool Engine::poll(std::unique_lock<std::mutex> driving) {
 
 template <typename Stop>
 void Engine::sleep(Duration limit, Stop stop) {
-  check_stalls();
   transport_->sleep(std::min<Duration>(limit, kLongestSleep),
                     [&] { return !poll(std::unique_lock(drive_mutex_)) && !stop(); });
-}
-
-void Engine::check_stalls() {
-  std::unique_lock driving(drive_mutex_, std::try_to_lock);
-  const Clock::time_point now = Clock::now();
-  if (!driving || now < next_stall_check_) return;
-  next_stall_check_ = now + kLongestSleep;
-  Operations finished;
-  for (const std::shared_ptr<ProcessSet>& set : sets_) {
-    if (config_.stall_warning > 0ms) {
-      const auto report = set->report_stall(now, config_.stall_warning);
-      if (report) log_.write(LogLevel::kWarning, *report);
-    }
-    try {
-      if (config_.stall_shutdown > 0ms) set->fail_if_stalled(now, config_.stall_shutdown);
-    } catch (const PeerLostError&) {
-      // Otherwise the late ranks would arrive, and wait for this one.
-      transport_->leave();
-      set->close(std::current_exception(), finished);
-    }
-  }
-  driving.unlock();
-  complete(finished);
 }
 
 void Engine::complete(const Operations& finished) {
   if (finished.empty()) return;
   unfinished_ -= finished.size();
   for (const std::shared_ptr<Operation>& operation : finished) {
+    if (operation->timing) recorder_.end(*operation);
     Request& request = operation->request;
     if (request.on_done) request.on_done(operation->result, operation->error);
     // The callbacks may own buffers, or the handle that owns this operation.
@@ -375,10 +369,53 @@ void Engine::complete(const Operations& finished) {
   transport_->wake();
 }
 
-void Engine::shutdown() {
+watch::Watchdog::Patient Engine::as_patient() {
+  return {.snapshot = [this](Clock::time_point now) { return snapshot(now); },
+          .report = [this](const Departure& verdict) { witness_.report_verdict(verdict); },
+          .abort = [this](const Departure& verdict) { abort(verdict); },
+          .members =
+              [this](int id) {
+                const std::shared_ptr<ProcessSet> set = find_set(id);
+                return set ? set->ranks() : std::vector<int>();
+              }};
+}
+
+std::optional<watch::Snapshot> Engine::snapshot(Clock::time_point now) {
+  watch::Snapshot snapshot;
+  if (unfinished_ == 0) return snapshot;
+  const std::unique_lock driving(drive_mutex_, std::try_to_lock);
+  if (!driving) return std::nullopt;
+  for (const std::shared_ptr<ProcessSet>& set : sets_) set->inspect(now, snapshot);
+  return snapshot;
+}
+
+void Engine::abort(const Departure& verdict) {
+  std::unique_lock driving(drive_mutex_, std::try_to_lock);
+  if (!driving || std::exchange(aborted_, true)) return;
+  leave(verdict);
+  Operations finished;
+  const auto reason = std::make_exception_ptr(PeerLostError(verdict.culprit, verdict.reason));
+  for (const std::shared_ptr<ProcessSet>& set : sets_) set->close(reason, finished);
+  driving.unlock();
+  complete(finished);
+}
+
+void Engine::leave(const Departure& departure) {
+  watchdog_.say_goodbye();
+  transport_->leave(departure);
+}
+
+void Engine::shutdown(std::optional<std::string_view> failure) {
   if (in_forked_child()) return;
-  std::call_once(stopped_, [this] {
-    for (const std::shared_ptr<ProcessSet>& set : sets()) set->await_devices();
+  std::call_once(stopped_, [&] {
+    if (!failure) {
+      for (const std::shared_ptr<ProcessSet>& set : sets()) set->await_devices();
+    }
+    if (config_.summary) witness_.report_summary(recorder_.summary());
+    // Before the report of a failure, upon which the launcher ends this process.
+    timeline_.finish();
+    const Departure departure = failure ? witness_.report_failure(*failure) : witness_.departure();
+    watchdog_.stop();
     stopping_ = true;
     {
       const std::scoped_lock lock(idle_mutex_);
@@ -390,7 +427,7 @@ void Engine::shutdown() {
     Operations finished;
     {
       const std::scoped_lock driving(drive_mutex_);
-      transport_->leave();
+      leave(departure);
       const auto reason = std::make_exception_ptr(ShutdownError("this rank has shut down"));
       for (const std::shared_ptr<ProcessSet>& set : sets_) set->close(reason, finished);
     }

@@ -5,7 +5,9 @@
 #include <condition_variable>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
+#include <string_view>
 #include <thread>
 #include <vector>
 
@@ -13,6 +15,8 @@
 #include "core/process.h"
 #include "engine/operation.h"
 #include "engine/process_set.h"
+#include "engine/watch/watchdog.h"
+#include "engine/watch/witness.h"
 #include "roundel/config.h"
 #include "transport/transport.h"
 
@@ -52,7 +56,9 @@ class Engine {
   void wait_for(Operation& operation, Duration patience);
   void decline(ProcessSet& set, Collective collective, std::string name, std::string_view reason);
 
-  void shutdown();
+  [[nodiscard]] watch::Timeline& timeline() { return timeline_; }
+  /// `failure` is why this rank fails, if it does.
+  void shutdown(std::optional<std::string_view> failure = {});
 
  private:
   using Clock = std::chrono::steady_clock;
@@ -76,21 +82,30 @@ class Engine {
   bool try_poll();
   template <typename Stop>
   void sleep(Duration limit, Stop stop);
-  void check_stalls();
   void complete(const Operations& finished);
+
+  watch::Watchdog::Patient as_patient();
+  std::optional<watch::Snapshot> snapshot(Clock::time_point now);
+  void abort(const Departure& verdict);
+  /// Needs drive_mutex_. Only the first call's reason reaches the peers.
+  void leave(const Departure& departure);
 
   const Config config_;
   const Log log_;
   const ForkDetector fork_detector_;
   const std::unique_ptr<Transport> transport_;
   const bool may_spin_;
+  watch::Witness witness_;
+  watch::Recorder recorder_;
+  watch::Timeline timeline_;
+  watch::Watchdog watchdog_;
 
   /// Held during a poll. Changing `sets_` takes both mutexes, so reading it takes either.
   std::mutex drive_mutex_;
   mutable std::mutex sets_mutex_;
   std::vector<std::shared_ptr<ProcessSet>> sets_;
-  int next_set_id_ = 0;                 // Guarded by drive_mutex_.
-  Clock::time_point next_stall_check_;  // Guarded by drive_mutex_.
+  int next_set_id_ = 0;   // Guarded by drive_mutex_.
+  bool aborted_ = false;  // Guarded by drive_mutex_.
 
   std::atomic<std::size_t> unfinished_ = 0;
   std::atomic<int> borrowers_ = 0;

@@ -6,8 +6,7 @@ namespace roundel {
 namespace {
 
 char kind_of(const Announcement& announcement) {
-  if (announcement.is_join()) return 'j';
-  return announcement.collective() == Collective::kBarrier ? 'b' : 't';
+  return pairing_kind(announcement.collective(), announcement.is_join());
 }
 
 std::string key_of(const Announcement& announcement) {
@@ -25,6 +24,11 @@ Announcement keep(const Announcement& announcement, std::string& storage) {
 }
 
 }  // namespace
+
+char pairing_kind(Collective collective, bool is_join) {
+  if (is_join) return 'j';
+  return collective == Collective::kBarrier ? 'b' : 't';
+}
 
 void Matcher::add_round(std::span<const std::string> messages, std::span<Operation* const> own,
                         std::vector<Match>& ready) {
@@ -105,16 +109,6 @@ bool Matcher::release(Position entry, std::vector<Match>& ready) {
   ready.push_back(std::move(entry->match));
   waiting_.erase(entry);
   return true;
-}
-
-std::vector<std::size_t> Matcher::missing(const Operation& own) const {
-  std::vector<std::size_t> members;
-  const auto entry =
-      std::ranges::find_if(waiting_, [&](const Entry& each) { return each.match.own == &own; });
-  for (std::size_t member = 0; entry != waiting_.end() && member < joined_.size(); ++member) {
-    if (is_missing(entry->match, member)) members.push_back(member);
-  }
-  return members;
 }
 
 }  // namespace roundel

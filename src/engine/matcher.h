@@ -27,6 +27,9 @@ struct Match {
   }
 };
 
+/// Operations pair up only if they have the same kind, and but for joins the same name.
+char pairing_kind(Collective collective, bool is_join);
+
 /// Pairs up the announcements of one process set. All members feed it the same rounds, so all get
 /// the same matches in the same order, with no coordinator.
 ///
@@ -44,9 +47,6 @@ class Matcher {
 
   /// True if no announcement is waiting for its counterparts.
   [[nodiscard]] bool idle() const { return waiting_.empty(); }
-
-  /// The members that have yet to announce an operation. None if it is not waiting here.
-  [[nodiscard]] std::vector<std::size_t> missing(const Operation& own) const;
 
  private:
   struct Entry {

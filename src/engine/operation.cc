@@ -26,4 +26,14 @@ void Operation::hold_back_stream() const {
   for (const cuda::Event& end : flight->ends) end.hold_back(*request.cuda);
 }
 
+std::string message_of(const std::exception_ptr& error) {
+  try {
+    std::rethrow_exception(error);
+  } catch (const std::exception& thrown) {
+    return thrown.what();
+  } catch (...) {
+    return "an unknown error";
+  }
+}
+
 }  // namespace roundel

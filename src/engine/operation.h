@@ -21,6 +21,15 @@ struct Flight;
 /// A request on its way through the engine. Until `done`, only the driving thread may use the
 /// fields that are not atomic; afterwards they belong to the caller.
 struct Operation {
+  using Time = std::chrono::steady_clock::time_point;
+  struct Timing {
+    int set = 0;
+    Time submitted;
+    /// A graph waits for it, although no thread does.
+    bool holds_graph = false;
+    std::optional<Time> agreed{};
+  };
+
   Request request;
   Result result;
   std::exception_ptr error;
@@ -39,13 +48,22 @@ struct Operation {
 
   /// Its place in its process set's list of unfinished operations.
   std::size_t slot = 0;
-  std::optional<std::chrono::steady_clock::time_point> waiting_since;
-  bool stall_reported = false;
+  /// When the watchdog first saw it.
+  std::optional<Time> waiting_since;
+  /// Present while a timeline or a summary is being made.
+  std::optional<Timing> timing;
 
   std::atomic<bool> transferring = false;
-  std::atomic<bool> slept_on = false;
+  /// The kernel's id of the last thread that slept on it, or 0; and when that fell asleep.
+  std::atomic<int> sleeper = 0;
+  std::atomic<Time> slept_at;
+  /// That thread will not return to its caller before this ends.
+  std::atomic<bool> holds_thread = false;
   std::atomic<bool> done = false;
 
+  [[nodiscard]] bool is_join() const {
+    return !declined && !shadowed && request.collective == Collective::kJoin;
+  }
   /// A new buffer for an operand, from the request's allocator or else kept in the result.
   /// `writer` is the stream that will write one on a GPU, if that does not wait for the request's.
   void* allocate(std::size_t operand, const Shape& shape, std::optional<CudaStream> writer = {});
@@ -54,5 +72,7 @@ struct Operation {
 };
 
 using Operations = std::vector<std::shared_ptr<Operation>>;
+
+std::string message_of(const std::exception_ptr& error);
 
 }  // namespace roundel

@@ -8,6 +8,7 @@
 
 #include "core/spin.h"
 #include "engine/gpu_executor.h"
+#include "engine/watch/backlog.h"
 #include "roundel/errors.h"
 
 namespace roundel {
@@ -15,11 +16,6 @@ namespace {
 
 bool holds_name(const Operation& operation) {
   return !operation.declined && !operation.shadowed && !operation.request.name.empty();
-}
-
-bool is_join(const Operation& operation) {
-  return !operation.declined && !operation.shadowed &&
-         operation.request.collective == Collective::kJoin;
 }
 
 /// Says which operation a lost peer has ruined.
@@ -32,14 +28,6 @@ std::exception_ptr blame(const std::exception_ptr& reason, const Request& reques
                                  describe(request.collective, request.name), lost.what())));
   } catch (...) {
     return reason;
-  }
-}
-
-std::string message_of(const std::exception_ptr& reason) {
-  try {
-    std::rethrow_exception(reason);
-  } catch (const std::exception& error) {
-    return error.what();
   }
 }
 
@@ -58,22 +46,6 @@ bool can_fuse(const Match& first, const Match& second) {
   const bool on_gpus = GpuExecutor::is_needed(first);
   if (on_gpus != GpuExecutor::is_needed(second)) return false;
   return !on_gpus || GpuExecutor::can_fuse(first, second);
-}
-
-/// The wait is counted from the first time that this is asked.
-bool has_waited(Operation& operation, std::chrono::steady_clock::time_point now,
-                std::chrono::milliseconds time) {
-  // A join is meant to wait, and nobody waits for a declined operation.
-  if (operation.declined || is_join(operation)) return false;
-  const auto since = operation.waiting_since.value_or(now);
-  operation.waiting_since = since;
-  return now - since >= time;
-}
-
-std::string name_missing(const Operation& operation, const std::vector<int>& ranks) {
-  if (operation.flight) return "Every rank has submitted it, but the GPU has not finished it";
-  if (ranks.empty()) return "Missing ranks: on other hosts";
-  return fmt::format("Missing ranks: {}", fmt::join(ranks, ", "));
 }
 
 }  // namespace
@@ -150,7 +122,9 @@ ProcessSet::Outcome ProcessSet::try_shortcut(const Request& request, int polls) 
   } catch (...) {
     return Outcome::kAnnounced;  // The round will meet the same error, and deal with it.
   }
-  return link_->shortcut.finish(inbox_) ? Outcome::kFinished : Outcome::kAnnounced;
+  if (!link_->shortcut.finish(inbox_)) return Outcome::kAnnounced;
+  ++matches_;
+  return Outcome::kFinished;
 }
 
 void ProcessSet::adopt(std::shared_ptr<Operation> operation) {
@@ -170,7 +144,7 @@ void ProcessSet::write_announcements() {
     Operation* operation = unannounced_.front();
     outbox_ += operation->announcement;
     announcing_.push_back(operation);
-    joining_ = is_join(*operation);
+    joining_ = operation->is_join();
   }
 }
 
@@ -200,6 +174,7 @@ Task ProcessSet::run_round(Link& link) {
   co_await Until([&link] { return link.exchange.poll(); });
   ready_.clear();
   link.matcher.add_round(inbox_, announcing_, ready_);
+  matches_ += ready_.size();
 
   // Operations end in the order of their matches, so a barrier ends after all that preceded it.
   for (std::size_t next = 0; next < ready_.size();) {
@@ -217,6 +192,9 @@ std::size_t ProcessSet::plan_batch(Executor& executor, std::size_t begin) {
   batch_.clear();
   for (std::size_t index = begin; index < ready_.size(); ++index) {
     const Match& match = ready_[index];
+    if (match.own != nullptr && match.own->timing) {
+      match.own->timing->agreed = std::chrono::steady_clock::now();
+    }
     if (executor.settle(match)) continue;
     const bool fuses = Executor::can_fuse(match);
     if (!batch_.empty() && !(fuses && can_fuse(*batch_.front(), match))) return index;
@@ -238,7 +216,7 @@ Task ProcessSet::transfer_batch(Link& link) {
 
 void ProcessSet::conclude(Operation& operation) {
   // What this rank has launched while it stood in for others must be watched as well.
-  if (link_->gpus && is_join(operation)) operation.flight = link_->gpus->launched();
+  if (link_->gpus && operation.is_join()) operation.flight = link_->gpus->launched();
   if (!operation.flight) return finish(operation);
 
   has_flights_ = true;
@@ -246,6 +224,7 @@ void ProcessSet::conclude(Operation& operation) {
   auto shadow = std::make_shared<Operation>();
   shadow->request = {.collective = operation.request.collective, .name = operation.request.name};
   shadow->flight = operation.flight;
+  shadow->timing = operation.timing;
   shadow->slot = operation.slot;
   shadow->shadowed = std::exchange(unfinished_[operation.slot], shadow);
   flying_.push_back(shadow.get());
@@ -296,7 +275,7 @@ void ProcessSet::abort_flights(const std::exception_ptr& reason) {
 }
 
 void ProcessSet::release_claims(const Operation& operation) {
-  if (is_join(operation)) joining_ = false;
+  if (operation.is_join()) joining_ = false;
   if (holds_name(operation)) {
     const std::scoped_lock lock(mutex_);
     names_.erase(operation.request.name);
@@ -329,45 +308,11 @@ void ProcessSet::close(const std::exception_ptr& reason, Operations& finished) {
   unfinished_.clear();
 }
 
-std::vector<int> ProcessSet::late_ranks(const Operation& operation) const {
-  if (operation.flight) return {};
-  // During a round, members that have not answered may hold back the news of those that have.
-  const std::vector<std::size_t> members =
-      link_->round ? link_->channel->awaited() : link_->matcher.missing(operation);
-  std::vector<int> late;
-  late.reserve(members.size());
-  for (const std::size_t member : members) late.push_back(ranks()[member]);
-  return late;
-}
-
-std::optional<std::string> ProcessSet::report_stall(std::chrono::steady_clock::time_point now,
-                                                    std::chrono::milliseconds threshold) {
-  std::vector<const Operation*> stalled;
-  for (const auto& operation : unfinished_) {
-    if (operation->stall_reported || !has_waited(*operation, now, threshold)) continue;
-    operation->stall_reported = true;
-    stalled.push_back(operation.get());
-  }
-  if (stalled.empty()) return std::nullopt;
-
-  const Request& request = stalled.front()->request;
-  return fmt::format("{}{} has waited {} s. {}", describe(request.collective, request.name),
-                     stalled.size() > 1 ? fmt::format(" (with {} more)", stalled.size() - 1) : "",
-                     std::chrono::duration<double>(threshold).count(),
-                     name_missing(*stalled.front(), late_ranks(*stalled.front())));
-}
-
-void ProcessSet::fail_if_stalled(std::chrono::steady_clock::time_point now,
-                                 std::chrono::milliseconds limit) {
-  for (const auto& operation : unfinished_) {
-    if (!has_waited(*operation, now, limit)) continue;
-    const std::vector<int> late = late_ranks(*operation);
-    throw PeerLostError(
-        late.empty() ? -1 : late.front(),
-        fmt::format("{} has waited {} s, the limit set by ROUNDEL_STALL_SHUTDOWN_TIME_SECONDS. {}",
-                    describe(operation->request.collective, operation->request.name),
-                    std::chrono::duration<double>(limit).count(), name_missing(*operation, late)));
-  }
+void ProcessSet::inspect(Operation::Time now, watch::Snapshot& snapshot) {
+  if (!link_) return;
+  if (has_submissions_) take_submissions();
+  watch::add_backlog({.set = id_, .matches = matches_, .joined = joining_}, unfinished_, now,
+                     snapshot);
 }
 
 }  // namespace roundel

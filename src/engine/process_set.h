@@ -8,7 +8,6 @@
 #include <functional>
 #include <memory>
 #include <mutex>
-#include <optional>
 #include <string>
 #include <string_view>
 #include <unordered_set>
@@ -19,6 +18,7 @@
 #include "engine/membership.h"
 #include "engine/operation.h"
 #include "engine/shortcut.h"
+#include "engine/watch/status.h"
 #include "roundel/config.h"
 #include "transport/transport.h"
 
@@ -71,12 +71,9 @@ class ProcessSet {
   bool advance(Operations& finished);
   /// Fails everything that is unfinished, or is submitted later, with `reason`.
   void close(const std::exception_ptr& reason, Operations& finished);
-  /// Describes, once, operations that have been waiting for `threshold`.
-  std::optional<std::string> report_stall(std::chrono::steady_clock::time_point now,
-                                          std::chrono::milliseconds threshold);
-  /// Throws PeerLostError, with which to close the set, if an operation has waited for `limit`.
-  /// The error's rank is -1 if the missing ranks are not known here.
-  void fail_if_stalled(std::chrono::steady_clock::time_point now, std::chrono::milliseconds limit);
+  /// Adds what is unfinished here to `snapshot`, unless the set is closed or has no part for this
+  /// rank.
+  void inspect(Operation::Time now, watch::Snapshot& snapshot);
 
  private:
   struct Link {
@@ -112,7 +109,6 @@ class ProcessSet {
   void watch_flights();
   /// Finishes the flights that end soon, and marks the others as aborted.
   void abort_flights(const std::exception_ptr& reason);
-  [[nodiscard]] std::vector<int> late_ranks(const Operation& operation) const;
 
   int id_;
   int rank_;
@@ -134,6 +130,7 @@ class ProcessSet {
   std::deque<Operation*> unannounced_;
   /// While a join is pending this rank stands in for everything, so it must announce nothing.
   bool joining_ = false;
+  std::uint64_t matches_ = 0;
   std::vector<Operation*> announcing_;
   std::string outbox_;
   std::vector<std::string> inbox_;

@@ -8,6 +8,7 @@
 #include <fmt/ranges.h>
 
 #include "core/config.h"
+#include "core/report.h"
 #include "engine/engine.h"
 #include "roundel/errors.h"
 #include "transport/connect.h"
@@ -16,9 +17,26 @@
 namespace roundel {
 namespace {
 
+/// The launcher is told, so that it can end the wait for a rank that has exited without `init`.
+std::unique_ptr<Transport> connect_and_report(Config& config) {
+  const bool needs_all = config.members.empty() && config.placement.size > 1;
+  const auto report = [&, rank = config.placement.rank](Report::Kind kind) {
+    if (needs_all) send_report(config.report_socket, {.kind = kind, .rank = rank});
+  };
+  report(Report::Kind::kStarting);
+  try {
+    std::unique_ptr<Transport> transport = connect(config);
+    report(Report::Kind::kStarted);
+    return transport;
+  } catch (...) {
+    report(Report::Kind::kStarted);
+    throw;
+  }
+}
+
 std::shared_ptr<Engine> start_engine(Config config) {
   validate(config);
-  std::unique_ptr<Transport> transport = connect(config);
+  std::unique_ptr<Transport> transport = connect_and_report(config);
   if (config.placement.rank == 0 && !config.idle_settings.empty()) {
     Log(config).write(
         LogLevel::kWarning,
@@ -30,6 +48,14 @@ std::shared_ptr<Engine> start_engine(Config config) {
     mpi::before_end([weak = std::weak_ptr(engine)] {
       if (const std::shared_ptr<Engine> running = weak.lock()) running->shutdown();
     });
+  }
+  if (const Config& settings = engine->config(); !settings.timeline.empty()) {
+    try {
+      engine->timeline().start(settings.timeline, settings.timeline_marks_cycles);
+    } catch (const UsageError& error) {
+      engine->shutdown(error.what());
+      throw;
+    }
   }
   return engine;
 }
@@ -138,6 +164,17 @@ void Runtime::shutdown() {
     kAbandoned->push_back(engine_);
   }
   engine_->shutdown();
+}
+
+void Runtime::fail(std::string_view cause) { engine_->shutdown(cause); }
+
+void Runtime::start_timeline(const std::string& path, bool mark_cycles) {
+  engine_->require_own_process();
+  engine_->timeline().start(path, mark_cycles);
+}
+
+void Runtime::stop_timeline() {
+  if (!engine_->in_forked_child()) engine_->timeline().stop();
 }
 
 std::shared_ptr<Runtime> init() {

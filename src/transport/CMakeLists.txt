@@ -10,6 +10,7 @@ add_library(roundel_transport OBJECT
   cluster/pipeline.cc
   mpi/api.cc
   mpi/communicator.cc
+  mpi/postbox.cc
   mpi/search.cc
   mpi/session.cc
   shm/arena.cc

@@ -14,6 +14,8 @@
 #include <fmt/ranges.h>
 
 #include "core/hash.h"
+#include "core/log.h"
+#include "core/ranks.h"
 #include "roundel/errors.h"
 #include "transport/cluster/cluster_transport.h"
 #include "transport/mpi/session.h"
@@ -32,13 +34,11 @@ struct Greeting {
 
 /// Equal for processes that can meet at an abstract socket and count as being on one host.
 std::string host_identity() {
-  std::array<char, 65> name{};
-  gethostname(name.data(), name.size() - 1);
   std::string boot;
   std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
   struct stat network{};
   stat("/proc/self/ns/net", &network);
-  return fmt::format("{} {} {} {}", name.data(), boot, network.st_ino, geteuid());
+  return fmt::format("{} {} {} {}", own_host_name(), boot, network.st_ino, geteuid());
 }
 
 /// Fills in the hosts, and an id for the ranks of this one.
@@ -54,7 +54,10 @@ std::shared_ptr<Network> meet_through_mpi(Config& config, const std::vector<int>
   std::map<decltype(own.host), int> numbers;
   for (int other = 0; other < std::ssize(greetings); ++other) {
     require_same_settings(own.settings, rank, greetings[other].settings, other);
-    config.hosts[other] = numbers.try_emplace(greetings[other].host, numbers.size()).first->second;
+    const auto [known, is_new] = numbers.try_emplace(greetings[other].host, numbers.size());
+    config.hosts[other] = known->second;
+    const std::string_view identity(known->first.data(), known->first.size());
+    if (is_new) config.host_names.push_back(printable(identity.substr(0, identity.find(' '))));
   }
   config.job_id = fmt::format("mpi-{:016x}-{}", greetings[0].token, config.hosts[rank]);
   return numbers.size() > 1 ? network : nullptr;
@@ -110,8 +113,10 @@ std::unique_ptr<Transport> connect(Config& config) {
 
   const auto rank = static_cast<int>(found - members.begin());
   config.hosts.assign(members.size(), 0);
+  config.host_names.clear();
   std::shared_ptr<Network> network =
       through_mpi ? meet_through_mpi(config, members, rank) : nullptr;
+  if (!through_mpi) config.host_names = {printable(own_host_name())};
   require_room_on_hosts(config.hosts);
   config.placement = place(config.hosts, rank);
   std::unique_ptr<Transport> local = shm::make_transport(config, shm::meet(config));

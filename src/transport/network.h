@@ -6,6 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "transport/notes.h"
+
 namespace roundel {
 
 /// Memory that messages travel from and into. The network shares it until its transfers are over,
@@ -25,11 +27,12 @@ class Parcel {
   std::size_t bytes_;
 };
 
-/// Messages between any two ranks of a job. No call waits. One thread uses it at a time.
+/// Messages between any two ranks of a job. No call waits. One thread uses it at a time, but
+/// for its notes.
 ///
 /// Messages from one rank with one tag meet the receives for them in order. A transfer that fails
 /// stays unfinished, and its partner is reported by `failures`.
-class Network {
+class Network : public Post {
  public:
   static constexpr int kAnyRank = -1;
   static constexpr std::size_t kMaxMessageBytes = std::size_t{1} << 30;
@@ -38,8 +41,6 @@ class Network {
     int rank;
     std::string reason;
   };
-
-  virtual ~Network() = default;
 
   [[nodiscard]] virtual int max_tag() const = 0;
 
@@ -57,6 +58,8 @@ class Network {
   virtual void withdraw(int first, int last) = 0;
   /// What has been sent is still delivered. Afterwards no transfer finishes.
   virtual void close() = 0;
+  /// Some rank will never close it, so the process must not wait for that as it exits.
+  virtual void abandon() = 0;
 };
 
 }  // namespace roundel

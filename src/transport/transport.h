@@ -13,6 +13,8 @@
 #include <vector>
 
 #include "core/task.h"
+#include "transport/departure.h"
+#include "transport/notes.h"
 #include "transport/stream.h"
 
 namespace roundel {
@@ -39,8 +41,6 @@ class Channel {
   virtual Task exchange(std::string_view message, std::span<std::string> inbox) = 0;
   /// True if another member has begun the next exchange, or if that exchange is bound to fail.
   [[nodiscard]] virtual bool exchange_wanted() const = 0;
-  /// The members that the running task is waiting for.
-  [[nodiscard]] virtual std::vector<std::size_t> awaited() const = 0;
   /// Grows whenever a task gets anywhere.
   [[nodiscard]] virtual std::uint64_t activity() const = 0;
 
@@ -56,10 +56,8 @@ class Channel {
                         Traffic traffic) = 0;
 };
 
-class Transport {
+class Transport : public Post {
  public:
-  virtual ~Transport() = default;
-
   /// Every rank of the job calls this, in the same order. Those not in `ranks` get null.
   virtual std::unique_ptr<Channel> open_channel(const std::vector<int>& ranks) = 0;
 
@@ -71,9 +69,9 @@ class Transport {
   /// True if the ranks outnumber their cores, so that spinning would only delay a peer.
   [[nodiscard]] virtual bool oversubscribed() const = 0;
 
-  /// Tells the peers that this rank is gone. After it, no peer trusts what it reads from this
-  /// rank's memory, so buffers of unfinished operations may be freed.
-  virtual void leave() = 0;
+  /// Tells the peers that this rank is gone, and why. After it, no peer trusts what it reads from
+  /// this rank's memory, so buffers of unfinished operations may be freed.
+  virtual void leave(const Departure& departure) = 0;
 };
 
 }  // namespace roundel

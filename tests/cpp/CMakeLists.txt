@@ -13,11 +13,14 @@ add_executable(engine_tests
   engine/kernels_test.cc
   engine/lifecycle_test.cc
   engine/property_test.cc
-  engine/scheduling_test.cc)
+  engine/scheduling_test.cc
+  engine/timeline_test.cc
+  engine/watchdog_test.cc)
 target_include_directories(engine_tests PRIVATE .)
 target_compile_options(engine_tests PRIVATE -O1 -ffp-contract=off)
 target_link_libraries(engine_tests PRIVATE
-  roundel_core roundel_kernels roundel_transport roundel_engine GTest::gmock GTest::gtest_main)
+  roundel_core roundel_kernels roundel_transport roundel_engine nlohmann_json::nlohmann_json
+  GTest::gmock GTest::gtest_main)
 gtest_discover_tests(engine_tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 180)
 
 add_subdirectory(launch)

@@ -3,6 +3,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   call.cc
   elastic.cc
   errors.cc
+  interpreter.cc
   library.cc
   module.cc
   numpy.cc

@@ -9,6 +9,7 @@
 #include "bindings/python/elastic.h"
 #include "bindings/python/errors.h"
 #include "bindings/python/gil.h"
+#include "bindings/python/interpreter.h"
 #include "bindings/python/library.h"
 #include "bindings/python/torch.h"
 #include "roundel/roundel.h"
@@ -20,6 +21,24 @@ namespace roundel::python {
 namespace {
 
 using WithoutGil = nb::call_guard<ReleasedGil>;
+
+void bind_diagnosis(nb::module_& module) {
+  module.def(
+      "fail",
+      [](const std::string& cause) {
+        if (is_initialized()) current_runtime()->fail(cause);
+      },
+      "cause"_a, WithoutGil());
+  module.def(
+      "start_timeline",
+      [](const nb::bytes& path, bool mark_cycles) {
+        const std::string file(path.c_str(), path.size());
+        const ReleasedGil released;
+        current_runtime()->start_timeline(file, mark_cycles);
+      },
+      "path"_a, "mark_cycles"_a);
+  module.def("stop_timeline", [] { current_runtime()->stop_timeline(); }, WithoutGil());
+}
 
 void bind_runtime(nb::module_& module) {
   nb::class_<Placement>(module, "Placement")
@@ -43,13 +62,14 @@ void bind_runtime(nb::module_& module) {
   module.def("version", &version);
   module.def(
       "init",
-      [](std::optional<std::vector<int>> ranks) {
+      [](std::optional<std::vector<int>> ranks, int signal_pipe) {
         if (is_initialized()) return init()->placement();
         Config config = Config::from_environment();
         if (ranks) config.members = std::move(*ranks);
+        config.interpreter = open_interpreter(signal_pipe);
         return init(config)->placement();
       },
-      "ranks"_a = nb::none(), WithoutGil());
+      "ranks"_a.none(), "signal_pipe"_a, WithoutGil());
   module.def("bucket_bytes", [] { return current_runtime()->config().bucket_bytes.value_or(-1); });
   module.def("launcher_size", [] { return Config::from_environment().placement.size; });
   module.def("mpi_launched", [] { return provides_mpi(Config::from_environment().launcher); });
@@ -59,7 +79,11 @@ void bind_runtime(nb::module_& module) {
   module.def("shutdown", [] {
     {
       const ReleasedGil released;
-      shutdown();
+      // A signal handler may call this while its own thread is in `init`.
+      if (is_initialized()) {
+        shutdown();
+        close_interpreter();
+      }
     }
     release_abandoned_calls();
   });
@@ -86,5 +110,6 @@ NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param): na
   roundel::python::bind_call(module);
   roundel::python::bind_backward(module);
   roundel::python::bind_elastic(module);
+  roundel::python::bind_diagnosis(module);
   roundel::python::bind_runtime(module);
 }

@@ -71,6 +71,7 @@ class CollectiveKernel {
     if (read_attr(tf().bool_attr, construction, "pair_by_node") != 0) {
       const TF_StringView name = tf().node_name(construction);
       settings_.name.assign(name.data, name.size);
+      settings_.from_graph = true;
     }
     if (collective == Collective::kAllreduce || collective == Collective::kReducescatter) {
       settings_.op = read_enum(construction, "reduce_op", ReduceOp::kProduct);
@@ -278,6 +279,7 @@ void start_collective(void* kernel, TF_OpKernelContext* context,
   try {
     const Group group = self.group();
     Request request = self.prepare(group, flight->call());
+    request.from_graph = true;
     request.on_done = [flight, &self](Result& result, const std::exception_ptr& error) {
       try {
         if (error) std::rethrow_exception(error);
@@ -303,6 +305,7 @@ void begin_allreduce(void* kernel, TF_OpKernelContext* context) noexcept {
     const Group group = self.group();
     Request request = self.prepare(group, call);
     request.allocate = nullptr;  // It refers to `call`, and all outputs are there.
+    request.from_graph = true;
     request.on_done = [kept](Result&, const std::exception_ptr&) { kept->clear(); };
     swap_begun(group, self.name(call), group.start(std::move(request))).detach();
   } catch (const std::exception&) {

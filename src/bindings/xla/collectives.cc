@@ -54,7 +54,7 @@ Group find_group(const Call& call) {
 template <typename Complete>
 Request prepare(const Call& call, const Group& group, Collective collective,
                 std::span<const std::string_view> known, Complete complete) {
-  Request request{.collective = collective};
+  Request request{.collective = collective, .from_graph = true};
   try {
     request.name = call.text("name");
     call.refuse_attributes_but(known);

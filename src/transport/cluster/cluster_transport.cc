@@ -31,43 +31,26 @@ class ClusterChannel final : public Channel {
         alltoall_(*link_, *local_, flights_, geography_, staging_bytes) {}
 
   Task exchange(std::string_view message, std::span<std::string> inbox) override {
-    exchanging_ = true;
     return link_->run(exchange_.run(message, inbox));
   }
   [[nodiscard]] bool exchange_wanted() const override {
     return link_->doomed() || exchange_.wanted();
   }
-  [[nodiscard]] std::vector<std::size_t> awaited() const override {
-    if (exchanging_) return exchange_.awaited();
-    std::vector<std::size_t> members;
-    for (const std::size_t index : local_->awaited()) {
-      members.push_back(geography_.neighbours()[index]);
-    }
-    if (members.empty()) flights_.append_partners(*link_, members);
-    std::ranges::sort(members);
-    members.erase(std::ranges::unique(members).begin(), members.end());
-    return members;
-  }
   [[nodiscard]] std::uint64_t activity() const override {
     return link_->activity() + local_->activity();
   }
 
-  Task allreduce(const Stream& stream) override { return transfer(reduce({&stream, 1})); }
-  Task reducescatter(std::span<const Stream> shares) override { return transfer(reduce(shares)); }
+  Task allreduce(const Stream& stream) override { return link_->run(reduce({&stream, 1})); }
+  Task reducescatter(std::span<const Stream> shares) override { return link_->run(reduce(shares)); }
   Task allgather(std::span<const Stream> blocks, Traffic /*traffic*/) override {
-    return transfer(staged_.allgather(blocks));
+    return link_->run(staged_.allgather(blocks));
   }
   Task alltoall(std::span<const Stream> outgoing, std::span<const Stream> incoming,
                 Traffic traffic) override {
-    return transfer(alltoall_.run(outgoing, incoming, traffic));
+    return link_->run(alltoall_.run(outgoing, incoming, traffic));
   }
 
  private:
-  Task transfer(Task task) {
-    exchanging_ = false;
-    return link_->run(std::move(task));
-  }
-
   /// An allreduce of one stream, or a reducescatter of one for each member.
   Task reduce(std::span<const Stream> streams) {
     const auto through = [](Pipeline& pipeline, std::span<const Stream> chosen) {
@@ -99,7 +82,6 @@ class ClusterChannel final : public Channel {
   /// Sends every member's own values to the owner, for what cannot be reduced host by host.
   Pipeline unstaged_;
   Alltoall alltoall_;
-  bool exchanging_ = false;
 };
 
 class ClusterTransport final : public Transport {
@@ -148,12 +130,23 @@ class ClusterTransport final : public Transport {
   void wake() override { local_->wake(); }
   [[nodiscard]] bool oversubscribed() const override { return local_->oversubscribed(); }
 
-  void leave() override {
+  void leave(const Departure& departure) override {
     for (const std::weak_ptr<Link>& each : links_) {
-      if (const std::shared_ptr<Link> link = each.lock()) link->say_farewell();
+      if (const std::shared_ptr<Link> link = each.lock()) link->say_farewell(departure);
     }
     network_->close();
-    local_->leave();
+    if (departure.culprit_is_silent) network_->abandon();
+    local_->leave(departure);
+  }
+
+  bool post(int rank, std::string_view note) override {
+    const bool near = config_.hosts[rank] == config_.hosts[config_.placement.rank];
+    return near ? local_->post(rank, note) : network_->post(rank, note);
+  }
+  std::vector<Note> collect() override {
+    std::vector<Note> notes = local_->collect();
+    std::ranges::move(network_->collect(), std::back_inserter(notes));
+    return notes;
   }
 
  private:

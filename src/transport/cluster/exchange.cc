@@ -120,7 +120,6 @@ Task Exchange::among_leaders(std::span<std::string> inbox) {
       link_.receive(hop.knock, {}, hop.source, Tag::kKnock);
     }
     link_.receive(hop.letter, hop.letter->bytes(), hop.source, Tag::kLetter);
-    ++hops_done_;
   }
   for (const Hop& hop : hops_) co_await link_.settled(*hop.outgoing);
   co_await link_.settled(*knocks_);
@@ -128,16 +127,13 @@ Task Exchange::among_leaders(std::span<std::string> inbox) {
 
 Task Exchange::run(std::string_view message, std::span<std::string> inbox) {
   const std::vector<std::size_t>& neighbours = geography_.neighbours();
-  hops_done_ = 0;
   if (neighbours.size() == 1) {
     inbox[geography_.self()] = message;
     co_await among_leaders(inbox);
     co_return;
   }
 
-  pooling_ = true;
   co_await local_.exchange(message, local_inbox_);
-  pooling_ = false;
   for (std::size_t index = 0; index < neighbours.size(); ++index) {
     inbox[neighbours[index]].swap(local_inbox_[index]);
   }
@@ -154,21 +150,6 @@ bool Exchange::wanted() const {
   return local_.exchange_wanted() || std::ranges::any_of(hops_, [](const Hop& hop) {
            return (hop.knock ? hop.knock : hop.letter)->settled();
          });
-}
-
-std::vector<std::size_t> Exchange::awaited() const {
-  std::vector<std::size_t> members;
-  if (pooling_) {
-    for (const std::size_t index : local_.awaited()) members.push_back(order_[index]);
-    return members;
-  }
-  for (const Hop& hop : std::span(hops_).subspan(hops_done_)) {
-    if ((hop.knock ? hop.knock : hop.letter)->settled()) continue;
-    std::ranges::copy(geography_.residents(geography_.host_of(hop.source)),
-                      std::back_inserter(members));
-  }
-  std::ranges::sort(members);
-  return members;
 }
 
 }  // namespace roundel::cluster

@@ -28,8 +28,6 @@ class Exchange {
 
   Task run(std::string_view message, std::span<std::string> inbox);
   [[nodiscard]] bool wanted() const;
-  /// Those that are known to be late, or to share a host with one that is.
-  [[nodiscard]] std::vector<std::size_t> awaited() const;
 
  private:
   struct Hop {
@@ -59,8 +57,6 @@ class Exchange {
   std::shared_ptr<Parcel> knocks_ = std::make_shared<Parcel>(0);
   std::vector<std::string> local_inbox_;
   std::string bundle_;
-  bool pooling_ = false;
-  std::size_t hops_done_ = 0;
 };
 
 }  // namespace roundel::cluster

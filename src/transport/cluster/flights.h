@@ -63,12 +63,6 @@ class Flights {
     });
   }
 
-  void append_partners(const Link& link, std::vector<std::size_t>& members) const {
-    for (const std::shared_ptr<Parcel>& parcel : parcels_) {
-      if (parcel) link.append_partners(*parcel, members);
-    }
-  }
-
  private:
   void advance() {
     for (Task& task : tasks_) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <cstddef>
 #include <cstring>
 
 #include <fmt/core.h>
@@ -14,7 +15,8 @@ struct Farewell {
   std::uint64_t completed = 0;
   /// The sender, unless it stops because it has lost another rank.
   std::int32_t culprit = 0;
-  std::array<char, 244> reason{};
+  /// Only as much is sent as the text and its final zero take.
+  std::array<char, Departure::kMaxReasonBytes + 1> reason{};
 };
 
 // In a large job, telling everybody would open a connection between every two ranks just to end it.
@@ -41,7 +43,8 @@ Link::Link(std::shared_ptr<Network> network, std::vector<int> ranks, std::size_t
 
 // A set that all members remove together needs no farewell.
 Link::~Link() {
-  if (running_) say_farewell();
+  const int rank = ranks_[self_];
+  if (running_) say_farewell(ordinary_departure(rank, fmt::format("rank {}", rank)));
   network_->withdraw(first_tag_, first_tag_ + kTagsPerSet);
 }
 
@@ -53,12 +56,6 @@ void Link::send(const std::shared_ptr<Parcel>& parcel, std::span<const std::byte
 void Link::receive(const std::shared_ptr<Parcel>& parcel, std::span<std::byte> bytes,
                    std::size_t member, Tag tag) {
   network_->receive(parcel, bytes, ranks_[member], number(tag));
-}
-
-void Link::append_partners(const Parcel& parcel, std::vector<std::size_t>& members) const {
-  for (const int rank : parcel.partners) {
-    members.push_back(std::ranges::lower_bound(ranks_, rank) - ranks_.begin());
-  }
 }
 
 Task Link::run(Task task) {
@@ -102,18 +99,16 @@ bool Link::doomed() {
   return possible_ <= completed_;
 }
 
-void Link::say_farewell() {
+void Link::say_farewell(const Departure& departure) {
   if (std::exchange(said_farewell_, true)) return;
-  if (!loss_ || !running_) {
-    loss_.emplace(
-        ranks_[self_],
-        fmt::format("rank {} has shut down or reached the end of its program", ranks_[self_]));
-  }
+  if (!loss_ || !running_) loss_.emplace(departure.culprit, departure.reason);
   possible_ = 0;
   Farewell farewell{completed_, loss_->rank()};
-  std::string_view(loss_->what()).copy(farewell.reason.data(), farewell.reason.size() - 1);
-  const auto parcel = std::make_shared<Parcel>(sizeof farewell);
-  std::memcpy(parcel->bytes().data(), &farewell, sizeof farewell);
+  const std::size_t bytes =
+      offsetof(Farewell, reason) + 1 +
+      std::string_view(loss_->what()).copy(farewell.reason.data(), Departure::kMaxReasonBytes);
+  const auto parcel = std::make_shared<Parcel>(bytes);
+  std::memcpy(parcel->bytes().data(), &farewell, bytes);
   for (std::size_t member = 0; member < ranks_.size(); ++member) {
     if (hears_farewell(member, self_, ranks_.size()))
       send(parcel, parcel->bytes(), member, Tag::kFarewell);

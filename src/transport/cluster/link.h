@@ -9,6 +9,7 @@
 
 #include "core/task.h"
 #include "roundel/errors.h"
+#include "transport/departure.h"
 #include "transport/network.h"
 
 namespace roundel::cluster {
@@ -51,8 +52,6 @@ class Link {
   auto settled(const Parcel& parcel) {
     return Until([this, &parcel] { return parcel.settled() && ++activity_ != 0; });
   }
-  /// Appends the members with which the parcel has unfinished transfers.
-  void append_partners(const Parcel& parcel, std::vector<std::size_t>& members) const;
 
   /// Runs one of the set's tasks, and polls the network for it.
   Task run(Task task);
@@ -60,7 +59,7 @@ class Link {
   bool doomed();
   [[nodiscard]] std::uint64_t activity() const { return activity_; }
 
-  void say_farewell();
+  void say_farewell(const Departure& departure);
 
  private:
   bool advance(Task& task);

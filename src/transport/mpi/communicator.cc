@@ -15,7 +15,7 @@ constexpr std::chrono::microseconds kProbeInterval(100);
 }  // namespace
 
 Communicator::Communicator(const Api& api, std::span<const int> members)
-    : api_(api), sent_to_(members.size()) {
+    : api_(api), sent_to_(members.size()), postbox_(api) {
   Handle everybody = 0;
   Handle group = 0;
   constexpr std::string_view kPurpose = "make a communicator";
@@ -31,8 +31,8 @@ Communicator::Communicator(const Api& api, std::span<const int> members)
   int has_limit = 0;
   api.check(api.comm_get_attr(api.world, api.tag_limit_key, static_cast<void*>(&limit), &has_limit),
             kPurpose);
-  // The two highest tags are for `close` and `tend`.
-  max_tag_ = (has_limit != 0 ? *limit : 32767) - 2;
+  // The three highest tags are for `close`, `tend` and notes.
+  max_tag_ = (has_limit != 0 ? *limit : 32767) - 3;
 }
 
 void Communicator::allgather(std::span<const std::byte> own, std::span<std::byte> all) const {
@@ -145,6 +145,20 @@ void Communicator::withdraw(int first, int last) {
   }
 }
 
+bool Communicator::post(int rank, std::string_view note) {
+  if (state_ != State::kOpen) return false;
+  sent_to_[rank] = true;
+  return postbox_.send(handle_, rank, note_tag(), note);
+}
+
+std::vector<Note> Communicator::collect() {
+  if (state_ != State::kOpen) return {};
+  while (const std::optional<Arrival> arrival = probe(note_tag())) {
+    if (!postbox_.receive(handle_, arrival->rank, note_tag(), arrival->bytes)) break;
+  }
+  return postbox_.collect();
+}
+
 // A rank that has closed takes and drops whatever arrives. It sends one more message,
 // synchronously, to each rank that it ever sent any: once that is taken, so are all before it. Then
 // it enters a barrier, and when that ends, no message is left anywhere.
@@ -152,6 +166,10 @@ void Communicator::close() {
   if (state_ != State::kOpen) return;
   withdraw(0, max_tag_ + 1);
   state_ = State::kDraining;
+  for (const Postbox::Letter& letter : postbox_.surrender()) {
+    track(0, letter.request,
+          {letter.parcel, letter.rank, note_tag(), letter.outgoing ? Kind::kSend : Kind::kClosing});
+  }
   for (int rank = 0; rank < std::ssize(sent_to_); ++rank) {
     if (!sent_to_[rank]) continue;
     Handle request = 0;

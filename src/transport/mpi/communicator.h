@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "transport/mpi/api.h"
+#include "transport/mpi/postbox.h"
 #include "transport/network.h"
 
 namespace roundel::mpi {
@@ -30,6 +31,8 @@ class Communicator {
   [[nodiscard]] std::span<const Network::Failure> failures() const { return failures_; }
   void withdraw(int first, int last);
   void close();
+  bool post(int rank, std::string_view note);
+  std::vector<Note> collect();
 
   /// Moves data but changes no parcel, so that any thread may call it. After `close` it also takes
   /// the next steps towards freeing the communicator.
@@ -61,6 +64,7 @@ class Communicator {
     int tag;
   };
 
+  [[nodiscard]] int note_tag() const { return max_tag_ + 3; }
   [[nodiscard]] std::optional<Arrival> probe(int tag) const;
   void match_open_receives();
   void track(int error, Handle request, Transfer transfer);
@@ -76,6 +80,7 @@ class Communicator {
   std::vector<Network::Failure> failures_;
   std::vector<OpenReceive> open_receives_;
   std::chrono::steady_clock::time_point next_probe_;
+  Postbox postbox_;
 
   /// `requests_` is the array of handles that MPI takes, one for each transfer.
   std::vector<Transfer> transfers_;

@@ -135,6 +135,7 @@ class Session {
     const auto held = lock();
     leavers_.push_back(std::move(leave));
   }
+  void abandon() { abandoned_ = true; }
 
  private:
   void require_running() const {
@@ -172,7 +173,7 @@ class Session {
     for (tend_all(); !communicators_.empty(); tend_all()) {
       const Clock::duration waited = Clock::now() - start;
       const bool flushed = std::ranges::all_of(communicators_, &Communicator::flushed);
-      if (failed && waited > (flushed ? 10ms : 500ms)) return;
+      if ((failed || abandoned_) && waited > (flushed ? 10ms : 500ms)) return;
       std::this_thread::sleep_for(std::clamp<Clock::duration>(waited / 8, 100us, 20ms));
     }
   }
@@ -184,11 +185,11 @@ class Session {
     int ended = 0;
     api_.finalized(&ended);
     if (!owns_mpi_ || ended != 0) return;
-    if (status == 0) {
+    if (status == 0 && !abandoned_) {
       api_.finalize();
     } else if (must_abort_) {
       std::fflush(nullptr);
-      api_.abort(api_.world, status);
+      api_.abort(api_.world, status == 0 ? EXIT_FAILURE : status);
     }
   }
 
@@ -199,6 +200,7 @@ class Session {
   const ForkDetector fork_detector_;
   bool owns_mpi_ = false;
   int thread_level_ = 0;
+  std::atomic<bool> abandoned_ = false;
 
   /// Held during every call to MPI, and guards the rest.
   std::mutex mutex_;
@@ -242,6 +244,16 @@ class MpiNetwork final : public Network {
   void close() override {
     const auto held = session_.lock();
     communicator_->close();
+  }
+  void abandon() override { session_.abandon(); }
+
+  bool post(int rank, std::string_view note) override {
+    const auto held = session_.lock();
+    return communicator_->post(rank, note);
+  }
+  std::vector<Note> collect() override {
+    const auto held = session_.lock();
+    return communicator_->collect();
   }
 
  private:

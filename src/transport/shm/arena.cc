@@ -100,14 +100,6 @@ bool Arena::all_arrived() const {
   return false;
 }
 
-std::vector<std::size_t> Arena::awaited() const {
-  std::vector<std::size_t> members;
-  for (std::size_t member = 0; member < size(); ++member) {
-    if (!has_arrived(member)) members.push_back(member);
-  }
-  return members;
-}
-
 bool Arena::any_member_gone() const {
   return host_->anybody_gone() &&
          std::ranges::any_of(ranks_, [this](int rank) { return host_->is_gone(rank); });

@@ -70,7 +70,6 @@ class Arena {
   /// See Channel.
   Task exchange(std::string_view message, std::span<std::string> inbox);
   [[nodiscard]] bool exchange_wanted() const;
-  [[nodiscard]] std::vector<std::size_t> awaited() const;
   [[nodiscard]] std::uint64_t activity() const { return steps_ + letters_; }
   [[nodiscard]] bool any_member_gone() const;
 

@@ -1,14 +1,21 @@
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <chrono>
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <mutex>
 #include <span>
+#include <string>
+#include <string_view>
 #include <thread>
+#include <vector>
 
 #include "core/file_descriptor.h"
+#include "transport/departure.h"
+#include "transport/notes.h"
 #include "transport/shm/rendezvous.h"
 
 namespace roundel::shm {
@@ -16,10 +23,10 @@ namespace roundel::shm {
 /// The ranks of one host: who is still there, and how to wake them. Its ranks are local ones.
 class Host {
  public:
-  Host(int rank, Meeting meeting);
+  Host(const Config& config, Meeting meeting);
   Host(const Host&) = delete;
   Host& operator=(const Host&) = delete;
-  ~Host() { leave(); }
+  ~Host() { leave(ordinary_departure(job_ranks()[rank_], names_[rank_])); }
 
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return static_cast<int>(meeting_.peers.size()); }
@@ -46,7 +53,11 @@ class Host {
   void require_present(std::span<const int> ranks) const;
 
   /// See Transport::leave. Not for concurrent calls.
-  void leave();
+  void leave(const Departure& departure);
+
+  /// See Post. These number the ranks within the whole job.
+  bool post(int job_rank, std::string_view note);
+  std::vector<Note> collect();
 
  private:
   struct alignas(128) Header {
@@ -57,6 +68,9 @@ class Host {
     std::atomic<std::uint32_t> sleepers;
     /// 0 while present; then twice its place in the order of departures, plus 1 if it died.
     std::atomic<std::uint32_t> fate;
+    /// Unless it died: its Departure, stored before its fate.
+    std::int32_t culprit;
+    std::array<char, Departure::kMaxReasonBytes + 1> reason;
   };
 
   void ring_sleeper(int rank) const;
@@ -65,9 +79,14 @@ class Host {
 
   int rank_;
   Meeting meeting_;
+  std::vector<std::string> names_;
   std::shared_ptr<std::byte> mapping_;
   Header* header_;
   State* states_;
+  /// Held while the sockets are used for notes, or closed.
+  std::mutex sockets_mutex_;
+  /// By rank: its last note has been read.
+  std::vector<bool> exhausted_;
   FileDescriptor stop_watching_;
   std::thread watcher_;
 };

@@ -15,6 +15,7 @@
 #include "core/hash.h"
 #include "core/log.h"
 #include "roundel/errors.h"
+#include "roundel/interpreter.h"
 #include "transport/shared_settings.h"
 #include "transport/shm/unix_socket.h"
 
@@ -95,6 +96,7 @@ class Rendezvous {
     // Nothing signals that a socket has appeared, so calls to lower ranks are repeated.
     for (int pause_ms = 1; !missing().empty(); pause_ms = std::min(2 * pause_ms, 20)) {
       if (Clock::now() > deadline) time_out();
+      if (config_.interpreter) config_.interpreter->run_signal_handlers();
       call_lower_ranks();
       wait_for_traffic(listener, pause_ms);
       while (std::optional<Peer> caller = accept_same_user(listener)) {

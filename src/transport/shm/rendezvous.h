@@ -14,8 +14,8 @@ namespace roundel::shm {
 struct Meeting {
   /// By local rank: the rank within the whole job. Ascending.
   std::vector<int> ranks;
-  /// By local rank; this rank's own entry is empty. The sockets carry nothing more, but one that
-  /// closes tells of a death.
+  /// By local rank; this rank's own entry is empty. The sockets carry notes, and one that closes
+  /// tells of a death.
   std::vector<Peer> peers;
   std::shared_ptr<SharedFile> memory;
   /// How many processors the ranks may use between them.

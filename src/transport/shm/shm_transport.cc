@@ -44,7 +44,6 @@ class ShmChannel final : public Channel {
     return arena_.exchange(message, inbox);
   }
   [[nodiscard]] bool exchange_wanted() const override { return arena_.exchange_wanted(); }
-  [[nodiscard]] std::vector<std::size_t> awaited() const override { return arena_.awaited(); }
   [[nodiscard]] std::uint64_t activity() const override { return arena_.activity(); }
 
   // Reductions are always staged: the trays fuse the transfer with the arithmetic, whereas a direct
@@ -96,7 +95,7 @@ class ShmTransport final : public Transport {
  public:
   ShmTransport(const Config& config, Meeting meeting)
       : config_(config),
-        host_(std::make_shared<Host>(config.placement.local_rank, std::move(meeting))),
+        host_(std::make_shared<Host>(config, std::move(meeting))),
         next_offset_(host_->reserved_bytes()) {}
 
   // Offsets are never reused, so a new arena is zero without anybody clearing it.
@@ -117,7 +116,10 @@ class ShmTransport final : public Transport {
   }
   void wake() override { host_->ring(host_->rank()); }
   [[nodiscard]] bool oversubscribed() const override { return host_->oversubscribed(); }
-  void leave() override { host_->leave(); }
+  void leave(const Departure& departure) override { host_->leave(departure); }
+
+  bool post(int rank, std::string_view note) override { return host_->post(rank, note); }
+  std::vector<Note> collect() override { return host_->collect(); }
 
  private:
   Config config_;

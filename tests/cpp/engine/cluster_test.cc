@@ -146,23 +146,6 @@ TEST(Cluster, NewsOfADepartureReachesRanksThatWereNotTold) {
   run_job(24, body, {.hosts = hosts_for(Layout::kPairs, 24)});
 }
 
-TEST(Cluster, AStallWarningNamesTheLateRankOnItsHostAndThatHostsRanksElsewhere) {
-  std::latch warned(3);
-  testing::internal::CaptureStderr();
-  const auto body = [&](Runtime& runtime, int rank) {
-    if (rank == 3) warned.wait();
-    Pending late = runtime.world().barrier_async();
-    if (rank == 3) return;
-    EXPECT_FALSE(late.wait_for(1500ms));
-    warned.count_down();
-  };
-  run_job(4, body, {.stall_warning = 100ms, .hosts = {0, 0, 1, 1}});
-  const std::string log = testing::internal::GetCapturedStderr();
-  EXPECT_THAT(log, HasSubstr("rank 0: barrier has waited 0.1 s. Missing ranks: 2, 3\n"));
-  EXPECT_THAT(log, HasSubstr("rank 1: barrier has waited 0.1 s. Missing ranks: on other hosts\n"));
-  EXPECT_THAT(log, HasSubstr("rank 2: barrier has waited 0.1 s. Missing ranks: 3\n"));
-}
-
 TEST(Cluster, CrossRanksCountTheHostsThatHaveTheLocalRank) {
   const auto placed = [](int rank) {
     const Placement at = place({0, 1, 1, 2, 2, 2, 1}, rank);

@@ -75,36 +75,6 @@ TEST_P(Lifecycle, ShutdownReleasesABlockedThread) {
   });
 }
 
-TEST_P(Lifecycle, AStallWarningNamesTheLateRankOnce) {
-  std::latch warned(1);
-  testing::internal::CaptureStderr();
-  const auto body = [&](Runtime& runtime, int rank) {
-    if (rank != 0) warned.wait();
-    Pending late = runtime.world().allreduce_async({}, {.name = "late"});
-    if (rank == 0) {
-      EXPECT_FALSE(late.wait_for(1500ms));
-      warned.count_down();
-    }
-    late.wait();
-  };
-  run_job(2, body, {.stall_warning = 100ms});
-  EXPECT_EQ(testing::internal::GetCapturedStderr(),
-            "roundel: rank 0: allreduce 'late' has waited 0.1 s. Missing ranks: 1\n");
-}
-
-TEST_P(Lifecycle, AnOperationThatStallsPastTheLimitFailsAndSoDoesTheLateRank) {
-  std::latch gave_up(1);
-  const auto body = [&](Runtime& runtime, int rank) {
-    if (rank == 1) gave_up.wait();
-    std::vector<int> values(1000);
-    EXPECT_THAT(error_of<PeerLostError>([&] { runtime.world().allreduce({view(values)}); }),
-                HasSubstr(rank == 0 ? "STALL_SHUTDOWN_TIME_SECONDS. Missing ranks: 1"
-                                    : "rank 0 has shut down"));
-    if (rank == 0) gave_up.count_down();
-  };
-  run_job(2, body, {.stall_shutdown = 50ms});
-}
-
 /// As a container's default policy does. It lasts for the calling thread's life.
 void forbid_direct_reads_on_this_thread() {
   std::array<sock_filter, 4> filter{{

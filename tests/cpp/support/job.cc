@@ -75,11 +75,10 @@ void run_job(int size, const std::function<void(Runtime& runtime, int rank)>& bo
     Config config = config_for(rank, size, fmt::format("{}-{}", job_id, hosts[rank]));
     config.hosts = hosts;
     config.placement = place(hosts, rank);
-    config.stall_shutdown = options.stall_shutdown;
     config.staging_bytes = options.staging_bytes;
     config.direct_read = options.direct_read;
     config.log_level = options.log_level;
-    config.stall_warning = options.stall_warning;
+    if (options.configure) options.configure(config);
     shm::Meeting meeting = shm::meet(config);
     if (config.placement.local_rank == 0) created[hosts[rank]].set_value(meeting.memory);
     meeting.memory = memory[hosts[rank]].get();

@@ -25,12 +25,12 @@ struct JobOptions {
   std::size_t staging_bytes = kTinyStaging;
   DirectRead direct_read = DirectRead::kAuto;
   LogLevel log_level = LogLevel::kWarning;
-  std::chrono::milliseconds stall_warning = std::chrono::seconds(60);
-  std::chrono::milliseconds stall_shutdown{};
   /// By rank: its host, numbered by lowest rank. Empty means `current_layout`'s.
   std::vector<int> hosts{};
   /// Joins the hosts. Null makes one for the job.
   std::shared_ptr<Switchboard> switchboard{};
+  /// Has the last word on each rank's settings.
+  std::function<void(Config&)> configure{};
 };
 
 /// How the ranks of a job are dealt to hosts.

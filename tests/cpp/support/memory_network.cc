@@ -1,8 +1,10 @@
 #include "support/memory_network.h"
 
 #include <algorithm>
+#include <atomic>
 #include <random>
 #include <stdexcept>
+#include <utility>
 
 namespace roundel::test {
 
@@ -63,6 +65,21 @@ class MemoryNetwork final : public Network {
     receives_.remove_if([&](const Transfer& each) { return each.tag >= first && each.tag < last; });
   }
   void close() override { closed_ = true; }
+  void abandon() override {}
+
+  bool post(int rank, std::string_view note) override {
+    if (closed_) return false;
+    const std::scoped_lock lock(board_->mutex_);
+    if (!board_->cut_off_.contains(rank) && !board_->cut_off_.contains(rank_)) {
+      board_->notes_[rank].push_back({rank_, std::string(note)});
+    }
+    return true;
+  }
+  std::vector<Note> collect() override {
+    if (closed_) return {};
+    const std::scoped_lock lock(board_->mutex_);
+    return std::exchange(board_->notes_[rank_], {});
+  }
 
  private:
   using Message = Switchboard::Message;
@@ -97,7 +114,7 @@ class MemoryNetwork final : public Network {
   std::shared_ptr<Switchboard> board_;
   int rank_;
   std::minstd_rand random_;
-  bool closed_ = false;
+  std::atomic<bool> closed_ = false;
   std::list<Transfer> sends_;
   std::list<Transfer> receives_;
 };

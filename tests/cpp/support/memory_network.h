@@ -6,6 +6,7 @@
 #include <list>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <vector>
 
 #include "transport/network.h"
@@ -19,12 +20,19 @@ class Switchboard {
     std::size_t bytes = 0;
   };
 
-  explicit Switchboard(int ranks) : mail_(ranks), sent_(ranks, std::vector<Tally>(ranks)) {}
+  explicit Switchboard(int ranks)
+      : mail_(ranks), notes_(ranks), sent_(ranks, std::vector<Tally>(ranks)) {}
 
   /// By receiver.
   std::vector<Tally> sent_by(int rank) {
     const std::scoped_lock lock(mutex_);
     return sent_[rank];
+  }
+
+  /// From now on no note reaches that rank, or leaves it.
+  void cut_off(int rank) {
+    const std::scoped_lock lock(mutex_);
+    cut_off_.insert(rank);
   }
 
  private:
@@ -40,6 +48,8 @@ class Switchboard {
   std::mutex mutex_;
   /// By receiver: what no receive has met.
   std::vector<std::list<std::shared_ptr<Message>>> mail_;
+  std::vector<std::vector<Note>> notes_;
+  std::set<int> cut_off_;
   std::vector<std::vector<Tally>> sent_;
 };
 

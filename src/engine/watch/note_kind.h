@@ -1,0 +1,19 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "engine/encoding.h"
+
+namespace roundel::watch {
+
+/// The first number of a note.
+enum class NoteKind : std::uint8_t { kBeat, kStatus, kVerdict, kRecord, kEvents, kRecorded };
+
+inline std::string begin_note(NoteKind kind) {
+  std::string note;
+  put_number(note, kind);
+  return note;
+}
+
+}  // namespace roundel::watch

@@ -1,0 +1,215 @@
+#include "engine/watch/watchdog.h"
+
+#include <algorithm>
+#include <csignal>
+
+#include <fmt/core.h>
+
+#include "core/process.h"
+#include "core/ranks.h"
+#include "engine/watch/note_kind.h"
+
+namespace roundel::watch {
+namespace {
+
+using namespace std::chrono_literals;
+using Duration = Watchdog::Clock::duration;
+
+/// A second, or less where a limit is so short that `parts` of them would not fit in it.
+Duration fraction_of(std::initializer_list<std::chrono::milliseconds> limits, int parts) {
+  Duration interval = 1s;
+  for (const Duration limit : limits) {
+    if (limit > 0s) interval = std::min(interval, limit / parts);
+  }
+  return interval;
+}
+
+}  // namespace
+
+Watchdog::Watchdog(const Config& config, Post& post, Timeline& timeline, Patient patient)
+    : config_(config),
+      log_(config),
+      post_(post),
+      timeline_(timeline),
+      patient_(std::move(patient)),
+      neighbours_(neighbours_of(config.placement.rank, config.placement.size)),
+      period_(fraction_of({config.stall_warning, config.stall_shutdown}, 8)),
+      beat_interval_(fraction_of({config.peer_timeout}, 8)),
+      heartbeats_(config.placement.rank, config.placement.size),
+      examiner_(config.interpreter),
+      judge_(config, patient_.members, period_) {}
+
+void Watchdog::start() {
+  thread_ = start_background_thread("roundel-dog", [this] { run(); });
+}
+
+void Watchdog::stop() {
+  if (!thread_.joinable()) return;
+  {
+    const std::scoped_lock lock(mutex_);
+    stopping_ = true;
+  }
+  stop_requested_.notify_one();
+  thread_.join();
+}
+
+void Watchdog::say_goodbye() {
+  if (gone_.exchange(true)) return;
+  timeline_.cut_off();
+  tell_neighbours({});
+}
+
+void Watchdog::tell_neighbours(std::string_view note) {
+  for (const int rank : neighbours_) post_.post(rank, note);
+}
+
+void Watchdog::run() {
+  const Duration usual = std::clamp<Duration>(std::min(period_, beat_interval_) / 2, 2ms, 100ms);
+  std::unique_lock lock(mutex_);
+  for (Clock::time_point last = Clock::now(); !stopping_;) {
+    lock.unlock();
+    const Clock::time_point now = Clock::now();
+    try {
+      tick(now, now - std::exchange(last, now));
+    } catch (const std::exception& error) {
+      log_.write(LogLevel::kError, fmt::format("the watchdog skipped a turn: {}", error.what()));
+    }
+    // What has not been shipped is lost in a crash.
+    const Duration pause = timeline_.running() ? std::min<Duration>(usual, 25ms) : usual;
+    lock.lock();
+    stop_requested_.wait_for(lock, pause, [this] { return stopping_; });
+  }
+}
+
+void Watchdog::tick(Clock::time_point now, Clock::duration elapsed) {
+  for (const Note& note : post_.collect()) read(note, now);
+  timeline_.ship();
+  if (gone_) return;
+  beat(now, elapsed);
+  if (!verdict_) look_at_engine(now);
+  if (!verdict_ && now >= next_review_) {
+    next_review_ = now + period_ / 4;
+    const Judge::Findings findings = judge_.review(now);
+    for (const std::string& warning : findings.warnings) log_.write(LogLevel::kWarning, warning);
+    if (findings.verdict) pronounce(*findings.verdict);
+  }
+  if (verdict_) patient_.abort(*verdict_);
+}
+
+void Watchdog::read(const Note& note, Clock::time_point now) {
+  if (note.bytes.empty()) {
+    heartbeats_.left(note.sender);
+    judge_.hear(note.sender, {}, now);
+    return timeline_.forget(note.sender);
+  }
+  heartbeats_.heard(note.sender);
+  Reader reader(note.bytes);
+  switch (const auto kind = reader.number<NoteKind>()) {
+    case NoteKind::kBeat:
+      return heartbeats_.all_left_below(reader.number<int>());
+    case NoteKind::kStatus:
+      return judge_.hear(note.sender, read_status(reader), now);
+    case NoteKind::kVerdict:
+      return accept({.culprit = reader.number<int>(),
+                     .reason = std::string(reader.text()),
+                     .culprit_is_silent = reader.number() != 0});
+    default:
+      return timeline_.read(note.sender, kind, reader);
+  }
+}
+
+void Watchdog::beat(Clock::time_point now, Clock::duration elapsed) {
+  if (now >= next_beat_) {
+    next_beat_ = now + beat_interval_;
+    std::string note = begin_note(NoteKind::kBeat);
+    put_number(note, heartbeats_.judge());
+    for (const int rank : neighbours_) {
+      if (!heartbeats_.has_left(rank)) post_.post(rank, note);
+    }
+  }
+  if (config_.peer_timeout == 0ms || verdict_) return;
+  const std::optional<int> silent = heartbeats_.age(elapsed, config_.peer_timeout);
+  if (!silent) return;
+  const bool near =
+      config_.hosts.empty() || config_.hosts[*silent] == config_.hosts[config_.placement.rank];
+  pronounce(
+      {.culprit = *silent,
+       .reason = fmt::format(
+           "{} has sent no heartbeat for {} s, the limit set by ROUNDEL_PEER_TIMEOUT: {}",
+           name_rank(config_, *silent), std::chrono::duration<double>(config_.peer_timeout).count(),
+           near ? "it is frozen" : "it is frozen or dead, or the link to its host is cut"),
+       .culprit_is_silent = true});
+}
+
+// A framework's runtime returns to the interpreter only when its operation ends, so that has to
+// fail. If the operation began after the signal, the handler may just have run, and let the script
+// go on to a step that waits for a rank which is saving.
+void Watchdog::make_way_for_signal(const Snapshot& snapshot, Clock::time_point now) {
+  if (signal_ == 0 || snapshot.uninterruptible.empty()) return;
+  const Clock::time_point began = snapshot.uninterruptible_since;
+  if (now < (began < signal_seen_ ? signal_seen_ + 1s : began + 5s)) return;
+  // The other ranks hear of it when they need this one, and may well be saving meanwhile.
+  verdict_ = {
+      .culprit = config_.placement.rank,
+      .reason = fmt::format("{} gave up waiting for {}, in order to handle {}",
+                            name_rank(config_, config_.placement.rank), snapshot.uninterruptible,
+                            signal_ == SIGINT ? "SIGINT" : "SIGTERM")};
+}
+
+void Watchdog::look_at_engine(Clock::time_point now) {
+  const int signal = config_.interpreter ? config_.interpreter->unanswered_signal() : 0;
+  if (std::exchange(signal_, signal) == 0) signal_seen_ = now;
+  examiner_.hear_interpreter();
+  std::optional<Snapshot> snapshot = patient_.snapshot(now);
+  if (!snapshot) return;
+  make_way_for_signal(*snapshot, now);
+  if (config_.stall_warning == 0ms && config_.stall_shutdown == 0ms) return;
+  const bool late = std::ranges::any_of(
+      snapshot->backlogs, [this](const Backlog& each) { return each.waited >= 2 * period_; });
+  if (late && now >= next_status_) {
+    next_status_ = now + period_;
+    tell_judge(examiner_.examine(std::move(*snapshot), now), now);
+    was_late_ = true;
+  } else if (!late && std::exchange(was_late_, false)) {
+    examiner_.reset();
+    tell_judge({}, now);
+  }
+}
+
+void Watchdog::tell_judge(Status status, Clock::time_point now) {
+  const int judge = heartbeats_.judge();
+  if (judge == config_.placement.rank) return judge_.hear(judge, std::move(status), now);
+  const auto encode = [&] {
+    std::string note = begin_note(NoteKind::kStatus);
+    put_status(note, status);
+    return note;
+  };
+  std::string note = encode();
+  if (note.size() > kMaxNoteBytes) {
+    // Thousands of operations. What is left is enough for a warning, but proves no deadlock.
+    status.activity = Activity::kRunning;
+    std::erase_if(status.backlogs, [](const Backlog& each) { return each.keys.empty(); });
+    status.backlogs.resize(std::min<std::size_t>(status.backlogs.size(), 16));
+    for (Backlog& backlog : status.backlogs) backlog.keys = {backlog.oldest_key};
+    note = encode();
+  }
+  post_.post(judge, note);
+}
+
+void Watchdog::pronounce(const Departure& verdict) {
+  log_.write(LogLevel::kError, verdict.reason);
+  accept(verdict);
+}
+
+void Watchdog::accept(const Departure& verdict) {
+  if (verdict_ || gone_) return;
+  verdict_ = verdict;
+  std::string note = begin_note(NoteKind::kVerdict);
+  put_number(note, verdict.culprit);
+  put_text(note, verdict.reason);
+  put_number(note, verdict.culprit_is_silent);
+  tell_neighbours(note);
+  patient_.report(verdict);
+}
+
+}  // namespace roundel::watch

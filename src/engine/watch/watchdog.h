@@ -1,0 +1,89 @@
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <functional>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "core/log.h"
+#include "engine/watch/examiner.h"
+#include "engine/watch/heartbeat.h"
+#include "engine/watch/judge.h"
+#include "engine/watch/timeline.h"
+
+namespace roundel::watch {
+
+/// A thread that goes on whatever the program does. It beats, listens for its neighbours' beats,
+/// tells the judge of late operations, carries out verdicts, and ships the timeline.
+class Watchdog {
+ public:
+  using Clock = std::chrono::steady_clock;
+
+  /// What it needs of the engine. None of these waits for the thread that is driving it.
+  struct Patient {
+    /// Nothing if the engine is in the middle of a poll.
+    std::function<std::optional<Snapshot>(Clock::time_point now)> snapshot;
+    /// Tells the launcher of a verdict.
+    std::function<void(const Departure&)> report;
+    /// Fails every operation and leaves the job, unless the engine is in the middle of a poll.
+    std::function<void(const Departure&)> abort;
+    Judge::Members members;
+  };
+
+  Watchdog(const Config& config, Post& post, Timeline& timeline, Patient patient);
+  Watchdog(const Watchdog&) = delete;
+  Watchdog& operator=(const Watchdog&) = delete;
+  ~Watchdog() { stop(); }
+
+  void start();
+  void stop();
+  /// Tells the neighbours to expect no more beats. Any thread may call it.
+  void say_goodbye();
+
+ private:
+  void run();
+  void tick(Clock::time_point now, Clock::duration elapsed);
+  void read(const Note& note, Clock::time_point now);
+  void beat(Clock::time_point now, Clock::duration elapsed);
+  void look_at_engine(Clock::time_point now);
+  void make_way_for_signal(const Snapshot& snapshot, Clock::time_point now);
+  void tell_judge(Status status, Clock::time_point now);
+  void pronounce(const Departure& verdict);
+  void accept(const Departure& verdict);
+  void tell_neighbours(std::string_view note);
+
+  const Config& config_;
+  const Log log_;
+  Post& post_;
+  Timeline& timeline_;
+  const Patient patient_;
+  const std::vector<int> neighbours_;
+  /// An operation is late once it has waited for two of these. Its rank then reports once in each.
+  const Clock::duration period_;
+  const Clock::duration beat_interval_;
+
+  Heartbeats heartbeats_;
+  Examiner examiner_;
+  Judge judge_;
+  Clock::time_point next_beat_;
+  Clock::time_point next_status_;
+  Clock::time_point next_review_;
+  bool was_late_ = false;
+  /// The signal that the program has yet to handle, or 0, and when it was first seen.
+  int signal_ = 0;
+  Clock::time_point signal_seen_;
+  std::optional<Departure> verdict_;
+
+  std::atomic<bool> gone_ = false;
+  std::mutex mutex_;
+  std::condition_variable stop_requested_;
+  bool stopping_ = false;  // Guarded by mutex_.
+  std::thread thread_;
+};
+
+}  // namespace roundel::watch

@@ -1,0 +1,64 @@
+#include "engine/watch/witness.h"
+
+#include <fmt/core.h>
+
+#include "core/log.h"
+#include "core/ranks.h"
+
+namespace roundel::watch {
+
+void Witness::send(Report report) const {
+  const auto launchers_number = [this](int rank) {
+    return config_.members.empty() || rank < 0 ? rank : config_.members[rank];
+  };
+  report.rank = launchers_number(config_.placement.rank);
+  report.peer = launchers_number(report.peer);
+  send_report(config_.report_socket, report);
+}
+
+std::optional<Departure> Witness::recent_loss() {
+  const std::scoped_lock lock(mutex_);
+  if (loss_ && Clock::now() - lost_at_ > Report::kRecoveryTime) loss_.reset();
+  return loss_;
+}
+
+void Witness::report_loss(const PeerLostError& loss) {
+  if (recent_loss()) return;
+  send({.kind = Report::Kind::kLostPeer, .peer = loss.rank(), .text = loss.what()});
+  const std::scoped_lock lock(mutex_);
+  loss_ = {.culprit = loss.rank(), .reason = loss.what()};
+  lost_at_ = Clock::now();
+}
+
+void Witness::report_verdict(const Departure& verdict) const {
+  Report report{.kind = Report::Kind::kLostPeer, .peer = verdict.culprit, .text = verdict.reason};
+  if (verdict.culprit == config_.placement.rank) {
+    report.kind = Report::Kind::kFailed;
+  } else if (verdict.culprit_is_silent) {
+    report.kind = Report::Kind::kSilentPeer;
+  }
+  send(report);
+}
+
+void Witness::report_summary(const Report& summary) const {
+  if (!config_.report_socket.empty()) return send(summary);
+  Log(config_).write(LogLevel::kWarning,
+                     fmt::format("{:.2f} s computing, {:.2f} s waiting, {:.2f} s transferring",
+                                 summary.computing, summary.waiting, summary.transferring));
+}
+
+Departure Witness::report_failure(std::string_view cause) {
+  send({.kind = Report::Kind::kFailed, .text = std::string(cause)});
+  const int rank = config_.placement.rank;
+  return recent_loss().value_or(
+      Departure{.culprit = rank,
+                .reason = fmt::format("rank {} on host {} failed: {}", rank,
+                                      printable(own_host_name()), printable(cause))});
+}
+
+Departure Witness::departure() {
+  const int rank = config_.placement.rank;
+  return recent_loss().value_or(ordinary_departure(rank, name_rank(config_, rank)));
+}
+
+}  // namespace roundel::watch

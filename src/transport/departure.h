@@ -1,0 +1,24 @@
+#pragma once
+
+#include <cstddef>
+#include <string>
+
+namespace roundel {
+
+/// Why a rank leaves the job. Those that need it get this as their PeerLostError.
+struct Departure {
+  /// What a transport passes on of the reason.
+  static constexpr std::size_t kMaxReasonBytes = 2000;
+
+  /// The rank that leaves, or the one on whose account it does.
+  int culprit = 0;
+  std::string reason;
+  /// The culprit is frozen or cut off, so nothing may wait for it, not even the end of MPI.
+  bool culprit_is_silent = false;
+};
+
+inline Departure ordinary_departure(int rank, const std::string& name) {
+  return {.culprit = rank, .reason = name + " has shut down or reached the end of its program"};
+}
+
+}  // namespace roundel
