@@ -14,7 +14,7 @@ from driver.contenders import GLOO, HOROVOD, OPEN_MPI, ROUNDEL, STAGING, Contend
 from driver.hosts import FRAMEWORKS, KIB, MIB
 from driver.isolation import die_with_parent
 from driver.jobs import BenchmarkError
-from driver.results import BARE, FLAT, LOCAL_ADD, alone
+from driver.results import BARE, FLAT, LOCAL_ADD, TRACED, alone
 from driver.session import Entry, Samples, Session
 
 SUITES = ("collectives", "training", "hosts", "recommender")
@@ -129,6 +129,20 @@ def training(session: Session, framework: str, model: str) -> Samples:
     return samples
 
 
+def timeline(session: Session, framework: str) -> Samples:
+    """On the model with the shortest steps, in blocks that span many of the writer's turns."""
+    trainer = TRAINERS[framework][0]
+    session.jobs([trainer])
+    options = {"framework": framework, "model": "deep"}
+    entries = [
+        Entry(label, trainer, "timeline.step", options | {"traced": label == TRACED})
+        for label in (trainer.name, TRACED)
+    ]
+    for entry in entries:
+        session.prepare(entry)
+    return session.interleave([entries], rounds=40, block_seconds=0.25)
+
+
 def recommender(session: Session) -> Samples:
     """Its contenders are whole programs, so it has a driver and tables of its own."""
     session.close()
@@ -159,6 +173,7 @@ CASES: dict[str, Callable[[Session], Samples]] = {
         for framework in FRAMEWORKS
         for model in MODELS
     },
+    **{f"timeline:{name}": partial(timeline, framework=name) for name in FRAMEWORKS},
     **hosts.CASES,
     "recommender": recommender,
 }
@@ -177,6 +192,8 @@ def select(words: Sequence[str]) -> list[str]:
         if case in hosts.CASES:
             kind = "overlap" if detail in FRAMEWORKS else detail if detail == "wire" else case
             return {case, family, "hosts", kind}
+        if family == "timeline":
+            return {case, family, "training"}
         if family in FRAMEWORKS:
             return {case, family, "training", *({detail} & set(MODELS))}
         return {case, family, detail or case, "collectives"}

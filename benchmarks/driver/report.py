@@ -6,7 +6,7 @@ from driver import hosts
 from driver.cases import CASES, EVERYONE, MODELS, TRAINERS
 from driver.contenders import ROUNDEL
 from driver.hosts import FRAMEWORKS, MIB
-from driver.results import BARE, FLAT, LOCAL_ADD, Estimate, Results, alone
+from driver.results import BARE, FLAT, LOCAL_ADD, TRACED, Estimate, Results, alone
 from driver.targets import TARGETS
 
 ABSENT = "-"
@@ -140,7 +140,7 @@ def markdown(results: Results) -> str:
     calls = [case for case in CASES if case not in [*idle, *memory, *TRAINING_CASES, *hosts.CASES]]
     contenders = [each.name for each in EVERYONE]
     trainers = [each.name for each in TRAINERS["torch"]]
-    series = [*contenders, LOCAL_ADD, FLAT]
+    series = [*contenders, LOCAL_ADD, FLAT, TRACED]
 
     def medians(unit: str) -> Callable[[str, str], str]:
         return lambda case, label: _median(results.value(case, label), unit)

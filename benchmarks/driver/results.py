@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 # Labels of the series that are no contender's own.
 LOCAL_ADD = "Local a += b"
 FLAT = "Roundel, one flat tensor"
+TRACED = "With the timeline"
 BARE = "Bare allreduce"
 
 

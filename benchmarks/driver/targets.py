@@ -8,7 +8,7 @@ from typing import Literal
 from driver.cases import EXCHANGES, MEMORY_SIZES
 from driver.contenders import HOROVOD, MPI_FLAVOURS, OPEN_MPI, ROUNDEL, STAGING, Contender
 from driver.hosts import FP16, FRAMEWORKS, MIB, ONE_RANK, RAW, TWO_RANKS
-from driver.results import BARE, FLAT, LOCAL_ADD, Estimate, Results, alone
+from driver.results import BARE, FLAT, LOCAL_ADD, TRACED, Estimate, Results, alone
 
 Relation = Literal["at least", "at most", "under"]
 Unit = Literal["times", "plain", "share", "bytes"]
@@ -57,6 +57,13 @@ def _cost(case: str, quantity: str, relation: Relation, bound: float, unit: Unit
 def _efficient(case: str, bound: float) -> Target:
     return Target(
         case, "Efficiency", "at least", bound, "plain", lambda r: r.efficiency(case, ROUNDEL.name)
+    )
+
+
+def _cheap_to_trace(case: str) -> Target:
+    quantity = "A step with the timeline against one without"
+    return Target(
+        case, quantity, "under", 1.02, "plain", lambda r: r.ratio(case, TRACED, ROUNDEL.name)
     )
 
 
@@ -114,5 +121,6 @@ TARGETS = [
         )
         for name in FRAMEWORKS
     ),
+    *(_cheap_to_trace(f"timeline:{name}") for name in FRAMEWORKS),
     *(target for flavour in MPI_FLAVOURS for target in _across_hosts(flavour)),
 ]

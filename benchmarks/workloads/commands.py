@@ -29,9 +29,10 @@ class Commands:
     def block(self, label: str, calls: int, untimed: int) -> float:
         """Seconds a call, after untimed ones that win the caches back from the last contender."""
         workload, barrier = self._workloads[label], self.library.barrier
-        workload.seconds(untimed, barrier)
-        seconds = workload.seconds(calls, barrier)
-        barrier()  # A reply wakes the driver, which would take a core from a rank still timing.
+        with workload.setting():
+            workload.seconds(untimed, barrier)
+            seconds = workload.seconds(calls, barrier)
+            barrier()  # A reply wakes the driver, which would take a core from a rank still timing.
         return seconds / calls
 
     def fingerprint(self, label: str) -> str:

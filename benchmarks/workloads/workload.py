@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from itertools import repeat
 from time import perf_counter
@@ -20,6 +21,8 @@ class Workload:
     lifetime: int = sys.maxsize
     # A digest of a model's weights.
     fingerprint: Callable[[], str] = str
+    # Surrounds each block, and is not timed.
+    setting: Callable[[], AbstractContextManager[object]] = nullcontext
     _calls_left: int = 0
 
     def seconds(self, calls: int, barrier: Call) -> float:
