@@ -94,6 +94,15 @@ def _disown_signal_pipe() -> None:
     _signal_pipe = -1
 
 
+def _script_goes_on() -> bool:
+    """At a prompt it does, and where it has called the hook itself to print an error."""
+    if hasattr(sys, "ps1") or sys.flags.inspect:
+        return True
+    return threading.current_thread() is not threading.main_thread() or any(
+        frame.f_code.co_name == "<module>" for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+
+
 @functools.cache
 def report_uncaught_exceptions() -> None:
     """Makes an exception that ends the script end the job, at once and under its own name."""
@@ -101,8 +110,8 @@ def report_uncaught_exceptions() -> None:
 
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         show(kind, error, trace)
-        # At a prompt the program goes on, and after Ctrl-C the other ranks may be saving.
-        if hasattr(sys, "ps1") or sys.flags.inspect or isinstance(error, KeyboardInterrupt):
+        # After Ctrl-C the other ranks may be saving.
+        if _script_goes_on() or isinstance(error, KeyboardInterrupt):
             return
         cause = " ".join("".join(traceback.format_exception_only(kind, error)).split())
         _native.fail(_as_utf8(cause[:_MAX_CAUSE_LENGTH]))

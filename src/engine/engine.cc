@@ -358,7 +358,9 @@ void Engine::complete(const Operations& finished) {
   if (finished.empty()) return;
   unfinished_ -= finished.size();
   for (const std::shared_ptr<Operation>& operation : finished) {
-    if (operation->timing) recorder_.end(*operation);
+    if (operation->timing) {
+      recorder_.end(*operation, operation->error ? message_of(operation->error) : "");
+    }
     Request& request = operation->request;
     if (request.on_done) request.on_done(operation->result, operation->error);
     // The callbacks may own buffers, or the handle that owns this operation.
@@ -371,6 +373,7 @@ void Engine::complete(const Operations& finished) {
 
 watch::Watchdog::Patient Engine::as_patient() {
   return {.snapshot = [this](Clock::time_point now) { return snapshot(now); },
+          .record_unfinished = [this](const std::string& error) { record_unfinished(error); },
           .report = [this](const Departure& verdict) { witness_.report_verdict(verdict); },
           .abort = [this](const Departure& verdict) { abort(verdict); },
           .members =
@@ -387,6 +390,17 @@ std::optional<watch::Snapshot> Engine::snapshot(Clock::time_point now) {
   if (!driving) return std::nullopt;
   for (const std::shared_ptr<ProcessSet>& set : sets_) set->inspect(now, snapshot);
   return snapshot;
+}
+
+void Engine::record_unfinished(const std::string& error) {
+  const std::unique_lock driving(drive_mutex_, std::try_to_lock);
+  if (!driving) return;
+  for (const std::shared_ptr<ProcessSet>& set : sets_) {
+    for (const std::shared_ptr<Operation>& operation : set->unfinished()) {
+      recorder_.end(*operation, error);
+      operation->timing.reset();
+    }
+  }
 }
 
 void Engine::abort(const Departure& verdict) {
@@ -412,8 +426,9 @@ void Engine::shutdown(std::optional<std::string_view> failure) {
       for (const std::shared_ptr<ProcessSet>& set : sets()) set->await_devices();
     }
     if (config_.summary) witness_.report_summary(recorder_.summary());
-    // Before the report of a failure, upon which the launcher ends this process.
-    timeline_.finish();
+    // The events are gathered before a failure is reported, upon which the launcher ends the ranks.
+    // They are written afterwards, so that no disk can delay that.
+    const std::shared_ptr<watch::TraceFile> trace = timeline_.finish();
     const Departure departure = failure ? witness_.report_failure(*failure) : witness_.departure();
     watchdog_.stop();
     stopping_ = true;

@@ -86,6 +86,7 @@ class Engine {
 
   watch::Watchdog::Patient as_patient();
   std::optional<watch::Snapshot> snapshot(Clock::time_point now);
+  void record_unfinished(const std::string& error);
   void abort(const Departure& verdict);
   /// Needs drive_mutex_. Only the first call's reason reaches the peers.
   void leave(const Departure& departure);

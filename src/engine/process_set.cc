@@ -311,7 +311,9 @@ void ProcessSet::close(const std::exception_ptr& reason, Operations& finished) {
 void ProcessSet::inspect(Operation::Time now, watch::Snapshot& snapshot) {
   if (!link_) return;
   if (has_submissions_) take_submissions();
-  watch::add_backlog({.set = id_, .matches = matches_, .joined = joining_}, unfinished_, now,
+  // A join that an open round holds back is as good as announced.
+  const bool joined = joining_ || std::ranges::any_of(unannounced_, &Operation::is_join);
+  watch::add_backlog({.set = id_, .matches = matches_, .joined = joined}, unfinished_, now,
                      snapshot);
 }
 

@@ -74,6 +74,7 @@ class ProcessSet {
   /// Adds what is unfinished here to `snapshot`, unless the set is closed or has no part for this
   /// rank.
   void inspect(Operation::Time now, watch::Snapshot& snapshot);
+  [[nodiscard]] const Operations& unfinished() const { return unfinished_; }
 
  private:
   struct Link {

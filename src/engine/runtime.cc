@@ -50,8 +50,12 @@ std::shared_ptr<Engine> start_engine(Config config) {
     });
   }
   if (const Config& settings = engine->config(); !settings.timeline.empty()) {
+    // Each of several jobs under one launcher has a rank 0.
+    const int first = settings.members.empty() ? 0 : settings.members.front();
     try {
-      engine->timeline().start(settings.timeline, settings.timeline_marks_cycles);
+      engine->timeline().start(
+          first == 0 ? settings.timeline : fmt::format("{}.{}", settings.timeline, first),
+          settings.timeline_marks_cycles);
     } catch (const UsageError& error) {
       engine->shutdown(error.what());
       throw;

@@ -20,14 +20,15 @@ std::uint64_t key_of(const Operation& operation) {
   return hash(pairing_kind(request.collective, joins) + (joins ? "" : request.name));
 }
 
-void add_waiter(const Operation& operation, Operation::Time since, Operation::Time now,
-                Snapshot& snapshot) {
+void add_waiter(const Operation& operation, Operation::Time since, Snapshot& snapshot) {
   const Request& request = operation.request;
   const int sleeper = operation.sleeper;
-  const bool slept_on = sleeper != 0 && now - operation.slept_at.load() < kSleepsLast;
+  const bool slept_on =
+      sleeper != 0 && Operation::Time::clock::now() - operation.slept_at.load() < kSleepsLast;
   if (slept_on) snapshot.waiters.push_back(sleeper);
   snapshot.in_graph = snapshot.in_graph || request.from_graph;
   if (!request.from_graph && !(slept_on && operation.holds_thread)) return;
+  if (operation.transferring) return;  // It will end by itself.
   if (!snapshot.uninterruptible.empty() && snapshot.uninterruptible_since <= since) return;
   snapshot.uninterruptible = describe(request.collective, request.name);
   snapshot.uninterruptible_since = since;
@@ -47,7 +48,7 @@ void add_backlog(Backlog backlog, const Operations& unfinished, Operation::Time 
     backlog.under_way = backlog.under_way || backlog.on_gpu || operation->transferring;
     // Nobody waits for a declined operation.
     if (operation->declined) continue;
-    add_waiter(*operation, since, now, snapshot);
+    add_waiter(*operation, since, snapshot);
     if (const std::pair own(operation->is_join(), since); oldest == nullptr || own < seniority) {
       oldest = operation.get();
       seniority = own;

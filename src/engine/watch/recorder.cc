@@ -36,7 +36,7 @@ void Recorder::cancel(const Operation& operation) {
   if (summarising_ && operation.timing && operation.timing->holds_graph) end_wait();
 }
 
-void Recorder::end(const Operation& operation) {
+void Recorder::end(const Operation& operation, std::string_view error) {
   if (!operation.timing) return;
   const Clock::time_point now = Clock::now();
   const Clock::time_point agreed = operation.timing->agreed.value_or(now);
@@ -48,17 +48,17 @@ void Recorder::end(const Operation& operation) {
       transfers_counted_until_ = std::max(now, from);
     }
   }
-  if (tracing()) trace(operation, agreed, now);
+  if (tracing()) trace(operation, error, agreed, now);
   cancel(operation);
 }
 
-void Recorder::trace(const Operation& operation, Clock::time_point agreed, Clock::time_point now) {
+void Recorder::trace(const Operation& operation, std::string_view error, Clock::time_point agreed,
+                     Clock::time_point now) {
   if (!operation.timing) return;
   const Request& request = (operation.shadowed ? *operation.shadowed : operation).request;
   const auto wall = [this](Clock::time_point time) {
     return (time.time_since_epoch() + to_wall_time_).count();
   };
-  const std::string error = operation.error ? message_of(operation.error) : "";
   Event event{.collective = request.collective,
               .adasum = request.op == ReduceOp::kAdasum,
               .set = operation.timing->set,

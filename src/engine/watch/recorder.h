@@ -7,6 +7,7 @@
 #include <functional>
 #include <mutex>
 #include <string>
+#include <string_view>
 
 #include "core/report.h"
 #include "engine/operation.h"
@@ -42,7 +43,7 @@ class Recorder {
 
   /// Each operation that `begin` has seen must reach `end`, or else `cancel`.
   void begin(Operation& operation, int set);
-  void end(const Operation& operation);
+  void end(const Operation& operation, std::string_view error);
   void cancel(const Operation& operation);
 
   /// Passes on encoded events, oldest first and a note's worth at a time, until `take` refuses.
@@ -56,7 +57,8 @@ class Recorder {
  private:
   void begin_wait();
   void end_wait();
-  void trace(const Operation& operation, Clock::time_point agreed, Clock::time_point now);
+  void trace(const Operation& operation, std::string_view error, Clock::time_point agreed,
+             Clock::time_point now);
 
   const bool summarising_;
   const Clock::time_point start_ = Clock::now();

@@ -2,7 +2,7 @@
 
 #include <thread>
 
-#include "core/log.h"
+#include "engine/watch/remark.h"
 #include "engine/watch/trace_file.h"
 
 namespace roundel::watch {
@@ -39,30 +39,30 @@ void Timeline::start(const std::string& path, bool mark_cycles) {
   if (is_writer()) order_others(/*record=*/true);
 }
 
-void Timeline::stop() {
+void Timeline::stop() { stop_recording(); }
+
+std::unique_ptr<TraceFile> Timeline::stop_recording() {
   const std::scoped_lock switching(switching_);
-  // Closed last, and without the lock, since that waits for the disk.
-  std::unique_ptr<TraceFile> file;
   std::unique_lock lock(mutex_);
-  if (!std::exchange(wanted_here_, false)) return;
+  if (!std::exchange(wanted_here_, false)) return nullptr;
   recorder_.set_tracing(wanted_by_writer_);
   ship_events();
-  if (!is_writer()) return;
+  if (!is_writer()) return nullptr;
   order_others(/*record=*/false);
   answered_.wait_for(lock, kPatience, [this] { return unanswered_.empty() || cut_off_; });
-  file.swap(file_);
+  return std::move(file_);
 }
 
-void Timeline::finish() {
+std::shared_ptr<TraceFile> Timeline::finish() {
   const bool was_running = running();
-  stop();
-  if (is_writer() || !was_running) return;
+  std::shared_ptr<TraceFile> file = stop_recording();
   const auto deadline = std::chrono::steady_clock::now() + kPatience;
-  for (;; std::this_thread::sleep_for(5ms)) {
+  for (; was_running && !is_writer(); std::this_thread::sleep_for(5ms)) {
     const std::scoped_lock lock(mutex_);
-    if (cut_off_ || gone_.contains(0) || std::chrono::steady_clock::now() > deadline) return;
-    if (ship_events() && post_.post(0, answer_to(kEveryOrder))) return;
+    if (cut_off_ || gone_.contains(0) || std::chrono::steady_clock::now() > deadline) break;
+    if (ship_events() && post_.post(0, answer_to(kEveryOrder))) break;
   }
+  return file;
 }
 
 void Timeline::order_others(bool record) {
@@ -92,8 +92,8 @@ void Timeline::ship() {
 
 void Timeline::warn_of_loss() {
   if (std::exchange(warned_of_loss_, true)) return;
-  Log(config_).write(LogLevel::kWarning,
-                     "operations end faster than the timeline can be written, so it has gaps");
+  remark(Log(config_), LogLevel::kWarning,
+         "operations end faster than the timeline can be written, so it has gaps");
 }
 
 void Timeline::read(int sender, NoteKind kind, Reader& note) {

@@ -29,8 +29,8 @@ class Timeline {
   void start(const std::string& path, bool mark_cycles);
   /// On rank 0, waits briefly for the others' last events, which takes a running watchdog.
   void stop();
-  /// Stops, and hands over this rank's last events.
-  void finish();
+  /// Stops, and hands over this rank's last events. Letting go of the result waits for the disk.
+  [[nodiscard]] std::shared_ptr<TraceFile> finish();
   [[nodiscard]] bool running() const { return recorder_.tracing(); }
 
   // For the watchdog.
@@ -44,6 +44,8 @@ class Timeline {
 
  private:
   [[nodiscard]] bool is_writer() const { return config_.placement.rank == 0; }
+  /// Returns the file, which is closed without the locks.
+  std::unique_ptr<TraceFile> stop_recording();
   // These need mutex_.
   /// Returns whether nothing is left.
   bool ship_events();

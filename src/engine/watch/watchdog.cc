@@ -8,6 +8,7 @@
 #include "core/process.h"
 #include "core/ranks.h"
 #include "engine/watch/note_kind.h"
+#include "engine/watch/remark.h"
 
 namespace roundel::watch {
 namespace {
@@ -66,13 +67,17 @@ void Watchdog::tell_neighbours(std::string_view note) {
 void Watchdog::run() {
   const Duration usual = std::clamp<Duration>(std::min(period_, beat_interval_) / 2, 2ms, 100ms);
   std::unique_lock lock(mutex_);
-  for (Clock::time_point last = Clock::now(); !stopping_;) {
+  // Its own clock all but stands still while the job is suspended, which is therefore no delay.
+  Clock::time_point now = Clock::now();
+  for (Clock::time_point last = now; !stopping_;) {
     lock.unlock();
-    const Clock::time_point now = Clock::now();
+    const Clock::time_point real = Clock::now();
+    const Duration elapsed = std::min(real - std::exchange(last, real), 4 * usual + 100ms);
+    now += elapsed;
     try {
-      tick(now, now - std::exchange(last, now));
+      tick(now, elapsed);
     } catch (const std::exception& error) {
-      log_.write(LogLevel::kError, fmt::format("the watchdog skipped a turn: {}", error.what()));
+      remark(log_, LogLevel::kError, fmt::format("the watchdog skipped a turn: {}", error.what()));
     }
     // What has not been shipped is lost in a crash.
     const Duration pause = timeline_.running() ? std::min<Duration>(usual, 25ms) : usual;
@@ -82,7 +87,10 @@ void Watchdog::run() {
 }
 
 void Watchdog::tick(Clock::time_point now, Clock::duration elapsed) {
+  const int judge = heartbeats_.judge();
   for (const Note& note : post_.collect()) read(note, now);
+  // A new judge has yet to hear from the others.
+  if (heartbeats_.judge() != judge) next_review_ = now + 3 * period_;
   timeline_.ship();
   if (gone_) return;
   beat(now, elapsed);
@@ -90,10 +98,16 @@ void Watchdog::tick(Clock::time_point now, Clock::duration elapsed) {
   if (!verdict_ && now >= next_review_) {
     next_review_ = now + period_ / 4;
     const Judge::Findings findings = judge_.review(now);
-    for (const std::string& warning : findings.warnings) log_.write(LogLevel::kWarning, warning);
-    if (findings.verdict) pronounce(*findings.verdict);
+    for (const std::string& warning : findings.warnings) remark(log_, LogLevel::kWarning, warning);
+    if (findings.verdict) pronounce(*findings.verdict, now);
   }
-  if (verdict_) patient_.abort(*verdict_);
+  if (verdict_) carry_out(*verdict_, now);
+}
+
+void Watchdog::carry_out(const Departure& verdict, Clock::time_point now) {
+  if (now < carry_out_at_) return patient_.record_unfinished(verdict.reason);
+  if (std::exchange(must_report_, false)) patient_.report(verdict);
+  patient_.abort(verdict);
 }
 
 void Watchdog::read(const Note& note, Clock::time_point now) {
@@ -112,7 +126,8 @@ void Watchdog::read(const Note& note, Clock::time_point now) {
     case NoteKind::kVerdict:
       return accept({.culprit = reader.number<int>(),
                      .reason = std::string(reader.text()),
-                     .culprit_is_silent = reader.number() != 0});
+                     .culprit_is_silent = reader.number() != 0},
+                    now);
     default:
       return timeline_.read(note.sender, kind, reader);
   }
@@ -138,16 +153,16 @@ void Watchdog::beat(Clock::time_point now, Clock::duration elapsed) {
            "{} has sent no heartbeat for {} s, the limit set by ROUNDEL_PEER_TIMEOUT: {}",
            name_rank(config_, *silent), std::chrono::duration<double>(config_.peer_timeout).count(),
            near ? "it is frozen" : "it is frozen or dead, or the link to its host is cut"),
-       .culprit_is_silent = true});
+       .culprit_is_silent = true},
+      now);
 }
 
 // A framework's runtime returns to the interpreter only when its operation ends, so that has to
-// fail. If the operation began after the signal, the handler may just have run, and let the script
-// go on to a step that waits for a rank which is saving.
+// fail. One that began after the signal is spared: the handler may just have run, and let the
+// script go on to a step that waits for a rank which is saving.
 void Watchdog::make_way_for_signal(const Snapshot& snapshot, Clock::time_point now) {
   if (signal_ == 0 || snapshot.uninterruptible.empty()) return;
-  const Clock::time_point began = snapshot.uninterruptible_since;
-  if (now < (began < signal_seen_ ? signal_seen_ + 1s : began + 5s)) return;
+  if (snapshot.uninterruptible_since >= signal_seen_ || now < signal_seen_ + 1s) return;
   // The other ranks hear of it when they need this one, and may well be saving meanwhile.
   verdict_ = {
       .culprit = config_.placement.rank,
@@ -196,12 +211,12 @@ void Watchdog::tell_judge(Status status, Clock::time_point now) {
   post_.post(judge, note);
 }
 
-void Watchdog::pronounce(const Departure& verdict) {
-  log_.write(LogLevel::kError, verdict.reason);
-  accept(verdict);
+void Watchdog::pronounce(const Departure& verdict, Clock::time_point now) {
+  remark(log_, LogLevel::kError, verdict.reason);
+  accept(verdict, now);
 }
 
-void Watchdog::accept(const Departure& verdict) {
+void Watchdog::accept(const Departure& verdict, Clock::time_point now) {
   if (verdict_ || gone_) return;
   verdict_ = verdict;
   std::string note = begin_note(NoteKind::kVerdict);
@@ -209,7 +224,9 @@ void Watchdog::accept(const Departure& verdict) {
   put_text(note, verdict.reason);
   put_number(note, verdict.culprit_is_silent);
   tell_neighbours(note);
-  patient_.report(verdict);
+  must_report_ = true;
+  // The operations that are stuck are what a trace is opened for, so they get time to reach rank 0.
+  if (timeline_.running()) carry_out_at_ = now + 250ms;
 }
 
 }  // namespace roundel::watch

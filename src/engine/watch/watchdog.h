@@ -28,6 +28,8 @@ class Watchdog {
   struct Patient {
     /// Nothing if the engine is in the middle of a poll.
     std::function<std::optional<Snapshot>(Clock::time_point now)> snapshot;
+    /// Ends the timeline's spans of the operations that are about to fail.
+    std::function<void(const std::string& error)> record_unfinished;
     /// Tells the launcher of a verdict.
     std::function<void(const Departure&)> report;
     /// Fails every operation and leaves the job, unless the engine is in the middle of a poll.
@@ -53,8 +55,9 @@ class Watchdog {
   void look_at_engine(Clock::time_point now);
   void make_way_for_signal(const Snapshot& snapshot, Clock::time_point now);
   void tell_judge(Status status, Clock::time_point now);
-  void pronounce(const Departure& verdict);
-  void accept(const Departure& verdict);
+  void pronounce(const Departure& verdict, Clock::time_point now);
+  void accept(const Departure& verdict, Clock::time_point now);
+  void carry_out(const Departure& verdict, Clock::time_point now);
   void tell_neighbours(std::string_view note);
 
   const Config& config_;
@@ -78,6 +81,8 @@ class Watchdog {
   int signal_ = 0;
   Clock::time_point signal_seen_;
   std::optional<Departure> verdict_;
+  Clock::time_point carry_out_at_;
+  bool must_report_ = false;
 
   std::atomic<bool> gone_ = false;
   std::mutex mutex_;

@@ -166,6 +166,7 @@ void Communicator::close() {
   if (state_ != State::kOpen) return;
   withdraw(0, max_tag_ + 1);
   state_ = State::kDraining;
+  closed_at_ = std::chrono::steady_clock::now();
   for (const Postbox::Letter& letter : postbox_.surrender()) {
     track(0, letter.request,
           {letter.parcel, letter.rank, note_tag(), letter.outgoing ? Kind::kSend : Kind::kClosing});
@@ -190,7 +191,7 @@ void Communicator::discard_arrivals() {
   }
 }
 
-void Communicator::tend() {
+void Communicator::tend(std::chrono::steady_clock::duration patience) {
   if (state_ == State::kFreed) return;
   if (state_ == State::kOpen) {
     // A probe that finds nothing must look at the network.
@@ -205,6 +206,7 @@ void Communicator::tend() {
     state_ = State::kFreed;
     return;
   }
+  if (std::chrono::steady_clock::now() - closed_at_ < patience) return;
   state_ = State::kAtBarrier;
   Handle request = 0;
   const int error = api_.ibarrier(handle_, &request);

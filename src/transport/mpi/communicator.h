@@ -35,8 +35,9 @@ class Communicator {
   std::vector<Note> collect();
 
   /// Moves data but changes no parcel, so that any thread may call it. After `close` it also takes
-  /// the next steps towards freeing the communicator.
-  void tend();
+  /// the next steps towards freeing the communicator. The last needs all ranks, and MPICH can crash
+  /// in it if one has died, so it is taken only `patience` after `close`.
+  void tend(std::chrono::steady_clock::duration patience);
   /// True if all that was sent before `close` has left this process.
   [[nodiscard]] bool flushed() const;
   /// True once every rank has closed it and no message is left, as MPI_Finalize requires.
@@ -80,6 +81,7 @@ class Communicator {
   std::vector<Network::Failure> failures_;
   std::vector<OpenReceive> open_receives_;
   std::chrono::steady_clock::time_point next_probe_;
+  std::chrono::steady_clock::time_point closed_at_;
   Postbox postbox_;
 
   /// `requests_` is the array of handles that MPI takes, one for each transfer.

@@ -144,8 +144,9 @@ class Session {
     if (ended != 0) throw UsageError("MPI has been finalized, and cannot start again in a process");
   }
 
-  void tend_all() {
-    for (const auto& communicator : communicators_) communicator->tend();
+  /// `succeeded`: the process is known to end well. If it fails, it has exited within the patience.
+  void tend_all(bool succeeded) {
+    for (const auto& communicator : communicators_) communicator->tend(succeeded ? 0s : 5s);
     std::erase_if(communicators_, [](const auto& each) { return each->freed(); });
   }
 
@@ -153,7 +154,9 @@ class Session {
   // This thread gets such messages out while the program computes, and after it has shut down.
   void keep() {
     auto held = lock();
-    while (!stop_keeping_.wait_for(held, 50ms, [this] { return ending_; })) tend_all();
+    while (!stop_keeping_.wait_for(held, 50ms, [this] { return ending_; })) {
+      tend_all(/*succeeded=*/false);
+    }
   }
 
   /// Waits for the other ranks, as MPI_Finalize would, but without spinning. After a failure it
@@ -170,10 +173,11 @@ class Session {
     held.lock();
     for (const auto& communicator : communicators_) communicator->close();
     const Clock::time_point start = Clock::now();
-    for (tend_all(); !communicators_.empty(); tend_all()) {
+    const bool succeeded = !failed && !abandoned_;
+    for (tend_all(succeeded); !communicators_.empty(); tend_all(succeeded)) {
       const Clock::duration waited = Clock::now() - start;
       const bool flushed = std::ranges::all_of(communicators_, &Communicator::flushed);
-      if ((failed || abandoned_) && waited > (flushed ? 10ms : 500ms)) return;
+      if (!succeeded && waited > (flushed ? 10ms : 500ms)) return;
       std::this_thread::sleep_for(std::clamp<Clock::duration>(waited / 8, 100us, 20ms));
     }
   }

@@ -109,6 +109,21 @@ TEST(Deadlock, ThatAnotherThreadCouldResolveIsOnlyReported) {
                     HasSubstr("the thread 'helper' on rank 0 could still submit")));
 }
 
+TEST(Deadlock, IsNotSeenInAJoinThatAnOpenRoundHoldsBack) {
+  const auto body = [](Runtime& runtime, int rank) {
+    const Group& world = runtime.world();
+    if (rank == 2) std::this_thread::sleep_for(2500ms);
+    Pending first = rank == 0 ? world.allreduce_async({}, {.name = "x"}) : Pending();
+    if (rank == 0) std::this_thread::sleep_for(100ms);
+    if (rank == 1) {
+      EXPECT_EQ(sum_over(world, 1, "y"), 1);
+    }
+    world.join();
+    first = {};
+  };
+  run_job(3, body, watched_by(std::make_shared<ScriptedInterpreter>()));
+}
+
 TEST(Signals, AWaitThatCannotBeInterruptedFailsSoThatTheHandlerCanRun) {
   const auto interpreter = std::make_shared<ScriptedInterpreter>();
   std::latch gave_up(1);
@@ -144,7 +159,7 @@ TEST(Heartbeat, NamesARankThatIsCutOffButNotOneThatIsSlowOrHasLeft) {
   };
   // This network still carries farewells, so rank 3 must not be the first to give up.
   const auto configure = [](Config& config) {
-    config.peer_timeout = config.placement.rank == 3 ? 0s : 1s;
+    config.peer_timeout = config.placement.rank == 3 ? 2500ms : 1s;
   };
   run_job(4, body, {.hosts = {0, 1, 2, 3}, .switchboard = switchboard, .configure = configure});
   EXPECT_THAT(testing::internal::GetCapturedStderr(), Not(HasSubstr("rank 2 has sent")));

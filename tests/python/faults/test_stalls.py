@@ -199,15 +199,55 @@ def test_a_frozen_rank_is_named_and_the_job_ends(start_job, layout):
 
 
 @only("run")
-def test_a_job_that_is_suspended_as_a_whole_goes_on(start_job):
-    job = start_job(TRAINING, ranks=2, env={"ROUNDEL_PEER_TIMEOUT": 1})
+def test_a_job_that_is_suspended_as_a_whole_goes_on(start_job, tmp_path):
+    script = """
+        roundel.init()
+        say("is", os.getpid())
+        while roundel.rank() == 1 and not os.path.exists("go"):
+            time.sleep(0.01)
+        roundel.barrier()
+    """
+    limits = ("PEER_TIMEOUT", "STALL_CHECK_TIME_SECONDS", "STALL_SHUTDOWN_TIME_SECONDS")
+    job = start_job(script, ranks=2, env={f"ROUNDEL_{name}": 3 for name in limits})
     pids = [int(pid) for pid in job.wait_for(r"is (\d+)", 2)]
-    for number in (signal.SIGSTOP, signal.SIGCONT):
+    for number, pause in ((0, 0.2), (signal.SIGSTOP, 3.2), (signal.SIGCONT, 0.4)):
         for pid in pids:
             os.kill(pid, number)
-        time.sleep(1.5)
-    assert job.launcher.poll() is None
-    assert "heartbeat" not in job.output
+        time.sleep(pause)
+    (tmp_path / "go").touch()
+    assert job.finish() == 0, job.output
+    assert "roundel:" not in job.output
+
+
+@only("run")
+def test_a_rank_whose_warning_nobody_reads_is_not_taken_for_frozen(start_job):
+    script = """
+        import fcntl
+        roundel.init()
+        if roundel.rank() == 0:
+            _, full = os.pipe()
+            os.write(full, bytes(fcntl.fcntl(full, fcntl.F_GETPIPE_SZ)))
+            os.dup2(full, 2)
+        else:
+            time.sleep(3)
+        roundel.barrier()
+        os._exit(0)
+    """
+    limits = {"ROUNDEL_STALL_CHECK_TIME_SECONDS": 0.5, "ROUNDEL_PEER_TIMEOUT": 1.5}
+    job = start_job(script, ranks=2, env=limits)
+    assert job.finish() == 0, job.output
+
+
+@only("run")
+def test_a_script_that_prints_an_error_with_the_hook_goes_on(start_job):
+    script = """
+        roundel.init()
+        sys.excepthook(KeyError, KeyError("minor"), None)
+        say("sum", roundel.allreduce(np.ones(1), op=roundel.Sum)[0])
+    """
+    job = start_job(script, ranks=2)
+    assert job.finish() == 0, job.output
+    assert job.output.count("sum 2.0") == 2
 
 
 @pytest.fixture

@@ -93,6 +93,17 @@ def test_the_trace_reaches_the_last_operation_before_an_exception(start_job, tmp
 
 
 @only("run")
+def test_the_trace_of_a_deadlock_shows_what_each_rank_waited_for(start_job, tmp_path):
+    script = 'roundel.init(); roundel.allreduce(np.ones(1), name=f"of {roundel.rank()}")'
+    settings = {"ROUNDEL_TIMELINE": "t.json", "ROUNDEL_STALL_CHECK_TIME_SECONDS": 2}
+    job = start_job(script, env=settings)
+    assert job.finish() != 0
+    spans = [span for span in spans_in(tmp_path / "t.json") if span["name"] == "ALLREDUCE"]
+    assert sorted(span["args"]["name"] for span in spans) == ["of 0", "of 1", "of 2"]
+    assert all("deadlocked" in span["args"]["error"] for span in spans)
+
+
+@only("run")
 def test_rank_0_alone_can_start_and_stop_it(start_job, tmp_path):
     script = """
         import pathlib
