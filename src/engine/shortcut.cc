@@ -9,6 +9,9 @@ bool Shortcut::begin(const Request& request, std::string& message) {
     if (operand.output == nullptr) return false;
   }
   if (!is_eager(request, membership_.size(), data_)) return false;
+  // With no data in its announcement, a member that takes no shortcut runs a transfer for it, and
+  // all members must run the same tasks.
+  if (data_.bytes() == 0) return false;
   message.clear();
   announce(request, membership_.size(), &data_, message);
   return true;

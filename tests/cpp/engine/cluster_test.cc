@@ -5,6 +5,7 @@
 #include <bit>
 #include <latch>
 #include <numeric>
+#include <thread>
 #include <tuple>
 
 #include <fmt/core.h>
@@ -144,6 +145,24 @@ TEST(Cluster, NewsOfADepartureReachesRanksThatWereNotTold) {
     all_failed.arrive_and_wait();
   };
   run_job(24, body, {.hosts = hosts_for(Layout::kPairs, 24)});
+}
+
+TEST(Cluster, AnEmptyAllreduceLeavesBlockingAndAsynchronousCallersInStep) {
+  const auto body = [](Runtime& runtime, int rank) {
+    for (int call = 0; call < 20; ++call) {
+      if (rank == 1) {
+        runtime.world().allreduce_async({}).wait();
+      } else {
+        std::this_thread::sleep_for(2ms);
+        runtime.world().allreduce({});
+      }
+    }
+    // Rank 0 leaves at once, with a count of tasks that must let this one finish on rank 1.
+    std::array value{rank};
+    runtime.world().broadcast({view(value)});
+    EXPECT_EQ(value[0], 0);
+  };
+  for (int job = 0; job < 20; ++job) run_job(2, body, {.hosts = {0, 1}});
 }
 
 TEST(Cluster, CrossRanksCountTheHostsThatHaveTheLocalRank) {
