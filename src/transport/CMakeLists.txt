@@ -11,6 +11,7 @@ add_library(roundel_transport OBJECT
   mpi/api.cc
   mpi/communicator.cc
   mpi/postbox.cc
+  mpi/leftovers.cc
   mpi/search.cc
   mpi/session.cc
   shm/arena.cc

@@ -18,6 +18,7 @@
 #include "core/ranks.h"
 #include "roundel/errors.h"
 #include "transport/cluster/cluster_transport.h"
+#include "transport/mpi/leftovers.h"
 #include "transport/mpi/session.h"
 #include "transport/shared_settings.h"
 #include "transport/shm/shm_transport.h"
@@ -51,6 +52,7 @@ std::shared_ptr<Network> meet_through_mpi(Config& config, const std::vector<int>
   std::shared_ptr<Network> network =
       mpi::connect(config, members, std::as_bytes(std::span(&own, 1)),
                    std::as_writable_bytes(std::span(greetings)));
+  if (std::ssize(members) == config.placement.size) mpi::unlink_mpich_memory();
   std::map<decltype(own.host), int> numbers;
   for (int other = 0; other < std::ssize(greetings); ++other) {
     require_same_settings(own.settings, rank, greetings[other].settings, other);
@@ -94,6 +96,7 @@ Placement place(const std::vector<int>& hosts, int rank) {
 }
 
 std::unique_ptr<Transport> connect(Config& config) {
+  if (config.launcher == Launcher::kOpenMpi) mpi::die_with_open_mpi();
   const bool through_mpi = config.job_id.empty() && config.placement.size > 1;
   std::vector<int> members = config.members;
   if (members.empty()) {

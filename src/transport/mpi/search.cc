@@ -52,25 +52,10 @@ std::string loaded_library() {
   return found;
 }
 
-pid_t parent_of(pid_t pid) {
-  std::ifstream status(fmt::format("/proc/{}/status", pid));
-  for (std::string line; std::getline(status, line);) {
-    if (line.starts_with("PPid:")) return std::stoi(line.substr(5));
-  }
-  return 0;
-}
-
 /// The folder above the `bin` that holds the launcher. Shells and wrappers may lie in between.
 std::optional<fs::path> launcher_prefix() {
-  constexpr std::array kLaunchers{"hydra_pmi_proxy", "mpiexec", "mpirun",
-                                  "orted",           "orterun", "prte"};
   for (pid_t pid = getppid(); pid > 0; pid = parent_of(pid)) {
-    std::error_code unreadable;
-    const fs::path program = fs::read_symlink(fmt::format("/proc/{}/exe", pid), unreadable);
-    const std::string name = program.filename();
-    if (std::ranges::any_of(kLaunchers, [&](const char* each) { return name.starts_with(each); })) {
-      return program.parent_path().parent_path();
-    }
+    if (const auto program = launcher_program(pid)) return program->parent_path().parent_path();
   }
   return std::nullopt;
 }
@@ -120,6 +105,24 @@ Api open_required(const std::string& path, std::string_view origin, const Config
 }
 
 }  // namespace
+
+pid_t parent_of(pid_t pid) {
+  std::ifstream status(fmt::format("/proc/{}/status", pid));
+  for (std::string line; std::getline(status, line);) {
+    if (line.starts_with("PPid:")) return std::stoi(line.substr(5));
+  }
+  return 0;
+}
+
+std::optional<fs::path> launcher_program(pid_t pid) {
+  constexpr std::array kLaunchers{"hydra_pmi_proxy", "mpiexec", "mpirun",
+                                  "orted",           "orterun", "prte"};
+  std::error_code unreadable;
+  const fs::path program = fs::read_symlink(fmt::format("/proc/{}/exe", pid), unreadable);
+  const std::string name = program.filename();
+  const auto matches = [&](const char* each) { return name.starts_with(each); };
+  return std::ranges::any_of(kLaunchers, matches) ? std::optional(program) : std::nullopt;
+}
 
 Api open_library(const Config& config) {
   if (!config.mpi_library.empty()) {

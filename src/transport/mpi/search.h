@@ -1,5 +1,10 @@
 #pragma once
 
+#include <sys/types.h>
+
+#include <filesystem>
+#include <optional>
+
 #include "roundel/config.h"
 #include "transport/mpi/api.h"
 
@@ -13,5 +18,10 @@ namespace roundel::mpi {
 ///   5. the one in the Python environment that holds Roundel.
 /// Throws UsageError if there is none, or if 1 or 2 is of another family than the launcher.
 Api open_library(const Config& config);
+
+/// 0 if that is unknown.
+pid_t parent_of(pid_t pid);
+/// The process's executable, if that is an mpirun or one of its daemons.
+std::optional<std::filesystem::path> launcher_program(pid_t pid);
 
 }  // namespace roundel::mpi
