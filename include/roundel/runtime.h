@@ -60,6 +60,8 @@ class ROUNDEL_API Runtime {
 ROUNDEL_API std::shared_ptr<Runtime> init();
 ROUNDEL_API std::shared_ptr<Runtime> init(const Config& config);
 ROUNDEL_API void shutdown();
+/// As `Runtime::fail`. If it is not running, this only tells the launcher.
+ROUNDEL_API void fail(std::string_view cause);
 ROUNDEL_API bool is_initialized();
 /// Throws NotInitializedError unless it is running.
 ROUNDEL_API std::shared_ptr<Runtime> current_runtime();

@@ -107,11 +107,12 @@ def _script_goes_on() -> bool:
 def report_uncaught_exceptions() -> None:
     """Makes an exception that ends the script end the job, at once and under its own name."""
     show = sys.excepthook
+    rank_process = os.getpid()
 
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         show(kind, error, trace)
         # After Ctrl-C the other ranks may be saving.
-        if _script_goes_on() or isinstance(error, KeyboardInterrupt):
+        if os.getpid() != rank_process or _script_goes_on() or isinstance(error, KeyboardInterrupt):
             return
         cause = " ".join("".join(traceback.format_exception_only(kind, error)).split())
         _native.fail(_as_utf8(cause[:_MAX_CAUSE_LENGTH]))

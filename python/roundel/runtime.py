@@ -31,6 +31,7 @@ def init(
     if parent is not None and parent.size > 1:
         _placement = parent
         return
+    diagnosis.report_uncaught_exceptions()
     mpi.prepare_for_init()
     members = (mpi.launcher_ranks(comm) or None) if comm is not None else None
     if _placement is None:
@@ -38,7 +39,6 @@ def init(
     elif members is not None and members != (_members or list(range(_placement.size))):
         raise UsageError(f"cannot form a job of the ranks {members}: call shutdown() first")
     placed = _native.init(_members, diagnosis.signal_pipe() if _native.launcher_size() > 1 else -1)
-    diagnosis.report_uncaught_exceptions()
     mpi.preparer.joined = True
     _placement = workers.Placement(*(getattr(placed, name) for name in workers.Placement._fields))
     workers.leave_note(_placement)

@@ -199,6 +199,20 @@ void shutdown() {
   if (const std::shared_ptr<Runtime> runtime = state.exchange(nullptr)) runtime->shutdown();
 }
 
+void fail(std::string_view cause) {
+  if (const std::shared_ptr<Runtime> runtime = ProcessWide::get().load()) {
+    return runtime->fail(cause);
+  }
+  try {
+    const Config config = Config::from_environment();
+    send_report(
+        config.report_socket,
+        {.kind = Report::Kind::kFailed, .rank = config.placement.rank, .text = std::string(cause)});
+  } catch (const UsageError&) {
+    return;  // The settings are the cause, and the launcher has the exit status.
+  }
+}
+
 bool is_initialized() { return ProcessWide::get().load() != nullptr; }
 
 std::shared_ptr<Runtime> current_runtime() {

@@ -98,6 +98,9 @@ Placement place(const std::vector<int>& hosts, int rank) {
 std::unique_ptr<Transport> connect(Config& config) {
   if (config.launcher == Launcher::kOpenMpi) mpi::die_with_open_mpi();
   const bool through_mpi = config.job_id.empty() && config.placement.size > 1;
+  if (config.launcher == Launcher::kMpich && !config.supervised && !config.job_id.empty()) {
+    mpi::abort_mpich_on_failure();
+  }
   std::vector<int> members = config.members;
   if (members.empty()) {
     members.resize(config.placement.size);

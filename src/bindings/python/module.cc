@@ -23,12 +23,7 @@ namespace {
 using WithoutGil = nb::call_guard<ReleasedGil>;
 
 void bind_diagnosis(nb::module_& module) {
-  module.def(
-      "fail",
-      [](const std::string& cause) {
-        if (is_initialized()) current_runtime()->fail(cause);
-      },
-      "cause"_a, WithoutGil());
+  module.def("fail", &fail, "cause"_a, WithoutGil());
   module.def(
       "start_timeline",
       [](const nb::bytes& path, bool mark_cycles) {

@@ -1,17 +1,23 @@
 #include "transport/mpi/leftovers.h"
 
 #include <poll.h>
+#include <sys/socket.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
 #include <cerrno>
+#include <charconv>
+#include <chrono>
 #include <csignal>
+#include <cstdio>
+#include <cstdlib>
 #include <fstream>
 #include <initializer_list>
 #include <mutex>
 #include <string>
 #include <string_view>
 
+#include "core/environment.h"
 #include "core/process.h"
 #include "transport/mpi/search.h"
 
@@ -45,6 +51,31 @@ void watch_launcher() {
   }).detach();
 }
 
+/// The launcher's socket, on which it takes the commands of the PMI protocol.
+struct Hydra {
+  int socket = -1;
+  ForkDetector fork_detector;
+};
+
+void tell_hydra(int status, void* erased) {
+  const Hydra& hydra = *static_cast<const Hydra*>(erased);
+  if (status == 0 || hydra.fork_detector.in_forked_child()) return;
+  std::fflush(nullptr);
+  // It kills the ranks at once, and drops what they have written and it has not yet read.
+  std::this_thread::sleep_for(std::chrono::milliseconds(200));
+  const std::string command = "cmd=abort exitcode=" + std::to_string(status) + "\n";
+  send(hydra.socket, command.data(), command.size(), MSG_NOSIGNAL | MSG_DONTWAIT);
+}
+
+void watch_exit() {
+  const auto variable = Environment::of_this_process().get("PMI_FD");
+  if (!variable) return;
+  static Hydra hydra;
+  const std::string& number = variable->value;
+  std::from_chars(number.data(), number.data() + number.size(), hydra.socket);
+  on_exit(tell_hydra, &hydra);
+}
+
 }  // namespace
 
 void unlink_mpich_memory() { unlink_mapped({"/dev/shm/mpich_shm_", "/dev/shm/mpich_vci_"}); }
@@ -52,6 +83,11 @@ void unlink_mpich_memory() { unlink_mapped({"/dev/shm/mpich_shm_", "/dev/shm/mpi
 void die_with_open_mpi() {
   static std::once_flag once;
   std::call_once(once, watch_launcher);
+}
+
+void abort_mpich_on_failure() {
+  static std::once_flag once;
+  std::call_once(once, watch_exit);
 }
 
 }  // namespace roundel::mpi

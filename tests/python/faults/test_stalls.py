@@ -106,7 +106,7 @@ def test_a_data_loaders_threads_do_not_hide_a_deadlock_in_pytorch(start_job, tmp
     job = start_job(script, ranks=2, env=QUICK)
     assert job.finish() != 0
     step, epoch = line_of(tmp_path, "# step"), line_of(tmp_path, "# epoch")
-    waits = rf"rank 0 waits for allreduce 'accuracy' at {epoch}; rank 1 waits for .* at {step}\."
+    waits = rf"rank 0 waits for .*accuracy' at {epoch}; rank 1 waits for .* at {step}\."
     assert re.search(waits, job.output.splitlines()[-1]), job.output
 
 
@@ -171,6 +171,36 @@ def test_a_slow_rank_is_named_once_and_is_not_taken_for_frozen(start_job, layout
         "roundel: rank 0: allreduce 'loss' has waited 2 s. Missing ranks: 2"
         + (" (on b)" if layout.two_hosts else "")
     ]
+
+
+def test_an_exception_ends_ranks_that_are_busy_elsewhere(start_job):
+    script = """
+        roundel.init()
+        say("is", os.getpid())
+        roundel.barrier()
+        if roundel.rank() == 1:
+            raise KeyError("label")
+        time.sleep(300)
+    """
+    job = start_job(script)
+    pids = [int(pid) for pid in job.wait_for(r"is (\d+)", 3)]
+    assert job.finish() != 0
+    assert "KeyError: 'label'" in job.output
+    eventually(lambda: all_dead(pids))
+
+
+@only("run")
+def test_an_exception_is_named_although_the_script_shut_down_first(start_job):
+    script = """
+        roundel.init()
+        try:
+            {}["label"] if roundel.rank() == 1 else time.sleep(300)
+        finally:
+            roundel.shutdown()
+    """
+    job = start_job(script)
+    assert job.finish() != 0
+    assert job.output.endswith("failed first: KeyError: 'label'\n"), job.output
 
 
 TRAINING = """

@@ -138,8 +138,8 @@ def test_a_file_that_cannot_be_written_is_the_cause_of_the_failure(start_job):
 def test_a_trace_that_outgrows_its_room_stays_valid_and_the_job_goes_on(start_job, tmp_path):
     script = """
         import resource
-        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
         roundel.init()
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
         for step in range(6000):
             roundel.allreduce(np.ones(1))
     """

@@ -102,7 +102,10 @@ def test_a_job_can_start_again_and_a_rank_can_leave_long_before_it_exits(run, tm
                 open(os.environ["SEEN"], "w").close()
     """
     result = run({"a": 1, "b": 1, "c": 1}, script, {"SEEN": tmp_path / "seen"})
-    message = "2 barrier cannot complete: rank 2 has shut down or reached the end of its program"
+    message = (
+        "2 barrier cannot complete: "
+        "rank 2 on host c has shut down or reached the end of its program"
+    )
     assert lines_of(result) == [message] * 2
 
 
