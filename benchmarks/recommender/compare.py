@@ -104,6 +104,13 @@ def speedup(ours: Sequence[float], theirs: Sequence[float]) -> float:
     return median(other / own for own, other in zip(ours, theirs, strict=True))
 
 
+def scaling(two: Sequence[float], one: Sequence[float], batches: int = 1) -> str:
+    """The median, and the quartiles: a neighbour on either CPU slows a whole round."""
+    ratios = sorted(batches * other / own for own, other in zip(two, one, strict=True))
+    quarter = len(ratios) // 4
+    return f"{median(ratios):.2f} ({ratios[quarter]:.2f} to {ratios[-1 - quarter]:.2f})"
+
+
 def rate(times: Sequence[float]) -> str:
     return f"{BATCH / median(times):,.0f}"
 
@@ -157,7 +164,7 @@ def measure_scaling(name: str, arguments: argparse.Namespace) -> str:
     size, unit = re.findall(r"([\d.]+) ([KMG])iB", alone.output)[3]
     activations = float(size) * 1024 ** (1 + "KMG".index(unit))
     memory = [f"{amount / MIB:,.0f}" for amount in (tables, 1.1 * tables + activations, peak)]
-    ratios = [f"{speedup(two, one):.2f}", f"{2 * speedup(apart, one):.2f}"]
+    ratios = [scaling(two, one), scaling(apart, one, batches=2)]
     return row(name, rate(one), rate(two), *ratios, *memory)
 
 

@@ -17,4 +17,4 @@ def test_the_table_has_a_figure_for_each_contender(part):
     lines = Path("table.md").read_text().splitlines()
     rows = [line.strip("| ").split(" | ") for line in lines if line.startswith("| multi-hot")]
     assert len(rows) == {"scaling": 1, "speed": 2}[part]
-    assert all(float(cell.replace(",", "")) > 0 for row in rows for cell in row[1:4])
+    assert all(float(cell.split()[0].replace(",", "")) > 0 for row in rows for cell in row[1:4])
