@@ -105,4 +105,5 @@ class SideBySide:
 
     def take_turn(self, seconds: float) -> float:
         with ThreadPoolExecutor(len(self._members)) as threads:
-            return max(threads.map(lambda member: member.take_turn(seconds), self._members))
+            turns = [threads.submit(member.take_turn, seconds) for member in self._members]
+        return max(turn.result() for turn in turns)
