@@ -93,7 +93,10 @@ def saving_for_ever(ranks, before=(), **options):
     with subprocess.Popen(arguments, stdout=subprocess.DEVNULL, **options) as process:
         try:
             wait_until(Path("out/current").exists)
-            yield process, sorted(filter(rank_of, leaves(process.pid)), key=rank_of)
+            yield (
+                process,
+                sorted(filter(rank_of, leaves(process.pid)), key=rank_of) or [process.pid],
+            )
         finally:
             stop(process)
 
