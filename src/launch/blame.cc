@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <map>
+#include <tuple>
 #include <utility>
 
 #include <fmt/format.h>
@@ -106,8 +107,9 @@ std::vector<Failure> Blame::failures() const {
   std::vector<Failure> found;
   found.reserve(witnesses.size());
   for (const auto& [root, witness] : witnesses) found.push_back(describe(root, witness));
-  std::ranges::stable_sort(found, {}, [&](const Failure& failure) {
-    return std::pair(!ranks_[failure.rank].has_failed(), ranks_[failure.rank].failed_at());
+  std::ranges::sort(found, {}, [&](const Failure& failure) {
+    const Rank& own = ranks_[failure.rank];
+    return std::tuple(!own.has_failed(), own.failed_at(), failure.rank);
   });
   if (found.empty() || ranks_[found.front().rank].failure) return found;
   // Without a report, prefer an end that a lost peer does not explain.

@@ -1,5 +1,6 @@
 #include "launch/slurm.h"
 
+#include <algorithm>
 #include <numeric>
 
 #include <fmt/core.h>
@@ -46,9 +47,18 @@ HostList slurm_hosts(const Environment& environment, int ranks) {
     throw UsageError(fmt::format("SLURM_TASKS_PER_NODE covers {} nodes, SLURM_JOB_NODELIST {}",
                                  tasks.size(), nodes));
   }
-  const bool spread = ranks > std::reduce(tasks.begin(), tasks.end(), 0LL);
+  const long long total = std::reduce(tasks.begin(), tasks.end(), 0LL);
+  const bool spread = ranks > total;
   for (int node = 0; node < nodes; ++node) {
     list.hosts[node].slots = spread ? (ranks + nodes - 1 - node) / nodes : tasks[node];
+  }
+  // With --ntasks-per-node, sbatch lists that many on each node, even if -n asks for fewer.
+  const auto asked = whole_number(value_of(environment, "SLURM_NTASKS"));
+  long long excess = ranks == 0 && asked ? total - *asked : 0;
+  for (int node = nodes - 1; node >= 0 && excess > 0; --node) {
+    const auto removed = static_cast<int>(std::min<long long>(excess, tasks[node] - 1));
+    list.hosts[node].slots -= removed;
+    excess -= removed;
   }
   return list;
 }

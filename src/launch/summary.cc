@@ -55,7 +55,7 @@ std::string Summary::verdict(std::span<const std::string> host_of_rank) const {
   if (ranks.size() != host_of_rank.size()) {
     return "some ranks did not report their times, so the straggler is unknown";
   }
-  std::ranges::stable_sort(ranks, {}, [](const auto& entry) { return entry.second.waiting; });
+  std::ranges::sort(ranks, {}, [](const auto& entry) { return entry.second.waiting; });
   const auto& [slowest, own] = ranks.front();
   const Times& typical = ranks[ranks.size() / 2].second;
   const double lost = typical.waiting - own.waiting;

@@ -85,7 +85,9 @@ def test_two_jobs_of_srun_share_a_node(start, slurm):
 
 
 def test_srun_across_nodes(run, slurm):
-    out, _ = run("srun", "--mpi=pmi2", "-N", 2, "-n", 3, *PYTHON, launcher=slurm)
+    # The package under test lies outside the environment that has MPICH.
+    env = {"ROUNDEL_MPI_LIBRARY": f"{sys.prefix}/lib/libmpi.so.12"}
+    out, _ = run("srun", "--mpi=pmi2", "-N", 2, "-n", 3, *PYTHON, launcher=slurm, env=env)
     assert reports(out) == ON_BOTH
 
 
@@ -95,11 +97,15 @@ def test_batch_script_on_one_node(run, slurm, tmp_path):
     assert reports((tmp_path / "log").read_bytes()) == ["0/1 on b: 1", "0/2 on b: 3", "1/2 on b: 3"]
 
 
-@pytest.mark.parametrize(("tasks", "flags"), [(["-n", 3], []), ([], ["-np", 3])])
-def test_launcher_fills_the_allocation_without_ssh(run, slurm, mpirun, tmp_path, tasks, flags):
+@pytest.mark.parametrize("allocator", ["salloc", "sbatch"])
+def test_launcher_fills_the_allocation_without_ssh(run, slurm, mpirun, tmp_path, allocator):
     (tmp_path / "ssh").symlink_to(shutil.which("false"))
     env = {"ROUNDEL_MPIRUN": mpirun, "PATH": f"{tmp_path}:{os.environ['PATH']}"}
-    command = [ROUNDEL, "run", "--no-prefix", *flags, *PYTHON]
-    spread = ["-N", 2, "--ntasks-per-node", 2, *tasks] if tasks else ["-N", 2]
-    out, _ = run("salloc", *spread, *command, launcher=slurm, env=env)
+    launcher = [str(ROUNDEL), "run", "--no-prefix"]
+    if allocator == "salloc":
+        out, _ = run("salloc", "-N", 2, *launcher, "-np", 3, *PYTHON, launcher=slurm, env=env)
+    else:
+        batch = ["sbatch", "--wait", "-o", "log", "-N", 2, "--ntasks-per-node", 2, "-n", 3]
+        run(*batch, "--wrap", shlex.join(launcher + PYTHON), launcher=slurm, env=env)
+        out = (tmp_path / "log").read_bytes()
     assert reports(out) == ON_BOTH
