@@ -18,8 +18,6 @@ namespace {
 
 /// How long an interpreter with a framework loaded may take from its traceback to its exit.
 constexpr std::chrono::seconds kLongestExit{2};
-/// A rank that outlives the loss of a peer by this long has coped with it.
-constexpr std::chrono::seconds kRecoveryTime{30};
 
 }  // namespace
 
@@ -52,7 +50,7 @@ void Blame::record_report(const Report& report, Time now) {
     sender.failure = {.report = report, .at = now};
     has_failure_ = true;
   } else if (report.kind == Report::Kind::kLostPeer && names_peer && !sender.failure) {
-    if (!sender.loss || now - sender.loss->at > kRecoveryTime) {
+    if (!sender.loss || now - sender.loss->at > Report::kRecoveryTime) {
       sender.loss = {.report = report, .at = now};
     }
   } else if (report.kind == Report::Kind::kSilentPeer && names_peer) {
@@ -124,7 +122,7 @@ std::optional<int> Blame::explained_by(int rank) const {
   if (!own.loss) return std::nullopt;
   const int peer = own.loss->report.peer;
   const bool has_coped = own.has_failed() && !ranks_[peer].has_failed() &&
-                         own.failed_at() - own.loss->at > kRecoveryTime;
+                         own.failed_at() - own.loss->at > Report::kRecoveryTime;
   return has_coped ? std::nullopt : std::optional(peer);
 }
 
