@@ -5,7 +5,7 @@ import functools
 import itertools
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 import numpy as np
 
@@ -39,7 +39,7 @@ def run(
         with _storing(state):
             return _repeat(state, lambda: func(state, *args, **kwargs))
 
-    return wrapper
+    return cast("Callable[Concatenate[AnyState, Parameters], Result]", wrapper)
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 from roundel.basics import *
 from roundel.keras import callbacks as callbacks
+from roundel.keras import elastic as elastic
 from roundel.keras import optimizers as optimizers
 from roundel.keras._backend import backend as _framework
 from roundel.keras.functions import *

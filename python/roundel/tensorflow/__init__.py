@@ -2,6 +2,7 @@
 
 from roundel import basics
 from roundel.basics import *
+from roundel.tensorflow import elastic
 from roundel.tensorflow._compiled import xla_supported
 from roundel.tensorflow._ops import (
     local_rank_op,
@@ -61,6 +62,7 @@ __all__ = [
     "broadcast_variables",
     "check_num_rank_power_of_2",
     "check_replicas",
+    "elastic",
     "grouped_allgather",
     "grouped_allreduce",
     "grouped_reducescatter",

@@ -194,6 +194,20 @@ print("counts", count(Counter(), 1), count(elastic.ObjectState(count=0), 10))
         assert start("-np", 2, *STORED, *inline(code)).end().count(expected) == 2
 
 
+def test_no_commit_is_stored_once_a_rank_has_joined(start, tmp_path):
+    code = """
+@elastic.run
+def train(state):
+    for state.step in range(1, 3 + 2 * roundel.rank()):
+        state.commit()
+    roundel.join()
+train(elastic.ObjectState(step=0))
+"""
+    job = start("-np", 2, *STORED, *inline(code))
+    job.end()
+    assert job.commits() == {tmp_path / "state": 2}
+
+
 def test_horovods_exceptions_on_every_rank_need_no_restart():
     def main():
         from horovod.common.elastic import ObjectState

@@ -1,0 +1,83 @@
+"""A sampler that deals what is left of an epoch to however many ranks there are."""
+
+import itertools
+import math
+import random
+from collections.abc import Iterator, Mapping, Sized
+
+import torch
+
+from roundel.runtime import rank, size
+
+__all__ = ["ElasticSampler"]
+
+
+class ElasticSampler(torch.utils.data.Sampler):  # type: ignore[misc]
+    """Put it in a `TorchState`, call `record_batch` after each batch, and `set_epoch` between
+    epochs.
+
+    So that all ranks get equally many samples, it repeats up to `size() - 1` of the epoch's first.
+    """
+
+    def __init__(self, dataset: Sized, shuffle: bool = True, seed: int = 0) -> None:
+        self.dataset = dataset
+        self.shuffle = shuffle
+        self.seed = seed
+        self.epoch = 0
+        self.processed_num = 0
+        self._has_begun = False
+        self._is_resuming = False
+        self._generator_state: torch.Tensor | None = None
+        self.reset()
+
+    def set_epoch(self, epoch: int) -> None:
+        """Starts an epoch, unless a restart has just brought this one back."""
+        if self._is_resuming and epoch == self.epoch:
+            return
+        self.epoch = epoch
+        self.processed_num = 0
+        self._has_begun = self._is_resuming = False
+        self._generator_state = None
+        self.reset()
+
+    def record_batch(self, batch_idx: int, batch_size: int) -> None:
+        """Notes that every rank has trained on its next `batch_size` samples."""
+        self.processed_num += batch_size * self.num_replicas
+
+    def state_dict(self) -> dict[str, int]:
+        return {"epoch": self.epoch, "processed_num": self.processed_num}
+
+    def load_state_dict(self, state_dict: Mapping[str, int]) -> None:
+        self.epoch = state_dict["epoch"]
+        self.processed_num = state_dict["processed_num"]
+        self.reset()
+
+    def reset(self) -> None:
+        """Deals the samples that have not been recorded."""
+        self.num_replicas = size()
+        self.rank = rank()
+        order = list(range(len(self.dataset)))
+        if self.shuffle:
+            random.Random(self.seed + self.epoch).shuffle(order)
+        self.remaining_indices = order[self.processed_num :]
+        # The same ones wherever the epoch was interrupted.
+        self._padding = order[: self.num_replicas]
+        self.num_samples = math.ceil(len(self.remaining_indices) / self.num_replicas)
+        self.total_size = self.num_samples * self.num_replicas
+
+    def __iter__(self) -> Iterator[int]:
+        # A DataLoader has just drawn a seed, which the epoch did once already before the restart.
+        if self._generator_state is not None:
+            torch.set_rng_state(self._generator_state)
+        self._generator_state = None
+        self._has_begun, self._is_resuming = True, False
+        padded = itertools.chain(self.remaining_indices, itertools.cycle(self._padding))
+        self.indices = list(itertools.islice(padded, self.rank, self.total_size, self.num_replicas))
+        yield from self.indices
+
+    def __len__(self) -> int:
+        return self.num_samples
+
+    def _resume(self) -> None:
+        self._is_resuming = True
+        self._generator_state = torch.get_rng_state() if self._has_begun else None

@@ -1,0 +1,162 @@
+"""Trains with dropout, Adam, a scheduler and an ElasticSampler. The argument names the ordeal."""
+
+import hashlib
+import os
+import random
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+
+import horovod.torch as hvd
+import torch
+from events import RESTART, die_after_commit, tell
+from torch import nn
+
+SAMPLES, BATCH = 47, 4
+KILLS, MOST_STEPS_A_RUN = 50, 12
+
+
+class Tripwire:
+    """Runs `action` in the middle of a commit's copying."""
+
+    action = None
+
+    def __reduce__(self):
+        if Tripwire.action:
+            Tripwire.action()
+        return Tripwire, ()
+
+
+def make_state(width=8):
+    torch.manual_seed(hvd.rank())
+    model = nn.Sequential(nn.Linear(3, width), nn.Dropout(0.5), nn.Linear(width, 1))
+    adam = torch.optim.Adam(model.parameters(), 0.01)
+    optimizer = hvd.DistributedOptimizer(adam, named_parameters=model.named_parameters())
+    return hvd.elastic.TorchState(
+        model,
+        optimizer,
+        scheduler=torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.999),
+        sampler=hvd.elastic.ElasticSampler(range(SAMPLES), seed=3),
+        tripwire=Tripwire(),
+        epoch=0,
+        step=0,
+        seen=[],
+    )
+
+
+def train(state, epochs, before_commit=lambda step: None):
+    state.sync()
+    tell("start", step=state.step)
+    loader = torch.utils.data.DataLoader(range(SAMPLES), BATCH, sampler=state.sampler)
+    for epoch in range(state.epoch, epochs):
+        state.epoch = epoch
+        state.sampler.set_epoch(epoch)
+        for number, indices in enumerate(loader):
+            inputs = (indices[:, None] * torch.arange(1, 4)).sin()
+            state.optimizer.zero_grad()
+            (state.model(inputs) - inputs[:, :1].cos()).square().mean().backward()
+            state.optimizer.step()
+            state.scheduler.step()
+            state.sampler.record_batch(number, BATCH)
+            state.seen += [(state.epoch, index) for index in hvd.allgather(indices).tolist()]
+            state.step += 1
+            before_commit(state.step)
+            state.commit()
+    weights = b"".join(each.detach().numpy().tobytes() for each in state.model.parameters())
+    tell("result", weights=hashlib.sha256(weights).hexdigest(), seen=state.seen[:200])
+
+
+def resume():
+    """Dies within the first epoch, and then with that epoch's last batch committed."""
+    if RESTART == 0:
+        train(make_state(), 2)
+    last = {0: 2, 1: 6}.get(RESTART)
+    hvd.elastic.run(train)(make_state(), 2, lambda n: n - 1 == last and die_after_commit(last))
+
+
+def resize():
+    """Waits within the first epoch for the launcher to find other hosts."""
+    state = make_state()
+
+    def pause(step):
+        while RESTART == 0 and step == 3:
+            tell("pause")
+            time.sleep(0.1)
+            if hvd.allreduce(torch.tensor(float(Path("go").exists()))) == 1:
+                return
+
+    def set_rate():
+        state.optimizer.param_groups[0]["lr"] = 0.01 * hvd.size()
+
+    state.register_reset_callbacks([set_rate])
+    hvd.elastic.run(train)(state, 2, pause)
+    tell("rate", rate=state.optimizer.param_groups[0]["lr"])
+
+
+def fixture():
+    """Expects to find the commit of one step, with a gradient of 3 and a batch of 2."""
+    model = nn.Linear(1, 1, bias=False)
+    nn.init.constant_(model.weight, 2)
+    optimizer = torch.optim.SGD(model.parameters(), 0.5, momentum=0.9)
+    sampler = hvd.elastic.ElasticSampler(range(5))
+
+    @hvd.elastic.run
+    def report(state):
+        momentum = optimizer.state[model.weight]["momentum_buffer"].item()
+        tell(
+            "result", weight=model.weight.item(), momentum=momentum, processed=sampler.processed_num
+        )
+
+    report(hvd.elastic.TorchState(model, optimizer, sampler=sampler))
+
+
+def soak(is_disturbed):
+    """Each of the first runs ends in a kill: at any time, in copying, or in storing a commit."""
+    chance = random.Random(1000 + RESTART)
+    moment = chance.choice(["any", "copying", "storing"])
+    pids = hvd.allgather_object(os.getpid())
+    victims = chance.choice([pids, pids[:1]] + [pids[1:]] * (moment != "storing"))
+    steps_until_kill, delay = chance.randint(1, MOST_STEPS_A_RUN - 2), chance.uniform(0, 0.02)
+    steps = 0
+
+    def kill():
+        for pid in reversed(victims):  # The killer is the first of them.
+            os.kill(pid, signal.SIGKILL)
+
+    def kill_soon():
+        deadline = time.monotonic() + (2 if moment == "storing" else delay)
+        while time.monotonic() < deadline:
+            if moment == "storing" and list(Path("state").glob("*.unfinished")):
+                break
+            time.sleep(0.0002)
+        kill()
+
+    def before_commit(step):
+        nonlocal steps
+        steps += 1
+        if steps == steps_until_kill and os.getpid() == victims[0]:
+            tell("kill", moment=moment)
+            if moment == "copying":
+                Tripwire.action = kill
+            else:
+                threading.Thread(target=kill_soon).start()
+        if steps == MOST_STEPS_A_RUN:
+            time.sleep(60)
+
+    if hvd.rank() == 0 and list(Path("state").glob("*.unfinished")):
+        tell("torn")
+    hook = [before_commit] if is_disturbed and RESTART < KILLS else []
+    hvd.elastic.run(train)(make_state(1 << 15), KILLS * MOST_STEPS_A_RUN // 6 + 1, *hook)
+
+
+hvd.init()
+ordeals = {
+    "resume": resume,
+    "resize": resize,
+    "fixture": fixture,
+    "soak": lambda: soak(True),
+    "calm": lambda: soak(False),
+}
+ordeals[sys.argv[1]]()

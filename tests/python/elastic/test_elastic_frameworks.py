@@ -1,0 +1,113 @@
+"""Each framework's state across restarts. The adapters' own tests cover it within a process."""
+
+import collections
+import importlib.metadata
+import re
+import shutil
+import sys
+
+import pytest
+
+from elastic.support import FIXTURES, script
+from harness import ROOT
+
+STORING = ("-np", 2, "--state-dir", "state", "--max-restarts")
+HAS_KERAS_3 = not importlib.metadata.version("keras").startswith("2.")
+
+
+def steps_at_restarts(job):
+    return [each["step"] for each in job.events("start") if each["restart"] and not each["rank"]]
+
+
+def assert_as_undisturbed(job):
+    """The script has first trained without storing or dying."""
+    results = job.events("result")
+    assert [each["restart"] > 0 for each in results] == [False, False, True, True]
+    assert [each["weights"] for each in results] == [results[0]["weights"]] * 4
+
+
+def test_pytorch_goes_on_as_if_undisturbed(start):
+    job = start(*STORING, 2, *script("torch", "resume"))
+    job.end()
+    assert steps_at_restarts(job) == [2, 6]
+    assert_as_undisturbed(job)
+
+
+def test_pytorch_sees_each_sample_once_across_a_resize(start, discovery, tmp_path):
+    discovery.lists("localhost:2")
+    job = start("--min-np", 2, *discovery.flags, *script("torch", "resize"))
+    job.until(lambda: job.events("pause"))
+    discovery.lists("localhost:3")
+    job.says("the hosts have changed")
+    (tmp_path / "go").touch()
+    job.end()
+
+    (step,) = steps_at_restarts(job)
+    assert 3 <= step < 6
+    results = job.events("result")
+    assert [each["weights"] for each in results] == [results[0]["weights"]] * 3
+    for epoch, dealt in enumerate([47 - 8 * step, 47]):
+        counts = collections.Counter(index for e, index in results[0]["seen"] if e == epoch)
+        assert sorted(counts) == list(range(47))
+        assert counts.total() - 47 == -dealt % 3
+    assert [each["rate"] for each in job.events("rate")] == [pytest.approx(0.03, rel=0.02)] * 3
+
+
+def test_pytorchs_part_of_format_1_is_read(start, tmp_path):
+    shutil.copytree(FIXTURES / "torch_v1", tmp_path / "state")
+    job = start("-np", 1, "--state-dir", "state", *script("torch", "fixture"))
+    job.end()
+    (result,) = job.events("result")
+    assert (result["weight"], result["momentum"], result["processed"]) == (0.5, 3, 2)
+
+
+def test_tensorflow_goes_on_as_if_undisturbed(start):
+    job = start(*STORING, 1, *script("tensorflow"))
+    job.end()
+    assert steps_at_restarts(job) == [3]
+    assert_as_undisturbed(job)
+
+
+OTHER_KERASES = [{"KERAS_BACKEND": "torch"}, {"KERAS_BACKEND": "jax"}, {"TF_USE_LEGACY_KERAS": "1"}]
+
+
+@pytest.mark.parametrize(
+    "env",
+    [{}, *(pytest.param(env, marks=pytest.mark.long) for env in OTHER_KERASES if HAS_KERAS_3)],
+    ids=str,
+)
+def test_keras_goes_on_as_if_undisturbed(start, env):
+    job = start(*STORING, 1, *script("keras"), env={"KERAS_BACKEND": "tensorflow", **env})
+    job.end()
+    assert steps_at_restarts(job) == [[1, 1]]
+    assert_as_undisturbed(job)
+
+
+@pytest.mark.parametrize("name", ["pytorch", pytest.param("keras", marks=pytest.mark.long)])
+def test_the_examples_learn_and_go_on_with_fewer_ranks(start, name):
+    example = [sys.executable, ROOT / "examples" / f"{name}_elastic.py", "--samples=4096"]
+    first = start("-np", 2, "--state-dir", "state", *example, "--epochs=1").end()
+    second = start("-np", 1, "--state-dir", "state", *example, "--epochs=2").end()
+    pattern = r"Epoch (\d) on (\d) ranks?: accuracy ([\d.]+)"
+    epochs = re.findall(pattern, first) + re.findall(pattern, second)
+    assert [each[:2] for each in epochs] == [("1", "2"), ("2", "1")]
+    assert float(epochs[1][2]) > 0.6
+
+
+@pytest.mark.long
+@pytest.mark.timeout(1800)
+def test_fifty_kills_leave_no_trace_in_the_weights(start):
+    calm = start("-np", 2, *script("torch", "calm"))
+    calm.end()
+    job = start(*STORING, 50, *script("torch", "soak"))
+    for restart in range(1, 51):
+        job.says(f"restart {restart},")
+    job.end()
+
+    moments = collections.Counter(each["moment"] for each in job.events("kill"))
+    assert moments.total() == 50
+    assert moments["copying"] >= 5
+    assert len(job.events("torn")) >= 5
+    assert len(set(steps_at_restarts(job))) >= 30
+    expected = calm.events("result")[0]["weights"]
+    assert [each["weights"] for each in job.events("result")] == [expected] * 2
