@@ -17,7 +17,6 @@ namespace roundel::launch::elastic {
 /// The start of the job folders' paths, which is random and so also names the job.
 inline constexpr const char* kJobVariable = "ROUNDEL_ELASTIC_JOB";
 inline constexpr const char* kStateFolderVariable = "ROUNDEL_STATE_DIR";
-/// Unset in the first run.
 inline constexpr const char* kRestartsVariable = "ROUNDEL_RESTART_COUNT";
 
 /// EX_TEMPFAIL: how ranks exit when they make way for other hosts.

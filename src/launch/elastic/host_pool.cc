@@ -84,8 +84,6 @@ std::optional<Plan> HostPool::next_plan() {
   const Clock::time_point began = Clock::now();
   if (!wait_([&] { return is_settled() || Clock::now() > began + kWaitForStragglers; })) return {};
 
-  const std::chrono::milliseconds timeout = options_.timeout.value_or(std::chrono::seconds(0));
-  const double seconds = std::chrono::duration<double>(timeout).count();
   for (bool has_told = false;; has_told = true) {
     auto plan = try_plan();
     if (plan && bring_commit_to(*plan)) {
@@ -94,26 +92,33 @@ std::optional<Plan> HostPool::next_plan() {
       return plan;
     }
     const std::string lack = plan ? "no host that answers can provide the last commit" : shortage();
-    // A keeper that was killed has left its folder, which the next one finds.
-    if (keepers_.have_seen_commit() && !keepers_.may_hold_commit() &&
-        Clock::now() > began + kWaitForStragglers) {
-      throw Error(
-          "not restarting: every copy of the job's state was lost with its host; with "
-          "--state-dir on shared storage, a job survives that");
-    }
-    const bool is_hopeless = is_first_run_ && (!discovery_ || settings_.dry_run);
-    if (is_settled() && is_hopeless) throw Error(lack);
-    if (is_settled() && Clock::now() >= began + timeout) {
-      throw Error(fmt::format("{} after {} s; see --elastic-timeout", lack, seconds));
-    }
+    give_up_if_hopeless(lack, Clock::now() - began);
     if (!has_told) {
       tell_of_bans();
-      say(fmt::format("waiting up to {} s, because {}", seconds, lack));
+      say(fmt::format("waiting up to {} s, because {}", timeout().count(), lack));
       // The hosts that have been given up may be shut down meanwhile.
       if (!plan) bring_commit_to({{.name = local_hostname()}});
     }
     const auto next = Clock::now() + (plan ? kBetweenCopies : std::chrono::milliseconds(100));
     if (!wait_([&] { return Clock::now() >= next; })) return std::nullopt;
+  }
+}
+
+std::chrono::duration<double> HostPool::timeout() const {
+  return options_.timeout.value_or(std::chrono::seconds(0));
+}
+
+void HostPool::give_up_if_hopeless(const std::string& lack, Clock::duration waited) const {
+  // A keeper that was killed has left its folder, which the next one finds.
+  if (keepers_.have_seen_commit() && !keepers_.may_hold_commit() && waited > kWaitForStragglers) {
+    throw Error(
+        "not restarting: every copy of the job's state was lost with its host; with "
+        "--state-dir on shared storage, a job survives that");
+  }
+  if (!is_settled()) return;
+  if (is_first_run_ && (!discovery_ || settings_.dry_run)) throw Error(lack);
+  if (waited >= timeout()) {
+    throw Error(fmt::format("{} after {} s; see --elastic-timeout", lack, timeout().count()));
   }
 }
 

@@ -50,6 +50,8 @@ class HostPool {
   void ban(const std::string& host);
 
  private:
+  [[nodiscard]] std::chrono::duration<double> timeout() const;
+  void give_up_if_hopeless(const std::string& lack, Clock::duration waited) const;
   [[nodiscard]] bool is_ready(const std::string& host) const;
   [[nodiscard]] bool is_settled() const;
   [[nodiscard]] int least_ranks() const;

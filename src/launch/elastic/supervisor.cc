@@ -155,8 +155,8 @@ class Supervisor {
       job.settings["HOROVOD_ELASTIC"] = "1";
       job.output.quiet_status = kHandOverStatus;
     }
+    if (!job.dry_run) job.settings[kRestartsVariable] = std::to_string(policy_.restarts());
     if (policy_.restarts() == 0) return job;
-    job.settings[kRestartsVariable] = std::to_string(policy_.restarts());
     job.output.append = true;
     if (!job.results.empty()) {
       for (const auto& stale : fs::directory_iterator(job.results)) fs::remove(stale);
@@ -210,7 +210,7 @@ class Supervisor {
     return std::nullopt;
   }
 
-  [[nodiscard]] ExitStatus give_up(const Outcome& outcome, const std::string& reason) const {
+  static ExitStatus give_up(const Outcome& outcome, const std::string& reason) {
     if (!outcome.culprit) throw Error("not restarting: " + reason);
     const Culprit& culprit = *outcome.culprit;
     say(fmt::format("not restarting: {}. The last to fail was rank {} on {}: {}", reason,

@@ -8,7 +8,7 @@ import pytest
 from elastic.support import last_line
 from launching import FAMILY, SLEEP, all_dead, eventually, sh
 
-COUNT = "${ROUNDEL_RESTART_COUNT:-0}"
+COUNT = "$ROUNDEL_RESTART_COUNT"
 
 
 def test_any_command_is_restarted_and_told_so(start, tmp_path):
