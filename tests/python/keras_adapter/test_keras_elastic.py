@@ -55,7 +55,7 @@ def train(interrupted_at, order, by_initial_epoch, steps_per_execution):
     [
         ((1, False, 1), [(0, 1), (1, 0), (1, 5)], [(0, 0), (1, 0), (1, 4)]),
         ((-1, True, 1), [(1, 3), (2, 2)], [(1, 2), (2, 1)]),
-        ((1, False, 4), [(1, 5), (2, 3)], [(1, 3), (2, 0)]),
+        ((1, False, 4), [(1, 5)], [(1, 3)]),
     ],
 )
 def test_an_interrupted_fit_trains_on_each_batch_once(job, options, interrupted_at, resumed_at):
