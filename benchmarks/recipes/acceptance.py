@@ -121,7 +121,9 @@ class Acceptance:
                 *("--model-dir", self._image_model, "--input", listing, "-np", ranks),
                 *("--output", self._scratch / f"{ranks}.csv"),
             )
-            return float(re.findall(r" in ([\d.]+) s ", out)[-1]), whole
+            running = float(re.findall(r" in ([\d.]+) s ", out)[-1])
+            print(f"predict on {ranks} rank(s): {running:.1f} s of {whole:.1f}", file=sys.stderr)
+            return running, whole
 
         rounds = [(run(1), run(2)) for _ in range(self._flags.rounds)]
         running, whole = (statistics.median(a[at] / b[at] for a, b in rounds) for at in (0, 1))

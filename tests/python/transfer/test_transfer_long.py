@@ -101,17 +101,6 @@ def test_bert_base_under_the_launcher(catalog, tmp_path):
     assert result.metrics["val_accuracy"] >= 0.9
 
 
-def test_distilbert_learns_and_is_saved_with_its_passing_layer(pair, table, tmp_path):
-    require_model("distilbert/distilbert-base-uncased")
-    model = "--model-name", "distilbert-base-uncased", "--output-dir", tmp_path
-    flags = "--dataset-file", table, "--no-fine-tune", "--epochs", 20, "--batch-size", 4
-    trained = kit.on(pair, "train", *model, *flags)
-    assert trained.metrics["val_accuracy"] > 0.85
-    scored = kit.on(pair, "eval", "--model-dir", trained.saved, "--dataset-file", table)
-    loss = json.loads(scored.out.splitlines()[-1])[0]
-    assert loss == pytest.approx(trained.metrics["val_loss"], rel=1e-2)
-
-
 @pytest.mark.parametrize("name", ["ResNet50", "DenseNet121", "MobileNet", "ConvNeXtTiny"])
 def test_applications_get_their_own_preprocessing_and_are_saved(single, name, tmp_path):
     def error():

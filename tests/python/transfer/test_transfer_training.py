@@ -220,6 +220,32 @@ def test_the_first_token_s_vector_reaches_the_head_unblurred(single, family):
     assert trained == []
 
 
+def test_roberta_gets_the_tokens_of_its_own_tokenizer(single):
+    texts = ["in 2 weeks", "top-up 2024", "it's é"]
+
+    def tokens():
+        import keras_hub
+        from tokenizers import ByteLevelBPETokenizer
+
+        from roundel.recipes.models import text
+
+        reference, special = ByteLevelBPETokenizer(), ["<s>", "<pad>", "</s>", "<mask>"]
+        reference.train_from_iterator(texts, min_frequency=1, special_tokens=special)
+        learnt = json.loads(reference.to_str())["model"]
+        merges = [" ".join(each) for each in learnt["merges"]]
+        tokenizer = keras_hub.models.RobertaTokenizer(learnt["vocab"], merges)
+        task = keras_hub.models.RobertaTextClassifier
+        backbone = keras_hub.models.RobertaBackbone(len(learnt["vocab"]), 1, 2, 8, 8)
+        whole = text.classifier_on(backbone, task, task.preprocessor_cls(tokenizer, 16), classes=2)
+        batch = text.TextNetwork(whole).tokenize(texts)
+        rows = zip(batch["token_ids"], batch["padding_mask"], strict=True)
+        ours = [ids[mask == 1].tolist() for ids, mask in rows]
+        return ours, [[0, *reference.encode(each).ids, 2] for each in texts]
+
+    ours, theirs = kit.on_root(single, tokens)
+    assert ours == theirs
+
+
 def test_tensorflow_datasets(pair, train, catalog):
     data = "--dataset-dir", catalog, "--dataset-name", "cifar10"
     result = kit.on(pair, *train, *data, "--epochs", 4, "--lr", 0.03)

@@ -23,7 +23,7 @@ DEFAULT_LENGTH = 128
 _CHARACTERS_PER_TOKEN = 64
 _WORD_PIECE = ("bert", "distilbert")
 # Small enough for tanh to be linear in a transformer's outputs. The head undoes any scale.
-PASSING_SCALE = 2**-7
+PASSING_SCALE = 2**-10
 
 
 class TextNetwork(Network):
