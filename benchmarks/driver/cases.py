@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from driver import hosts
-from driver.contenders import GLOO, HOROVOD, OPEN_MPI, ROUNDEL, STAGING, Contender
+from driver.contenders import BACK_END, GLOO, HOROVOD, OPEN_MPI, ROUNDEL, STAGING, Contender
 from driver.hosts import FRAMEWORKS, KIB, MIB
 from driver.isolation import die_with_parent
 from driver.jobs import BenchmarkError
@@ -35,9 +35,10 @@ EXCHANGES = ("alltoall", "allgather", "broadcast", "reducescatter")
 MODELS = ("conv", "wide", "deep")
 
 EVERYONE = (ROUNDEL, STAGING, OPEN_MPI, HOROVOD, GLOO)
-DDP = replace(GLOO, name="DistributedDataParallel")
+DDP = replace(GLOO, name="DDP on Gloo")
+OUR_DDP = replace(BACK_END, name="DDP on Roundel")
 TRAINERS = {
-    "torch": (replace(ROUNDEL, module="roundel.torch"), HOROVOD, DDP),
+    "torch": (replace(ROUNDEL, module="roundel.torch"), HOROVOD, OUR_DDP, DDP),
     "tensorflow": (
         replace(ROUNDEL, module="roundel.tensorflow"),
         replace(HOROVOD, module="horovod.tensorflow"),
@@ -62,7 +63,7 @@ def _collective(
 
     # The close races share a group, so that no slow contender's block comes between them.
     close = [*references, *entries(ROUNDEL, STAGING, OPEN_MPI)]
-    return _compare(session, [close, entries(HOROVOD, GLOO)], rounds)
+    return _compare(session, [close, entries(HOROVOD, BACK_END, GLOO)], rounds)
 
 
 def allreduce(session: Session, nbytes: int) -> Samples:
@@ -101,7 +102,7 @@ def torch_allreduce(session: Session) -> Samples:
     entries = [
         Entry(each.name, each, "collectives.allreduce", {"nbytes": 4})
         for each in TRAINERS["torch"]
-        if each is not DDP
+        if each not in (OUR_DDP, DDP)
     ]
     return _compare(session, [entries], rounds=48)
 
@@ -118,7 +119,7 @@ def training(session: Session, framework: str, model: str) -> Samples:
             Entry(each.name, each, builder, {"model": model, "together": True}),
         ]
         nbytes = max(map(session.prepare, group))
-        if model == "wide" and not each.peer:
+        if model == "wide" and each.name == ROUNDEL.name:
             group.append(Entry(BARE, ROUNDEL, "collectives.allreduce", {"nbytes": nbytes}))
             session.prepare(group[-1])
         groups.append(group)

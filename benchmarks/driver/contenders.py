@@ -10,6 +10,8 @@ from pathlib import Path
 
 PACKAGE_ROOT = Path(__file__).resolve().parents[2] / "python"
 LAUNCHER = PACKAGE_ROOT / "roundel" / "bin" / "roundel"
+# The peers with an environment in `peers_folder()`. Gloo runs on the same PyTorch as Roundel.
+INSTALLED_APART = ("openmpi", "horovod")
 
 
 def peers_folder() -> Path:
@@ -22,7 +24,7 @@ class Contender:
     name: str
     # What a rank imports.
     module: str
-    # Its environment in `peers_folder()`. Roundel runs in the driver's own.
+    # Its name in `--peers`, unless it is Roundel.
     peer: str | None = None
     # A program in that environment and its flags. The default is `roundel run`.
     launcher: tuple[str, ...] = ()
@@ -34,7 +36,9 @@ class Contender:
 
     @property
     def python(self) -> Path:
-        return peers_folder() / self.peer / "bin" / "python" if self.peer else Path(sys.executable)
+        if self.peer in INSTALLED_APART:
+            return peers_folder() / self.peer / "bin" / "python"
+        return Path(sys.executable)
 
     def command(self, ranks: int) -> list[str]:
         """The words that run a Python script as so many ranks."""
@@ -46,7 +50,7 @@ class Contender:
     def environment(self) -> dict[str, str]:
         """What its ranks get on top of the driver's own variables."""
         variables = {"CUDA_VISIBLE_DEVICES": "", "KERAS_BACKEND": "tensorflow"}
-        if self.peer:
+        if self.peer in INSTALLED_APART:
             # Roundel's own `horovod` package must not stand in for the real one.
             variables |= {"PYTHONPATH": "", "PYTHONNOUSERSITE": "1"}
             variables["PATH"] = f"{self.python.parent}{os.pathsep}{os.environ.get('PATH', '')}"
@@ -75,7 +79,9 @@ HOROVOD = Contender(
 )
 GLOO = Contender("Gloo", "torch.distributed", peer="gloo", variables={"GLOO_SOCKET_IFNAME": "lo"})
 
-PEERS = ("openmpi", "horovod", "gloo")
+BACK_END = Contender("Roundel in torch.distributed", "roundel.torch.c10d")
+
+PEERS = (*INSTALLED_APART, "gloo")
 # With the variable in which each gives the rank.
 MPI_FLAVOURS = {"openmpi": "OMPI_COMM_WORLD_RANK", "mpich": "PMI_RANK"}
 

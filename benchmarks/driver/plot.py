@@ -8,8 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
-from driver.cases import ALLREDUCE_SIZES, DDP, EVERYONE, EXCHANGES, MODELS, TRAINERS
-from driver.contenders import GLOO, HOROVOD, OPEN_MPI, ROUNDEL, STAGING
+from driver.cases import ALLREDUCE_SIZES, DDP, EVERYONE, EXCHANGES, MODELS, OUR_DDP, TRAINERS
+from driver.contenders import BACK_END, GLOO, HOROVOD, OPEN_MPI, ROUNDEL, STAGING
 from driver.report import figure
 from driver.results import LOCAL_ADD, Estimate, Results
 
@@ -19,6 +19,8 @@ COLORS = {
     STAGING.name: "#56b4e9",
     OPEN_MPI.name: "#e69f00",
     HOROVOD.name: "#cc79a7",
+    BACK_END.name: "#d55e00",
+    OUR_DDP.name: "#d55e00",
     GLOO.name: "#009e73",
     DDP.name: "#009e73",
     LOCAL_ADD: "#777777",
@@ -28,7 +30,7 @@ Measure = Callable[[str, str], Estimate | None]
 
 
 def _allreduce(axes: Axes, measure: Measure) -> None:
-    for label in [*(each.name for each in EVERYONE), LOCAL_ADD]:
+    for label in [*(each.name for each in EVERYONE), BACK_END.name, LOCAL_ADD]:
         points = {
             nbytes: estimate
             for name, nbytes in ALLREDUCE_SIZES.items()

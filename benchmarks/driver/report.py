@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from driver import hosts
 from driver.cases import CASES, EVERYONE, MODELS, TRAINERS
-from driver.contenders import ROUNDEL
+from driver.contenders import BACK_END, ROUNDEL
 from driver.hosts import FRAMEWORKS, MIB
 from driver.results import BARE, FLAT, LOCAL_ADD, TRACED, Estimate, Results, alone
 from driver.targets import TARGETS
@@ -140,7 +140,7 @@ def markdown(results: Results) -> str:
     calls = [case for case in CASES if case not in [*idle, *memory, *TRAINING_CASES, *hosts.CASES]]
     contenders = [each.name for each in EVERYONE]
     trainers = [each.name for each in TRAINERS["torch"]]
-    series = [*contenders, LOCAL_ADD, FLAT, TRACED]
+    series = [*contenders, BACK_END.name, LOCAL_ADD, FLAT, TRACED]
 
     def medians(unit: str) -> Callable[[str, str], str]:
         return lambda case, label: _median(results.value(case, label), unit)
@@ -154,7 +154,7 @@ def markdown(results: Results) -> str:
         _targets(results),
         _grid(
             "Time a call",
-            "Medians, on fp32. Open MPI and Gloo reduce ResNet-50's tensors one by one.",
+            "Medians, on fp32. Open MPI and torch.distributed reduce ResNet-50's tensors singly.",
             calls,
             series,
             medians("seconds"),

@@ -62,5 +62,14 @@ class Results:
         added = self.ratio(case, name, BARE, less=alone(name))
         return added and Estimate(1 - added.median, 1 - added.high, 1 - added.low)
 
+    def added_time(self, case: str, name: str, against: str) -> Estimate | None:
+        """What training together adds to one contender's step, over what it adds to another's."""
+        series = self.samples.get(case, {})
+        labels = (name, alone(name), against, alone(against))
+        if any(label not in series for label in labels):
+            return None
+        rounds = zip(*(series[label] for label in labels), strict=True)
+        return Estimate.of([(a - b) / (c - d) for a, b, c, d in rounds])
+
     def efficiency(self, case: str, name: str) -> Estimate | None:
         return self.ratio(case, alone(name), name)

@@ -5,8 +5,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from driver.cases import EXCHANGES, MEMORY_SIZES
-from driver.contenders import HOROVOD, MPI_FLAVOURS, OPEN_MPI, ROUNDEL, STAGING, Contender
+from driver.cases import ALLREDUCE_SIZES, DDP, EXCHANGES, MEMORY_SIZES, OUR_DDP
+from driver.contenders import (
+    BACK_END,
+    GLOO,
+    HOROVOD,
+    MPI_FLAVOURS,
+    OPEN_MPI,
+    ROUNDEL,
+    STAGING,
+    Contender,
+)
 from driver.hosts import FP16, FRAMEWORKS, MIB, ONE_RANK, RAW, TWO_RANKS
 from driver.results import BARE, FLAT, LOCAL_ADD, TRACED, Estimate, Results, alone
 
@@ -33,7 +42,8 @@ class Target:
 
 
 def _faster(case: str, peer: Contender, bound: float, ours: Contender = ROUNDEL) -> Target:
-    quantity = f"Speed against {peer.name}{', only staging' if ours is STAGING else ''}"
+    manner = {STAGING: ", only staging", BACK_END: ", in torch.distributed"}.get(ours, "")
+    quantity = f"Speed against {peer.name}{manner}"
     return Target(
         case, quantity, "at least", bound, "times", lambda r: r.ratio(case, peer.name, ours.name)
     )
@@ -100,6 +110,7 @@ TARGETS = [
     _faster("allreduce:100MiB", OPEN_MPI, 2),
     _faster("allreduce:100MiB", HOROVOD, 6),
     _within("allreduce:100MiB", "Time against a local `a += b`", LOCAL_ADD, 1.15),
+    *(_faster(f"allreduce:{size}", GLOO, 3, BACK_END) for size in ALLREDUCE_SIZES),
     _within("resnet50", "Time against one flat tensor", FLAT, 1.15),
     *(_faster(f"{name}:4MiB", OPEN_MPI, 1) for name in EXCHANGES),
     _cost("idle:sleeping", "Share of a core", "under", 0.01, "share"),
@@ -112,6 +123,14 @@ TARGETS = [
     _efficient("torch:conv", 0.97),
     _efficient("torch:wide", 0.92),
     _efficient("torch:deep", 0.90),
+    Target(
+        "torch:wide",
+        "DDP's added time against that on Gloo",
+        "at most",
+        0.5,
+        "times",
+        lambda r: r.added_time("torch:wide", OUR_DDP.name, DDP.name),
+    ),
     _efficient("tensorflow:conv", 0.98),
     _efficient("tensorflow:wide", 0.96),
     _efficient("tensorflow:deep", 0.93),

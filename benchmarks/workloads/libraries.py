@@ -149,9 +149,12 @@ class Mpi(Library):
         return lambda: (world.Reduce_scatter_block(array, output), output)[1]
 
 
-class Gloo(Library):
-    def __init__(self, rank: int, size: int, store: str) -> None:
+class TorchDistributed(Library):
+    def __init__(self, rank: int, size: int, backend: str, store: str) -> None:
         super().__init__(rank, size)
+        if backend == "roundel":
+            import_module("roundel.torch")
+        self._backend = backend
         self._torch = import_module("torch")
         self._dist = import_module("torch.distributed")
         self._store = store
@@ -165,7 +168,9 @@ class Gloo(Library):
 
     def init(self) -> None:
         store = self._dist.FileStore(self._store, self.size)
-        self._dist.init_process_group("gloo", store=store, rank=self.rank, world_size=self.size)
+        self._dist.init_process_group(
+            self._backend, store=store, rank=self.rank, world_size=self.size
+        )
 
     def barrier(self) -> None:
         self._dist.barrier()
@@ -193,6 +198,6 @@ class Gloo(Library):
 def load(module: str, rank: int, size: int, folder: str) -> Library:
     if module == "mpi4py":
         return Mpi(rank, size)
-    if module == "torch.distributed":
-        return Gloo(rank, size, f"{folder}/store")
+    if backend := {"torch.distributed": "gloo", "roundel.torch.c10d": "roundel"}.get(module):
+        return TorchDistributed(rank, size, backend, f"{folder}/store")
     return HorovodApi(rank, size, module)

@@ -42,7 +42,7 @@ class ProcessSet:
         if self.process_set_id in (None, 0):
             return _groups.get(self.process_set_id)
         # By ranks: a copy may come from a job, or an earlier `init`, that numbered sets otherwise.
-        return next((group for group in _groups.values() if group.ranks == self.ranks), None)
+        return find_group(self.ranks)
 
     def __getstate__(self) -> dict[str, object]:
         """Lets a set be copied or pickled along with an optimizer or layer that refers to it."""
@@ -73,6 +73,11 @@ _registered: list[ProcessSet] = []
 # By rank: its number with the launcher, and so in MPI's world.
 _launcher_ranks: list[int] = []
 _holding_a_group: weakref.WeakSet[ProcessSet] = weakref.WeakSet()
+
+
+def find_group(ranks: list[int]) -> _native.Group | None:
+    """The registered set of exactly these ranks, which are in ascending order."""
+    return next((group for group in _groups.values() if group.ranks == ranks), None)
 
 
 def _drop_cached_groups() -> None:
@@ -123,8 +128,7 @@ def _add_communicators(process_set: ProcessSet) -> None:
         raise UsageError(f"a communicator holds MPI's ranks {sorted(strangers)}, outside this job")
     for listed in sorted({tuple(ranks) for ranks in everybody if ranks}):
         ranks = sorted(_launcher_ranks.index(rank) for rank in listed)
-        group = next((group for group in _groups.values() if group.ranks == ranks), None)
-        group = group or _native.add_process_set(ranks)
+        group = find_group(ranks) or _native.add_process_set(ranks)
         _groups[group.id] = group
         # A rank outside every communicator gets the first, of which it is not a member.
         if list(listed) == sorted(own) or (not own and process_set.process_set_id is None):

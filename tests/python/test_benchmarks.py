@@ -48,16 +48,22 @@ def samples_in(folder):
 
 def test_a_quick_run_measures_roundel_and_names_the_missing_peers(tmp_path):
     only = ["4B", "4MiB", "resnet50", "idle", "memory:100MiB"]
-    done = benchmark(tmp_path, "--quick", "--ranks", "3", "--only", *only)
+    peers = ["openmpi", "horovod"]
+    done = benchmark(tmp_path, "--quick", "--ranks", "3", "--only", *only, "--peers", *peers)
     assert done.returncode == 0, done.stderr
 
     samples = samples_in(tmp_path)
     assert list(samples) == cases.select(only)
-    assert set(samples["allreduce:4B"]) == {"Roundel", "Roundel, only staging", "Local a += b"}
+    assert set(samples["allreduce:4B"]) == {
+        "Roundel",
+        "Roundel, only staging",
+        "Roundel in torch.distributed",
+        "Local a += b",
+    }
     assert len(samples["alltoall:4MiB"]["Roundel"]) == 3
     assert all(min(each["Roundel"]) > 0 for each in samples.values())
     text = (tmp_path / "results.md").read_text()
-    assert all(f"install-peers {peer}" in text for peer in ("openmpi", "horovod", "gloo"))
+    assert all(f"install-peers {peer}" in text for peer in peers)
     assert "not measured" in text
     assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
 
@@ -69,7 +75,7 @@ def test_a_quick_run_trains_every_model(tmp_path):
     samples = samples_in(tmp_path)
     for case in report.TRAINING_CASES:
         assert {"Roundel", "Roundel, alone"} <= set(samples[case])
-    assert "Bare allreduce" in samples["torch:wide"]
+    assert {"Bare allreduce", "DDP on Roundel", "DDP on Gloo"} <= set(samples["torch:wide"])
 
 
 def test_two_hosts_are_measured_beside_raw_mpi(tmp_path, cluster):
@@ -100,13 +106,14 @@ def test_two_hosts_are_skipped_with_the_reason_where_they_cannot_be_made(tmp_pat
 
 
 def test_a_failing_contender_ends_the_run_with_its_error(tmp_path):
-    python = tmp_path / "peers" / "gloo" / "bin" / "python"
-    python.parent.mkdir(parents=True)
-    python.write_text("#!/bin/sh\necho a broken installation >&2\nexit 1\n")
-    python.chmod(0o755)
+    programs = tmp_path / "peers" / "openmpi" / "bin"
+    programs.mkdir(parents=True)
+    for program in (programs / "python", programs / "mpirun"):
+        program.write_text("#!/bin/sh\necho a broken installation >&2\nexit 1\n")
+        program.chmod(0o755)
     done = benchmark(tmp_path, "--only", "4B")
     assert done.returncode == 1
-    assert "Gloo did not start" in done.stderr
+    assert "Open MPI did not start" in done.stderr
     assert "a broken installation" in done.stderr
     assert "Incomplete" in (tmp_path / "results.md").read_text()
 
@@ -150,10 +157,18 @@ def test_a_ratio_pairs_the_rounds():
     assert results.ratio("case", "a", "absent") is None
 
 
+def test_added_times_are_compared_within_each_round():
+    series = {"a": [11, 26], "a, alone": [10, 20], "b": [34, 48], "b, alone": [30, 40]}
+    results = Results(samples={"case": series})
+    assert results.added_time("case", "a", "b") == Estimate(0.5, 0.375, 0.625)
+    assert results.added_time("case", "a", "absent") is None
+
+
 def test_the_report_judges_made_up_timings():
     samples = {
         "allreduce:4B": {"Roundel": [3e-6], "Open MPI": [1e-6], "Horovod": [1.2e-3]},
         "allreduce:4MiB": {"Roundel": [2.0], "Roundel, only staging": [4.0], "Open MPI": [3.0]},
+        "allreduce:1KiB": {"Roundel in torch.distributed": [2.0], "Gloo": [5.0]},
         "broadcast:4MiB": {"Roundel": [1.0]},
         "idle:waiting": {"Roundel": [0.01]},
         "memory:1GiB": {"Roundel": [32 * MIB]},
@@ -170,10 +185,14 @@ def test_the_report_judges_made_up_timings():
         ["allreduce:4B", "at most 2.00x", "3.00x", "missed"],
         ["allreduce:4MiB", "at least 1.50x", "1.50x", "met"],
         ["allreduce:4MiB", "at least 1.20x", "0.75x", "missed"],
+        ["allreduce:4B", "at least 3.00x", "-", "not measured"],
+        ["allreduce:1KiB", "at least 3.00x", "2.50x", "missed"],
+        ["allreduce:4MiB", "at least 3.00x", "-", "not measured"],
         ["broadcast:4MiB", "at least 1.00x", "-", "not measured"],
         ["idle:waiting", "under 1.00 %", "1.00 %", "missed"],
         ["memory:1GiB", "at most 32.0 MiB", "32.0 MiB", "met"],
         ["torch:wide", "at least 0.920", "0.900", "missed"],
+        ["torch:wide", "at most 0.50x", "-", "not measured"],
         ["torch:wide", "at most 1.30x", "1.25x", "met"],
         ["mpich:100MiB", "at most 1.10x", "1.20x", "missed"],
         ["mpich:wire", "at most 1.02x", "2.00x", "missed"],
@@ -221,15 +240,15 @@ def test_repeated_sums_stay_finite_and_normal(size):
 
 
 def test_install_peers_says_what_it_needs(tmp_path):
-    (tmp_path / "peers" / "gloo" / "bin").mkdir(parents=True)
-    (tmp_path / "peers" / "gloo" / "bin" / "python").symlink_to(sys.executable)
+    (tmp_path / "peers" / "openmpi" / "bin").mkdir(parents=True)
+    (tmp_path / "peers" / "openmpi" / "bin" / "python").symlink_to(sys.executable)
 
     def install(*names):
         program = ["/bin/bash", ROOT / "scripts" / "install-peers"]
         return run(program, *names, cache=tmp_path, PATH=str(tmp_path))
 
-    assert install("gloo").returncode == 0
-    unknown, missing = install("gloo", "nccl"), install("horovod")
+    assert install("openmpi").returncode == 0
+    unknown, missing = install("openmpi", "nccl"), install("horovod")
     assert (unknown.returncode, missing.returncode) == (2, 1)
     assert "no peer 'nccl'" in unknown.stderr
     assert "micromamba, mamba or conda" in missing.stderr

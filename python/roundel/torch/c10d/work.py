@@ -1,0 +1,192 @@
+"""Operations in flight, as `torch.distributed` and DistributedDataParallel expect them."""
+
+import atexit
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.futures import Future
+
+from roundel import runtime
+from roundel._native import Handle
+from roundel.errors import CollectiveError
+from roundel.torch.uncompiled import uncompiled
+
+_MAX_UNCLAIMED = 64
+_POLL_SECONDS = 0.001
+
+_completing: set[threading.Thread] = set()
+
+
+class Work(dist.Work):  # type: ignore[misc]
+    """`deliver` takes the engine's result to `outputs`. With no handle, that has been done."""
+
+    def __init__(
+        self,
+        ledger: "Ledger",
+        outputs: list[Tensor],
+        handle: Handle | None = None,
+        deliver: Callable[[Any], None] | None = None,
+    ) -> None:
+        super().__init__()
+        self._ledger = ledger
+        self._outputs = outputs
+        self._handle = handle
+        self._deliver = deliver
+        self._error: Exception | None = None
+        self._future: Future | None = None
+        self._lock = threading.RLock()
+
+    def settle(self) -> None:
+        """Waits for the operation, and keeps its error for whoever asks."""
+        with self._lock:
+            if self._handle is None:
+                return
+            try:
+                result = self._handle.wait()
+                if self._deliver:
+                    self._deliver(result)
+            except Exception as error:
+                if not self._handle.done():
+                    raise  # It came from a signal handler, and the operation goes on.
+                self._error = error
+            self._handle = self._deliver = None
+
+    def poll(self) -> bool:
+        if self._lock.acquire(blocking=False):
+            try:
+                if self._handle is not None and self._handle.done():
+                    self.settle()
+            finally:
+                self._lock.release()
+        return self._handle is None
+
+    def is_completed(self) -> bool:
+        if completed := self.poll():
+            self._ledger.claim(self)
+        return completed
+
+    @uncompiled
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        if timeout:
+            deadline = time.monotonic() + timeout.total_seconds()
+            while not self.poll():
+                if time.monotonic() > deadline:
+                    raise CollectiveError(f"the operation has not ended after {timeout}")
+                time.sleep(_POLL_SECONDS)
+        self.result()
+        # C++ always passes a timeout, and may ask for the result next.
+        self._ledger.claim(self, linger=timeout is not None)
+        return True
+
+    def result(self) -> list[Tensor]:
+        self.settle()
+        if self._error:
+            raise self._error
+        return self._outputs
+
+    @uncompiled
+    def get_future(self) -> Future:
+        if self._future is None:
+            # Only an exception that a callback raises reaches C++ as one. `set_exception` makes it
+            # the future's value, on which DistributedDataParallel crashes.
+            settled = Future()
+            self._future = settled.then(_value_or_error)
+            self._ledger.claim(self)
+            if self.poll() or self._ledger.should_wait_here(self._outputs):
+                self.complete(settled)
+            else:
+                self._ledger.complete_later(self, settled)
+        return self._future
+
+    def complete(self, settled: Future) -> None:
+        self.settle()
+        settled.set_result((self._outputs, self._error))
+
+
+def _value_or_error(settled: Future) -> list[Tensor]:
+    outputs: list[Tensor]
+    outputs, error = settled.value()
+    if error:
+        raise error
+    return outputs
+
+
+class Ledger:
+    """One group's asynchronous operations.
+
+    PyTorch's C++ may hold a `Work` without its Python half, and would wait for ever on one that has
+    lost it. So each is kept here until it is claimed, or has ended and is long forgotten.
+    """
+
+    def __init__(self, on_one_host: bool) -> None:
+        self._on_one_host = on_one_host
+        self._lock = threading.Lock()
+        self._unclaimed: dict[Work, None] = {}
+        self._lingering: Work | None = None
+        self._promised: deque[tuple[Work, Future]] = deque()
+        self._thread: threading.Thread | None = None
+
+    def add(self, work: Work) -> Work:
+        with self._lock:
+            self._unclaimed[work] = None
+            oldest = next(iter(self._unclaimed))
+        if len(self._unclaimed) > _MAX_UNCLAIMED:
+            oldest.is_completed()
+        return work
+
+    def claim(self, work: Work, linger: bool = False) -> None:
+        with self._lock:
+            self._unclaimed.pop(work, None)
+        if linger:
+            self._lingering = work
+
+    def outstanding(self) -> list[Work]:
+        with self._lock:
+            return [*self._unclaimed, *(work for work, _ in self._promised)]
+
+    def should_wait_here(self, outputs: list[Tensor]) -> bool:
+        """Whether a future is better completed by the thread that asks for it."""
+        return (
+            # A callback that waits for another future would wait for its own thread.
+            threading.current_thread() is self._thread
+            # The results must be ordered with this thread's stream.
+            or not all(output.is_cpu for output in outputs)
+            # The cores that would move the gradients are those that compute them.
+            or (self._on_one_host and torch._C._current_graph_task_id() >= 0)
+        )
+
+    def complete_later(self, work: Work, settled: Future) -> None:
+        """C++ waits for a future without driving anything, so a thread has to."""
+        with self._lock:
+            self._promised.append((work, settled))
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._complete, name="futures", daemon=True)
+                _completing.add(self._thread)
+                self._thread.start()
+
+    def _complete(self) -> None:
+        """Ends when idle, since the watchdog takes a live thread for one that may yet submit."""
+        while True:
+            Work.complete(*self._promised[0])
+            with self._lock:
+                self._promised.popleft()
+                if not self._promised:
+                    self._thread = None
+                    break
+        _completing.discard(threading.current_thread())
+
+
+@atexit.register
+def _join_threads() -> None:
+    """A thread that is within PyTorch as the interpreter ends would abort the process."""
+    if threads := list(_completing):
+        runtime.shutdown()
+        for thread in threads:
+            thread.join()
