@@ -84,7 +84,7 @@ std::optional<int> Blame::leaving_rank() const {
 
 // Status 1 alone is what a program gives that has lost a peer and cannot report it.
 bool Blame::is_settled() const {
-  if (!has_failure_ || has_silent_rank()) return has_failure_;
+  if (!has_failure_ || has_silent_rank()) return false;  // The other side has yet to vote.
   const Rank& first = ranks_[failures().front().rank];
   return first.exit && (first.failure || !first.exited_with_one());
 }

@@ -54,6 +54,27 @@ bool uses_our_ssh(const Job& job, const std::vector<Host>& hosts, const Environm
       "mpirun how to reach the hosts; give the options there");
 }
 
+/// Slurm 23.11 and later tell Hydra to use srun, which ssh's flags overrule.
+Environment for_chosen_route(const SshOptions& ssh, const Environment& environment) {
+  Variables variables = environment.variables();
+  if ((ssh.port || !ssh.identity_file.empty()) && in_slurm_allocation(environment)) {
+    std::erase_if(variables, [](const auto& entry) {
+      return entry.first.find("HYDRA_") != std::string::npos &&
+             (entry.second == "slurm" || entry.second == "--external-launcher");
+    });
+  }
+  return Environment(std::move(variables));
+}
+
+/// mpirun takes only the allocation's own name for a node, which may not be its host name.
+void use_slurms_name(std::vector<Host>& hosts, const Environment& environment) {
+  const auto node = environment.get("SLURMD_NODENAME");
+  if (!node || hosts.size() == 1 || !in_slurm_allocation(environment)) return;
+  for (Host& host : hosts) {
+    if (host.name == local_hostname()) host.name = node->value;
+  }
+}
+
 RemoteRank describe_ranks(const Job& job, const std::vector<Host>& hosts,
                           const Environment& environment) {
   RemoteRank rank;
@@ -96,8 +117,8 @@ std::string working_directory(const Environment& environment) {
   return holds ? logical->value : fs::current_path().string();
 }
 
-Outcome run_with_mpirun(const Job& job, const std::vector<Host>& hosts,
-                        const Environment& environment) {
+Outcome run_with_mpirun(const Job& job, const std::vector<Host>& hosts, const Environment& given) {
+  const Environment environment = for_chosen_route(job.mpi.ssh, given);
   Variables added = job.settings;
   added.merge(ssh_agent_variables(job.mpi.ssh));
   const Environment inherited = with(added, environment);
@@ -110,6 +131,7 @@ Outcome run_with_mpirun(const Job& job, const std::vector<Host>& hosts,
   request.mpi_arguments = job.mpi.arguments;
   request.binding_arguments = job.mpi.binding_arguments;
   if (uses_our_ssh(job, hosts, inherited)) request.ssh_agent = ssh_agent();
+  if (request.ssh_agent.empty()) use_slurms_name(request.hosts, inherited);
   if (!job.dry_run) {
     // Without our ssh, only this host can be checked.
     std::vector<Host> reachable = hosts;
@@ -145,6 +167,7 @@ Outcome run_with_mpirun(const Job& job, const std::vector<Host>& hosts,
       .flavour = mpirun.flavour,
       .host_of_rank = host_of_rank,
       .start_timeout = timeout,
+      .peer_timeout = settings.peer_timeout,
       .supervision = {.output = job.output,
                       .grace_period = job.grace_period,
                       .prints_summary = settings.summary},

@@ -4,6 +4,7 @@
 // of its own choosing and tells nothing of how each ended, so the rank's relay sends both as lines
 // on its stderr, each short enough to pass in one piece.
 
+#include <chrono>
 #include <cstddef>
 #include <optional>
 #include <string>
@@ -15,9 +16,13 @@ namespace roundel::launch {
 /// Less than any mpirun reads at once.
 inline constexpr std::size_t kMaxFrameBytes = 2048;
 
+/// A relay sends something this often while its rank runs.
+inline constexpr std::chrono::seconds kBeatInterval{2};
+
 enum class FrameKind : char {
   /// The data is the host's name.
   kStarted = 'S',
+  kBeat = 'B',
   kStdout = 'O',
   kStderr = 'E',
   kResult = 'R',

@@ -50,7 +50,7 @@ class MpirunSupervisor final : JobWatcher {
                                hosts_before(Stage::kStarted),
                                std::chrono::duration<double>(job_.start_timeout).count()));
     }
-    wait_until({}, is_over);
+    while (!wait_until(Clock::now() + kBeatInterval, is_over)) listen_for_silence();
     if (status_) judge_mpirun(*status_);
     settle([&] { return status_ || all_finished(); });
     stop();
@@ -64,6 +64,7 @@ class MpirunSupervisor final : JobWatcher {
   struct Rank {
     Stage stage = Stage::kAbsent;
     bool signalled = false;
+    int missed_beats = 0;
     FileDescriptor result;
   };
   struct Source {
@@ -81,6 +82,19 @@ class MpirunSupervisor final : JobWatcher {
     sources_[0].pipe = std::move(out.read);
     sources_[1].pipe = std::move(error.read);
     for (const Source& source : sources_) fcntl(source.pipe.get(), F_SETFL, O_NONBLOCK);
+  }
+
+  // Ranks name a silent peer sooner, but a host may have no peer left. This counts turns, and not
+  // time, which also passes while the launcher is suspended or leaves the output unread.
+  void listen_for_silence() {
+    if (std::exchange(has_paused_, false) || job_.peer_timeout.count() == 0) return;
+    for (std::size_t rank = 0; rank < ranks_.size(); ++rank) {
+      if (ranks_[rank].stage != Stage::kStarted) continue;
+      const auto silence = ranks_[rank].missed_beats++ * kBeatInterval;
+      if (silence < job_.peer_timeout + 2 * kBeatInterval) continue;
+      record_fault(fmt::format("host {} is frozen or its link is cut: nothing has come for {} s",
+                               host_of_rank()[rank], silence.count()));
+    }
   }
 
   void judge_mpirun(int wait_status) {
@@ -164,6 +178,7 @@ class MpirunSupervisor final : JobWatcher {
     std::vector<pollfd> entries = JobWatcher::poll_entries();
     // Once the job is stopping, how the ranks end matters more than the memory.
     const bool pause = output().is_lagging() && !stopping_;
+    has_paused_ = has_paused_ || pause;
     for (const Source& source : sources_) {
       entries.push_back({.fd = pause ? -1 : source.pipe.get(), .events = POLLIN, .revents = 0});
     }
@@ -215,7 +230,10 @@ class MpirunSupervisor final : JobWatcher {
   void take_frame(const Frame& frame) {
     Rank& rank = ranks_[frame.rank];
     std::string& host = host_of_rank()[frame.rank];  // As planned, until the rank has told.
+    rank.missed_beats = 0;
     switch (frame.kind) {
+      case FrameKind::kBeat:
+        break;
       case FrameKind::kStarted:
         rank.stage = Stage::kStarted;
         host = frame.data;
@@ -285,6 +303,7 @@ class MpirunSupervisor final : JobWatcher {
   pid_t mpirun_ = 0;
   std::optional<int> status_;
   bool stopping_ = false;
+  bool has_paused_ = false;
   bool signalled_from_outside_ = false;
   std::array<Source, 2> sources_;
   std::vector<char> buffer_ = std::vector<char>(kReadBytes);

@@ -17,6 +17,8 @@ struct MpirunJob {
   MpiFlavour flavour;
   std::vector<std::string> host_of_rank;
   std::chrono::milliseconds start_timeout;
+  /// Zero is for ever.
+  std::chrono::milliseconds peer_timeout;
   Supervision supervision;
   /// If not empty, each rank's result goes to a file here that is named by its number.
   std::filesystem::path results;

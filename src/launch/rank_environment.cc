@@ -150,10 +150,11 @@ bool is_forwarded(std::string_view name) {
   // mpirun passes on its own parameters by itself, and the scheduler sets its own on each host.
   return name.find_first_not_of('-') == 0 && std::ranges::all_of(name, is_plain) &&
          !name.ends_with("CUDA_VISIBLE_DEVICES") &&
-         !matches_any(name, {"_", "OLDPWD", "SHLVL", "HOSTNAME", "DISPLAY", "SSH_*",
-                             "XDG_SESSION_*", "XDG_RUNTIME_DIR", "DBUS_SESSION_BUS_ADDRESS",
-                             "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "ZE_AFFINITY_MASK",
-                             "ROUNDEL_SSH_*", "SLURM*", "OMPI_*", "PMIX_*", "PRTE_*"});
+         !matches_any(
+             name, {"_", "OLDPWD", "SHLVL", "HOSTNAME", "DISPLAY", "SSH_*", "XDG_SESSION_*",
+                    "XDG_RUNTIME_DIR", "DBUS_SESSION_BUS_ADDRESS", "ROCR_VISIBLE_DEVICES",
+                    "HIP_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL",
+                    "ZE_AFFINITY_MASK", "ROUNDEL_SSH_*", "SLURM*", "OMPI_*", "PMIX_*", "PRTE_*"});
 }
 
 Variables alias_variables(const Environment& user) {

@@ -82,7 +82,9 @@ class RankRelay final : Watcher {
 
   void supervise() {
     const auto is_ending = [&] { return status_ || interrupt() != 0; };
-    wait_until({}, [&] { return is_ending() || lost_touch_; });
+    while (!wait_until(Clock::now() + kBeatInterval, [&] { return is_ending() || lost_touch_; })) {
+      if (queue_.empty()) send(FrameKind::kBeat);
+    }
     // The launcher answers a silent peer at once, unless this is the host that is cut off.
     wait_until(Clock::now() + 2 * kTimeAfterFailure, is_ending);
     // The launcher wants the status of a rank that has failed and is on its way out.

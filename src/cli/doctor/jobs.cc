@@ -213,7 +213,9 @@ void measure_network(const Visit& visit, const std::vector<Host>& hosts, Finding
     if (hosts.size() > 2) find_bad_links(visit, hosts, findings);
     return;
   }
-  Findings::works("Allreduce", fmt::format("{} hosts: {}", hosts.size(), describe(speeds[0])));
+  const std::string who =
+      hosts.size() > 1 ? fmt::format("{} hosts", hosts.size()) : "2 ranks on " + hosts[0].name;
+  Findings::works("Allreduce", fmt::format("{}: {}", who, describe(speeds[0])));
   const double best = std::ranges::max(speeds, {}, &Speed::bytes_per_second).bytes_per_second;
   for (std::size_t i = 1; i < std::min(speeds.size(), hosts.size()); ++i) {
     const std::string pair = fmt::format("{} - {}", hosts[0].name, hosts[i].name);
@@ -288,10 +290,11 @@ void check_cluster(const Visit& visit, const std::optional<launch::Mpirun>& mpir
     hosts = check_reach(visit, hosts, path, environment, findings);
     compare_versions(visit, hosts, path, environment, findings);
   }
-  if (mpirun && hosts.size() > 1) {
+  if (hosts.size() == 1 && hosts[0].name != launch::local_hostname()) hosts[0].slots = 2;
+  if (mpirun && !hosts.empty() && (hosts.size() > 1 || hosts[0].slots > 1)) {
     measure_network(visit, hosts, findings);
   } else {
-    Findings::absent("Allreduce", "not run: it needs MPI and two hosts that answer");
+    Findings::absent("Allreduce", "not run: it needs MPI and another host that answers");
   }
 }
 

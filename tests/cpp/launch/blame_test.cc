@@ -123,9 +123,9 @@ TEST_F(Blaming, RanksThatNameEachOtherAreBothListed) {
 
 TEST_F(Blaming, TheSmallerSideOfACutLinkIsAtFault) {
   blame.record_report(silent(3, 0), at(1));
+  EXPECT_FALSE(blame.is_settled());
   for (const int rank : {0, 1, 2}) blame.record_report(silent(rank, 3), at(2));
   blame.record_exit(0, exited(1), at(3));
-  EXPECT_TRUE(blame.is_settled());
   EXPECT_EQ(blame.failures().size(), 1);
   EXPECT_EQ(first(), 3);
 }

@@ -163,6 +163,11 @@ def test_each_bad_host_gets_its_own_remedy_and_the_rest_are_measured(on_a):
     assert re.search(SPEED, findings["a - c"])
 
 
+def test_a_single_other_host_runs_two_ranks(on_a):
+    findings = doctor("--no-frameworks", "-H", "b", **on_a)
+    assert re.fullmatch(f"ok 2 ranks on b: {SPEED}", findings["Allreduce"])
+
+
 def test_a_refused_key_is_named(on_a, cluster):
     findings = doctor("--no-frameworks", "-H", "a,b", "-p", cluster.other_port, status=1, **on_a)
     assert re.search(r"Permission denied.*\nRemedy: .*ssh-copy-id b", findings["b"])

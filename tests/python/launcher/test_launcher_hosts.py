@@ -124,6 +124,14 @@ class TestStarting:
         run(line.decode(), launcher=cluster.on("a", "sh", "-c"))
         assert (tmp_path / "a").read_text() == (tmp_path / "b").read_text() == "it's $x\n"
 
+    def test_slurm_names_the_nodes_and_gives_way_to_ssh(self, run, cluster, mpirun):
+        env = {"SLURM_JOB_ID": "1", "SLURM_JOB_NODELIST": "a,b", "SLURM_TASKS_PER_NODE": "1(x2)"}
+        env |= {"SLURMD_NODENAME": "a", "HYDRA_BOOTSTRAP": "slurm", "ROUNDEL_MPIRUN": mpirun}
+        rename = ["unshare", "--uts", "sh", "-c", 'hostname a.cluster && exec "$@"', "sh"]
+        launcher = cluster.on("a", *rename, ROUNDEL, "run", "--dry-run")
+        assert b" a:1,b:1 " in run("true", launcher=launcher, env=env)[0]
+        assert b"roundel-ssh" in run("-p", 22, "true", launcher=launcher, env=env)[0]
+
     def test_awkward_network(self, run, cluster, mpirun):
         """Docker's bridge is on both hosts, b does not know a's name, and is named by IPv6."""
         with Cluster(2) as own:
@@ -259,6 +267,17 @@ while True:
         assert [line for line in err.decode().splitlines() if "30 s to finish" not in line] == [
             f"roundel: the job was stopped by {number.name}"
         ]
+
+    @pytest.mark.long
+    def test_a_lost_host_is_named_with_no_rank_left_to_miss_it(self, start, cluster, mpirun):
+        with Cluster(2) as own:
+            launcher = own.on("a", f"ROUNDEL_MPIRUN={mpirun}", ROUNDEL, "run", "--peer-timeout", 2)
+            job = start("-np", 1, "-H", "b", *sh(f"sleep 9; echo 0; {SLEEP}"), launcher=launcher)
+            assert read_numbers(job, 1) == [0]  # A quiet rank is not a silent host.
+            own.run("b", "ip", "link", "set", own.interface("b"), "down")
+            _, err = job.communicate(timeout=TIMEOUT)
+        assert job.returncode == 1
+        assert last_line(err).startswith("roundel: host b is frozen or its link is cut")
 
     def test_abort_through_mpi_fails_the_job(self, run, on_a, mpirun):
         abort = "from mpi4py import MPI\nif rank: MPI.COMM_WORLD.Abort(7)\ntime.sleep(300)"
