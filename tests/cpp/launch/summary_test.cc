@@ -20,13 +20,15 @@ Words lines_for(const std::vector<Report>& reports) {
 }
 
 TEST(Summary, AddsUpARanksReportsAndNamesTheOneThatIsAwaited) {
+  const std::string verdict =
+      "roundel: the straggler is rank 2 on node7: a typical rank waited 3.00 s longer, 30 % of its "
+      "time";
   const Words expected{
       " rank  host           computing            waiting       transferring",
       "    0  a           5.00 s  50 %       4.00 s  40 %       1.00 s  10 %",
       "    1  a           6.00 s  60 %       3.00 s  30 %       1.00 s  10 %",
       "    2  node7       9.00 s  90 %       0.00 s   0 %       1.00 s  10 %",
-      ("roundel: the straggler is rank 2 on node7: a typical rank waited 3.00 s longer, 30 % of "
-       "its time"),
+      verdict,
   };
   EXPECT_EQ(lines_for({times(2, 9, 0, 1), times(0, 2, 4, 0), times(1, 6, 3, 1), times(0, 3, 0, 1)}),
             expected);
