@@ -12,8 +12,8 @@ install(FILES ${PROJECT_BINARY_DIR}/roundel-config-version.cmake DESTINATION lib
 # The aliases stay in a folder of ours, so that they overwrite no file of a real Horovod. The .pth
 # file appends that folder to Python's path, and the launcher puts it first.
 if(ROUNDEL_BUILD_PYTHON)
-  install(DIRECTORY python/aliases/horovod DESTINATION aliases FILES_MATCHING PATTERN "*.py"
-          PATTERN __pycache__ EXCLUDE)
+  install(DIRECTORY python/aliases/distributed_embeddings python/aliases/horovod
+          DESTINATION aliases FILES_MATCHING PATTERN "*.py" PATTERN __pycache__ EXCLUDE)
 endif()
 if(SKBUILD)
   install(FILES python/aliases/roundel-aliases.pth DESTINATION ${SKBUILD_PLATLIB_DIR})

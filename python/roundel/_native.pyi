@@ -80,6 +80,54 @@ class StateStore:
     def flush(self, milliseconds: int) -> bool | None: ...
     def is_asked_to_resize(self) -> bool: ...
 
+class EmbeddingPlan:
+    def __init__(
+        self,
+        shapes: Sequence[tuple[int, int]],
+        ranks: int,
+        strategy: str,
+        input_table_map: Sequence[int],
+        column_slice_threshold: int,
+        row_slice_threshold: int,
+        data_parallel_threshold: int,
+        resident_budget: int | None,
+    ) -> None: ...
+    def shards_of(self, rank: int, /) -> list[tuple[int, int, int, int, int, bool, bool]]: ...
+    def inputs_of(self, rank: int, /) -> list[int]: ...
+
+class Vocabulary:
+    def __init__(self, capacity: int, /) -> None: ...
+    def look_up(self, keys: Any, /) -> Any: ...
+    def keys(self) -> Any: ...
+
+def route_ids(
+    group: Group,
+    plan: EmbeddingPlan,
+    inputs: Sequence[tuple[Any, Any] | None],
+    data_parallel: bool,
+    fingerprint: int,
+    /,
+) -> tuple[Any, list[tuple[Any, Any, Any]]]: ...
+def decline_route(group: Group, reason: str, /) -> None: ...
+def send_outputs(group: Group, plan: EmbeddingPlan, counts: Any, pooled: Any, /) -> Any: ...
+def return_gradients(
+    group: Group, plan: EmbeddingPlan, counts: Any, gradients: Any, scale: float, /
+) -> Any: ...
+def gather_table(
+    group: Group, plan: EmbeddingPlan, table: int, load: Callable[[int, int], Any], /
+) -> Any: ...
+def scatter_table(
+    group: Group,
+    plan: EmbeddingPlan,
+    table: int,
+    chunk: int,
+    produce: Callable[[int, int], Any],
+    store: Callable[[int, Any], None],
+    /,
+) -> None: ...
+def draw_rows(
+    seed: int, table: int, first_row: int, rows: int, first_column: int, columns: int, /
+) -> Any: ...
 def call(
     group: Group,
     form: Form,

@@ -10,8 +10,6 @@
 namespace roundel::embedding {
 namespace {
 
-constexpr std::size_t kChunkFloats = std::size_t{1} << 20;
-
 void copy_rows(const float* from, std::size_t from_stride, float* to, std::size_t to_stride,
                const Shard& part) {
   for (std::size_t row = 0; row < part.rows; ++row) {
@@ -19,33 +17,29 @@ void copy_rows(const float* from, std::size_t from_stride, float* to, std::size_
   }
 }
 
-/// One plane of a table, walked in chunks of rows.
+/// A table, walked in chunks of rows.
 class Walk {
  public:
-  Walk(const ShardedEmbedding& embedding, std::size_t table, std::size_t plane, bool all_replicas)
-      : group_(embedding.group()),
+  Walk(const Transfer& transfer, bool all_replicas)
+      : group_(transfer.group),
         rank_(static_cast<std::size_t>(group_.rank())),
-        shape_(embedding.plan().tables[table]),
-        plane_(plane),
-        shards_(embedding.plan().ranks.size()),
+        shape_(transfer.plan.tables[transfer.table]),
+        chunk_rows_(divide_up(transfer.chunk_floats, shape_.width)),
+        shards_(transfer.plan.ranks.size()),
         parts_(shards_.size()) {
-    const Plan& plan = embedding.plan();
-    const bool first_alone = plan.layouts[table] == Layout::kReplicated && !all_replicas;
+    const Plan& plan = transfer.plan;
+    const bool first_alone = plan.layouts[transfer.table] == Layout::kReplicated && !all_replicas;
     for (std::size_t rank = 0; rank < (first_alone ? 1 : shards_.size()); ++rank) {
       const std::vector<Shard>& shards = plan.ranks[rank].shards;
-      const auto shard = std::ranges::find(shards, table, &Shard::table);
-      if (shard == shards.end()) continue;
-      shards_[rank] = *shard;
-      if (rank == rank_) {
-        own_ = embedding.tables()[static_cast<std::size_t>(shard - shards.begin())].rows();
-      }
+      const auto shard = std::ranges::find(shards, transfer.table, &Shard::table);
+      if (shard != shards.end()) shards_[rank] = *shard;
     }
   }
 
   /// Moves to the next chunk, if there is one.
   bool advance() {
     first_ = end_;
-    end_ = std::min(shape_.rows, first_ + divide_up(kChunkFloats, shape_.width));
+    end_ = std::min(shape_.rows, first_ + chunk_rows_);
     for (std::size_t rank = 0; rank < shards_.size(); ++rank) {
       Shard& part = parts_[rank] = shards_[rank];
       const std::size_t end = std::clamp(part.first_row + part.rows, first_, end_);
@@ -56,10 +50,10 @@ class Walk {
     return first_ < end_;
   }
 
-  void gather(const RowVisitor& consume) {
+  void gather(const ShardVisitor& load, const RowVisitor& consume) {
     const Shard& own = parts_[rank_];
     outgoing_.resize(own.size());
-    if (own.rows > 0) copy_rows(own_place(), own_stride(), outgoing_.data(), own.columns, own);
+    if (own.rows > 0) load(first_own_row(), outgoing_);
     Splits splits(parts_.size());
     splits[0] = std::ssize(outgoing_);
     send(splits, whole_.size());
@@ -72,7 +66,7 @@ class Walk {
     consume(whole_);
   }
 
-  void scatter(const RowVisitor& produce) {
+  void scatter(const RowVisitor& produce, const ShardVisitor& store) {
     Splits splits(parts_.size());
     outgoing_.clear();
     if (rank_ == 0) {
@@ -88,7 +82,7 @@ class Walk {
     }
     const Shard& own = parts_[rank_];
     send(splits, own.size());
-    if (own.rows > 0) copy_rows(incoming_.data(), own.columns, own_place(), own_stride(), own);
+    if (own.rows > 0) store(first_own_row(), {incoming_.data(), own.size()});
   }
 
  private:
@@ -99,10 +93,9 @@ class Walk {
                     return incoming_.reserve(count);
                   });
   }
-  [[nodiscard]] float* own_place() const {
-    return own_.at(parts_[rank_].first_row - own_.shard.first_row, plane_);
+  [[nodiscard]] std::size_t first_own_row() const {
+    return parts_[rank_].first_row - shards_[rank_].first_row;
   }
-  [[nodiscard]] std::size_t own_stride() const { return own_.planes * own_.shard.columns; }
   [[nodiscard]] float* whole_place(const Shard& part) {
     return &whole_[(part.first_row - first_) * shape_.width + part.first_column];
   }
@@ -110,8 +103,7 @@ class Walk {
   const Group& group_;
   std::size_t rank_;
   TableShape shape_;
-  std::size_t plane_;
-  Rows own_;
+  std::size_t chunk_rows_;
   /// By rank: its shard, empty if it has none, and what of that lies in the chunk.
   std::vector<Shard> shards_;
   std::vector<Shard> parts_;
@@ -122,18 +114,48 @@ class Walk {
   Buffer incoming_;
 };
 
+/// This rank's shard of a table, which is empty if it has none.
+Rows rows_of(const ShardedEmbedding& embedding, std::size_t table) {
+  for (const Table& each : embedding.tables()) {
+    if (each.rows().shard.table == table) return each.rows();
+  }
+  return {};
+}
+
 }  // namespace
+
+void gather_table(const Transfer& transfer, const ShardVisitor& load, const RowVisitor& consume) {
+  Walk walk(transfer, /*all_replicas=*/false);
+  while (walk.advance()) walk.gather(load, consume);
+}
+
+void scatter_table(const Transfer& transfer, const RowVisitor& produce, const ShardVisitor& store) {
+  Walk walk(transfer, /*all_replicas=*/true);
+  while (walk.advance()) walk.scatter(produce, store);
+}
 
 void gather_table(const ShardedEmbedding& embedding, std::size_t table, std::size_t plane,
                   const RowVisitor& consume) {
-  Walk walk(embedding, table, plane, /*all_replicas=*/false);
-  while (walk.advance()) walk.gather(consume);
+  const Rows own = rows_of(embedding, table);
+  const std::size_t columns = own.shard.columns;
+  const auto load = [&](std::size_t first, std::span<float> rows) {
+    copy_rows(own.at(first, plane), own.planes * columns, rows.data(), columns,
+              {.rows = rows.size() / columns, .columns = columns});
+  };
+  gather_table({.group = embedding.group(), .plan = embedding.plan(), .table = table}, load,
+               consume);
 }
 
 void scatter_table(const ShardedEmbedding& embedding, std::size_t table, std::size_t plane,
                    const RowVisitor& produce) {
-  Walk walk(embedding, table, plane, /*all_replicas=*/true);
-  while (walk.advance()) walk.scatter(produce);
+  const Rows own = rows_of(embedding, table);
+  const std::size_t columns = own.shard.columns;
+  const auto store = [&](std::size_t first, std::span<float> rows) {
+    copy_rows(rows.data(), columns, own.at(first, plane), own.planes * columns,
+              {.rows = rows.size() / columns, .columns = columns});
+  };
+  scatter_table({.group = embedding.group(), .plan = embedding.plan(), .table = table}, produce,
+                store);
 }
 
 }  // namespace roundel::embedding

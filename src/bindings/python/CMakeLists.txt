@@ -2,13 +2,15 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   backward.cc
   call.cc
   elastic.cc
+  embedding.cc
+  embedding_batch.cc
   errors.cc
   interpreter.cc
   library.cc
   module.cc
   numpy.cc
   torch.cc)
-target_link_libraries(_native PRIVATE roundel roundel_core roundel_settings roundel_state)
+target_link_libraries(_native PRIVATE roundel roundel_core roundel_embedding roundel_settings roundel_state)
 set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN/lib")
 
 install(TARGETS _native LIBRARY DESTINATION .)

@@ -7,6 +7,7 @@
 #include "bindings/python/backward.h"
 #include "bindings/python/call.h"
 #include "bindings/python/elastic.h"
+#include "bindings/python/embedding.h"
 #include "bindings/python/errors.h"
 #include "bindings/python/gil.h"
 #include "bindings/python/interpreter.h"
@@ -107,4 +108,5 @@ NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param): na
   roundel::python::bind_elastic(module);
   roundel::python::bind_diagnosis(module);
   roundel::python::bind_runtime(module);
+  roundel::python::bind_embedding(module);
 }

@@ -1,0 +1,1 @@
+"""Holds `layers` and `ops`."""

@@ -1,0 +1,1 @@
+"""Holds `dist_model_parallel` and `embedding`."""

@@ -1,0 +1,1 @@
+"""Holds `embedding_lookup_ops`."""

@@ -1,0 +1,277 @@
+"""The layer whose tables are sharded over the ranks."""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from roundel.collectives import Array
+from roundel.errors import UsageError
+from roundel.keras._version import keras
+from roundel.runtime import size
+from roundel.sharded_tables import DEFAULT_CHUNK, Shard, ShardedTables
+from roundel.tensorflow._backward_order import in_order
+from roundel.tensorflow.embedding._initializers import initializer_of
+from roundel.tensorflow.embedding._layers import (
+    Bags,
+    Embedding,
+    Layer,
+    backing,
+    bags_of,
+    pool,
+    run_on_host,
+    unconverted,
+)
+
+_layers: "weakref.WeakSet[DistributedEmbedding]" = weakref.WeakSet()
+_ADDITIVE = keras.regularizers.L1, keras.regularizers.L2, keras.regularizers.L1L2
+
+
+def all_shards() -> list[Any]:
+    """The variables that belong to this rank alone, in all layers."""
+    return [held for layer in _layers for shard, held in layer._held() if not shard.replicated]
+
+
+def _combiner_of(table: int, embedding: Any) -> str | None:
+    """Refuses a layer that would compute something else once it is sharded."""
+    if getattr(type(embedding), "call", None) not in (Embedding.call, keras.layers.Embedding.call):
+        raise UsageError(
+            f"embeddings[{table}] must be an Embedding, of this module or of Keras, with no call "
+            f"of its own, not a {type(embedding).__name__}"
+        )
+    if embedding.weights:
+        raise UsageError(
+            f"embeddings[{table}] has allocated its whole table: pass it unbuilt, and bring "
+            "values in with set_weights"
+        )
+    for name in ("mask_zero", "lora_rank"):
+        if getattr(embedding, name, None):
+            raise UsageError(f"embeddings[{table}] sets {name}, which is not supported")
+    if embedding.dtype != "float32":
+        raise UsageError(f"embeddings[{table}] is {embedding.dtype}, not float32")
+    return getattr(embedding, "combiner", None)
+
+
+def _check_can_be_cut(table: int, embedding: Any) -> None:
+    for name, kinds in (
+        ("embeddings_regularizer", _ADDITIVE),
+        ("embeddings_constraint", (keras.constraints.NonNeg,)),
+    ):
+        if type(getattr(embedding, name)) not in (type(None), *kinds):
+            raise UsageError(
+                f"embeddings[{table}] is cut into slices, so its {name} must work element by "
+                f"element: one of {[kind.__name__ for kind in kinds]}"
+            )
+
+
+class _OnOneRank(keras.regularizers.Regularizer):  # type: ignore[misc]
+    """The loss is a mean over the ranks, of which just one has the shard."""
+
+    def __init__(self, regularizer: Any) -> None:
+        self._regularizer = regularizer
+
+    def __call__(self, values: Any) -> Any:
+        return size() * self._regularizer(values)
+
+
+def _regularizer_of(embedding: Any, shard: Shard) -> Any:
+    regularizer = embedding.embeddings_regularizer
+    if regularizer is None or shard.rows == 0:
+        return None
+    return regularizer if shard.replicated else _OnOneRank(regularizer)
+
+
+def _device_of(shard: Shard) -> Any:
+    return tf.device("CPU:0") if shard.offloaded else contextlib.nullcontext()
+
+
+@dataclass
+class _Arguments:
+    """Hides the unbuilt layers from Keras, which would take them for parts of the model."""
+
+    embeddings: list[Any]
+    options: dict[str, Any]
+
+
+@keras.utils.register_keras_serializable("roundel")
+class DistributedEmbedding(Layer):
+    """Shards `embeddings`, which must be unbuilt, over all ranks.
+
+    It maps a list of ids to a list of outputs, for this rank's samples. Every rank must make the
+    same calls, forward and backward. It has a variable for each table, which is empty where this
+    rank owns nothing of it.
+    """
+
+    def __init__(
+        self,
+        embeddings: Iterable[Any],
+        strategy: str = "basic",
+        column_slice_threshold: int | None = None,
+        row_slice_threshold: int | None = None,
+        dp_input: bool = True,
+        input_table_map: Sequence[int] | None = None,
+        data_parallel_threshold: int | None = None,
+        gpu_embedding_size: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        layers = list(embeddings)
+        options: dict[str, Any] = {
+            "strategy": strategy,
+            "column_slice_threshold": column_slice_threshold,
+            "row_slice_threshold": row_slice_threshold,
+            "dp_input": dp_input,
+            "input_table_map": None if input_table_map is None else list(input_table_map),
+            "data_parallel_threshold": data_parallel_threshold,
+            "gpu_embedding_size": gpu_embedding_size,
+        }
+        self._arguments = _Arguments(layers, options)
+        combiners = [_combiner_of(*each) for each in enumerate(layers)]
+        self._tables = tables = ShardedTables(layers, combiners, **options)
+        self.strategy = tables.strategy
+        for table, layer in enumerate(layers):
+            if tables.is_cut(table):
+                _check_can_be_cut(table, layer)
+        self._table_variables = list(map(self._add_shard, layers, tables.shards))
+        # Keras itself applies these, as it would for the layers that they stand in for.
+        self._regularizing = {
+            str(table): keras.layers.Activation(
+                "linear", activity_regularizer=layer.activity_regularizer, dtype=layer.dtype_policy
+            )
+            for table, layer in enumerate(layers)
+            if layer.activity_regularizer is not None
+        }
+        self._preserve_input_structure_in_config = True  # Or Keras 2 unwraps a list of one.
+        self.built = True
+        _layers.add(self)
+
+    def _add_shard(self, embedding: Any, shard: Shard) -> Any:
+        with _device_of(shard):
+            return self.add_table(
+                shard.name,
+                (shard.rows, shard.columns),
+                dtype="float32",
+                initializer=initializer_of(embedding, shard),
+                regularizer=_regularizer_of(embedding, shard),
+                constraint=embedding.embeddings_constraint if shard.rows > 0 else None,
+                trainable=embedding.trainable,
+            )
+
+    def _held(self) -> list[tuple[Shard, Any]]:
+        return list(zip(self._tables.shards, self._table_variables, strict=True))
+
+    @unconverted
+    def call(self, inputs: Sequence[Any]) -> list[Any]:
+        tables = self._tables
+        with tables.reading_ids():
+            given = [bags_of(*each) for each in tables.with_combiners(inputs)]
+            for bags in given:
+                tables.check_output_axes(bags.axes)
+        counts, sizes, work = self._route(given)
+
+        pooled = []
+        for (shard, held), (rows, numbers, lengths) in zip(self._held(), work, strict=True):
+            with _device_of(shard):
+                # An empty variable puts the exchange on the path to this table's gradient, also
+                # on a rank that owns none.
+                values = backing(held)
+                if shard.rows > 0:
+                    values = pool(
+                        values, rows, numbers, lengths, tables.combiners[shard.table] == "mean"
+                    )
+                pooled.append(tf.reshape(values, [-1]))
+        (flat,) = in_order(lambda joined: [self._send(counts, *joined)], [tf.concat(pooled, 0)])
+
+        outputs = []
+        parts = tf.split(flat, sizes, num=len(tables.widths))
+        for position, table in enumerate(self.strategy.input_table_map):
+            part = tf.cast(parts[position], self._arguments.embeddings[table].compute_dtype)
+            output = self._arrange(part, position, given)
+            regularize = self._regularizing.get(str(table))
+            outputs.append(output if regularize is None else regularize(output))
+        return outputs
+
+    def _route(self, given: list[Bags]) -> tuple[tf.Tensor, tf.Tensor, list[Any]]:
+        """The counts, the sizes of the outputs, and each shard's arguments for `pool`."""
+        tables = self._tables
+
+        def route(*arrays: Array) -> list[Array]:
+            counts, work = tables.route(list(zip(arrays[::2], arrays[1::2], strict=True)))
+            results = [counts, tables.output_sizes(counts)]
+            for rows, offsets, sizes in work:
+                results += [rows, np.repeat(np.arange(len(sizes)), np.diff(offsets)), sizes]
+            return results
+
+        inputs = [tensor for bags in given for tensor in (bags.ids, bags.offsets)]
+        counts, sizes, *work = run_on_host(
+            self, route, inputs, [tf.int64] * (2 + 3 * len(tables.shards))
+        )
+        for tensor in (sizes, *work):
+            tensor.set_shape([None])
+        return counts, sizes, [work[first : first + 3] for first in range(0, len(work), 3)]
+
+    def _send(self, counts: tf.Tensor, pooled: tf.Tensor) -> tf.Tensor:
+        def exchange(function: Callable[..., Array], values: Any) -> tf.Tensor:
+            inputs = [counts, tf.convert_to_tensor(values)]
+            return tf.ensure_shape(run_on_host(self, function, inputs, [tf.float32])[0], [None])
+
+        def send(values: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
+            outputs = exchange(self._tables.send_outputs, values)
+            return outputs, lambda gradients: exchange(self._tables.return_gradients, gradients)
+
+        return tf.custom_gradient(send)(pooled)
+
+    def _arrange(self, values: tf.Tensor, position: int, given: list[Bags]) -> Any:
+        width = self._tables.widths[position]
+        if self._tables.dp_input:
+            return given[position].arrange(values, width)
+        batch = given[0].axes[0] if given else None
+        return tf.reshape(values, [-1 if batch is None else batch // size(), width])
+
+    def get_weights(self, all_ranks: bool = False) -> list[Array]:
+        """The whole tables on rank 0, and on the others too if `all_ranks`. All ranks call it."""
+
+        def read(table: int, start: int, stop: int) -> Any:
+            return tf.gather(backing(self._table_variables[table]), tf.range(start, stop)).numpy()
+
+        return self._tables.get_weights(read, all_ranks)
+
+    def set_weights(self, weights: Any, chunk: int = DEFAULT_CHUNK, use_lock: bool = False) -> None:
+        """Shards rank 0's whole tables: arrays or paths of .npy files. All ranks call it.
+
+        Only rank 0 reads, so `use_lock` makes no difference.
+        """
+
+        def write(table: int, start: int, rows: Array) -> None:
+            slices = tf.IndexedSlices(tf.constant(rows), tf.range(start, start + len(rows)))
+            backing(self._table_variables[table]).scatter_update(slices)
+
+        self._tables.set_weights(weights, chunk, write)
+
+    def save_own_variables(self, store: Any) -> None:
+        for shard, held in self._held():
+            store[shard.name] = held.numpy()
+
+    def load_own_variables(self, store: Any) -> None:
+        names = set(store.keys())
+        for shard, held in self._held():
+            if shard.name not in names or tuple(store[shard.name].shape) != tuple(held.shape):
+                raise UsageError(
+                    f"the file holds another shard of table {shard.table} than this rank's: move "
+                    "tables between ranks with get_weights and set_weights"
+                )
+        for shard, held in self._held():
+            held.assign(np.asarray(store[shard.name]))
+
+    def get_config(self) -> dict[str, Any]:
+        layers = [keras.layers.serialize(layer) for layer in self._arguments.embeddings]
+        return {**super().get_config(), "embeddings": layers, **self._arguments.options}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "DistributedEmbedding":
+        layers = [keras.layers.deserialize(layer) for layer in config["embeddings"]]
+        return cls(layers, **{name: config[name] for name in config.keys() - {"embeddings"}})

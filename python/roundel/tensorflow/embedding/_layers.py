@@ -1,0 +1,232 @@
+"""The layers that stay on one rank, and the forms that ids may have."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.saved_model.save_context import in_save_context
+
+from roundel.errors import UsageError
+from roundel.keras._version import BACKEND, IS_KERAS_3, keras
+from roundel.sharded_tables import Vocabulary, check_axes, check_combiner, whole_number
+from roundel.tensorflow._compiled import is_compiling, refusal
+from roundel.tensorflow._ops import no_autograph
+
+if BACKEND != "tensorflow":
+    raise ImportError(f"these layers need Keras' TensorFlow back end, not {BACKEND}")
+
+
+class Bags(NamedTuple):
+    """Output i pools `ids[offsets[i] : offsets[i + 1]]`."""
+
+    ids: tf.Tensor
+    offsets: tf.Tensor
+    #: The shape of the outputs, less their width, as far as it is known while tracing.
+    axes: list[int | None]
+    #: Takes their values and their width, and gives them that shape.
+    arrange: Callable[[tf.Tensor, int], Any]
+
+
+def _integers(ids: Any) -> tf.Tensor:
+    return tf.cast(tf.convert_to_tensor(ids), tf.int64)  # Keras' inputs are floats by default.
+
+
+def bags_of(ids: Any, combiner: str | None) -> Bags:
+    if isinstance(ids, tf.RaggedTensor) and combiner is None:
+        flat = bags_of(ids.flat_values, None)
+        return flat._replace(
+            axes=ids.shape.as_list(),
+            arrange=lambda *each: ids.with_flat_values(flat.arrange(*each)),
+        )
+    is_dense = not isinstance(ids, tf.RaggedTensor | tf.SparseTensor)
+    given = _integers(ids) if is_dense else ids
+    if given.shape.rank is None:
+        raise UsageError("the number of axes of the ids must be known: use tf.ensure_shape")
+    check_axes(given.shape.rank, combiner, is_dense)
+    axes = given.shape.as_list()[: -1 if combiner else None]
+    if isinstance(given, tf.SparseTensor):
+        given = tf.sparse.reorder(given)
+        given = tf.RaggedTensor.from_value_rowids(
+            given.values, given.indices[:, 0], given.dense_shape[0], validate=False
+        )
+    if is_dense:
+        values, shape = tf.reshape(given, [-1]), tf.shape(given, tf.int64)
+        shape, each = (shape[:-1], shape[-1]) if combiner else (shape, 1)
+        offsets = tf.range(tf.reduce_prod(shape) + 1) * each
+    else:
+        values, offsets = _integers(given.values), _integers(given.row_splits)
+        shape = tf.shape(offsets, tf.int64) - 1
+
+    def arrange(outputs: tf.Tensor, width: int) -> tf.Tensor:
+        arranged = tf.reshape(outputs, tf.concat([shape, [width]], 0))
+        return tf.ensure_shape(arranged, [*axes, width])
+
+    return Bags(values, offsets, axes, arrange)
+
+
+def backing(variable: Any) -> Any:
+    """The tf.Variable inside one of Keras 3."""
+    return variable.value if IS_KERAS_3 and isinstance(variable, keras.Variable) else variable
+
+
+def pool(table: Any, rows: tf.Tensor, bags: tf.Tensor, sizes: tf.Tensor, mean: bool) -> tf.Tensor:
+    """The sum or mean of each bag, where `rows[i]` lies in `bags[i]`. An empty one gives zeros.
+
+    The gradient lists each row once, or else Keras 3's optimizers would square its parts.
+    """
+    distinct, positions = tf.unique(rows)
+    vectors = tf.gather(table, distinct)
+    sums = tf.sparse.segment_sum(vectors, positions, bags, num_segments=tf.size(sizes))
+    return sums / tf.cast(tf.maximum(sizes, 1), sums.dtype)[:, None] if mean else sums
+
+
+@no_autograph
+def embedding_lookup(param: Any, ids: Any, combiner: str | None = None) -> Any:
+    """`Embedding` as a function of the table `param`."""
+    bags = bags_of(ids, check_combiner(combiner))
+    sizes = bags.offsets[1:] - bags.offsets[:-1]
+    numbers = tf.ragged.row_splits_to_segment_ids(bags.offsets)
+    pooled = pool(backing(param), bags.ids, numbers, sizes, mean=combiner == "mean")
+    return bags.arrange(pooled, param.shape[1])
+
+
+def run_on_host(
+    layer: Any, function: Callable[..., Any], inputs: Sequence[Any], dtypes: Sequence[Any]
+) -> list[tf.Tensor]:
+    """Calls `function` on arrays whenever the graph runs, in program order."""
+    name = type(layer).__name__
+    if is_compiling():
+        raise refusal(name, "it runs on the host")
+    if in_save_context():
+        raise NotImplementedError(f"a SavedModel cannot hold a {name}, which runs in Python")
+    with tf.device("CPU:0"):
+        return list(tf.nest.flatten(tf.numpy_function(function, inputs, dtypes, name=name)))
+
+
+def unconverted(call: Callable[..., Any]) -> Callable[..., Any]:
+    """`no_autograph` for a layer's `call`, whose signature tells Keras what to pass."""
+    wrapper: Any = no_autograph(call)
+    wrapper.__signature__ = inspect.signature(call)
+    return cast(Callable[..., Any], wrapper)
+
+
+class Layer(keras.layers.Layer):  # type: ignore[misc]
+    """One that takes ids, which must keep their type, and whose shapes XLA cannot fix."""
+
+    built: bool
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**{"autocast": False, **kwargs})
+        self.supports_jit = False
+
+    def add_table(self, name: str, shape: tuple[int, int], **options: Any) -> Any:
+        """Mixed precision casts the rows that are looked up, and not the table."""
+        options["autocast" if IS_KERAS_3 else "experimental_autocast"] = False
+        return self.add_weight(name=name, shape=shape, **options)
+
+
+class Embedding(Layer):
+    """Without a combiner it appends an axis to the ids; "sum" and "mean" pool their last.
+
+    The ids may be dense, ragged or sparse. `use_custom_kernel` makes no difference.
+    """
+
+    def __init__(
+        self,
+        input_dim: int,
+        output_dim: int,
+        embeddings_initializer: Any = "uniform",
+        embeddings_regularizer: Any = None,
+        activity_regularizer: Any = None,
+        embeddings_constraint: Any = None,
+        combiner: str | None = None,
+        use_custom_kernel: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(activity_regularizer=activity_regularizer, **kwargs)
+        self.input_dim = whole_number("input_dim", input_dim, 1)
+        self.output_dim = whole_number("output_dim", output_dim, 1)
+        self.embeddings_initializer = keras.initializers.get(embeddings_initializer)
+        self.embeddings_regularizer = keras.regularizers.get(embeddings_regularizer)
+        self.embeddings_constraint = keras.constraints.get(embeddings_constraint)
+        self.combiner = check_combiner(combiner)
+
+    def build(self, input_shape: Any = None) -> None:
+        if not self.built:
+            self.embeddings = self.add_table(
+                "embeddings",
+                (self.input_dim, self.output_dim),
+                initializer=self.embeddings_initializer,
+                regularizer=self.embeddings_regularizer,
+                constraint=self.embeddings_constraint,
+            )
+        self.built = True
+
+    @unconverted
+    def call(self, inputs: Any) -> Any:
+        return tf.cast(embedding_lookup(self.embeddings, inputs, self.combiner), self.compute_dtype)
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            **super().get_config(),
+            "input_dim": self.input_dim,
+            "output_dim": self.output_dim,
+            "embeddings_initializer": keras.initializers.serialize(self.embeddings_initializer),
+            "embeddings_regularizer": keras.regularizers.serialize(self.embeddings_regularizer),
+            "activity_regularizer": keras.regularizers.serialize(self.activity_regularizer),
+            "embeddings_constraint": keras.constraints.serialize(self.embeddings_constraint),
+            "combiner": self.combiner,
+        }
+
+
+class _Checkpointed(tf.train.experimental.PythonState):  # type: ignore[misc]
+    """Puts a vocabulary into a `tf.train.Checkpoint`."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self.vocabulary = vocabulary
+
+    def serialize(self) -> bytes:
+        return self.vocabulary.keys().astype("<i8").tobytes()
+
+    def deserialize(self, string_value: bytes) -> None:
+        self.vocabulary.restore(np.frombuffer(string_value, "<i8"))
+
+
+class IntegerLookup(Layer):
+    """Numbers keys from 1 to `max_tokens` as this rank first meets them. Later ones get 0.
+
+    The vocabulary is in host memory, whatever `use_gpu`.
+    """
+
+    def __init__(self, max_tokens: int, use_gpu: bool = True, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self._vocabulary = Vocabulary(max_tokens)
+        self._checkpointed = _Checkpointed(self._vocabulary)
+        self.built = True
+
+    @unconverted
+    def call(self, inputs: Any) -> Any:
+        if isinstance(inputs, tf.RaggedTensor | tf.SparseTensor):
+            return inputs.with_values(self.call(inputs.values))
+        keys = _integers(inputs)
+        (indices,) = run_on_host(self, self._vocabulary.look_up, [keys], [tf.int64])
+        return tf.ensure_shape(indices, keys.shape)
+
+    def get_vocabulary(self) -> list[int]:
+        """-1, and then the keys by index."""
+        return [-1, *self._vocabulary.keys().tolist()]
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "max_tokens": self._vocabulary.max_tokens}
+
+    def save_own_variables(self, store: Any) -> None:
+        store["keys"] = self._vocabulary.keys()
+
+    def load_own_variables(self, store: Any) -> None:
+        self._vocabulary.restore(np.asarray(store["keys"]))
+
+
+for _each in (Embedding, IntegerLookup):
+    keras.utils.register_keras_serializable("roundel")(_each)

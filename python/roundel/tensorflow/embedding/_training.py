@@ -1,0 +1,68 @@
+"""The tape, optimizer and broadcasts for a model in which some variables are shards."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import tensorflow as tf
+
+from roundel import tensorflow as replicated
+from roundel.errors import UsageError
+from roundel.keras import callbacks
+from roundel.keras._reduction import Reduction, unscaled
+from roundel.runtime import size
+from roundel.sharded_tables import SHARD_MARK
+from roundel.tensorflow._ops import no_autograph
+from roundel.tensorflow.embedding._distributed import all_shards
+from roundel.tensorflow.keras import optimizer as replicated_keras
+from roundel.tensorflow.reducer import GradientReducer
+
+
+class _Shards:
+    """Poses as a local layer that holds every shard, also of layers that are yet to be made."""
+
+    @property
+    def trainable_weights(self) -> list[Any]:
+        return all_shards()
+
+
+def _keep_shards(reducer: GradientReducer) -> None:
+    reducer.add_local_layers(_Shards())
+    reducer.sparse_as_dense = True
+
+
+def _without_shards(variables: Iterable[Any]) -> list[Any]:
+    """Keras links an optimizer's variable to the weight it serves only by its name."""
+    return [each for each in variables if SHARD_MARK not in getattr(each, "name", "")]
+
+
+@no_autograph
+def DistributedGradientTape(gradtape: tf.GradientTape, *args: Any, **kwargs: Any) -> Any:
+    """That of `roundel.tensorflow`, for which shards are local and other gradients dense."""
+    tape = replicated.DistributedGradientTape(gradtape, *args, **kwargs)
+    _keep_shards(tape._reducer)
+    return tape
+
+
+def DistributedOptimizer(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    """That of `roundel.tensorflow.keras`, for which shards are local and other gradients dense."""
+    if getattr(unscaled(optimizer), "global_clipnorm", None) and size() > 1:
+        raise UsageError(
+            "global_clipnorm would differ by rank, since each has other shards: use clipvalue"
+        )
+    reduction = Reduction.of(replicated_keras.DistributedOptimizer(optimizer, *args, **kwargs))
+    assert reduction is not None
+    _keep_shards(reduction.reducer)
+    return optimizer
+
+
+@no_autograph
+def broadcast_variables(model_vars: Iterable[Any], root_rank: int = 0) -> Any:
+    """Copies the variables of `root_rank`, except shards and an optimizer's state for them."""
+    return replicated.broadcast_variables(_without_shards(model_vars), root_rank)
+
+
+class BroadcastGlobalVariablesCallback(callbacks.BroadcastGlobalVariablesCallback):
+    """That of `roundel.keras`, which leaves out shards and the optimizer's state for them."""
+
+    def _variables(self) -> list[Any]:
+        return _without_shards(super()._variables())

@@ -1,0 +1,63 @@
+#pragma once
+
+// One batch of a layer whose tables a framework holds and looks up.
+//
+//   route ─▶ the framework pools each table's bags ─▶ send_outputs
+//            and differentiates that               ◀─ return_gradients
+//
+// Only the counts that `route` returns join the three, so a framework may run several batches
+// forward before it runs any backward, or none. All three are collective.
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "embedding/buffer.h"
+#include "embedding/plan.h"
+#include "roundel/group.h"
+
+namespace roundel::python {
+
+/// Bag i is `ids[offsets[i]]` up to `ids[offsets[i + 1]]`. Neither has been checked.
+struct GivenBags {
+  std::span<const std::int64_t> ids;
+  std::span<const std::int64_t> offsets;
+};
+
+/// The bags of one table that this rank pools, as rows of its shard.
+struct ShardBags {
+  std::vector<std::int64_t> rows;
+  std::vector<std::int64_t> offsets{0};
+  /// The number of ids in each, with those of other shards.
+  std::vector<std::int64_t> sizes;
+};
+
+struct Routed {
+  /// As [rank][input], the bags whose outputs that rank gets.
+  std::vector<std::int64_t> counts;
+  std::vector<ShardBags> tables;
+};
+
+/// Takes bags by input. With `data_parallel` all hold this rank's samples. Without it, those of its
+/// lookups hold the samples of all ranks, and the rest are absent. Ranks whose `fingerprint`
+/// differs get a MismatchError, as do the peers of one that gets a UsageError for its ids.
+Routed route(const Group& group, const embedding::Plan& plan,
+             std::span<const std::optional<GivenBags>> inputs, bool data_parallel,
+             std::int64_t fingerprint);
+
+/// Stands in for `route` on a rank that cannot call it.
+void decline_route(const Group& group, std::string_view reason);
+
+/// From [table][bag][column] on the owners to [input][bag][column] on the consumers.
+embedding::Buffer send_outputs(const Group& group, const embedding::Plan& plan,
+                               std::span<const std::int64_t> counts, std::span<const float> pooled);
+
+/// The reverse. The gradients of all but replicas are multiplied by `scale`.
+embedding::Buffer return_gradients(const Group& group, const embedding::Plan& plan,
+                                   std::span<const std::int64_t> counts,
+                                   std::span<const float> gradients, float scale);
+
+}  // namespace roundel::python
