@@ -111,7 +111,7 @@ test-hosts: build cluster-packages dataset $(DEV_ENV)
 	for mpi in openmpi mpich; do $(PY) -m pytest --across-hosts $$mpi $(PYTEST_FLAGS) \
 		$(wildcard tests/python/*_adapter) || exit; done
 
-test-long: build cluster-packages dataset wheel
+test-long: build cluster-packages dataset wheel test-hosts
 	@scripts/install-packages slurm-wlm
 	$(PY) -m pytest -m long $(PYTEST_FLAGS)
 

@@ -1,6 +1,7 @@
 """What the engine's watchdog needs to know of the script: its threads, signals and exceptions."""
 
 import functools
+import importlib
 import os
 import signal
 import site
@@ -116,5 +117,8 @@ def report_uncaught_exceptions() -> None:
             return
         cause = " ".join("".join(traceback.format_exception_only(kind, error)).split())
         _native.fail(_as_utf8(cause[:_MAX_CAUSE_LENGTH]))
+        if "mpi4py.MPI" in sys.modules and _native.mpi_launched():
+            # Or else it would wait in MPI_Finalize, and mpirun would never hear of the failure.
+            importlib.import_module("mpi4py.run").set_abort_status(1)
 
     sys.excepthook = hook

@@ -1,6 +1,7 @@
 #include "core/launchers.h"
 
 #include <sys/socket.h>
+#include <sys/stat.h>
 
 #include <array>
 #include <limits>
@@ -106,7 +107,10 @@ class LauncherReader {
         maker.pid <= 0) {
       return "";
     }
-    return fmt::format("hydra-{}", maker.pid);
+    // Containers that share the host's network share its sockets, and repeat each other's pids.
+    struct stat processes{};
+    stat("/proc/self/ns/pid", &processes);
+    return fmt::format("hydra-{}-{}", processes.st_ino, maker.pid);
   }
 
   const Environment& environment_;

@@ -128,10 +128,17 @@ def test_a_transfer_that_is_abandoned_leaves_mpi_able_to_end(run):
     assert lines_of(run({"a": 1, "b": 2}, script)) == ["stopped"] * 3
 
 
-@pytest.mark.parametrize("fault", ["raise KeyError('the cause')", "os.kill(os.getpid(), 9)"])
-def test_a_rank_that_fails_ends_a_job_whose_other_ranks_are_busy(run, fault):
+@pytest.mark.parametrize(
+    ("modules", "fault"),
+    [
+        ("roundel", "raise KeyError('the cause')"),
+        ("roundel, mpi4py.MPI", "raise KeyError('the cause')"),
+        ("roundel", "os.kill(os.getpid(), 9)"),
+    ],
+)
+def test_a_rank_that_fails_ends_a_job_whose_other_ranks_are_busy(run, modules, fault):
     script = f"""
-        import roundel
+        import {modules}
         roundel.init()
         roundel.barrier()
         if roundel.rank() == 1:
