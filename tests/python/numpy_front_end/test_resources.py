@@ -77,13 +77,14 @@ def test_removed_process_sets_give_their_memory_back():
         assert max(job.run(shared_kib)) < 256
 
 
-def test_an_idle_rank_never_wakes():
+def test_only_the_watchdog_of_an_idle_rank_wakes():
     def wakeups():
         roundel.synchronize(roundel.allreduce_async(np.ones(1000)))
         tasks = [
             f"self/task/{task.name}"
             for task in Path("/proc/self/task").iterdir()
             if (task / "comm").read_text().startswith("roundel")
+            and (task / "comm").read_text() != "roundel-dog\n"
         ]
         assert len(tasks) == 2
         for task in tasks:
