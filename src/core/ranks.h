@@ -17,7 +17,7 @@ inline std::string own_host_name() {
 
 /// "rank 3", or in a job on several hosts "rank 3 on host b", for messages.
 inline std::string name_rank(const Config& config, int rank) {
-  const std::string name = "rank " + std::to_string(rank);
+  std::string name = "rank " + std::to_string(rank);
   if (config.host_names.size() < 2) return name;
   return name + " on host " + config.host_names[config.hosts[rank]];
 }

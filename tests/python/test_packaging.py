@@ -75,6 +75,13 @@ def test_horovods_names_work_with_and_without_the_launcher(installed):
     assert sorted(output.splitlines()) == ["[0]<stdout>:3", "[1]<stdout>:3"]
 
 
+def test_the_wheel_has_the_name_of_distributed_embeddings(installed):
+    found = installed.evaluate(
+        "importlib.util as u", "u.find_spec('distributed_embeddings').origin"
+    )
+    assert installed.folder in Path(found).parents
+
+
 def build_and_run_the_cpp_example(installed, prefix, build):
     installed.run(
         "cmake",

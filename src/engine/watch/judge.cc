@@ -111,7 +111,8 @@ std::vector<std::string> Judge::describe_waits(const std::vector<int>& knot) con
         .second.push_back(rank);
   }
   // The odd ones out are the news.
-  std::ranges::stable_sort(waits, {}, [](const auto& each) { return each.second.size(); });
+  std::ranges::sort(waits, {},
+                    [](const auto& each) { return std::pair(each.second.size(), each.second[0]); });
   std::vector<std::string> lines;
   for (const auto& [wait, ranks] : waits) {
     if (lines.size() == kMostListed) {
@@ -182,7 +183,7 @@ std::string Judge::name_missing(const Backlog& late, const std::vector<int>& ran
   return fmt::format("{} (on {})", text, fmt::join(hosts, ", "));
 }
 
-void Judge::review_delays(Findings& findings) {
+std::map<int, const Backlog*> Judge::find_latest() {
   std::map<int, const Backlog*> latest;
   std::map<int, std::uint64_t> still_warned;
   for (const auto& [rank, heard] : heard_) {
@@ -196,8 +197,11 @@ void Judge::review_delays(Findings& findings) {
     }
   }
   warned_ = std::move(still_warned);
+  return latest;
+}
 
-  for (const auto& [set, late] : latest) {
+void Judge::review_delays(Findings& findings) {
+  for (const auto& [set, late] : find_latest()) {
     if (config_.stall_shutdown > 0ms && late->waited >= config_.stall_shutdown) {
       const std::vector<int> missing = missing_from(*late);
       findings.verdict = {

@@ -51,6 +51,8 @@ class Judge {
   [[nodiscard]] std::vector<int> find_knot(Activity least) const;
   [[nodiscard]] std::vector<std::string> describe_waits(const std::vector<int>& knot) const;
   void review_deadlock(Clock::time_point now, Findings& findings);
+  /// By set: the backlog that has waited longest. Forgets the warnings about what has ended.
+  std::map<int, const Backlog*> find_latest();
   void review_delays(Findings& findings);
   [[nodiscard]] std::vector<int> missing_from(const Backlog& late) const;
   [[nodiscard]] std::string name_missing(const Backlog& late, const std::vector<int>& ranks) const;
