@@ -1,6 +1,7 @@
 """Starts real ranks under the real launcher, always with a time limit."""
 
 import os
+import re
 import pickle
 import subprocess
 import sys
@@ -67,6 +68,8 @@ def run_under(starter, script, env=None, timeout=120):
             raise AssertionError(f"no end after {timeout} s: {late.stdout} {late.stderr}") from None
         finally:
             stop(launcher)
+    # Open MPI says this when it loses a harmless race with its own child.
+    errors = re.sub(r".*Warning: setpgid\(.*\n", "", errors)
     return subprocess.CompletedProcess(command, launcher.returncode, output, errors)
 
 
