@@ -1,8 +1,8 @@
 """Starts real ranks under the real launcher, always with a time limit."""
 
 import os
-import re
 import pickle
+import re
 import subprocess
 import sys
 import tempfile

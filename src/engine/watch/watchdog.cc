@@ -93,6 +93,7 @@ void Watchdog::tick(Clock::time_point now, Clock::duration elapsed) {
   if (heartbeats_.judge() != judge) next_review_ = now + 3 * period_;
   timeline_.ship();
   if (gone_) return;
+  look_for_signal(now);
   beat(now, elapsed);
   if (!verdict_) look_at_engine(now);
   if (!verdict_ && now >= next_review_) {
@@ -134,7 +135,7 @@ void Watchdog::read(const Note& note, Clock::time_point now) {
 }
 
 void Watchdog::beat(Clock::time_point now, Clock::duration elapsed) {
-  if (now >= next_beat_) {
+  if (now >= next_beat_ && now >= hushed_until_) {
     next_beat_ = now + beat_interval_;
     std::string note = begin_note(NoteKind::kBeat);
     put_number(note, heartbeats_.judge());
@@ -157,6 +158,16 @@ void Watchdog::beat(Clock::time_point now, Clock::duration elapsed) {
       now);
 }
 
+// The signal may have killed other ranks while this one saves, and MPICH can crash in a send to a
+// dead one. So this rank keeps quiet for as long as those that live can safely miss it.
+void Watchdog::look_for_signal(Clock::time_point now) {
+  const int signal = config_.interpreter ? config_.interpreter->unanswered_signal() : 0;
+  if (std::exchange(signal_, signal) != 0 || signal == 0) return;
+  signal_seen_ = now;
+  if (config_.host_names.size() < 2 || now < hushed_until_ + 2 * beat_interval_) return;
+  hushed_until_ = now + (config_.peer_timeout > 0ms ? config_.peer_timeout / 2 : 30s);
+}
+
 // A framework's runtime returns to the interpreter only when its operation ends, so that has to
 // fail. One that began after the signal is spared: the handler may just have run, and let the
 // script go on to a step that waits for a rank which is saving.
@@ -172,8 +183,6 @@ void Watchdog::make_way_for_signal(const Snapshot& snapshot, Clock::time_point n
 }
 
 void Watchdog::look_at_engine(Clock::time_point now) {
-  const int signal = config_.interpreter ? config_.interpreter->unanswered_signal() : 0;
-  if (std::exchange(signal_, signal) == 0) signal_seen_ = now;
   examiner_.hear_interpreter();
   std::optional<Snapshot> snapshot = patient_.snapshot(now);
   if (!snapshot) return;
@@ -194,6 +203,7 @@ void Watchdog::look_at_engine(Clock::time_point now) {
 void Watchdog::tell_judge(Status status, Clock::time_point now) {
   const int judge = heartbeats_.judge();
   if (judge == config_.placement.rank) return judge_.hear(judge, std::move(status), now);
+  if (now < hushed_until_) return;
   const auto encode = [&] {
     std::string note = begin_note(NoteKind::kStatus);
     put_status(note, status);

@@ -53,6 +53,7 @@ class Watchdog {
   void read(const Note& note, Clock::time_point now);
   void beat(Clock::time_point now, Clock::duration elapsed);
   void look_at_engine(Clock::time_point now);
+  void look_for_signal(Clock::time_point now);
   void make_way_for_signal(const Snapshot& snapshot, Clock::time_point now);
   void tell_judge(Status status, Clock::time_point now);
   void pronounce(const Departure& verdict, Clock::time_point now);
@@ -80,6 +81,7 @@ class Watchdog {
   /// The signal that the program has yet to handle, or 0, and when it was first seen.
   int signal_ = 0;
   Clock::time_point signal_seen_;
+  Clock::time_point hushed_until_;
   std::optional<Departure> verdict_;
   Clock::time_point carry_out_at_;
   bool must_report_ = false;

@@ -176,7 +176,7 @@ roundel.allreduce(1.0) if rank else time.sleep(300)
         ]
         assert last_line(job) == f"roundel: the job was stopped by {number.name}"
 
-    @layouts("run", "run-openmpi-hosts")
+    @supervised
     def test_a_rank_saves_long_after_the_others_have_died(self, start_job):
         job = start_job(f"""
 def save(*_):
