@@ -72,7 +72,7 @@ def _repeat(state: State, call: Callable[[], Result]) -> Result:
                 state.sync()
             return call()
         except HostsUpdatedInterrupt as interrupt:
-            if state._roundel_ledger and state._roundel_ledger.is_handing_over:
+            if state._roundel_ledger and state._roundel_ledger.session.is_handing_over:
                 state._roundel_ledger.hand_over()
             skip_sync = interrupt.skip_sync
         except CollectiveError as error:

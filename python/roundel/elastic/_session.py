@@ -61,6 +61,7 @@ class Session:
         #: The store, if this rank is one of those.
         self.writer = self.store if rank() in self.writers else None
         self.state_numbers = itertools.count()
+        self.is_handing_over = False
         if not self.writers:
             _say("commits are not stored: the launcher reaches no host by ssh; use --state-dir")
 
@@ -111,7 +112,6 @@ class Ledger:
         self._wants_resize: bool | None = None
         #: How many calls of `run` are under way. Outside them nothing is stored.
         self.depth = 0
-        self.is_handing_over = False
 
     def restore(self) -> bool:
         """Gives every rank the newest whole commit on any host, if there is one."""
@@ -188,7 +188,7 @@ class Ledger:
         # If no copy could be stored, the job stays where it is, and tries again next time.
         copies = allreduce(np.int32(self.session.flush()), op=Sum, name="roundel.elastic.stored")
         if copies > 0:
-            self.is_handing_over = True
+            self.session.is_handing_over = True
             raise HostsUpdatedInterrupt(skip_sync=False)
 
     def hand_over(self) -> NoReturn:

@@ -71,6 +71,13 @@ class TensorFlowKerasState(VariablesState):
             for total in reduction.accumulator.variables[1:] if reduction.accumulator else ():
                 dialect.write(total, np.zeros_like(dialect.read(total)))
 
+    def _roundel_has_summed_gradients(self) -> bool:
+        reductions = filter(None, map(Reduction.of, self._roundel_optimizers()))
+        counts = [each.accumulator.passes for each in reductions if each.accumulator]
+        if counts and BACKEND == "jax":
+            self.model.jax_state_sync()
+        return any(dialect.read(each) > 0 for each in counts)
+
     def _roundel_randomness(self) -> Mapping[str, Source]:
         if not IS_KERAS_3:
             return super()._roundel_randomness()

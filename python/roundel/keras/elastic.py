@@ -94,7 +94,13 @@ class CommitStateCallback(_StateCallback):
             if position.is_passing_over or batch + 1 >= (position.steps or math.inf):
                 return
         self.batches_remaining -= 1
-        if self.batches_remaining == 0:
+        if self.batches_remaining <= 0:
+            # A commit keeps no gradients, so it waits for the update that uses them.
+            if (
+                isinstance(self.state, TensorFlowKerasState)
+                and self.state._roundel_has_summed_gradients()
+            ):
+                return
             self.batches_remaining = self.batches_per_commit
             self.state.commit()
 

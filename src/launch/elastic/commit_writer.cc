@@ -35,14 +35,17 @@ CommitWriter::~CommitWriter() {
 
 void CommitWriter::submit(std::shared_ptr<const Commit> commit) {
   const std::scoped_lock lock(mutex_);
-  if (!std::exchange(waiting_, std::move(commit))) changed_.notify_all();
+  if (waiting_.empty()) changed_.notify_all();
+  std::erase_if(waiting_, [&](const auto& each) { return each->name.state == commit->name.state; });
+  waiting_.push_back(std::move(commit));
 }
 
 std::optional<bool> CommitWriter::flush(std::chrono::milliseconds patience) {
   std::unique_lock lock(mutex_);
   is_awaited_ = true;
   changed_.notify_all();
-  const bool is_idle = changed_.wait_for(lock, patience, [&] { return !waiting_ && !is_writing_; });
+  const bool is_idle =
+      changed_.wait_for(lock, patience, [&] { return waiting_.empty() && !is_writing_; });
   is_awaited_ = false;
   return is_idle ? std::optional(has_stored_) : std::nullopt;
 }
@@ -50,20 +53,21 @@ std::optional<bool> CommitWriter::flush(std::chrono::milliseconds patience) {
 void CommitWriter::work() {
   std::unique_lock lock(mutex_);
   while (true) {
-    changed_.wait(lock, [&] { return waiting_ || is_ending_; });
+    changed_.wait(lock, [&] { return !waiting_.empty() || is_ending_; });
     if (is_ending_) return;
-    std::shared_ptr<const Commit> commit = std::exchange(waiting_, nullptr);
+    auto commits = std::exchange(waiting_, {});
     is_writing_ = true;
     lock.unlock();
     const auto began = thread_time();
-    const bool stored = store_(*commit);
-    commit.reset();
+    bool stored = true;
+    for (const auto& commit : commits) stored = store_(*commit) && stored;
+    commits.clear();
     const auto rest = kRestFactor * (thread_time() - began);
     lock.lock();
     is_writing_ = false;
     has_stored_ = stored;
     changed_.notify_all();
-    changed_.wait_for(lock, rest, [&] { return is_ending_ || (is_awaited_ && waiting_); });
+    changed_.wait_for(lock, rest, [&] { return is_ending_ || (is_awaited_ && !waiting_.empty()); });
   }
 }
 

@@ -20,8 +20,8 @@ struct Commit {
   std::vector<std::string_view> parts;
 };
 
-/// Stores commits from a thread of its own. At most one waits, so a slow disk gets the newest and
-/// never holds up the caller.
+/// Stores commits from a thread of its own. At most one of each state waits, so a slow disk gets
+/// the newest and never holds up the caller.
 class CommitWriter {
  public:
   /// Returns whether the commit has been stored.
@@ -30,11 +30,11 @@ class CommitWriter {
   explicit CommitWriter(Store store);
   CommitWriter(const CommitWriter&) = delete;
   CommitWriter& operator=(const CommitWriter&) = delete;
-  /// Finishes the commit that it has begun, and drops one that waits.
+  /// Finishes the commits that it has begun, and drops those that wait.
   ~CommitWriter();
 
   void submit(std::shared_ptr<const Commit> commit);
-  /// Whether the last commit was stored; nothing, if that is still open after `patience`.
+  /// Whether the last commits were stored; nothing, if that is still open after `patience`.
   std::optional<bool> flush(std::chrono::milliseconds patience);
 
  private:
@@ -43,7 +43,7 @@ class CommitWriter {
   Store store_;
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::shared_ptr<const Commit> waiting_;
+  std::vector<std::shared_ptr<const Commit>> waiting_;
   bool is_writing_ = false;
   bool is_awaited_ = false;
   bool is_ending_ = false;

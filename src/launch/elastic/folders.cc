@@ -21,7 +21,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr const char* kLockFile = "lock";
+constexpr const char* kLockFile = ".roundel-lock";
 /// A launcher that has just been killed may still be ending its job.
 constexpr std::chrono::seconds kLockPatience{2};
 

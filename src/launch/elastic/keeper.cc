@@ -1,15 +1,21 @@
 #include "launch/elastic/keeper.h"
 
+#include <fcntl.h>
+#include <sys/file.h>
 #include <sys/prctl.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <array>
+#include <cerrno>
+#include <chrono>
 #include <csignal>
 #include <fstream>
 #include <iostream>
 #include <sstream>
+#include <thread>
+#include <tuple>
 
 #include <fmt/core.h>
 
@@ -26,6 +32,15 @@ namespace fs = std::filesystem;
 constexpr std::array<std::string_view, 3> kRoles{"keep", "send", "receive"};
 constexpr std::string_view kAnswer = "roundel-keeper";
 constexpr std::string_view kFile = "roundel-commit";
+constexpr std::chrono::seconds kWaitForSuccessor{30};
+
+/// Each keeper of a folder holds a shared lock on it.
+FileDescriptor hold(const JobFolder& folder) {
+  folder.create();
+  FileDescriptor held(open(folder.path().c_str(), O_RDONLY | O_CLOEXEC));
+  flock(held.get(), LOCK_SH);
+  return held;
+}
 
 void keep(const JobFolder& folder) {
   // What ends the launcher, or all of a scheduler's job, must leave this process to clean up.
@@ -33,8 +48,12 @@ void keep(const JobFolder& folder) {
   for (const int signal : {SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGPIPE}) {
     std::signal(signal, SIG_IGN);
   }
-  folder.create();
-  for (Question asked; std::cin >> asked.serial >> asked.run >> asked.wants_resize;) {
+  FileDescriptor held = hold(folder);
+  for (std::string line; std::getline(std::cin, line);) {
+    if (line + '\n' == kFarewell) return folder.remove();
+    Question asked;
+    std::istringstream(line) >> asked.serial >> asked.run >> asked.wants_resize;
+    if (!folder.exists()) held = hold(folder);
     folder.set(Mark::kResize, asked.run, asked.wants_resize);
     const Answer answer{
         .serial = asked.serial,
@@ -42,9 +61,10 @@ void keep(const JobFolder& folder) {
         .handed_over = folder.has(Mark::kHandedOver, asked.run),
         .refused = folder.has(Mark::kRefused, asked.run),
     };
-    if (write_all(STDOUT_FILENO, answer.line())) break;
+    std::ignore = write_all(STDOUT_FILENO, answer.line());
   }
-  folder.remove();
+  std::this_thread::sleep_for(kWaitForSuccessor);
+  if (flock(held.get(), LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK) folder.remove();
 }
 
 void copy_bytes(std::istream& from, std::ostream& to, std::uint64_t size) {

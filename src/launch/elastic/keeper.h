@@ -2,7 +2,8 @@
 
 // `roundel keep`, which the launcher of an elastic job runs on each host, over ssh unless it is its
 // own. It outlasts the job's runs. It makes the job folder, passes marks in and news out, and
-// removes the folder when its input ends, which it does however the launcher ends.
+// removes the folder at the launcher's farewell. If its input ends without one, only the connection
+// may have gone, so it gives the launcher time to send a successor.
 
 #include <cstdint>
 #include <optional>
@@ -15,7 +16,10 @@
 
 namespace roundel::launch::elastic {
 
-/// A line from the launcher.
+/// The launcher's last line.
+inline constexpr std::string_view kFarewell = "farewell\n";
+
+/// Each of its other lines.
 struct Question {
   std::uint64_t serial = 0;
   std::uint64_t run = 0;

@@ -186,6 +186,7 @@ std::vector<std::shared_ptr<const Child>> Keepers::dismiss(Clock::time_point now
     } catch (const Error& error) {
       say(fmt::format("cannot clean up on {}: {}", host, error.what()));
     }
+    if (link.connection) std::ignore = write_all(link.connection->questions.get(), kFarewell);
     // This host's may be starting still, and have made its folder already.
     if (link.connection && (is_ready(host, now) || host == local_hostname())) {
       leaving.push_back(link.connection->child);

@@ -28,6 +28,7 @@ std::optional<std::string> RestartPolicy::after_failure(const Setback& setback) 
 
 std::optional<std::string> RestartPolicy::after_hand_over() {
   fruitless_ = 0;
+  last_error_.clear();
   return count_restart();
 }
 

@@ -51,9 +51,9 @@ Environment with(Variables added, const Environment& environment) {
   return Environment(std::move(added));
 }
 
-/// What the rank at fault brought on itself, as opposed to a kill or a freeze.
+/// What the rank at fault brought on itself, as opposed to a kill, a freeze or a bad host.
 std::string own_error(const Outcome& outcome) {
-  if (!outcome.culprit) return outcome.error;
+  if (!outcome.culprit) return "";
   const int code = outcome.culprit->exit_code;
   return code == 0 || code == 128 + SIGKILL || code == 128 + SIGTERM ? "" : outcome.culprit->cause;
 }

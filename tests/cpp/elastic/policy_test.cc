@@ -79,6 +79,14 @@ TEST(RestartPolicy, NoCommandFailsForEver) {
   EXPECT_EQ(failures_until_refusal(usual, [](int) { return Setback{.lost_host = true}; }), 1000);
 }
 
+TEST(RestartPolicy, FailuresWithAHandOverBetweenThemAreNotInARow) {
+  RestartPolicy policy({}, {});
+  for (int round = 0; round < 20; ++round) {
+    ASSERT_FALSE(policy.after_failure({.error = "bad disk"}));
+    ASSERT_FALSE(policy.after_hand_over());
+  }
+}
+
 TEST(RestartPolicy, TheUsersLimitsHold) {
   const auto fruitless = [](int) { return Setback{}; };
   EXPECT_EQ(failures_until_refusal({0, {}}, fruitless), 1);

@@ -194,6 +194,26 @@ print("counts", count(Counter(), 1), count(elastic.ObjectState(count=0), 10))
         assert start("-np", 2, *STORED, *inline(code)).end().count(expected) == 2
 
 
+def test_a_state_within_another_loses_no_commit(start, tmp_path):
+    code = """
+outer, inner = (elastic.ObjectState(step=0, weights=np.ones(1 << 18)) for _ in range(2))
+
+@elastic.run
+def train(inner):
+    print("from", outer.step, inner.step)
+    for step in range(20):
+        for state in (outer, inner):
+            state.step += 1
+            state.commit()
+
+elastic.run(lambda outer: train(inner))(outer)
+"""
+    (tmp_path / "lock").write_text("the user's")
+    for expected in ("from 0 0", "from 20 20"):
+        assert expected in start("-np", 1, "--state-dir", ".", *inline(code)).end()
+    assert (tmp_path / "lock").read_text() == "the user's"
+
+
 def test_no_commit_is_stored_once_a_rank_has_joined(start, tmp_path):
     code = """
 @elastic.run

@@ -1,7 +1,10 @@
 """Elastic jobs on hosts that fail, leave and arrive."""
 
+import os
 import random
+import signal
 import time
+from pathlib import Path
 
 import pytest
 
@@ -128,6 +131,32 @@ def test_a_host_that_never_answers_is_left_out(start, cluster):
     job = start("--min-np", 2, "-H", f"a,{UNPLUGGED},b", *COUNTING, **on_a(cluster, "mpich"))
     assert hosts_of(job.training(0)) == "ab"
     job.says(f"host {UNPLUGGED} cannot take part yet")
+    job.finish()
+
+
+@pytest.mark.long
+def test_commits_outlast_a_dropped_ssh_connection(start, mortal):
+    job = start("--min-np", 1, "-H", "b", *COUNTING, **on_a(mortal, "mpich"))
+    ranks = job.training(0)
+    stored = max(job.commits().values())
+    commands = {pid: Path(f"/proc/{pid}/cmdline").read_text() for pid in mortal.processes("a")}
+    (connection,) = (pid for pid, text in commands.items() if " keep keep " in text)
+    kill(connection)
+    time.sleep(1)
+    kill(*pids_of(ranks))
+    assert job.training(1)[0]["step"] >= stored
+    job.finish()
+
+
+@pytest.mark.long
+def test_preemptions_are_not_taken_for_one_error_of_the_script(start, cluster):
+    job = start("--min-np", 1, "-H", "b", *COUNTING, **on_a(cluster, "mpich"))
+    for restart in range(5):
+        (rank,) = job.training(restart)
+        relay = Path(f"/proc/{rank['pid']}/stat").read_text().rpartition(")")[2].split()[1]
+        os.kill(int(relay), signal.SIGTERM)
+    job.training(5)
+    assert "the system stopped rank 0 on b" in job.output
     job.finish()
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 
-def train(interrupted_at, order, by_initial_epoch, steps_per_execution):
+def train(interrupted_at, order, by_initial_epoch, steps_per_execution, passes=1):
     """Returns the weights, and the epoch and batch at each start."""
     import horovod.tensorflow.keras as hvd
     from horovod.common.exceptions import HorovodInternalError
@@ -13,7 +13,9 @@ def train(interrupted_at, order, by_initial_epoch, steps_per_execution):
 
     keras.utils.set_random_seed(hvd.rank())
     model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)])
-    optimizer = hvd.DistributedOptimizer(keras.optimizers.Adam(0.1))
+    optimizer = hvd.DistributedOptimizer(
+        keras.optimizers.Adam(0.1), backward_passes_per_step=passes
+    )
     model.compile(optimizer, "mse", steps_per_execution=steps_per_execution)
     inputs = np.random.default_rng(hvd.rank()).normal(size=(12, 3)).astype(np.float32)
     state = hvd.elastic.KerasState(model, batch=0, epoch=0)
@@ -56,6 +58,7 @@ def train(interrupted_at, order, by_initial_epoch, steps_per_execution):
         ((1, False, 1), [(0, 1), (1, 0), (1, 5)], [(0, 0), (1, 0), (1, 4)]),
         ((-1, True, 1), [(1, 3), (2, 2)], [(1, 2), (2, 1)]),
         ((1, False, 4), [(1, 5)], [(1, 3)]),
+        ((1, False, 1, 3), [(1, 5)], [(1, 2)]),
     ],
 )
 def test_an_interrupted_fit_trains_on_each_batch_once(job, options, interrupted_at, resumed_at):

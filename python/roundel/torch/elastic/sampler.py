@@ -80,4 +80,6 @@ class ElasticSampler(torch.utils.data.Sampler):  # type: ignore[misc]
 
     def _resume(self) -> None:
         self._is_resuming = True
-        self._generator_state = torch.get_rng_state() if self._has_begun else None
+        # One that records nothing, as for validation, has no interrupted epoch to go on with.
+        was_interrupted = self._has_begun and self.processed_num > 0
+        self._generator_state = torch.get_rng_state() if was_interrupted else None

@@ -39,6 +39,7 @@ def make_state(width=8):
         optimizer,
         scheduler=torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.999),
         sampler=hvd.elastic.ElasticSampler(range(SAMPLES), seed=3),
+        validation=hvd.elastic.ElasticSampler(range(4)),
         tripwire=Tripwire(),
         epoch=0,
         step=0,
@@ -61,6 +62,7 @@ def train(state, epochs, before_commit=lambda step: None):
             state.scheduler.step()
             state.sampler.record_batch(number, BATCH)
             state.seen += [(state.epoch, index) for index in hvd.allgather(indices).tolist()]
+            list(state.validation)
             state.step += 1
             before_commit(state.step)
             state.commit()
