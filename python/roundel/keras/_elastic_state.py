@@ -18,7 +18,7 @@ from roundel.keras._version import BACKEND, IS_KERAS_3
 
 def _view(variable: Any) -> Any:
     """On TensorFlow this avoids a copy, of which a snapshot makes its own."""
-    if IS_KERAS_3 and BACKEND == "tensorflow":
+    if IS_KERAS_3 and BACKEND == "tensorflow" and dialect.is_variable(variable):
         return np.asarray(variable.value.value())
     return dialect.read(variable)
 

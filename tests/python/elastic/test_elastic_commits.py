@@ -1,5 +1,6 @@
 """Commits on one host, without a framework."""
 
+import collections
 import os
 import shutil
 import signal
@@ -8,7 +9,7 @@ import sys
 import pytest
 
 import roundel
-from elastic.support import COUNTING, FIXTURES, kill, last_line, pids_of
+from elastic.support import COUNTING, FIXTURES, kill, last_line, pids_of, script
 from harness import LAUNCHER
 from roundel import elastic
 
@@ -281,3 +282,22 @@ def test_bad_arguments():
         elastic.ObjectState(commit=1)
     with pytest.raises(ValueError, match="the state's batches cannot be pickled"):
         elastic.ObjectState(step=0, batches=(n for n in range(3)))
+
+
+@pytest.mark.long
+@pytest.mark.timeout(1800)
+def test_fifty_kills_leave_no_trace_in_the_weights(start):
+    calm = start("-np", 2, *script("kills", 0))
+    calm.end()
+    job = start("-np", 2, *STORED, "--max-restarts", 50, *script("kills", 50))
+    for restart in range(1, 51):
+        job.says(f"restart {restart},")
+    job.end()
+
+    moments = collections.Counter(each["moment"] for each in job.events("kill"))
+    assert moments.total() == 50
+    assert moments["copying"] >= 5
+    assert len(job.events("torn")) >= 5
+    assert len({each["step"] for each in job.events("start")}) >= 30
+    expected = calm.events("result")[0]["weights"]
+    assert [each["weights"] for each in job.events("result")] == [expected] * 2

@@ -92,22 +92,3 @@ def test_the_examples_learn_and_go_on_with_fewer_ranks(start, name):
     epochs = re.findall(pattern, first) + re.findall(pattern, second)
     assert [each[:2] for each in epochs] == [("1", "2"), ("2", "1")]
     assert float(epochs[1][2]) > 0.6
-
-
-@pytest.mark.long
-@pytest.mark.timeout(1800)
-def test_fifty_kills_leave_no_trace_in_the_weights(start):
-    calm = start("-np", 2, *script("torch", "calm"))
-    calm.end()
-    job = start(*STORING, 50, *script("torch", "soak"))
-    for restart in range(1, 51):
-        job.says(f"restart {restart},")
-    job.end()
-
-    moments = collections.Counter(each["moment"] for each in job.events("kill"))
-    assert moments.total() == 50
-    assert moments["copying"] >= 5
-    assert len(job.events("torn")) >= 5
-    assert len(set(steps_at_restarts(job))) >= 30
-    expected = calm.events("result")[0]["weights"]
-    assert [each["weights"] for each in job.events("result")] == [expected] * 2

@@ -1,11 +1,7 @@
 """Trains with dropout, Adam, a scheduler and an ElasticSampler. The argument names the ordeal."""
 
 import hashlib
-import os
-import random
-import signal
 import sys
-import threading
 import time
 from pathlib import Path
 
@@ -15,23 +11,11 @@ from events import RESTART, die_after_commit, tell
 from torch import nn
 
 SAMPLES, BATCH = 47, 4
-KILLS, MOST_STEPS_A_RUN = 50, 12
 
 
-class Tripwire:
-    """Runs `action` in the middle of a commit's copying."""
-
-    action = None
-
-    def __reduce__(self):
-        if Tripwire.action:
-            Tripwire.action()
-        return Tripwire, ()
-
-
-def make_state(width=8):
+def make_state():
     torch.manual_seed(hvd.rank())
-    model = nn.Sequential(nn.Linear(3, width), nn.Dropout(0.5), nn.Linear(width, 1))
+    model = nn.Sequential(nn.Linear(3, 8), nn.Dropout(0.5), nn.Linear(8, 1))
     adam = torch.optim.Adam(model.parameters(), 0.01)
     optimizer = hvd.DistributedOptimizer(adam, named_parameters=model.named_parameters())
     return hvd.elastic.TorchState(
@@ -40,7 +24,6 @@ def make_state(width=8):
         scheduler=torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.999),
         sampler=hvd.elastic.ElasticSampler(range(SAMPLES), seed=3),
         validation=hvd.elastic.ElasticSampler(range(4)),
-        tripwire=Tripwire(),
         epoch=0,
         step=0,
         seen=[],
@@ -67,7 +50,7 @@ def train(state, epochs, before_commit=lambda step: None):
             before_commit(state.step)
             state.commit()
     weights = b"".join(each.detach().numpy().tobytes() for each in state.model.parameters())
-    tell("result", weights=hashlib.sha256(weights).hexdigest(), seen=state.seen[:200])
+    tell("result", weights=hashlib.sha256(weights).hexdigest(), seen=state.seen)
 
 
 def resume():
@@ -114,51 +97,5 @@ def fixture():
     report(hvd.elastic.TorchState(model, optimizer, sampler=sampler))
 
 
-def soak(is_disturbed):
-    """Each of the first runs ends in a kill: at any time, in copying, or in storing a commit."""
-    chance = random.Random(1000 + RESTART)
-    moment = chance.choice(["any", "copying", "storing"])
-    pids = hvd.allgather_object(os.getpid())
-    victims = chance.choice([pids, pids[:1]] + [pids[1:]] * (moment != "storing"))
-    steps_until_kill, delay = chance.randint(1, MOST_STEPS_A_RUN - 2), chance.uniform(0, 0.02)
-    steps = 0
-
-    def kill():
-        for pid in reversed(victims):  # The killer is the first of them.
-            os.kill(pid, signal.SIGKILL)
-
-    def kill_soon():
-        deadline = time.monotonic() + (2 if moment == "storing" else delay)
-        while time.monotonic() < deadline:
-            if moment == "storing" and list(Path("state").glob("*.unfinished")):
-                break
-            time.sleep(0.0002)
-        kill()
-
-    def before_commit(step):
-        nonlocal steps
-        steps += 1
-        if steps == steps_until_kill and os.getpid() == victims[0]:
-            tell("kill", moment=moment)
-            if moment == "copying":
-                Tripwire.action = kill
-            else:
-                threading.Thread(target=kill_soon).start()
-        if steps == MOST_STEPS_A_RUN:
-            time.sleep(60)
-
-    if hvd.rank() == 0 and list(Path("state").glob("*.unfinished")):
-        tell("torn")
-    hook = [before_commit] if is_disturbed and RESTART < KILLS else []
-    hvd.elastic.run(train)(make_state(1 << 15), KILLS * MOST_STEPS_A_RUN // 6 + 1, *hook)
-
-
 hvd.init()
-ordeals = {
-    "resume": resume,
-    "resize": resize,
-    "fixture": fixture,
-    "soak": lambda: soak(True),
-    "calm": lambda: soak(False),
-}
-ordeals[sys.argv[1]]()
+{"resume": resume, "resize": resize, "fixture": fixture}[sys.argv[1]]()
