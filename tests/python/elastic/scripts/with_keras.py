@@ -12,7 +12,7 @@ STEPS = 4
 def make_state():
     keras.utils.set_random_seed(hvd.rank())
     # Keras 2 keeps the state of its dropout where nobody can read it.
-    dropout = keras.layers.Dropout(0.5 if IS_KERAS_3 else 0)
+    dropout = keras.layers.Dropout(0.5 if IS_KERAS_3 else 0, seed=hvd.rank())
     model = keras.Sequential(
         [keras.Input((3,)), keras.layers.Dense(8), dropout, keras.layers.Dense(1)]
     )
