@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from roundel import _native
 from roundel.basics import Average, Compression, ProcessSet, global_process_set, size
 from roundel.errors import UsageError
+from roundel.sharded_tables import is_shard
 
 Groups = int | Sequence[Sequence[Any]] | None
 Item = TypeVar("Item")
@@ -104,7 +105,13 @@ class GradientPlan:
     def which_are_local(self, sources: Sequence[Any]) -> list[bool]:
         weights = [weight for layer in self._local_layers for weight in layer.trainable_weights]
         local = {self._identity(source) for source in self._local_sources + weights}
-        return [self._identity(source) in local for source in sources]
+        are_local = [self._identity(source) in local for source in sources]
+        if any(is_shard(each) for each, own in zip(sources, are_local, strict=True) if not own):
+            raise UsageError(
+                "this would average different ranks' embedding shards; wrap the optimizer or tape "
+                "with those of roundel.tensorflow.embedding"
+            )
+        return are_local
 
     def member_count(self) -> int:
         """The number of ranks that this one reduces with, itself included."""

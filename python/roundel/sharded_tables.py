@@ -23,6 +23,11 @@ SHARD_MARK = "roundel_shard"
 DEFAULT_CHUNK = 1 << 27
 
 
+def is_shard(variable: Any) -> bool:
+    """For TensorFlow and Keras, which link an optimizer's variable to its weight only by name."""
+    return SHARD_MARK in (getattr(variable, "name", None) or "")
+
+
 def whole_number(name: str, value: Any, least: int = 0) -> int:
     """Sizes are often written as floats, such as 5e9."""
     if isinstance(value, numbers.Real) and least <= float(value) < 2**63 and value % 1 == 0:

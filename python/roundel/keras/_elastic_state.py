@@ -14,6 +14,7 @@ from roundel.keras._backend import dialect
 from roundel.keras._reduction import Reduction, optimizers_of
 from roundel.keras._replicas import shared_variables
 from roundel.keras._version import BACKEND, IS_KERAS_3
+from roundel.sharded_tables import is_shard
 
 
 def _view(variable: Any) -> Any:
@@ -58,6 +59,8 @@ class TensorFlowKerasState(VariablesState):
     def _roundel_variables(self) -> list[Any]:
         if BACKEND == "jax":
             self.model.jax_state_sync()  # During `fit` the variables are empty until asked for.
+        if any(map(is_shard, self.model.weights)):
+            raise UsageError("an elastic state cannot hold sharded embedding tables")
         return shared_variables(self._roundel_optimizers(), self.model.weights, ())
 
     def _roundel_read(self) -> list[Any]:

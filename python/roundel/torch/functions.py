@@ -87,6 +87,8 @@ def broadcast_optimizer_state(
     """
     if isinstance(optimizer, torch.optim.LBFGS):
         raise UsageError("the state of torch.optim.LBFGS cannot be broadcast")
+    if getattr(optimizer, "_roundel_has_shards", False) and any(optimizer.state.values()):
+        raise UsageError("this would overwrite the state of each rank's embedding shards")
     name = "roundel.optimizer_state"
     groups = optimizer.param_groups
     parameters = [parameter for group in groups for parameter in group["params"]]

@@ -229,3 +229,21 @@ def test_what_sharding_would_change_is_refused(tf, dmp):
         tf.saved_model.save(module, folder)
     with pytest.raises(tf.errors.OpError, match="input 0 has the id 4"):
         tf.function(embed, autograph=False)(tf.constant([4 * (roundel.rank() == 2)]))
+
+
+@on_ranks
+def test_what_would_mix_or_misweigh_shards_is_refused(tf, dmp):
+    import roundel.tensorflow as hvd
+    from roundel.tensorflow.keras.elastic import KerasState
+
+    layer = dmp.DistributedEmbedding([dmp.Embedding(4, 3)])
+    with hvd.DistributedGradientTape(tf.GradientTape()) as tape:
+        total = tf.reduce_sum(layer([tf.constant([1])])[0])
+    with pytest.raises(roundel.UsageError, match="average different ranks' embedding shards"):
+        tape.gradient(total, layer.trainable_weights)
+    with pytest.raises(roundel.UsageError, match="scale_local_gradients=False"):
+        dmp.DistributedGradientTape(tf.GradientTape(), op=roundel.Sum)
+    model = tf.keras.Model()
+    model.tables, model.built = layer, True
+    with pytest.raises(roundel.UsageError, match="cannot hold sharded"):
+        KerasState(model, tf.keras.optimizers.SGD())

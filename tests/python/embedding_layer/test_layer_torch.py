@@ -173,3 +173,6 @@ def test_what_sharding_would_change_is_refused(torch, dmp):
             layer([ids])
     with pytest.raises(roundel.UsageError, match="op=Average"):
         dmp.DistributedOptimizer(torch.optim.SGD(layer.parameters(), 1.0), op=roundel.Sum)
+    optimizer = dmp.DistributedOptimizer(torch.optim.Adagrad(layer.parameters()))
+    with pytest.raises(roundel.UsageError, match="overwrite the state of each rank's"):
+        roundel.torch.broadcast_optimizer_state(optimizer, root_rank=0)

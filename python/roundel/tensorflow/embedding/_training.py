@@ -9,8 +9,9 @@ from roundel import tensorflow as replicated
 from roundel.errors import UsageError
 from roundel.keras import callbacks
 from roundel.keras._reduction import Reduction, unscaled
+from roundel.options import Average
 from roundel.runtime import size
-from roundel.sharded_tables import SHARD_MARK
+from roundel.sharded_tables import is_shard
 from roundel.tensorflow._ops import no_autograph
 from roundel.tensorflow.embedding._distributed import all_shards
 from roundel.tensorflow.keras import optimizer as replicated_keras
@@ -26,13 +27,16 @@ class _Shards:
 
 
 def _keep_shards(reducer: GradientReducer) -> None:
+    if reducer.process_set.size() != size():
+        raise UsageError("sharded tables need gradients reduced over all ranks")
+    if reducer.op != Average and reducer.scale_local_gradients:
+        raise UsageError("sharded tables need op=Average, or else scale_local_gradients=False")
     reducer.add_local_layers(_Shards())
     reducer.sparse_as_dense = True
 
 
 def _without_shards(variables: Iterable[Any]) -> list[Any]:
-    """Keras links an optimizer's variable to the weight it serves only by its name."""
-    return [each for each in variables if SHARD_MARK not in getattr(each, "name", "")]
+    return [each for each in variables if not is_shard(each)]
 
 
 @no_autograph

@@ -20,6 +20,8 @@ from roundel.torch.wrappers import ReducingWrapper
 class _KeepingShards(ReducingWrapper):
     """Leaves the gradients of shards, which are complete as they are, out of the reduction."""
 
+    _roundel_has_shards = True
+
     def _roundel_parameters(self) -> list[Tensor]:
         shards = set(map(id, all_shards()))
         return [each for each in super()._roundel_parameters() if id(each) not in shards]
