@@ -30,8 +30,9 @@ def is_shard(variable: Any) -> bool:
 
 def whole_number(name: str, value: Any, least: int = 0) -> int:
     """Sizes are often written as floats, such as 5e9."""
-    if isinstance(value, numbers.Real) and least <= float(value) < 2**63 and value % 1 == 0:
-        return int(value // 1)
+    is_number: bool = isinstance(value, numbers.Real)
+    if is_number and least <= value < 2**63 and value % 1 == 0:
+        return int(value)
     raise UsageError(f"{name} must be a whole number from {least} to 2**63 - 1, not {value!r}")
 
 
@@ -225,7 +226,8 @@ class ShardedTables:
         return counts.reshape(size(), -1), [ShardBags(*each) for each in tables]
 
     def output_sizes(self, counts: Array) -> Array:
-        return np.multiply(counts[rank()], self.widths, dtype=np.int64)
+        sizes: Array = np.multiply(counts[rank()], self.widths, dtype=np.int64)
+        return sizes
 
     def send_outputs(self, counts: Array, pooled: Any) -> Array:
         """From the pooled bags of the shards, joined flat, to the outputs, likewise."""

@@ -76,7 +76,7 @@ class Reducer(DenseReducer):
         return sent
 
 
-def join(*, process_set: roundel.ProcessSet) -> int:
+def join(*, process_set: roundel.ProcessSet = roundel.global_process_set) -> int:
     settle_buckets(process_set)
     return roundel.join(process_set=process_set)
 

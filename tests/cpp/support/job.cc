@@ -16,6 +16,13 @@
 #include "transport/connect.h"
 #include "transport/shm/shm_transport.h"
 
+// An exception is freed by the last thread to let go of it. libstdc++ counts those in code that
+// ThreadSanitizer does not see, so it would take that for a race with an earlier reader.
+// NOLINTNEXTLINE(bugprone-reserved-identifier): the sanitizer's name.
+extern "C" [[gnu::visibility("default")]] const char* __tsan_default_suppressions() {
+  return "race:std::__exception_ptr::exception_ptr::~exception_ptr\n";
+}
+
 namespace roundel::test {
 
 Config config_for(int rank, int size, const std::string& job_id) {
