@@ -20,7 +20,7 @@
 // ThreadSanitizer does not see, so it would take that for a race with an earlier reader.
 // NOLINTNEXTLINE(bugprone-reserved-identifier): the sanitizer's name.
 extern "C" [[gnu::visibility("default")]] const char* __tsan_default_suppressions() {
-  return "race:std::__exception_ptr::exception_ptr::~exception_ptr\n";
+  return "race:std::__exception_ptr::exception_ptr::_M_release\n";
 }
 
 namespace roundel::test {
