@@ -79,9 +79,11 @@ def test_the_script_with_a_tf_hub_url_under_mpirun(cluster, pair, catalog, tmp_p
         *cluster.mpirun("openmpi", {"a": 2}, {"PYTHONPATH": environment()["PYTHONPATH"]}),
         *(sys.executable, SCRIPT, "--use_case", "image_classification", "--model_name", B1_URL),
         *("--dataset_name", "cifar10", "--dataset_dir", catalog, "--output_dir", tmp_path),
-        *("--image-size", 32, "--epochs", 2, "--weights", tmp_path / "weights"),
+        *("--image-size", 32, "--epochs", 30, "--weights", tmp_path / "weights"),
     )
-    assert result.metrics["val_accuracy"] > 0.6
+    # Each epoch is one step, and nine samples say little about a backbone of random weights.
+    first, *_, last = result.metrics["history"]
+    assert last["loss"] < first["loss"] / 10
     assert result.out.count("******Distributed Training*****") == 2
     assert "TF Hub model: efficientnet_b1" in result.out
     assert f"Weights: {tmp_path / 'weights'}" in result.out
