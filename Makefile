@@ -109,7 +109,7 @@ test-oldest: build dataset $(OLDEST_ENV)
 # The adapters' tests again, with the ranks of every job on two hosts.
 test-hosts: build cluster-packages dataset $(DEV_ENV)
 	for mpi in openmpi mpich; do $(PY) -m pytest --across-hosts $$mpi $(PYTEST_FLAGS) \
-		$(wildcard tests/python/*_adapter) || exit; done
+		$(wildcard tests/python/*_adapter) tests/python/devices/test_torch_devices.py || exit; done
 
 test-long: build cluster-packages dataset wheel test-hosts
 	@scripts/install-packages slurm-wlm

@@ -198,7 +198,8 @@ def test_process_sets_and_queries(on_ranks):
             world = [hvd.size_op(), hvd.rank_op(), hvd.local_size_op(), hvd.local_rank_op()]
             return [*world, hvd.size_op(number), *map(hvd.process_set_included_op, (number, 999))]
 
-        assert_array_equal(run(queries), [3, rank, 3, rank, 2, rank != 1, -3])
+        local = [hvd.local_size(), hvd.local_rank()]
+        assert_array_equal(run(queries), [3, rank, *local, 2, rank != 1, -3])
         if rank == 1:
             with pytest.raises(tf.errors.InvalidArgumentError):
                 run(lambda: hvd.allreduce(1.0, process_set=pair))

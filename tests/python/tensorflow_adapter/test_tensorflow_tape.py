@@ -198,8 +198,9 @@ def test_a_steps_gradients_are_one_op_that_reuses_their_memory(job):
             return hvd.DistributedGradientTape(tape).gradient(loss, variables)
 
         traced = tf.function(step, autograph=False).get_concrete_function()
-        (op,) = [op for op in traced.graph.get_operations() if op.type.startswith("Roundel")]
-        assert len(op.outputs) == len(variables)
+        ops = [op for op in traced.graph.get_operations() if op.type.startswith("Roundel")]
+        if hvd.local_size() == hvd.size():  # Between hosts they travel in buckets.
+            assert [len(op.outputs) for op in ops] == [len(variables)]
 
         # The executor reports the address of every output of every node.
         graph = tf.Graph()
