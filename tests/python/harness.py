@@ -43,7 +43,9 @@ def launch(ranks, *command, env=None, timeout=120, cwd=None):
 
 def under(starter, command, env=None):
     """A command line on which mpirun gives its ranks what `environment` adds, on every host."""
-    variables = {"PYTHONPATH": environment()["PYTHONPATH"], "OMP_NUM_THREADS": "1", **(env or {})}
+    # A wheel puts the aliases on the path by itself, and a checkout does not.
+    paths = f"{environment()['PYTHONPATH']}:{Path(roundel.__file__).parent / 'aliases'}"
+    variables = {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1", **(env or {})}
     return [*starter, "env", *(f"{name}={value}" for name, value in variables.items()), *command]
 
 
