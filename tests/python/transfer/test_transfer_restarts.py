@@ -1,4 +1,4 @@
-"""`--max-restarts` of `train`, from the command line to the launcher's second attempt."""
+"""`--max-restarts` of both trainers, from the command line to the launcher's second attempt."""
 
 import json
 import os
@@ -51,3 +51,19 @@ def test_train_goes_on_after_a_rank_is_killed(convnet, photos, tmp_path):
     (saved,) = (tmp_path / convnet.name).iterdir()
     history = json.loads((saved / "metrics.json").read_text())["history"]
     assert [each["epoch"] for each in history] == list(range(1, 201))
+
+
+@pytest.mark.long
+def test_resnet_goes_on_from_its_fresh_start_after_a_rank_is_killed(tmp_path):
+    settings = {
+        "train": {"epochs": 2, "steps": 2, "resume_checkpoint": False},
+        "train_dataset": {"image_size": 8, "batch_size": 2, "dtype": "float32"},
+        "evaluation.skip_eval": True,
+    }
+    output = losing_a_rank(
+        *("Epoch 1/2", "resnet", "--config_file=dummy", f"--model_dir={tmp_path}", "--run_eagerly"),
+        f"--params_override={json.dumps(settings)}",
+    )
+    assert "Resuming after epoch 1" in output
+    assert "Epoch 2/2" in output
+    assert not list(tmp_path.glob("previous-*"))
