@@ -7,12 +7,19 @@ import sys
 import time
 from pathlib import Path
 
+import pytest
+
 PACKAGE = Path(__file__).parents[2] / "python" / "roundel"
 ROUNDEL = PACKAGE / "bin" / "roundel"
 CPUS = sorted(os.sched_getaffinity(0))
 HOST = os.uname().nodename
 TIMEOUT = 60
 SLEEP = "exec sleep 300"
+
+
+def layouts(*names):
+    """Runs a test of faults in these of its layouts only."""
+    return pytest.mark.parametrize("layout", names, indirect=True)
 
 
 def python(code):

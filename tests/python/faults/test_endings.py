@@ -12,13 +12,9 @@ from pathlib import Path
 
 import pytest
 
-from launching import TIMEOUT, all_dead, eventually, verdict
+from launching import TIMEOUT, all_dead, eventually, layouts, verdict
 
 pytestmark = pytest.mark.timeout(180)
-
-
-def layouts(*names):
-    return pytest.mark.parametrize("layout", names, indirect=True)
 
 
 supervised = layouts("run", "run-openmpi-hosts", "run-mpich-hosts")

@@ -8,13 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from launching import all_dead, eventually
+from launching import all_dead, eventually, layouts
 from namespaces import Cluster, UnavailableError
-
-
-def only(*layouts):
-    return pytest.mark.parametrize("layout", layouts, indirect=True)
-
 
 # The watchdog's pace follows the warning time. At the default, a deadlock takes 4 s to find.
 QUICK = {"ROUNDEL_STALL_CHECK_TIME_SECONDS": 2}
@@ -50,7 +45,7 @@ def test_an_extra_batch_ends_the_job_with_each_ranks_line(start_job, layout, tmp
         assert released - started < 10
 
 
-@only("run", "mpich-hosts")
+@layouts("run", "mpich-hosts")
 def test_a_deadlock_that_a_thread_can_resolve_is_reported_and_then_resolved(start_job, tmp_path):
     script = """
         roundel.init()
@@ -71,7 +66,7 @@ def test_a_deadlock_that_a_thread_can_resolve_is_reported_and_then_resolved(star
     assert job.finish() == 0, job.output
 
 
-@only("run")
+@layouts("run")
 def test_the_stall_limit_ends_a_deadlock_that_a_timer_might_have_resolved(start_job):
     script = """
         roundel.init()
@@ -86,7 +81,7 @@ def test_the_stall_limit_ends_a_deadlock_that_a_timer_might_have_resolved(start_
     assert "has waited 3 s, the limit set by" in job.output.splitlines()[-1]
 
 
-@only("run")
+@layouts("run")
 def test_a_data_loaders_threads_do_not_hide_a_deadlock_in_pytorch(start_job, tmp_path):
     script = """
         import concurrent.futures, torch, tqdm
@@ -110,7 +105,7 @@ def test_a_data_loaders_threads_do_not_hide_a_deadlock_in_pytorch(start_job, tmp
     assert re.search(waits, job.output.splitlines()[-1]), job.output
 
 
-@only("run")
+@layouts("run")
 def test_a_graph_is_only_reported_and_then_gives_way_to_the_signal_handler(start_job, tmp_path):
     script = """
         import tensorflow as tf
@@ -132,7 +127,7 @@ def test_a_graph_is_only_reported_and_then_gives_way_to_the_signal_handler(start
     assert sorted(each.name for each in tmp_path.glob("saved*")) == ["saved0", "saved1"], job.output
 
 
-@only("run")
+@layouts("run")
 def test_a_signal_reaches_the_handler_of_a_rank_that_waits_in_init(start_job, tmp_path):
     script = """
         def leave(*_):
@@ -189,7 +184,7 @@ def test_an_exception_ends_ranks_that_are_busy_elsewhere(start_job):
     eventually(lambda: all_dead(pids))
 
 
-@only("run")
+@layouts("run")
 def test_an_exception_is_named_although_the_script_shut_down_first(start_job):
     script = """
         roundel.init()
@@ -228,7 +223,7 @@ def test_a_frozen_rank_is_named_and_the_job_ends(start_job, layout):
     eventually(lambda: all_dead(pids.values()))
 
 
-@only("run")
+@layouts("run")
 def test_a_job_that_is_suspended_as_a_whole_goes_on(start_job, tmp_path):
     script = """
         roundel.init()
@@ -249,7 +244,7 @@ def test_a_job_that_is_suspended_as_a_whole_goes_on(start_job, tmp_path):
     assert "roundel:" not in job.output
 
 
-@only("run")
+@layouts("run")
 def test_a_rank_whose_warning_nobody_reads_is_not_taken_for_frozen(start_job):
     script = """
         import fcntl
@@ -268,7 +263,7 @@ def test_a_rank_whose_warning_nobody_reads_is_not_taken_for_frozen(start_job):
     assert job.finish() == 0, job.output
 
 
-@only("run")
+@layouts("run")
 def test_a_script_that_prints_an_error_with_the_hook_goes_on(start_job):
     script = """
         roundel.init()
@@ -289,7 +284,7 @@ def own_hosts():
         pytest.skip(str(error))
 
 
-@only("run-openmpi-hosts", "run-mpich-hosts", "openmpi-hosts", "mpich-hosts")
+@layouts("run-openmpi-hosts", "run-mpich-hosts", "openmpi-hosts", "mpich-hosts")
 def test_a_cut_link_is_named_and_the_ranks_on_both_sides_end(own_hosts, start_job, layout):
     job = start_job(TRAINING, ranks=2, env={"ROUNDEL_PEER_TIMEOUT": 1.5}, hosts=own_hosts)
     pids = [int(pid) for pid in job.wait_for(r"is (\d+)", 2)]

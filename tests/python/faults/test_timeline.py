@@ -9,7 +9,7 @@ import signal
 
 import pytest
 
-from launching import eventually
+from launching import eventually, layouts
 
 STEPS = """
     roundel.init()
@@ -21,10 +21,6 @@ STEPS = """
         for handle in handles:
             roundel.synchronize(handle)
 """
-
-
-def only(*layouts):
-    return pytest.mark.parametrize("layout", layouts, indirect=True)
 
 
 def spans_in(path):
@@ -43,7 +39,7 @@ def count(spans, name):
     return collections.Counter(span["pid"] for span in spans if span["name"] == name)
 
 
-@only("run", "run-openmpi-hosts", "mpich-hosts")
+@layouts("run", "run-openmpi-hosts", "mpich-hosts")
 def test_one_trace_shows_all_ranks_and_who_waited(start_job, layout, tmp_path):
     settings = {"flags": ["--timeline-filename", "t.json", "--timeline-mark-cycles"]}
     if not layout.supervised:
@@ -64,7 +60,7 @@ def test_one_trace_shows_all_ranks_and_who_waited(start_job, layout, tmp_path):
     assert json.dumps("rank 2 on host b" if layout.two_hosts else "rank 2") in text
 
 
-@only("run", "openmpi-hosts")
+@layouts("run", "openmpi-hosts")
 @pytest.mark.parametrize("victim", [0, 1])
 def test_the_trace_is_whole_after_a_rank_is_killed(start_job, tmp_path, victim):
     script = """
@@ -84,7 +80,7 @@ def test_the_trace_is_whole_after_a_rank_is_killed(start_job, tmp_path, victim):
     assert counts[1] > 50
 
 
-@only("run")
+@layouts("run")
 def test_the_trace_reaches_the_last_operation_before_an_exception(start_job, tmp_path):
     script = STEPS + '    if roundel.rank() == 1: raise KeyError("label")\n    roundel.barrier()\n'
     job = start_job(script, env={"ROUNDEL_TIMELINE": "t.json"})
@@ -92,7 +88,7 @@ def test_the_trace_reaches_the_last_operation_before_an_exception(start_job, tmp
     assert count(spans_in(tmp_path / "t.json"), "BROADCAST") == {0: 5, 1: 5, 2: 5}
 
 
-@only("run")
+@layouts("run")
 def test_the_trace_of_a_deadlock_shows_what_each_rank_waited_for(start_job, tmp_path):
     script = 'roundel.init(); roundel.allreduce(np.ones(1), name=f"of {roundel.rank()}")'
     settings = {"ROUNDEL_TIMELINE": "t.json", "ROUNDEL_STALL_CHECK_TIME_SECONDS": 2}
@@ -103,7 +99,7 @@ def test_the_trace_of_a_deadlock_shows_what_each_rank_waited_for(start_job, tmp_
     assert all("deadlocked" in span["args"]["error"] for span in spans)
 
 
-@only("run")
+@layouts("run")
 def test_rank_0_alone_can_start_and_stop_it(start_job, tmp_path):
     script = """
         import pathlib
@@ -127,14 +123,14 @@ def test_rank_0_alone_can_start_and_stop_it(start_job, tmp_path):
     assert names == ["during"] * 3
 
 
-@only("run")
+@layouts("run")
 def test_a_file_that_cannot_be_written_is_the_cause_of_the_failure(start_job):
     job = start_job(STEPS, flags=["--timeline-filename", "missing/t.json"])
     assert job.finish() != 0
     assert re.search(r"cannot write the timeline '.*missing/t.json': No such", job.output)
 
 
-@only("run")
+@layouts("run")
 def test_a_trace_that_outgrows_its_room_stays_valid_and_the_job_goes_on(start_job, tmp_path):
     script = """
         import resource
@@ -149,7 +145,7 @@ def test_a_trace_that_outgrows_its_room_stays_valid_and_the_job_goes_on(start_jo
     assert 0 < len(spans_in(tmp_path / "t.json")) < 4 * 6000
 
 
-@only("openmpi")
+@layouts("openmpi")
 def test_without_our_launcher_each_rank_prints_its_own_summary(start_job):
     job = start_job(STEPS, env={"ROUNDEL_SUMMARY": 1})
     assert job.finish() == 0, job.output
