@@ -427,8 +427,8 @@ void Engine::shutdown(std::optional<std::string_view> failure) {
     }
     if (config_.summary) witness_.report_summary(recorder_.summary());
     // The events are gathered before a failure is reported, upon which the launcher ends the ranks.
-    // They are written afterwards, so that no disk can delay that.
-    const std::shared_ptr<watch::TraceFile> trace = timeline_.finish();
+    // Rank 0 writes its own afterwards, so that no disk can delay that for long.
+    const std::shared_ptr<watch::TraceFile> trace = timeline_.finish(failure.has_value());
     const Departure departure = failure ? witness_.report_failure(*failure) : witness_.departure();
     watchdog_.stop();
     stopping_ = true;

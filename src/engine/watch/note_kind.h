@@ -8,7 +8,16 @@
 namespace roundel::watch {
 
 /// The first number of a note.
-enum class NoteKind : std::uint8_t { kBeat, kStatus, kVerdict, kRecord, kEvents, kRecorded };
+enum class NoteKind : std::uint8_t {
+  kBeat,
+  kStatus,
+  kVerdict,
+  kRecord,
+  kEvents,
+  kRecorded,
+  kFlush,
+  kFlushed,
+};
 
 inline std::string begin_note(NoteKind kind) {
   std::string note;

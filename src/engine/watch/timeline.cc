@@ -1,6 +1,7 @@
 #include "engine/watch/timeline.h"
 
 #include <thread>
+#include <utility>
 
 #include "engine/watch/remark.h"
 #include "engine/watch/trace_file.h"
@@ -53,14 +54,22 @@ std::unique_ptr<TraceFile> Timeline::stop_recording() {
   return std::move(file_);
 }
 
-std::shared_ptr<TraceFile> Timeline::finish() {
+std::shared_ptr<TraceFile> Timeline::finish(bool failing) {
   const bool was_running = running();
   std::shared_ptr<TraceFile> file = stop_recording();
+  if (!was_running || is_writer()) return file;
   const auto deadline = std::chrono::steady_clock::now() + kPatience;
-  for (; was_running && !is_writer(); std::this_thread::sleep_for(5ms)) {
-    const std::scoped_lock lock(mutex_);
-    if (cut_off_ || gone_.contains(0) || std::chrono::steady_clock::now() > deadline) break;
-    if (ship_events() && post_.post(0, answer_to(kEveryOrder))) break;
+  const auto retry = [&](const auto& attempt) {
+    for (;; std::this_thread::sleep_for(5ms)) {
+      const std::scoped_lock lock(mutex_);
+      if (cut_off_ || gone_.contains(0) || std::chrono::steady_clock::now() > deadline) return;
+      if (attempt()) return;
+    }
+  };
+  retry([this] { return ship_events() && post_.post(0, answer_to(kEveryOrder)); });
+  if (failing) {
+    retry([this] { return post_.post(0, begin_note(NoteKind::kFlush)); });
+    retry([this] { return flushed_; });
   }
   return file;
 }
@@ -87,7 +96,19 @@ bool Timeline::ship_events() {
 void Timeline::ship() {
   const std::scoped_lock lock(mutex_);
   if (ship_events() && owes_answer_) owes_answer_ = !post_.post(0, answer_to(order_));
+  if (unanswered_.empty()) confirm_flushes();
   if (recorder_.take_dropped() > 0) warn_of_loss();
+}
+
+void Timeline::confirm_flushes() {
+  for (const int rank : std::exchange(flushing_, {})) {
+    const auto confirm = [&post = post_, rank] { post.post(rank, begin_note(NoteKind::kFlushed)); };
+    if (file_) {
+      file_->after_writing(confirm);
+    } else {
+      confirm();
+    }
+  }
 }
 
 void Timeline::warn_of_loss() {
@@ -102,11 +123,21 @@ void Timeline::read(int sender, NoteKind kind, Reader& note) {
     if (file_ && !file_->add(sender, note.rest())) warn_of_loss();
     return;
   }
+  if (kind == NoteKind::kFlush) {
+    flushing_.insert(sender);
+    // Every order is answered, after the events that were recorded before it.
+    if (wanted_here_) order_others(/*record=*/true);
+    return;
+  }
+  if (kind == NoteKind::kFlushed) {
+    flushed_ = true;
+    return;
+  }
   const std::uint64_t order = note.number();
   if (kind == NoteKind::kRecord) {
     order_ = order;
     wanted_by_writer_ = note.number() != 0;
-    owes_answer_ = !wanted_by_writer_;
+    owes_answer_ = true;
     recorder_.set_tracing(wanted_here_ || wanted_by_writer_);
     return;
   }

@@ -4,7 +4,6 @@
 #include <cstdint>
 #include <memory>
 #include <mutex>
-#include <optional>
 #include <set>
 #include <string>
 
@@ -30,7 +29,9 @@ class Timeline {
   /// On rank 0, waits briefly for the others' last events, which takes a running watchdog.
   void stop();
   /// Stops, and hands over this rank's last events. Letting go of the result waits for the disk.
-  [[nodiscard]] std::shared_ptr<TraceFile> finish();
+  /// The launcher ends all ranks upon a failure, so one that is `failing` first waits briefly until
+  /// rank 0 has written what each has recorded.
+  [[nodiscard]] std::shared_ptr<TraceFile> finish(bool failing);
   [[nodiscard]] bool running() const { return recorder_.tracing(); }
 
   // For the watchdog.
@@ -50,6 +51,7 @@ class Timeline {
   /// Returns whether nothing is left.
   bool ship_events();
   void order_others(bool record);
+  void confirm_flushes();
   void warn_of_loss();
 
   const Config& config_;
@@ -67,6 +69,9 @@ class Timeline {
   /// Numbers rank 0's orders, so that a late answer is not taken for that to a later one.
   std::uint64_t order_ = 0;
   bool owes_answer_ = false;
+  bool flushed_ = false;
+  /// The ranks that wait for a flush.
+  std::set<int> flushing_;
   std::set<int> unanswered_;
   std::set<int> gone_;
   std::unique_ptr<TraceFile> file_;

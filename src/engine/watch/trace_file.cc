@@ -10,6 +10,7 @@
 #include <iterator>
 #include <nlohmann/json.hpp>
 #include <system_error>
+#include <utility>
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -87,9 +88,15 @@ bool TraceFile::add(int rank, std::string_view events) {
   const std::scoped_lock lock(mutex_);
   if (queued_bytes_ > kMostQueuedBytes) return false;
   queued_bytes_ += events.size();
-  queue_.emplace_back(rank, events);
+  queue_.push_back({.rank = rank, .events = std::string(events)});
   changed_.notify_one();
   return true;
+}
+
+void TraceFile::after_writing(std::function<void()> then) {
+  const std::scoped_lock lock(mutex_);
+  queue_.push_back({.then = std::move(then)});
+  changed_.notify_one();
 }
 
 void TraceFile::run() {
@@ -97,18 +104,25 @@ void TraceFile::run() {
     std::unique_lock lock(mutex_);
     changed_.wait(lock, [this] { return closing_ || !queue_.empty(); });
     if (queue_.empty()) return;
-    const auto [rank, events] = std::move(queue_.front());
+    const Batch batch = std::move(queue_.front());
     queue_.pop_front();
-    queued_bytes_ -= events.size();
+    queued_bytes_ -= batch.events.size();
     lock.unlock();
-    if (!writable) continue;
-    for (Reader reader(events); !reader.rest().empty();) format(rank, read_event(reader));
-    writable = append();
-    if (writable) continue;
-    const std::string cause = std::generic_category().message(errno);
-    Log(config_).write(LogLevel::kError,
-                       fmt::format("the timeline {} ends here: {}", quote(path_), cause));
+    if (batch.then) {
+      batch.then();
+    } else if (writable) {
+      writable = write(batch);
+    }
   }
+}
+
+bool TraceFile::write(const Batch& batch) {
+  for (Reader reader(batch.events); !reader.rest().empty();) format(batch.rank, read_event(reader));
+  if (append()) return true;
+  const std::string cause = std::generic_category().message(errno);
+  Log(config_).write(LogLevel::kError,
+                     fmt::format("the timeline {} ends here: {}", quote(path_), cause));
+  return false;
 }
 
 bool TraceFile::append() {

@@ -5,12 +5,12 @@
 #include <condition_variable>
 #include <cstdint>
 #include <deque>
+#include <functional>
 #include <map>
 #include <mutex>
 #include <string>
 #include <string_view>
 #include <thread>
-#include <utility>
 #include <vector>
 
 #include "core/file_descriptor.h"
@@ -33,8 +33,15 @@ class TraceFile {
 
   /// Queues encoded events. Returns false if too many are queued already.
   bool add(int rank, std::string_view events);
+  /// Calls `then` on the writing thread, when it has dealt with all that is queued now.
+  void after_writing(std::function<void()> then);
 
  private:
+  struct Batch {
+    int rank = 0;
+    std::string events{};
+    std::function<void()> then{};
+  };
   /// Events on one thread of a trace must not overlap, so a name may need several.
   struct Lane {
     int thread;
@@ -46,6 +53,8 @@ class TraceFile {
   };
 
   void run();
+  /// Returns whether the file can take more.
+  bool write(const Batch& batch);
   void format(int rank, const Event& event);
   int thread_for(int rank, const Event& event);
   /// Adds `text_` to the array. Returns false, leaving the file as it was, if that fails.
@@ -64,7 +73,7 @@ class TraceFile {
 
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::deque<std::pair<int, std::string>> queue_;
+  std::deque<Batch> queue_;
   std::size_t queued_bytes_ = 0;
   bool closing_ = false;
   std::thread writer_;

@@ -80,10 +80,20 @@ def test_the_trace_is_whole_after_a_rank_is_killed(start_job, tmp_path, victim):
     assert counts[1] > 50
 
 
-@layouts("run")
-def test_the_trace_reaches_the_last_operation_before_an_exception(start_job, tmp_path):
-    script = STEPS + '    if roundel.rank() == 1: raise KeyError("label")\n    roundel.barrier()\n'
-    job = start_job(script, env={"ROUNDEL_TIMELINE": "t.json"})
+@layouts("run", "run-openmpi-hosts")
+@pytest.mark.parametrize("culprit", [0, 1])
+def test_the_trace_reaches_the_last_operation_before_an_exception(start_job, tmp_path, culprit):
+    """The other ranks are busy, so the launcher's signal is the first that they hear of it."""
+    script = f"""
+        roundel.init()
+        for step in range(5):
+            roundel.broadcast(np.ones(2), root_rank=0)
+        roundel.barrier()
+        if roundel.rank() == {culprit}:
+            raise KeyError("label")
+        time.sleep(60)
+    """
+    job = start_job(script, flags=["--timeline-filename", "t.json"])
     assert job.finish() != 0
     assert count(spans_in(tmp_path / "t.json"), "BROADCAST") == {0: 5, 1: 5, 2: 5}
 
