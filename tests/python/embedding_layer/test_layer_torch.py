@@ -176,3 +176,32 @@ def test_what_sharding_would_change_is_refused(torch, dmp):
     optimizer = dmp.DistributedOptimizer(torch.optim.Adagrad(layer.parameters()))
     with pytest.raises(roundel.UsageError, match="overwrite the state of each rank's"):
         roundel.torch.broadcast_optimizer_state(optimizer, root_rank=0)
+
+
+@on_ranks
+def test_distributed_data_parallel_serves_the_dense_part_and_is_refused_around_shards(torch, dmp):
+    nn, dist = torch.nn, torch.distributed
+    dist.init_process_group("roundel")
+    torch.manual_seed(0)
+    whole, top = [nn.Embedding(5, 2) for _ in range(3)], nn.Linear(6, 1)
+    ids = torch.randint(5, (3, 6))
+    tables = [dmp.Embedding(5, 2) for _ in whole]
+    layer = dmp.DistributedEmbedding(tables)
+    layer.set_weights([each.weight.detach() for each in whole])
+    dense = nn.parallel.DistributedDataParallel(copy.deepcopy(top))
+    own = list(ids[:, kit.own_samples()])
+
+    def step(looked_up, model, *modules):
+        model(torch.cat(looked_up, 1)).square().mean().backward()
+        torch.optim.SGD(nn.ModuleList([model, *modules]).parameters(), 0.1).step()
+
+    step(layer(own), dense, layer)
+    step([table(each) for table, each in zip(whole, ids, strict=True)], top, *whole)
+    kit.assert_close(layer.get_weights(all_ranks=True), [each.weight.detach() for each in whole])
+    torch.testing.assert_close(dense.module.weight, top.weight)
+
+    # Slices of equal shape, with which DistributedDataParallel itself finds no fault.
+    sliced = dmp.DistributedEmbedding([dmp.Embedding(6, 2)], row_slice_threshold=1)
+    with pytest.raises(roundel.UsageError, match="would mix the ranks' shards"):
+        nn.parallel.DistributedDataParallel(sliced)(own[:1])
+    dist.destroy_process_group()

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
 from roundel.collectives import Array
 from roundel.errors import UsageError
@@ -48,6 +49,21 @@ def _combiner_of(table: int, embedding: Any) -> str | None:
     if combiner == "max":
         raise UsageError(f'embeddings[{table}] has the mode "max"; use "sum" or "mean"')
     return combiner
+
+
+def _refuse_replication() -> None:
+    """DistributedDataParallel would average each rank's shards with the others'."""
+    # The method is private, and the layer must work on a PyTorch that has dropped it.
+    wrapper = getattr(DistributedDataParallel, "_get_active_ddp_module", lambda: None)()
+    if wrapper is None:
+        return
+    shards = set(map(id, all_shards()))
+    for name, parameter in wrapper.module.named_parameters():
+        if id(parameter) in shards and name not in wrapper.parameters_to_ignore:
+            raise UsageError(
+                f"DistributedDataParallel would mix the ranks' shards in '{name}': wrap only the "
+                "model's dense part in it, or use this module's DistributedOptimizer in its place"
+            )
 
 
 def _initial_values(embedding: Any, shard: Shard, seed: int) -> Tensor:
@@ -150,6 +166,7 @@ class DistributedEmbedding(torch.nn.Module):  # type: ignore[misc]
     def forward(self, inputs: Sequence[Any]) -> list[Tensor]:
         tables = self._tables
         with tables.reading_ids():
+            _refuse_replication()
             given = [bags_of(*each) for each in tables.with_combiners(inputs)]
             for bags in given:
                 tables.check_output_axes(bags.axes)
