@@ -32,6 +32,7 @@ BROADCAST_ASYNC = _broadcast(blocking=False)
 BROADCAST_ASYNC_IN_PLACE = _broadcast(in_place=True, blocking=False)
 GROUPED_BROADCAST_IN_PLACE = _broadcast(grouped=True, in_place=True)
 
+ALLTOALL = _form(Collective.ALLTOALL)
 ALLTOALL_ASYNC = _form(Collective.ALLTOALL, blocking=False)
 
 _reducescatter = partial(_form, Collective.REDUCESCATTER)

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cstdint>
 #include <limits>
 #include <list>
 #include <vector>
@@ -35,11 +36,15 @@ struct Form {
 
 struct Loan {
   std::vector<LentArray> arrays;
+  /// The caller's arrays that receive the outputs, one for each of `arrays`, or none.
+  std::vector<nb::object> outputs;
   /// The library's CUDA stream, if any array is on a GPU.
   nb::object stream;
   /// Declared last, so that the stream waits for the operation before the arrays are released.
   Pending pending;
 };
+
+bool is_copy(const LentArray& lent) { return !lent.array.is(lent.original); }
 
 /// Operations whose handles are gone. Their arrays are released by a later call, because the
 /// progress thread must never wait for the GIL.
@@ -96,8 +101,6 @@ class Handle {
     bool& busy;
   };
 
-  static bool is_copy(const LentArray& lent) { return !lent.array.is(lent.original); }
-
   void collect() {
     if (value_.is_valid() || error_) return;
     try {
@@ -108,6 +111,7 @@ class Handle {
       error_ = std::current_exception();
     }
     loan_.arrays.clear();
+    loan_.outputs.clear();
   }
 
   template <typename Item>
@@ -122,6 +126,7 @@ class Handle {
     if (form_.collective == Collective::kBarrier) return nb::none();
     if (form_.collective == Collective::kJoin) return nb::int_(result.last_joined);
     nb::object outputs = one_or_list([&](std::size_t index) {
+      if (!loan_.outputs.empty()) return loan_.outputs[index];
       const LentArray& array = loan_.arrays[index];
       if (!form_.in_place) return form_.library->adopt(array, result, index);
       if (is_copy(array)) form_.library->copy_back(array);
@@ -201,9 +206,47 @@ void read_splits(const Form& form, nb::handle splits, Request& request) {
   }
 }
 
+bool overlap(const Operand& left, const Operand& right) {
+  const auto begin = [](const Operand& each) {
+    return reinterpret_cast<std::uintptr_t>(each.input);
+  };
+  const auto end = [&](const Operand& each) {
+    return begin(each) + element_count(each.shape) * size_of(each.dtype);
+  };
+  return begin(left) < end(right) && begin(right) < end(left);
+}
+
+/// Lets the engine write straight into the caller's arrays, whatever their shapes, unless one is
+/// out of its reach or shares memory with an input. The call then returns new arrays as usual.
+void offer_outputs(const Form& form, const nb::list& outputs, Request& request, Loan& loan) {
+  if (outputs.size() != request.operands.size()) return;
+  Request offered;
+  Lending lending{.request = offered, .in_place = true};
+  std::vector<nb::object> arrays;
+  for (const nb::handle output : outputs) {
+    const Operand& input = request.operands[arrays.size()];
+    const LentArray lent = form.library->lend(output, lending);
+    const Operand& room = offered.operands.back();
+    const auto overlaps = [&](const Operand& each) { return overlap(room, each); };
+    if (is_copy(lent) || room.memory != Memory::kHost || input.memory != Memory::kHost ||
+        room.dtype != input.dtype || room.output == nullptr ||
+        std::ranges::any_of(request.operands, overlaps)) {
+      return;
+    }
+    arrays.push_back(lent.array);
+  }
+  loan.outputs = std::move(arrays);
+  request.allocate = [rooms = std::move(offered.operands)](std::size_t index, const Shape& shape) {
+    const Operand& room = rooms[index];
+    if (element_count(shape) == element_count(room.shape)) return room.output;
+    throw MismatchError(fmt::format("{} elements arrived for outputs that hold {}",
+                                    element_count(shape), element_count(room.shape)));
+  };
+}
+
 nb::object call(const Group& group, const Form& form, nb::handle tensors, nb::handle name,
                 nb::handle op, nb::handle prescale, nb::handle postscale, nb::handle compression,
-                nb::handle root, nb::handle splits) {
+                nb::handle root, nb::handle splits, nb::handle into) {
   release_abandoned_calls();
   Request request{.collective = form.collective, .skip_joined = form.skip_joined};
   Loan loan;
@@ -218,6 +261,7 @@ nb::object call(const Group& group, const Form& form, nb::handle tensors, nb::ha
     }
     read_tensors(form, tensors, request, loan);
     if (!splits.is_none()) read_splits(form, splits, request);
+    if (!into.is_none()) offer_outputs(form, nb::cast<nb::list>(into), request, loan);
   } catch (const std::exception& error) {
     group.decline(form.collective, request.name, error.what());
     throw;
@@ -274,7 +318,7 @@ void bind_call(nb::module_& module) {
              "name"_a.none() = nb::none(), "op"_a.none() = nb::none(),
              "prescale"_a.none() = nb::none(), "postscale"_a.none() = nb::none(),
              "compression"_a.none() = nb::none(), "root"_a.none() = nb::none(),
-             "splits"_a.none() = nb::none());
+             "splits"_a.none() = nb::none(), "into"_a.none() = nb::none());
 }
 
 }  // namespace roundel::python

@@ -127,6 +127,12 @@ def test_ops_layouts_and_uneven_sizes(trio):
         output = torch.zeros_like(every)
         dist.all_gather_into_tensor(output, output[rank].copy_(every[rank]))
         equal(output, every)
+        table = everyones(3, 70_001)
+        tensor = table[rank].clone()
+        dist.reduce_scatter_tensor(tensor[2 - rank], tensor)
+        equal(tensor[2 - rank], table[:, rank].sum(0))
+        dist.all_to_all_single(tensor, tensor.copy_(table[rank]))
+        equal(tensor, table[:, rank])
 
         pair = [every[rank].clone(), every[rank, 0].clone()]
         dist.all_reduce_coalesced(pair)
@@ -259,6 +265,10 @@ def test_errors_name_their_cause_and_leave_the_job_usable(trio):
             dist.all_reduce(torch.ones(1 + rank), async_op=True).get_future().wait()
         with pytest.raises(MismatchError, match=r"sent \[1, 1, 1\] elements"):
             dist.all_to_all_single(three.clone(), three, [3, 0, 0])
+        room = torch.zeros(4)
+        with pytest.raises(MismatchError, match="3 elements arrived for outputs that hold 2"):
+            dist.all_to_all_single(room[:2], three, [1, 1, 0])
+        equal(room, torch.zeros(4))
         with pytest.raises(UsageError, match="complex64"):
             dist.reduce(one.to(torch.complex64), 0, ReduceOp.PRODUCT)
         for call in (dist.send, dist.irecv):

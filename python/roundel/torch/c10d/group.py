@@ -32,8 +32,8 @@ _OPS = {
     dist.ReduceOp.PRODUCT: Product,
 }
 
-# The blocking form, if there is one, and the asynchronous one.
-_FORMS: dict[Collective, tuple[Form | None, Form]] = {
+# The blocking form and the asynchronous one.
+_FORMS: dict[Collective, tuple[Form, Form]] = {
     Collective.ALLREDUCE: (
         forms.GROUPED_ALLREDUCE_IN_PLACE,
         forms.GROUPED_ALLREDUCE_ASYNC_IN_PLACE,
@@ -41,7 +41,7 @@ _FORMS: dict[Collective, tuple[Form | None, Form]] = {
     Collective.BROADCAST: (forms.BROADCAST_IN_PLACE, forms.BROADCAST_ASYNC_IN_PLACE),
     Collective.ALLGATHER: (forms.GROUPED_ALLGATHER, forms.GROUPED_ALLGATHER_ASYNC),
     Collective.REDUCESCATTER: (forms.GROUPED_REDUCESCATTER, forms.GROUPED_REDUCESCATTER_ASYNC),
-    Collective.ALLTOALL: (None, forms.ALLTOALL_ASYNC),
+    Collective.ALLTOALL: (forms.ALLTOALL, forms.ALLTOALL_ASYNC),
     Collective.BARRIER: (Form(Collective.BARRIER), Form(Collective.BARRIER, blocking=False)),
 }
 
@@ -56,6 +56,7 @@ class _Plan(NamedTuple):
     op: int | None = None
     root: int | None = None
     splits: list[int] | list[list[int]] | None = None
+    into: Tensors | None = None
 
 
 def _runs_as(collective: Collective) -> Callable[[Callable[..., _Plan]], Callable[..., Work]]:
@@ -68,15 +69,15 @@ def _runs_as(collective: Collective) -> Callable[[Callable[..., _Plan]], Callabl
         def start(self: "RoundelProcessGroup", *args: Any, **kwargs: Any) -> Work:
             name = self._next_name()
             try:
-                options, inputs, outputs, deliver, op, root, splits = make_plan(
+                options, inputs, outputs, deliver, op, root, splits, into = make_plan(
                     self, *args, **kwargs
                 )
             except Exception as error:
                 self._group.decline(collective, name, str(error))
                 raise
             # Older versions of PyTorch do not say whether the caller is about to wait.
-            form = asynchronous if getattr(options, "asyncOp", True) else blocking or asynchronous
-            result = call(self._group, form, inputs, name, op, 1.0, 1.0, 0, root, splits)
+            form = asynchronous if getattr(options, "asyncOp", True) else blocking
+            result = call(self._group, form, inputs, name, op, 1.0, 1.0, 0, root, splits, into)
             if form is asynchronous:
                 return self._ledger.add(Work(self._ledger, outputs, result, deliver))
             if deliver:
@@ -134,13 +135,22 @@ def _require_room(outputs: Tensors, inputs: Tensors, elements: int | None = None
         raise UsageError(f"the output has {room} elements, but the input calls for {elements}")
 
 
+def _direct(output_lists: Sequence[Tensors]) -> Tensors | None:
+    """The tensors into which the engine may write, if each result has just one such."""
+    if all(len(each) == 1 and each[0].is_cpu and each[0].is_contiguous() for each in output_lists):
+        return [_real(output) for (output,) in output_lists]
+    return None
+
+
 def _fill(outputs: Tensors, received: Tensor) -> None:
-    """Deals the received elements out, in order."""
+    """Deals the received elements out, in order, unless the engine has put them there."""
     lengths = _lengths(outputs)
     if sum(lengths) != received.numel():
         raise MismatchError(
             f"{received.numel()} elements arrived for outputs that hold {sum(lengths)}"
         )
+    if len(outputs) == 1 and outputs[0].is_cpu and outputs[0].data_ptr() == received.data_ptr():
+        return
     for output, part in zip(map(_real, outputs), received.view(-1).split(lengths), strict=True):
         copy_back(output, part.view(output.shape))
 
@@ -163,7 +173,7 @@ def _exchange(
     options: Any, outputs: Tensors, expected: list[int], flat: Tensor, lengths: list[int]
 ) -> _Plan:
     deliver = partial(_fill_from_peers, outputs, expected)
-    return _Plan(options, flat, outputs, deliver, splits=lengths)
+    return _Plan(options, flat, outputs, deliver, splits=lengths, into=_direct([outputs]))
 
 
 class RoundelProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
@@ -293,7 +303,8 @@ class RoundelProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             _require_room(outputs, [tensor], tensor.numel() * len(self._members))
         rows = [_flat(tensor)[None] for tensor in inputs]
         every_output = [output for outputs in output_lists for output in outputs]
-        return _Plan(opts, rows, every_output, partial(_fill_each, output_lists))
+        deliver = partial(_fill_each, output_lists)
+        return _Plan(opts, rows, every_output, deliver, into=_direct(output_lists))
 
     def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
         return self.all_gather_single_coalesced([output], [tensor], opts)
@@ -305,8 +316,9 @@ class RoundelProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         output, op = _only(outputs), _op_of(opts)
         inputs = self._one_each(input_lists if outputs is output else input_lists[0])
         _require_room([output], inputs, inputs[self.rank()].numel())
-        deliver = partial(_fill_each, [[output]])
-        return _Plan(opts, [_joined(inputs, op)], [output], deliver, op, splits=[_lengths(inputs)])
+        deliver, into = partial(_fill_each, [[output]]), _direct([[output]])
+        flat, splits = [_joined(inputs, op)], [_lengths(inputs)]
+        return _Plan(opts, flat, [output], deliver, op, splits=splits, into=into)
 
     @_runs_as(Collective.REDUCESCATTER)
     def reduce_scatter_single_coalesced(
@@ -317,8 +329,9 @@ class RoundelProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             if tensor.numel() % size:
                 raise UsageError(f"{tensor.numel()} elements do not divide among {size} ranks")
             _require_room([output], [tensor], tensor.numel() // size)
-        deliver = partial(_fill_each, [[output] for output in outputs])
-        return _Plan(opts, [_flat(tensor, op) for tensor in inputs], outputs, deliver, op)
+        output_lists = [[output] for output in outputs]
+        flat, deliver = [_flat(tensor, op) for tensor in inputs], partial(_fill_each, output_lists)
+        return _Plan(opts, flat, outputs, deliver, op, into=_direct(output_lists))
 
     def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
         return self.reduce_scatter_single_coalesced([output], [tensor], opts)
