@@ -10,7 +10,16 @@ from pathlib import Path
 from typing import Any
 
 from driver import hosts
-from driver.contenders import BACK_END, GLOO, HOROVOD, OPEN_MPI, ROUNDEL, STAGING, Contender
+from driver.contenders import (
+    BACK_END,
+    GLOO,
+    HOROVOD,
+    OPEN_MPI,
+    ROUNDEL,
+    STAGING,
+    Contender,
+    peers_folder,
+)
 from driver.hosts import FRAMEWORKS, KIB, MIB
 from driver.isolation import die_with_parent
 from driver.jobs import BenchmarkError
@@ -148,8 +157,14 @@ def recommender(session: Session) -> Samples:
     """Its contenders are whole programs, so it has a driver and tables of its own."""
     session.close()
     script = Path(__file__).resolve().parents[1] / "recommender" / "compare.py"
+    flags = ["--rounds", str(session.rounds(usual=15))]
+    if "torchrec" in session.peers:
+        if (python := peers_folder() / "torchrec" / "bin" / "python").exists():
+            flags += ["--torchrec", str(python)]
+        else:
+            session.results.skipped["TorchRec"] = "run `scripts/install-peers torchrec`"
     done = subprocess.run(
-        [sys.executable, script, "--rounds", str(session.rounds(usual=15))],
+        [sys.executable, script, *flags],
         stdout=subprocess.PIPE,
         text=True,
         preexec_fn=die_with_parent,

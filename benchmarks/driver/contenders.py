@@ -81,7 +81,7 @@ GLOO = Contender("Gloo", "torch.distributed", peer="gloo", variables={"GLOO_SOCK
 
 BACK_END = Contender("Roundel in torch.distributed", "roundel.torch.c10d")
 
-PEERS = (*INSTALLED_APART, "gloo")
+PEERS = (*INSTALLED_APART, "gloo", "torchrec")
 # With the variable in which each gives the rank.
 MPI_FLAVOURS = {"openmpi": "OMPI_COMM_WORLD_RANK", "mpich": "PMI_RANK"}
 

@@ -43,7 +43,7 @@ class Session:
         self.results = Results()
         self.placement = Placement.of_launcher(ranks)
         self.quick = quick
-        self._peers = peers
+        self.peers = peers
         self._rounds = rounds
         self._jobs: dict[Contender, Job] = {}
         self._missing: set[Contender] = set()
@@ -61,7 +61,7 @@ class Session:
 
     def start(self, contender: Contender) -> Job | None:
         """New ranks that have not called `init`, or None if the contender is absent."""
-        if contender in self._missing or (contender.peer and contender.peer not in self._peers):
+        if contender in self._missing or (contender.peer and contender.peer not in self.peers):
             return None
         title = f"{contender.name} (`{contender.module}`)"
         try:
