@@ -140,8 +140,11 @@ void Judge::review_deadlock(Clock::time_point now, Findings& findings) {
     knot_since_ = now;
     knot_reported_ = false;
   }
-  // By then every rank that belongs in the report has been heard.
-  if (now - knot_since_ < period_ * 3 / 2) return;
+  // By then every rank that belongs in the report has been heard. One that is late but has yet to
+  // find out whether it is stuck gets longer.
+  const bool undecided = std::ranges::any_of(
+      heard_, [](const auto& each) { return each.second.status.activity == Activity::kRunning; });
+  if (now - knot_since_ < (undecided ? period_ * 4 : period_ * 3 / 2)) return;
 
   const std::vector<std::string> waits = describe_waits(knot);
   if (const std::vector<int> certain = find_knot(Activity::kStuck); !certain.empty()) {

@@ -236,7 +236,7 @@ void Watchdog::accept(const Departure& verdict, Clock::time_point now) {
   tell_neighbours(note);
   must_report_ = true;
   // The operations that are stuck are what a trace is opened for, so they get time to reach rank 0.
-  if (timeline_.running()) carry_out_at_ = now + 250ms;
+  if (timeline_.running()) carry_out_at_ = now + 750ms;
 }
 
 }  // namespace roundel::watch

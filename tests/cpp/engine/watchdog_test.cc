@@ -129,9 +129,12 @@ TEST(Signals, AWaitThatCannotBeInterruptedFailsSoThatTheHandlerCanRun) {
   std::latch gave_up(1);
   const auto body = [&](Runtime& runtime, int rank) {
     if (rank == 1) {
-      std::this_thread::sleep_for(400ms);
-      interpreter->signal = SIGTERM;
-      return gave_up.wait();
+      // A wait that began after the signal is spared, so a slow rank 0 needs another.
+      for (int tick = 0; !gave_up.try_wait(); ++tick) {
+        interpreter->signal = tick % 60 < 8 ? 0 : SIGTERM;
+        std::this_thread::sleep_for(50ms);
+      }
+      return;
     }
     EXPECT_THAT(error_of<PeerLostError>([&] { runtime.world().barrier(); }),
                 HasSubstr("rank 0 gave up waiting for barrier, in order to handle SIGTERM"));
