@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, NoReturn
 import roundel
 from roundel.errors import UsageError
 from roundel.recipes import parsers
-from roundel.recipes.flags import Parser, check_data, collect, given
+from roundel.recipes.flags import DATA_FLAGS, MODEL_FLAGS, Parser, check_data, collect, given
 from roundel.recipes.framework import BACKENDS, require
 from roundel.recipes.listing import print_list
 from roundel.recipes.models.description import find_saved_model
@@ -35,11 +35,6 @@ Roundel's transfer learning, under the name and with the flags of `tlt`.
 
 `tlt COMMAND --help` shows the flags of a command."""
 _NOT_OFFERED = ("generate", "optimize", "quantize")
-_MODEL_FLAGS = ("weights", "image_size", "resize", "max_seq_length", "hf_bert_tokenizer")
-_DATA_FLAGS = (
-    *("dataset_dir", "dataset_name", "dataset_catalog", "dataset_file", "class_names"),
-    *("delimiter", "encoding", "header", "text_column", "label_column"),
-)
 
 
 class _Command(NamedTuple):
@@ -65,7 +60,7 @@ def main(arguments: list[str], program: str = "roundel") -> int:
         roundel.init()
         refuse_under_launcher(["-np" if each == "--np" else each for each in typed])
         if ranks is not None and roundel.size() == 1:
-            launch(ranks, arguments)
+            launch(["--no-prefix", *ranks], "roundel.recipes", arguments)
         return _run_here(command, flags)
 
     try:
@@ -192,12 +187,12 @@ def _check_benchmark(flags: _Flags) -> None:
     if (flags.model_dir is None) == (flags.model_name is None):
         raise UsageError("give either --model-dir or --model-name")
     if flags.model_dir is None:
-        if stray := given(flags, *_DATA_FLAGS):
+        if stray := given(flags, *DATA_FLAGS):
             raise UsageError(f"{stray[0]} needs --model-dir; a named model gets synthetic inputs")
         return
-    if stray := given(flags, *_MODEL_FLAGS):
+    if stray := given(flags, *MODEL_FLAGS):
         raise UsageError(f"{stray[0]} needs --model-name; a trained model has its own")
-    if given(flags, *_DATA_FLAGS):
+    if given(flags, *DATA_FLAGS):
         check_data(flags)
     _check_model_dir(flags)
 
@@ -210,7 +205,7 @@ def _benchmark(flags: _Flags) -> None:
     if flags.model_dir is None:
         benchmark.benchmark_named(collect(ModelOptions, flags), options)
     else:
-        data = data_options(flags) if given(flags, *_DATA_FLAGS) else None
+        data = data_options(flags) if given(flags, *DATA_FLAGS) else None
         benchmark.benchmark_saved(flags.model_dir, data, options)
 
 

@@ -6,6 +6,7 @@ import fcntl
 import json
 import os
 import secrets
+import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,14 +21,17 @@ _STORAGE_FAULTS = [
 ]
 
 
-def scratch_name(path: Path) -> Path:
-    return path.with_name(f"{_PARTIAL}{secrets.token_hex(6)}")
+def _discard(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
 
 
 def remove_scratch_files(folder: Path) -> None:
     """Those that a killed process left. Only the holder of the folder's lock may call this."""
     for each in folder.glob(f"{_PARTIAL}*"):
-        each.unlink(missing_ok=True)
+        _discard(each)
 
 
 @contextlib.contextmanager
@@ -56,23 +60,47 @@ def try_lock(stream: BinaryIO) -> bool | None:
     return True
 
 
+def _sync_one(path: Path) -> None:
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        # Some file systems cannot sync a folder, and some folders may be written but not read.
+        if not path.is_dir() or error.errno not in (errno.EINVAL, errno.EACCES):
+            raise
+
+
+def sync(path: Path) -> None:
+    """Returns once the file, or the folder with all that it holds, would survive a power cut."""
+    for each in [*path.rglob("*"), path]:
+        _sync_one(each)
+
+
+@contextlib.contextmanager
+def atomically(path: Path, suffix: str = "") -> Iterator[Path]:
+    """Yields a name under which to write a file or folder, which then takes the name `path`."""
+    partial = path.with_name(f"{_PARTIAL}{secrets.token_hex(6)}{suffix}")
+    try:
+        with writing(path):
+            yield partial
+            sync(partial)
+            partial.replace(path)
+            _sync_one(path.parent)
+    finally:
+        _discard(partial)
+
+
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     if path.exists() and not path.is_file():  # A pipe or a device cannot be replaced.
         with path.open("wb") as stream:
             yield stream
         return
-    path = path.resolve()
-    partial = scratch_name(path)
-    try:
-        with writing(path):
-            with partial.open("xb") as stream:
-                yield stream
-                stream.flush()
-                os.fsync(stream.fileno())
-            partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with atomically(path.resolve()) as partial, partial.open("xb") as stream:
+        yield stream
 
 
 def write_json(path: Path, content: Any) -> None:

@@ -16,6 +16,11 @@ from roundel.recipes.models.catalog import USE_CASES
 T = TypeVar("T")
 
 MAX_RESTARTS = 10**6
+MODEL_FLAGS = ("weights", "image_size", "resize", "max_seq_length", "hf_bert_tokenizer")
+DATA_FLAGS = (
+    *("dataset_dir", "dataset_name", "dataset_catalog", "dataset_file", "class_names"),
+    *("delimiter", "encoding", "header", "text_column", "label_column"),
+)
 
 _NOT_OFFERED_USE_CASES = ("anomaly_detection", "image_anomaly_detection", "text_generation")
 

@@ -95,7 +95,7 @@ def evaluate(program: str) -> Parser:
     parser.add_argument(
         "--split",
         choices=["train", "validation", "test", "all"],
-        help="Default: test if there is one, else validation, else all",
+        help="Default: test, or else validation or what training held out, or else all",
     )
     flags.add_batch_size(parser, 32)
     flags.add_data(parser)

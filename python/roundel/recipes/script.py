@@ -12,19 +12,14 @@ from roundel.errors import UsageError
 from roundel.recipes import flags as shared
 from roundel.recipes import framework
 from roundel.recipes.cli import data_options, session_of
-from roundel.recipes.flags import Parser, check_data, collect, given
+from roundel.recipes.flags import DATA_FLAGS, MODEL_FLAGS, Parser, check_data, collect, given
 from roundel.recipes.ranks import on_all, say, warn
 from roundel.recipes.starting import reporting
 
 _PROGRAM = "run_train_tf.py"
 # The default flags multiply it by 11.3, and a pretrained transformer bears little above 1e-4.
 _FINE_TUNING_RATE = 1e-5
-_NOT_FOR_SAVED_OBJECTS = (
-    *("model_name", "weights", "image_size", "resize", "max_seq_length", "hf_bert_tokenizer"),
-    "fine_tune",
-    *("dataset_dir", "dataset_name", "dataset_catalog", "dataset_file", "validation_file"),
-    *("class_names", "delimiter", "encoding", "header", "text_column", "label_column"),
-)
+_NOT_FOR_SAVED_OBJECTS = ("model_name", *MODEL_FLAGS, "fine_tune", *DATA_FLAGS, "validation_file")
 
 
 def main(arguments: Sequence[str]) -> int:

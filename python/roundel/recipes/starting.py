@@ -63,13 +63,13 @@ def refuse_under_launcher(flags: Sequence[str]) -> None:
         )
 
 
-def launch(flags: Sequence[str], arguments: Sequence[str]) -> NoReturn:
-    """Becomes the launcher, which runs the command on new ranks."""
+def launch(flags: Sequence[str], module: str, arguments: Sequence[str]) -> NoReturn:
+    """Becomes the launcher, which runs the module on new ranks."""
     roundel.shutdown()
     # -P keeps a folder such as ./keras from being imported.
     python = [sys.executable, "-P"] if sys.version_info >= (3, 11) else [sys.executable]
-    launcher = [*python, "-m", "roundel", "run", "--no-prefix", "--pass-bad-usage", *flags]
-    os.execv(sys.executable, [*launcher, "--", *python, "-m", "roundel.recipes", *arguments])
+    launcher = [*python, "-m", "roundel", "run", "--pass-bad-usage", *flags]
+    os.execv(sys.executable, [*launcher, "--", *python, "-m", module, *arguments])
 
 
 def reporting(program: str, action: Callable[[], int | None]) -> int:

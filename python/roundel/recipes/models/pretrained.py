@@ -11,7 +11,7 @@ from typing import Any
 from roundel.errors import UsageError
 from roundel.recipes import framework
 from roundel.recipes.copies import require_same_content
-from roundel.recipes.files import read_json, scratch_name
+from roundel.recipes.files import atomically, read_json
 from roundel.recipes.models.catalog import IMAGES, TEXT, Source
 from roundel.recipes.ranks import RecipeError, once_per_host
 
@@ -132,14 +132,11 @@ def _with_safetensors(folder: Path) -> Path:
             (converted / each.name).symlink_to(each)
     target = converted / "model.safetensors"
     if not target.exists():
-        partial = scratch_name(target)
-        # In a process of its own, since PyTorch may crash in one that has loaded TensorFlow.
-        command = [sys.executable, "-c", _CONVERSION, str(pickled), str(partial)]
-        done = subprocess.run(command, capture_output=True, text=True, check=False)
-        if done.returncode != 0:
-            partial.unlink(missing_ok=True)
-            raise UsageError(f"{pickled} is damaged, or holds more than tensors")
-        partial.replace(target)
+        with atomically(target) as partial:
+            # In a process of its own, since PyTorch may crash in one that has loaded TensorFlow.
+            command = [sys.executable, "-c", _CONVERSION, str(pickled), str(partial)]
+            if subprocess.run(command, capture_output=True, check=False).returncode != 0:
+                raise UsageError(f"{pickled} is damaged, or holds more than tensors")
     return converted
 
 

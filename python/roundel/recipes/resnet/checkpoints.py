@@ -1,13 +1,9 @@
 """The checkpoint format: a NumPy archive of named arrays, with a JSON header as one of them."""
 
-import contextlib
 import json
-import os
 import re
-import secrets
-import shutil
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,11 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from roundel.errors import UsageError
-from roundel.recipes.files import writing
+from roundel.recipes.files import atomically
 
 FORMAT = "roundel.resnet"
 VERSION = 1
-PARTIAL = ".partial-"
 
 Arrays = Mapping[str, NDArray[Any]]
 
@@ -42,35 +37,6 @@ def path_for(folder: Path, epoch: int) -> Path:
 def epochs_in(folder: Path) -> list[int]:
     names = (_NAME.fullmatch(path.name) for path in folder.glob("model.ckpt-*"))
     return sorted(int(name[1]) for name in names if name)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-@contextlib.contextmanager
-def atomically(path: Path) -> Iterator[Path]:
-    """Yields a name under which to write a file or folder, which then takes the name `path`."""
-    partial = path.with_name(f"{PARTIAL}{secrets.token_hex(4)}-{path.name}")
-    try:
-        with writing(path):
-            yield partial
-            _sync(partial)
-            partial.replace(path)
-            _sync(path.parent)
-    finally:
-        discard(partial)
-
-
-def discard(path: Path) -> None:
-    if path.is_dir():
-        shutil.rmtree(path, ignore_errors=True)
-    else:
-        path.unlink(missing_ok=True)
 
 
 def write(path: Path, checkpoint: Checkpoint) -> None:

@@ -13,7 +13,7 @@ from roundel.recipes.flags import MAX_RESTARTS
 from roundel.recipes.framework import require
 from roundel.recipes.ranks import on_all, on_root, require_same
 from roundel.recipes.resnet import values
-from roundel.recipes.starting import refuse_under_launcher, reporting, restart_flags
+from roundel.recipes.starting import launch, refuse_under_launcher, reporting, restart_flags
 
 if TYPE_CHECKING:
     from roundel.recipes.resnet.config import Config
@@ -160,14 +160,9 @@ def _become_launcher(config: "Config", ranks: int, restarts: int | None) -> NoRe
     make_plan(config, ranks, silent)
     with contextlib.closing(ModelDir(config, silent)) as folder:
         folder.checkpoint_to_resume()
-    roundel.shutdown()
     # The ranks get the merged settings, since a file may have been a pipe that is now empty.
     settings = f"--params_override={config.given_as_json()}"
-    # -P keeps a folder such as ./keras from being imported.
-    python = [sys.executable, *["-P"] * (sys.version_info >= (3, 11)), "-m"]
-    rank = [*python, "roundel.recipes.resnet", settings]
-    launcher = ["run", "-np", str(ranks), "--pass-bad-usage", *restart_flags(restarts)]
-    os.execv(sys.executable, [*python, "roundel", *launcher, *rank])
+    launch(["-np", str(ranks), *restart_flags(restarts)], "roundel.recipes.resnet", [settings])
 
 
 def _count(flag: str, typed: str | None, lowest: int, highest: int) -> int | None:

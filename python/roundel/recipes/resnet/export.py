@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from roundel.recipes.files import atomically
 from roundel.recipes.resnet import checkpoints
 from roundel.recipes.resnet.config import Config
 from roundel.recipes.resnet.learner import assign, named_weights
@@ -22,10 +23,11 @@ def for_inference(config: Config, arrays: checkpoints.Arrays) -> Any:
 def write_model(model: Any, path: Path) -> None:
     """A `.keras` file, or under any other name a SavedModel."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with checkpoints.atomically(path) as partial:
-        if path.suffix == ".keras":
+    if path.suffix == ".keras":
+        with atomically(path, path.suffix) as partial:  # Keras tells the format by the name.
             model.save(partial)
-            return
+        return
+    with atomically(path) as partial:
         model.export(str(partial), verbose=False)
         if (path / "saved_model.pb").exists():  # A rename cannot replace a folder that has files.
             path.replace(unused_name(path.parent, f"{path.name}.previous"))

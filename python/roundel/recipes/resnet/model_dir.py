@@ -7,7 +7,7 @@ from typing import Any, BinaryIO
 
 import roundel
 from roundel.errors import UsageError
-from roundel.recipes.files import try_lock
+from roundel.recipes.files import atomically, remove_scratch_files, try_lock
 from roundel.recipes.ranks import on_all
 from roundel.recipes.resnet import checkpoints
 from roundel.recipes.resnet.config import Config
@@ -131,8 +131,7 @@ class ModelDir:
         on_all(lambda: self._begin(self.path) if self.path else None)
 
     def _begin(self, folder: Path) -> None:
-        for leftover in folder.glob(f"{checkpoints.PARTIAL}*"):
-            checkpoints.discard(leftover)
+        remove_scratch_files(folder)
         epochs = checkpoints.epochs_in(folder)
         if epochs and not self._resumes(folder):
             # Left in place they would be overwritten, or later be taken for this run's.
@@ -144,10 +143,10 @@ class ModelDir:
                 if path.exists():
                     path.replace(aside / path.name)
             self._notify(f"starting afresh; the earlier run is now in {aside}")
-        with checkpoints.atomically(folder / "params.yaml") as partial:
+        with atomically(folder / "params.yaml") as partial:
             partial.write_text(self._config.as_yaml(), encoding="utf-8")
         if name := launch_id():
-            with checkpoints.atomically(folder / _LAUNCH_FILE) as partial:
+            with atomically(folder / _LAUNCH_FILE) as partial:
                 partial.write_text(name)
 
     @staticmethod

@@ -1,6 +1,5 @@
 """The run itself: resume, train, validate, save and export."""
 
-import json
 import math
 import time
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ import tensorflow as tf
 
 import roundel
 import roundel.tensorflow
+from roundel.recipes.files import write_json
 from roundel.recipes.ranks import SharedError, on_all
 from roundel.recipes.resnet import checkpoints, export
 from roundel.recipes.resnet.config import Config
@@ -197,5 +197,4 @@ class Trainer:
                 for name, value in statistics.items()
                 if name != "step_timestamp_log"
             }
-            with checkpoints.atomically(folder / "metrics.json") as partial:
-                partial.write_text(json.dumps(numbers, indent=2) + "\n")
+            write_json(folder / "metrics.json", numbers)

@@ -1,14 +1,13 @@
 """Writes a trained model's folder."""
 
 import errno
-import os
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import roundel
-from roundel.recipes.files import read_json, write_json, writing
+from roundel.recipes.files import read_json, sync, write_json, writing
 from roundel.recipes.models.description import MODEL_FILE, Description, versions_in
 from roundel.recipes.ranks import RecipeError, say
 from roundel.recipes.starting import is_restart, launch_id
@@ -67,7 +66,7 @@ def export(
             names = description.class_names
             draw_confusion(scores.labels, scores.predicted, names, partial / "confusion_matrix.png")
             shutil.copytree(run.logs, partial / "logs")
-            _sync(partial)  # The checkpoint goes next, and some disks report a failure only now.
+            sync(partial)  # The checkpoint goes next, and some disks report a failure only now.
             saved = _claim_version(partial, versions, {**session, **_origin(run)})
     except RecipeError as error:
         raise RecipeError(f"{error}; the same command goes on from {run.state}") from None
@@ -93,13 +92,6 @@ def saved_before_restart(run: RunFolder, versions: Path) -> dict[str, Any] | Non
 
 def _origin(run: RunFolder) -> dict[str, Any]:
     return {"launch_id": launch_id(), "run": run.path.name} if launch_id() else {}
-
-
-def _sync(folder: Path) -> None:
-    for path in folder.rglob("*"):
-        if path.is_file():
-            with path.open("rb") as stream:
-                os.fsync(stream.fileno())
 
 
 def _claim_version(partial: Path, versions: Path, session: Mapping[str, Any]) -> Path:
