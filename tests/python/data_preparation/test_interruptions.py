@@ -2,9 +2,11 @@ import fcntl
 import os
 import resource
 import shutil
+import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 
 import pytest
 
@@ -31,18 +33,29 @@ def arguments(kind, inputs, output):
     }[kind]
 
 
-def kill_when(condition, *words):
-    """Returns whether the condition came true while the command still ran."""
+def kill_when(condition, output, words):
+    """Returns whether the kill came before the command began to publish."""
     process = subprocess.Popen(command(*words, "--threads=1"), stdout=subprocess.DEVNULL)
-    os.setpriority(os.PRIO_PROCESS, process.pid, 10)
     deadline = time.monotonic() + 100
     try:
-        while process.poll() is None and not condition():
-            assert time.monotonic() < deadline
-            time.sleep(0.001)
+        os.setpriority(os.PRIO_PROCESS, process.pid, 10)
+        with suppress(FileNotFoundError):  # A command that ends removes its work.
+            while process.poll() is None and not condition():
+                assert time.monotonic() < deadline
+                time.sleep(0.001)
     finally:
         process.kill()
-    return process.wait() != 0
+    assert process.wait() in (0, -signal.SIGKILL)
+    return [path.name for path in output.iterdir()] == [WORK]
+
+
+def until_in_time(output, kills):
+    """On a loaded machine the command can outrun the test, which then starts over."""
+    for _ in range(20):
+        shutil.rmtree(output, ignore_errors=True)
+        if kills():
+            return
+    pytest.fail("the command published its output before every kill")
 
 
 def finished_steps(output):
@@ -54,14 +67,25 @@ def test_killed_runs_resume_to_the_same_bytes(tmp_path, inputs, kind):
     output = tmp_path / "resumed"
     words = arguments(kind, inputs, output)
     journal = output / WORK / "journal.scratch"
-    if kind != "synthetic":
-        assert kill_when(lambda: journal.exists() and journal.stat().st_size > 0, *words)
-    assert kill_when(lambda: len(finished_steps(output)) >= 2, *words)
-    early = finished_steps(output)
-    assert kill_when(lambda: len(finished_steps(output)) >= len(early) + 2, *words)
-    assert early.items() < finished_steps(output).items()
-    assert [path.name for path in output.iterdir()] == [WORK]
 
+    def has_parsed():
+        return journal.exists() and journal.stat().st_size > 0
+
+    def kill_after(steps):
+        return kill_when(lambda: len(finished_steps(output)) >= steps, output, words)
+
+    def kills():
+        if kind != "synthetic" and not kill_when(has_parsed, output, words):
+            return False
+        if not kill_after(2):
+            return False
+        early = finished_steps(output)
+        if not kill_after(len(early) + 2):
+            return False
+        assert early.items() < finished_steps(output).items()
+        return True
+
+    until_in_time(output, kills)
     assert "Resuming" in run(*words)
     run(*arguments(kind, inputs, tmp_path / "unbroken"), "--threads=3")
     assert tree(output) == tree(tmp_path / "unbroken")
@@ -69,8 +93,9 @@ def test_killed_runs_resume_to_the_same_bytes(tmp_path, inputs, kind):
 
 def test_work_on_an_input_that_has_changed_is_not_reused(tmp_path, inputs):
     shutil.copytree(inputs, tmp_path / "in")
-    words = arguments("criteo", tmp_path / "in", tmp_path / "out")
-    assert kill_when(lambda: finished_steps(tmp_path / "out"), *words)
+    output = tmp_path / "out"
+    words = arguments("criteo", tmp_path / "in", output)
+    until_in_time(output, lambda: kill_when(lambda: finished_steps(output), output, words))
     shutil.copy(inputs / "small", tmp_path / "in/large")
     assert "starting again" in run(*words)
     assert (tmp_path / "out/train/label.bin").stat().st_size == 2000

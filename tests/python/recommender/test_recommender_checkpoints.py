@@ -8,7 +8,7 @@ import shutil
 import signal
 import subprocess
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -134,7 +134,7 @@ def test_a_kill_during_a_save_leaves_the_previous_one_whole(ranks, victim):
         before = arrays("out")
         refused = run(None, status=2, save_checkpoint_path="out", **SYNTHETIC)
         os.kill(pids[victim], signal.SIGKILL)
-        if victim != 0:
+        with suppress(ProcessLookupError):  # The launcher may have ended it already.
             os.kill(pids[0], signal.SIGCONT)
         assert process.wait(60) != 0
     assert "another run is saving there" in refused.stderr
