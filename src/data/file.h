@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -78,6 +79,13 @@ class AtomicFile {
 };
 
 void write_file_atomically(const std::filesystem::path& path, std::string_view contents);
+
+/// Even as a link that leads nowhere.
+bool is_present(const std::filesystem::path& path);
+
+/// Keeps other processes out of a directory while the descriptor is open. Gives nothing if one of
+/// them holds it. A file system without locks keeps nobody out.
+std::optional<FileDescriptor> lock_directory(const std::filesystem::path& path);
 
 /// With its parents; it may exist already.
 void make_directories(const std::filesystem::path& path);

@@ -1,11 +1,8 @@
 #include "recommender/checkpoint_store.h"
 
-#include <fcntl.h>
-#include <sys/file.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <cerrno>
 #include <charconv>
 #include <string>
 #include <string_view>
@@ -21,17 +18,13 @@ namespace roundel::recommender {
 namespace {
 
 namespace fs = std::filesystem;
+using data::is_present;
 using data::quote_path;
 
 constexpr std::string_view kPrefix = "save-";
 constexpr const char* kPartial = "save.partial";
 constexpr const char* kOutdated = "save.outdated";
 constexpr const char* kEarlier = "earlier";
-
-bool is_present(const fs::path& path) {
-  std::error_code error;
-  return fs::exists(fs::symlink_status(path, error));
-}
 
 /// Empty unless `path` is a link.
 std::string target_of(const fs::path& path) {
@@ -125,12 +118,8 @@ CheckpointStore::CheckpointStore(fs::path directory) : directory_(std::move(dire
   std::error_code error;
   fs::create_directories(directory_, error);
   if (error) refuse(error.message());
-  lock_ = FileDescriptor(open(directory_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
-  if (!lock_.is_open()) refuse(std::generic_category().message(errno));
-  // Other failures mean a file system without locks.
-  if (flock(lock_.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-    refuse("another run is saving there");
-  }
+  lock_ = data::lock_directory(directory_);
+  if (!lock_) refuse("another run is saving there");
 
   number_ = number_of(current_folder(directory_).filename().native());
   for (const std::string name : {"current", "dense", "sparse", kEarlier}) {

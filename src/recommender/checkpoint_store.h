@@ -52,7 +52,7 @@ class CheckpointStore {
   void link(const std::filesystem::path& target, const char* name) const;
 
   std::filesystem::path directory_;
-  FileDescriptor lock_;
+  std::optional<FileDescriptor> lock_;
   /// Of the current save, from 1.
   std::size_t number_ = 0;
   std::size_t spared_ = 0;

@@ -7,6 +7,7 @@
 #include "data/file.h"
 #include "data/prepare/transcribe.h"
 #include "data/refuse.h"
+#include "data/yaml.h"
 
 namespace roundel::cli {
 namespace {
@@ -15,7 +16,7 @@ namespace {
 void write_spec(const std::filesystem::path& file, const data::FeatureSpec& spec) {
   if (std::filesystem::exists(file)) {
     const bool is_alike = !std::filesystem::exists(file.parent_path() / "train") &&
-                          data::read_text_file(file, std::size_t{4} << 20)
+                          data::read_text_file(file, data::kMaxYamlBytes)
                               .ends_with("source_spec: null\nmetadata: {}\n");
     if (!is_alike) {
       data::refuse("{} exists, and is not merely a synthetic spec; move it, or choose another name",

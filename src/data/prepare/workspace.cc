@@ -1,10 +1,6 @@
 #include "data/prepare/workspace.h"
 
-#include <fcntl.h>
-#include <sys/file.h>
-
 #include <algorithm>
-#include <cerrno>
 #include <utility>
 
 #include "data/file.h"
@@ -27,8 +23,6 @@ std::string read_bytes(const fs::path& path) {
   file.read_at(0, std::as_writable_bytes(std::span(bytes)));
   return bytes;
 }
-
-bool is_present(const fs::path& path) { return fs::exists(fs::symlink_status(path)); }
 
 std::string fingerprint(const Job& job, const Recipe& recipe) {
   std::string text = fmt::format("{}\n{}\n{}\n{}\n{}\n", kFormatVersion, job.chunk_bytes,
@@ -61,11 +55,8 @@ class Destination {
     }
     created_ = !fs::exists(output_);
     make_directories(output_);
-    lock_ = FileDescriptor(::open(output_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
-    // Some file systems have no locks; there the run goes on without one.
-    if (::flock(lock_.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-      refuse("another process is preparing data in {}", quote_path(output_));
-    }
+    lock_ = lock_directory(output_);
+    if (!lock_) refuse("another process is preparing data in {}", quote_path(output_));
     read_manifest();
     protect_other_files();
   }
@@ -202,7 +193,7 @@ class Destination {
   fs::path output_;
   fs::path work_;
   bool created_ = false;
-  FileDescriptor lock_;
+  std::optional<FileDescriptor> lock_;
   std::vector<fs::path> previous_;
 };
 
