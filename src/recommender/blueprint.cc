@@ -39,7 +39,18 @@ data::Dataset open_dataset(const Settings& settings, std::int64_t seed) {
                              settings.synthetic_dataset_num_numerical_features),
         synthetic};
   }
-  return {format, fs::path(settings.dataset_path.value_or("")) / settings.feature_spec, synthetic};
+  const fs::path spec = fs::path(settings.dataset_path.value_or("")) / settings.feature_spec;
+  try {
+    return {format, spec, synthetic};
+  } catch (const UsageError& error) {
+    if (format != data::Format::kSplitBinary ||
+        !data::is_present(spec.parent_path() / "train/length.json")) {
+      throw;
+    }
+    throw UsageError(
+        fmt::format("{}; the files beside it are TFRecords, so give --dataset_type split_tfrecords",
+                    error.what()));
+  }
 }
 
 /// Empty unless `text` is positive numbers between commas.

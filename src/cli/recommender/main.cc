@@ -52,8 +52,9 @@ void allow_many_files() {
 
 [[noreturn]] void start_ranks(std::int64_t ranks, std::span<const std::string> arguments) {
   const std::filesystem::path self = std::filesystem::read_symlink("/proc/self/exe");
-  std::vector<std::string> command{self.parent_path() / "roundel", "run", "--pass-bad-usage", "-np",
-                                   std::to_string(ranks),          self,  arguments.front()};
+  std::vector<std::string> command{
+      self.parent_path() / "roundel", "run", "--no-prefix",    "--pass-bad-usage", "-np",
+      std::to_string(ranks),          self,  arguments.front()};
   if (std::array<char, 256> name{}; ttyname_r(STDERR_FILENO, name.data(), name.size()) == 0) {
     command.push_back(fmt::format("--progress_terminal={}", name.data()));
   }

@@ -197,6 +197,18 @@ def test_bad_usage_is_refused_once_and_before_training(one_hot, flags, message):
     assert "step=" not in result.stdout
 
 
+def test_tfrecords_without_their_flag_are_refused_with_its_name(tmp_path):
+    data = make_data(tmp_path / "data", longest=3)
+    errors = run(data, status=2, dataset_type=None).stderr
+    assert "give --dataset_type split_tfrecords" in errors
+
+
+def test_the_ranks_of_np_print_the_lines_of_a_single_process(one_hot):
+    lines = run(one_hot, np=2).stdout.splitlines()
+    assert lines[0].startswith("table")
+    assert lines[-1].startswith("DLL ")
+
+
 def test_an_id_out_of_range_on_one_rank_ends_the_job(tmp_path):
     data = make_data(tmp_path / "data", sizes=(1100, 52))
     ids = np.fromfile(data.path / "train/c2.bin", np.int32)
