@@ -5,7 +5,6 @@ Only a rank imports the code that does the work, so that help and usage errors c
 
 import argparse
 import copy
-import os
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
@@ -14,7 +13,7 @@ import roundel
 from roundel.errors import UsageError
 from roundel.recipes import parsers
 from roundel.recipes.flags import DATA_FLAGS, MODEL_FLAGS, Parser, check_data, collect, given
-from roundel.recipes.framework import BACKENDS, require
+from roundel.recipes.framework import inherited, require
 from roundel.recipes.listing import print_list
 from roundel.recipes.models.description import find_saved_model
 from roundel.recipes.ranks import on_all, say, warn
@@ -123,9 +122,7 @@ def session_of(flags: _Flags) -> dict[str, Any]:
 
 def _check_train(flags: _Flags) -> None:
     check_data(flags)
-    by_backend = {backend: name for name, backend in BACKENDS.items()}
-    inherited = by_backend.get(os.environ.get("KERAS_BACKEND", ""), "tensorflow")
-    flags.framework = flags.framework or inherited
+    flags.framework = flags.framework or inherited()
     if flags.ipex_optimize and flags.framework != "pytorch":
         raise UsageError("--ipex-optimize is for PyTorch")
 

@@ -49,6 +49,12 @@ def keep_operations_on_one_thread() -> None:
         os.environ["XLA_FLAGS"] = f"--xla_cpu_multi_thread_eigen=false {flags}".strip()
 
 
+def inherited() -> str:
+    """The framework of KERAS_BACKEND, or else TensorFlow."""
+    by_backend = {backend: name for name, backend in BACKENDS.items()}
+    return by_backend.get(os.environ.get("KERAS_BACKEND", ""), "tensorflow")
+
+
 def choose(framework: str) -> None:
     """Checks that the back end can be had, and selects it without loading it."""
     backend = BACKENDS[framework]

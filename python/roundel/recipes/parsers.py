@@ -7,6 +7,7 @@ from roundel.recipes import flags
 from roundel.recipes.flags import Parser, non_negative, path, whole
 
 _TRAINED_WITH = "the one that trained the model"
+_INHERITED = "KERAS_BACKEND, or else tensorflow"
 
 
 class _NotOffered(argparse.Action):
@@ -33,7 +34,8 @@ def _add_model_dir(parser: Parser, required: bool = True) -> None:
         metavar="DIR",
         help="What `roundel train` saved. Of several versions, the newest is taken",
     )
-    flags.add_framework(parser, _TRAINED_WITH)
+    named = "" if required else f"; for a named one, {_INHERITED}"
+    flags.add_framework(parser, _TRAINED_WITH + named)
 
 
 def train(program: str) -> Parser:
@@ -46,7 +48,7 @@ def train(program: str) -> Parser:
     parser.add_argument(
         "--output-dir", type=path, required=True, metavar="DIR", help="Gets DIR/<model>/<version>"
     )
-    flags.add_framework(parser, "KERAS_BACKEND, or else tensorflow")
+    flags.add_framework(parser, _INHERITED)
     parser.add_argument(
         "--use-case", type=flags.use_case, metavar="NAME", help="Default: the model's"
     )

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from roundel.errors import UsageError
-from roundel.recipes import parsers
+from roundel.recipes import framework, parsers
 from roundel.recipes.inference.benchmark import summarise
 from roundel.recipes.inference.predict import write_predictions
 from roundel.recipes.models.catalog import find_source
@@ -33,6 +33,15 @@ assert not {"keras", "tensorflow", "torch", "jax", "matplotlib", "PIL"} & set(sy
 """
     result = kit.shell(sys.executable, "-c", program)
     assert result.status == 0, result.err
+
+
+def test_the_benchmark_of_a_named_model_follows_keras_backend(monkeypatch):
+    def refuse(name):
+        raise UsageError(f"chose {name}")
+
+    monkeypatch.setenv("KERAS_BACKEND", "torch")
+    monkeypatch.setattr(framework, "choose", refuse)
+    assert "chose pytorch" in kit.here("benchmark", "--model-name", "ResNet50").err
 
 
 def test_lists():

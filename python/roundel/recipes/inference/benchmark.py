@@ -45,7 +45,7 @@ def benchmark_saved(model_dir: Path, data: DataOptions | None, options: Benchmar
 
 
 def benchmark_named(model: ModelOptions, options: BenchmarkOptions) -> None:
-    on_all(lambda: framework.choose(options.framework or "tensorflow"))
+    on_all(lambda: framework.choose(options.framework or framework.inherited()))
     source = building.identify(model, None)
     on_all(framework.load)
     _measure(building.build(source, model, _UNTRAINED_CLASSES), source.name, None, options)
