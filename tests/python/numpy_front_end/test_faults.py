@@ -151,9 +151,14 @@ def test_ctrl_c_reaches_a_blocked_rank_and_its_operation_still_completes():
     script = """
         signal.signal(signal.SIGINT, signal.default_int_handler)
         if rank == 0:
+            # The other thread can then print only once the engine has let go of the GIL.
+            sys.setswitchinterval(1000)
+            values, gate = np.full(1000, 2.0), threading.Lock()
+            gate.acquire()
+            threading.Thread(target=lambda: gate.acquire() and print("blocked")).start()
             try:
-                threading.Timer(0.3, print, ["blocked"]).start()
-                roundel.allreduce(np.full(1000, 2.0), name="slow")
+                gate.release()
+                roundel.allreduce(values, name="slow")
             except KeyboardInterrupt:
                 print("interrupted")
         roundel.barrier()
