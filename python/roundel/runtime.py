@@ -38,7 +38,7 @@ def init(
         _members = members
     elif members is not None and members != (_members or list(range(_placement.size))):
         raise UsageError(f"cannot form a job of the ranks {members}: call shutdown() first")
-    placed = _native.init(_members, diagnosis.signal_pipe() if _native.launcher_size() > 1 else -1)
+    placed = _native.init(_members)
     mpi.preparer.joined = True
     _placement = workers.Placement(*(getattr(placed, name) for name in workers.Placement._fields))
     workers.leave_note(_placement)

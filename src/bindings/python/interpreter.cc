@@ -77,7 +77,12 @@ class PythonInterpreter final : public Interpreter {
 
 }  // namespace
 
-std::shared_ptr<Interpreter> open_interpreter(int signal_pipe) {
+std::shared_ptr<Interpreter> open_interpreter(bool watch_signals) {
+  int signal_pipe = -1;
+  if (watch_signals) {
+    const nb::gil_scoped_acquire gil;
+    signal_pipe = nb::cast<int>(nb::module_::import_("roundel.diagnosis").attr("signal_pipe")());
+  }
   Gate::get().open_for = getpid();
   return std::make_shared<PythonInterpreter>(signal_pipe);
 }

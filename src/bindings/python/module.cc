@@ -58,14 +58,14 @@ void bind_runtime(nb::module_& module) {
   module.def("version", &version);
   module.def(
       "init",
-      [](std::optional<std::vector<int>> ranks, int signal_pipe) {
+      [](std::optional<std::vector<int>> ranks) {
         if (is_initialized()) return init()->placement();
         Config config = Config::from_environment();
         if (ranks) config.members = std::move(*ranks);
-        config.interpreter = open_interpreter(signal_pipe);
+        config.interpreter = open_interpreter(config.placement.size > 1);
         return init(config)->placement();
       },
-      "ranks"_a.none(), "signal_pipe"_a, WithoutGil());
+      "ranks"_a.none(), WithoutGil());
   module.def("bucket_bytes", [] { return current_runtime()->config().bucket_bytes.value_or(-1); });
   module.def("launcher_size", [] { return Config::from_environment().placement.size; });
   module.def("mpi_launched", [] { return provides_mpi(Config::from_environment().launcher); });
