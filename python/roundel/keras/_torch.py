@@ -12,12 +12,12 @@ from roundel.keras._dense_reducer import DenseReducer
 from roundel.keras._multi_backend import *  # noqa: F403
 from roundel.keras._version import keras
 from roundel.torch import reducer
-from roundel.torch.ballot import settle_buckets
 from roundel.torch.compression import wire_of
 from roundel.torch.exchange import GradientExchange
 
 #: Keeps `torch.compile` out of a function.
 untraced = torch.compiler.disable
+join = collectives.join
 
 
 class Reducer(DenseReducer):
@@ -74,11 +74,6 @@ class Reducer(DenseReducer):
             if sent[index] is None:
                 sent[index] = torch.zeros_like(sources[index].value)
         return sent
-
-
-def join(*, process_set: roundel.ProcessSet = roundel.global_process_set) -> int:
-    settle_buckets(process_set)
-    return roundel.join(process_set=process_set)
 
 
 def is_eager() -> bool:

@@ -58,10 +58,10 @@ def reducescatter(value: Any, name: str | None = None, op: int = Average) -> Any
     return backend.on_value("reducescatter", value, name=name, op=op)
 
 
-def join() -> int:
+def join(*, process_set: ProcessSet = global_process_set) -> int:
     """Says that this rank has run out of work, and feeds zeros into the others' allreduces until
     all have joined. Returns the rank that joined last."""
-    return backend.join()
+    return backend.join(process_set=process_set)
 
 
 def broadcast_global_variables(root_rank: int) -> None:

@@ -259,9 +259,9 @@ def grouped_reducescatter(
 
 
 @no_autograph
-def join() -> tf.Tensor:
+def join(*, process_set: ProcessSet = global_process_set) -> tf.Tensor:
     """Says that this rank has run out of work, and feeds zeros into the others' allreduces until
     all have joined. Returns the rank that joined last."""
     if is_compiling():
         raise refusal("join", "it has no custom call")
-    return issue("join", Address(process_set=0))
+    return issue("join", Address.of(process_set))

@@ -460,11 +460,11 @@ def grouped_reducescatter_async(
 
 
 @uncompiled
-def join(device: int = -1) -> int:
+def join(device: int = -1, *, process_set: ProcessSet = global_process_set) -> int:
     """Says that this rank has run out of data, and waits until all have.
 
     Meanwhile it feeds zeros into the others' allreduces. It does so from the GPU that it has used
     with them before, so `device` makes no difference. Returns the rank that joined last.
     """
-    settle_buckets(global_process_set)
-    return collectives.join()
+    settle_buckets(process_set)
+    return collectives.join(process_set=process_set)

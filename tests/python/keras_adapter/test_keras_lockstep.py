@@ -47,6 +47,14 @@ def test_unequal_shards_then_join():
 
 
 @on_ranks()
+def test_join_covers_one_process_set():
+    second = hvd.add_process_set([1])
+    if hvd.rank() == 1:
+        assert hvd.join(process_set=second) == 1
+    hvd.remove_process_set(second)
+
+
+@on_ranks()
 def test_unequal_numbers_of_epochs():
     x, y = (np.concatenate([each, each]) for each in dataset())
     expected = fit(

@@ -162,6 +162,15 @@ def test_indexed_slices(on_ranks):
     on_ranks(check)
 
 
+def test_bool_reduces_as_any_and_all(on_ranks):
+    def check(run, rank):
+        flags = tf.constant([False, rank == 1, True])
+        assert_array_equal(run(lambda: hvd.allreduce(flags, op=hvd.Max)), [False, True, True])
+        assert_array_equal(run(lambda: hvd.allreduce(flags, op=hvd.Min)), [False, False, True])
+
+    on_ranks(check)
+
+
 def test_join_feeds_dense_and_sparse_reductions(on_ranks):
     def check(run, rank):
         if rank == 1:
@@ -206,6 +215,10 @@ def test_process_sets_and_queries(on_ranks):
         else:
             assert run(lambda: hvd.allreduce(rank + 1.0, op=hvd.Sum, process_set=pair)) == 4
             assert run(lambda: hvd.broadcast(rank, 2, process_set=pair)) == 2
+            if rank == 2:
+                assert run(lambda: hvd.allreduce(6.0, process_set=pair)) == 3
+            last = run(lambda: hvd.join(process_set=pair))
+            assert hvd.broadcast(rank, last, process_set=pair) == 2
         hvd.remove_process_set(pair)
         with pytest.raises(ValueError, match="not registered"):
             hvd.allgather([1], process_set=pair)

@@ -213,6 +213,7 @@ def test_a_process_set():
     if hvd.rank() == 1:
         assert_equal(hvd.allreduce(own(), process_set=second), own())
         assert_equal(hvd.broadcast(own(), 1, process_set=second), own())
+        assert hvd.join(process_set=second) == 1
     else:
         with pytest.raises(ValueError, match="not in process set"):
             hvd.allreduce(own(), process_set=second)
