@@ -1,6 +1,6 @@
 """The helpers that Horovod programs import from here."""
 
-from roundel.capabilities import ccl_built, ddl_built, gloo_built, mpi_built, nccl_built
+from roundel.capabilities import ccl_built, cuda_built, ddl_built, gloo_built, mpi_built, nccl_built
 from roundel.gradient_plan import split_list
 
 __all__ = [
@@ -16,8 +16,8 @@ __all__ = [
 
 
 def gpu_available(ext_base_name: str, verbose: bool = False) -> bool:
-    """Whether collectives run on a GPU, which they do not."""
-    return False
+    """Whether this host has a CUDA driver that Roundel can use, whatever the framework."""
+    return cuda_built()
 
 
 def num_rank_is_power_2(num_rank: int) -> bool:
