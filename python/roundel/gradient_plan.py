@@ -1,5 +1,7 @@
 """Which gradients are shared, among whom and in which groups, whatever the framework."""
 
+import math
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -7,7 +9,6 @@ from typing import Any, TypeVar
 from roundel import _native
 from roundel.basics import Average, Compression, ProcessSet, global_process_set, size
 from roundel.errors import UsageError
-from roundel.sharded_tables import is_shard
 
 Groups = int | Sequence[Sequence[Any]] | None
 Item = TypeVar("Item")
@@ -43,6 +44,26 @@ def split_list(items: list[Item], parts: int) -> list[list[Item]]:
     return [items[starts[part] : starts[part + 1]] for part in range(parts)]
 
 
+def check_passes(passes: int) -> None:
+    if not isinstance(passes, int) or passes < 1:
+        raise UsageError(f"backward_passes_per_step must be a positive integer, not {passes!r}")
+
+
+def check_predivide_factor(factor: float, op: int) -> None:
+    if factor != 1 and op != Average:
+        raise UsageError("gradient_predivide_factor not supported with op != Average")
+    if not 0 < factor < math.inf:
+        raise UsageError(f"gradient_predivide_factor must be positive and finite, not {factor}")
+
+
+def resolve_groups(num_groups: int, groups: Groups) -> Groups:
+    """The groups meant by `groups` and its deprecated forerunner, `num_groups`."""
+    if num_groups == 0:
+        return groups
+    warnings.warn("num_groups is deprecated; use groups", DeprecationWarning, stacklevel=3)
+    return num_groups if groups is None else groups
+
+
 @dataclass
 class GradientPlan:
     """The options of Horovod's tape and Keras optimizer. Subclasses do the reducing."""
@@ -71,10 +92,7 @@ class GradientPlan:
         return id(source)
 
     def __post_init__(self) -> None:
-        if not self.gradient_predivide_factor > 0:
-            raise UsageError(
-                f"gradient_predivide_factor must be positive, not {self.gradient_predivide_factor}"
-            )
+        check_predivide_factor(self.gradient_predivide_factor, self.op)
         if isinstance(self.groups, int):
             valid = self.groups > 0
         else:
@@ -105,13 +123,9 @@ class GradientPlan:
     def which_are_local(self, sources: Sequence[Any]) -> list[bool]:
         weights = [weight for layer in self._local_layers for weight in layer.trainable_weights]
         local = {self._identity(source) for source in self._local_sources + weights}
-        are_local = [self._identity(source) in local for source in sources]
-        if any(is_shard(each) for each, own in zip(sources, are_local, strict=True) if not own):
-            raise UsageError(
-                "this would average different ranks' embedding shards; wrap the optimizer or tape "
-                "with those of roundel.tensorflow.embedding"
-            )
-        return are_local
+        if not local:
+            return [False] * len(sources)
+        return [self._identity(source) in local for source in sources]
 
     def member_count(self) -> int:
         """The number of ranks that this one reduces with, itself included."""

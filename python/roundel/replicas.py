@@ -1,7 +1,7 @@
 """Checks that every rank holds the same model."""
 
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import zip_longest
 from typing import NamedTuple
 
@@ -39,11 +39,19 @@ def check_replicas(
     """Raises MismatchError on every member, naming the first array whose bits differ anywhere."""
     pairs = named_arrays.items() if isinstance(named_arrays, Mapping) else named_arrays
     own = [_fingerprint(name, value) for name, value in pairs]
+    check_alike(own, "replicas", "arrays", process_set)
+
+
+def check_alike(items: Sequence[object], whole: str, parts: str, process_set: ProcessSet) -> None:
+    """Raises MismatchError on every member, showing the first of the items that differs anywhere.
+
+    The message calls the ranks' lists `whole`, and their items `parts`.
+    """
     ranks = process_set.ranks
-    for copies in zip_longest(*allgather_object(own, "roundel.check_replicas", process_set)):
+    lists = allgather_object(items, f"roundel.check_{whole}", process_set)
+    for copies in zip_longest(*lists, fillvalue=f"no more {parts}"):
         for rank, copy in zip(ranks, copies, strict=True):
             if copy != copies[0]:
                 raise MismatchError(
-                    f"the replicas differ: rank {ranks[0]} has {copies[0] or 'no more arrays'}, "
-                    f"rank {rank} has {copy or 'no more arrays'}"
+                    f"the {whole} differ: rank {ranks[0]} has {copies[0]}, rank {rank} has {copy}"
                 )

@@ -2,19 +2,19 @@
 
 import atexit
 import warnings
-from itertools import zip_longest
 from typing import Any
 
 import jax
 import numpy as np
 
 import roundel
-from roundel.errors import MismatchError, UsageError
+from roundel.errors import UsageError
 from roundel.jax._arguments import is_key, read_root
 from roundel.jax._eager import place_like
 from roundel.jax._ordering import is_staging, synchronize
 from roundel.jax.collectives import broadcast
 from roundel.process_sets import ProcessSet, global_process_set
+from roundel.replicas import check_alike
 
 __all__ = ["broadcast_parameters", "check_replicas", "join", "remove_process_set", "shutdown"]
 
@@ -65,16 +65,9 @@ def broadcast_parameters(
         f"params{path} ({leaf.dtype}{list(leaf.shape)})" if _is_array(leaf) else f"params{path}"
         for path, leaf in named
     ]
-    label = "roundel.broadcast_parameters"
-    ranks = process_set.ranks
-    for copies in zip_longest(*roundel.allgather_object(layout, label, process_set)):
-        for rank, copy in zip(ranks, copies, strict=True):
-            if copy != copies[0]:
-                raise MismatchError(
-                    f"the pytrees differ: rank {ranks[0]} has {copies[0] or 'no more leaves'}, "
-                    f"rank {rank} has {copy or 'no more leaves'}"
-                )
+    check_alike(layout, "pytrees", "leaves", process_set)
 
+    label = "roundel.broadcast_parameters"
     leaves = [leaf for _, leaf in named]
     own_bytes = [_on_host(leaf).ravel().view(np.uint8) for leaf in leaves if _is_array(leaf)]
     own_objects = [leaf for leaf in leaves if not _is_array(leaf)]

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from roundel.errors import UsageError
+from roundel.gradient_plan import check_passes, check_predivide_factor
 from roundel.jax.collectives import allreduce
 from roundel.options import Adasum, Average, Compression, Compressor
 from roundel.process_sets import ProcessSet, global_process_set
@@ -29,12 +30,7 @@ def allreduce_gradients(
     """
     import optax
 
-    if gradient_predivide_factor != 1.0 and op != Average:
-        raise UsageError("gradient_predivide_factor needs op=Average")
-    if not gradient_predivide_factor > 0:
-        raise UsageError(
-            f"gradient_predivide_factor must be positive, not {gradient_predivide_factor}"
-        )
+    check_predivide_factor(gradient_predivide_factor, op)
     reduce = functools.partial(
         allreduce,
         name=name,
@@ -74,10 +70,7 @@ def DistributedOptimizer(
     """
     import optax
 
-    if not isinstance(backward_passes_per_step, int) or backward_passes_per_step < 1:
-        raise UsageError(
-            f"backward_passes_per_step must be a positive integer, not {backward_passes_per_step!r}"
-        )
+    check_passes(backward_passes_per_step)
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise UsageError(f"optimizer must be an Optax transformation, not {optimizer!r}")
     inner = optax.with_extra_args_support(optimizer)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from roundel.errors import UsageError
+from roundel.gradient_plan import check_passes
 from roundel.keras._accumulator import Accumulator
 from roundel.keras._backend import backend, dialect
 from roundel.keras._version import BACKEND, keras
@@ -45,10 +46,7 @@ class Reduction:
     """
 
     def __init__(self, reducer: backend.Reducer, passes_per_step: int, average_passes: bool):
-        if not isinstance(passes_per_step, int) or passes_per_step < 1:
-            raise UsageError(
-                f"backward_passes_per_step must be a positive integer, not {passes_per_step!r}"
-            )
+        check_passes(passes_per_step)
         self.reducer = reducer
         self._passes = passes_per_step, average_passes
         self.accumulator = Accumulator(*self._passes) if passes_per_step > 1 else None

@@ -7,7 +7,7 @@ from typing import Any
 
 from roundel.basics import Average, ProcessSet, Sum, global_process_set
 from roundel.errors import UsageError
-from roundel.gradient_plan import Groups
+from roundel.gradient_plan import Groups, resolve_groups
 from roundel.keras._backend import backend, dialect
 from roundel.keras._hooks import install_hooks
 from roundel.keras._reduction import Reduction, unscaled
@@ -56,9 +56,6 @@ def DistributedOptimizer(
     if op == Sum and gradient_predivide_factor != 1:
         warnings.warn("gradient_predivide_factor has no effect with op=Sum", stacklevel=2)
         gradient_predivide_factor = 1.0
-    if num_groups != 0:
-        warnings.warn("num_groups is deprecated: use groups", DeprecationWarning, stacklevel=2)
-        groups = num_groups if groups is None else groups
     reducer = backend.Reducer(
         device_dense,
         device_sparse,
@@ -66,7 +63,7 @@ def DistributedOptimizer(
         sparse_as_dense,
         op,
         gradient_predivide_factor,
-        groups,
+        resolve_groups(num_groups, groups),
         process_set,
         scale_local_gradients,
     )

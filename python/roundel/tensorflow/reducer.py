@@ -1,7 +1,6 @@
 """Combines the ranks' gradients: the part that the tape and the Keras optimizer share."""
 
 import itertools
-import warnings
 import weakref
 import zlib
 from collections.abc import Sequence
@@ -10,9 +9,9 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from roundel.basics import Average, Sum
+from roundel.basics import Sum
 from roundel.errors import UsageError
-from roundel.gradient_plan import GradientPlan, Groups, fill_buckets
+from roundel.gradient_plan import GradientPlan, fill_buckets
 from roundel.tensorflow._buckets import can_pair_by_name, reduce_buckets
 from roundel.tensorflow._compiled import is_compiling
 from roundel.tensorflow._ops import Address, no_autograph
@@ -20,6 +19,9 @@ from roundel.tensorflow.collectives import allreduce, allreduce_at
 from roundel.tensorflow.compression import wire_format
 
 _RECEIPT = "_roundel_receipt"
+
+#: By id, the variables of sharded embedding layers that belong to this rank alone.
+embedding_shards: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 
 _ADVICE_FOR_GRAPHS = (
     "The ranks' gradients must have the same shapes and types. In a tf.function, a gradient that "
@@ -73,17 +75,9 @@ def _bytes_of(source: Any) -> int:
     return int((variable.shape.num_elements() or 0) * variable.dtype.size)
 
 
-def resolve_groups(num_groups: int, groups: Groups) -> Groups:
-    if num_groups != 0:
-        warnings.warn("num_groups is deprecated: use groups", DeprecationWarning, stacklevel=3)
-    return num_groups if groups is None and num_groups != 0 else groups
-
-
 class GradientReducer(GradientPlan):
     def __post_init__(self) -> None:
         wire_format(self.compression)
-        if self.gradient_predivide_factor != 1 and self.op != Average:
-            raise UsageError("gradient_predivide_factor needs op=Average")
         super().__post_init__()
 
     def _is_source(self, candidate: Any) -> bool:
@@ -91,6 +85,17 @@ class GradientReducer(GradientPlan):
 
     def _identity(self, source: Any) -> int:
         return id(_backing(source))
+
+    def which_are_local(self, sources: Sequence[Any]) -> list[bool]:
+        are_local = super().which_are_local(sources)
+        if shards := set(map(self._identity, embedding_shards.values())):
+            shared = (each for each, own in zip(sources, are_local, strict=True) if not own)
+            if not shards.isdisjoint(map(self._identity, shared)):
+                raise UsageError(
+                    "this would average different ranks' embedding shards; wrap the optimizer or "
+                    "tape with those of roundel.tensorflow.embedding"
+                )
+        return are_local
 
     @no_autograph
     def reduce(self, gradients: Sequence[Any], sources: Sequence[Any]) -> list[Any]:

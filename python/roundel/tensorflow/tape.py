@@ -7,10 +7,10 @@ import tensorflow as tf
 
 from roundel.basics import Average, ProcessSet, global_process_set
 from roundel.errors import UsageError
-from roundel.gradient_plan import Groups
+from roundel.gradient_plan import Groups, resolve_groups
 from roundel.tensorflow._ops import no_autograph
 from roundel.tensorflow.compression import Compression
-from roundel.tensorflow.reducer import GradientReducer, resolve_groups
+from roundel.tensorflow.reducer import GradientReducer
 
 _Pairs = list[tuple[Any, Any]]
 

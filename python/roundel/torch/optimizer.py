@@ -1,6 +1,5 @@
 """Turns an optimizer into one that keeps the ranks' parameters equal."""
 
-import math
 import warnings
 import weakref
 from collections import Counter
@@ -11,12 +10,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from roundel.errors import UsageError
+from roundel.gradient_plan import Groups, check_passes, check_predivide_factor, resolve_groups
 from roundel.options import Adasum, Average, Max, Min, Product, Sum
 from roundel.process_sets import ProcessSet, global_process_set
 from roundel.runtime import rank
 from roundel.torch.compression import Compression, wire_of
 from roundel.torch.exchange import GradientExchange
-from roundel.torch.wrappers import AdasumWrapper, ReducingWrapper, Wrapper, check_passes
+from roundel.torch.wrappers import AdasumWrapper, ReducingWrapper, Wrapper
 
 __all__ = ["DistributedOptimizer"]
 
@@ -44,10 +44,12 @@ def DistributedOptimizer(
     if isinstance(optimizer, Wrapper):
         raise UsageError("the optimizer is already distributed")
     check_passes(backward_passes_per_step)
-    _check_reduction(op, gradient_predivide_factor)
+    if op not in (Average, Sum, Adasum, Min, Max, Product):
+        raise UsageError(f"op must be Average, Sum, Adasum, Min, Max or Product, not {op!r}")
+    check_predivide_factor(gradient_predivide_factor, op)
     wire_of(compression)
     names = _read_names(optimizer, named_parameters)
-    _check_groups(num_groups, groups)
+    _check_groups(resolve_groups(num_groups, groups))
 
     members = len(process_set.group.ranks)
     merges = op == Adasum and members > 1 and process_set.included()
@@ -83,17 +85,6 @@ def _keep_together(original: Optimizer, wrapper: Optimizer) -> None:
         original._step_count = max(original._step_count, 1)
 
 
-def _check_reduction(op: int, predivide_factor: float) -> None:
-    if op not in (Average, Sum, Adasum, Min, Max, Product):
-        raise UsageError(f"op must be Average, Sum, Adasum, Min, Max or Product, not {op!r}")
-    if predivide_factor != 1.0 and op != Average:
-        raise UsageError("gradient_predivide_factor not supported with op != Average")
-    if predivide_factor == 0 or not math.isfinite(predivide_factor):
-        raise UsageError(
-            f"gradient_predivide_factor must be finite and not zero, not {predivide_factor}"
-        )
-
-
 def _read_names(
     optimizer: Optimizer, named_parameters: Iterable[tuple[str, Tensor]] | None
 ) -> dict[int, str]:
@@ -121,10 +112,7 @@ def _read_names(
     return names
 
 
-def _check_groups(num_groups: int, groups: int | list[list[Tensor]] | None) -> None:
-    if num_groups != 0:
-        warnings.warn("num_groups is deprecated; use groups", DeprecationWarning, stacklevel=3)
-        groups = num_groups if groups is None else groups
+def _check_groups(groups: Groups) -> None:
     if groups is None:
         return
     if isinstance(groups, list):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from roundel.errors import UsageError
+from roundel.gradient_plan import check_passes
 from roundel.options import Max
 from roundel.torch.exchange import GradientExchange
 from roundel.torch.mpi_ops import allreduce, allreduce_
@@ -17,11 +18,6 @@ from roundel.torch.uncompiled import uncompiled
 
 Closure = Callable[[], Any]
 _SCALER_QUERY = "_step_supports_amp_scaling"
-
-
-def check_passes(passes: int) -> None:
-    if not isinstance(passes, int) or passes <= 0:
-        raise UsageError(f"backward_passes_per_step must be a positive integer, not {passes!r}")
 
 
 class Wrapper(torch.optim.Optimizer):  # type: ignore[misc]

@@ -107,7 +107,7 @@ def test_unusable_optimizer_settings_are_refused():
     for message, mistake in {
         "Optax transformation": lambda: hvd.DistributedOptimizer(optax.sgd),
         "positive integer": lambda: hvd.DistributedOptimizer(sgd, backward_passes_per_step=0),
-        "op=Average": lambda: hvd.allreduce_gradients(op=hvd.Sum, gradient_predivide_factor=2),
+        "op != Average": lambda: hvd.allreduce_gradients(op=hvd.Sum, gradient_predivide_factor=2),
         "must be positive": lambda: hvd.allreduce_gradients(gradient_predivide_factor=0),
         "line search": lambda: hvd.DistributedOptimizer(sgd).update(1.0, (), value_fn=abs),
     }.items():

@@ -1,7 +1,6 @@
 """The layer whose tables are sharded over the ranks."""
 
 import contextlib
-import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -26,14 +25,9 @@ from roundel.tensorflow.embedding._layers import (
     run_on_host,
     unconverted,
 )
+from roundel.tensorflow.reducer import embedding_shards
 
-_layers: "weakref.WeakSet[DistributedEmbedding]" = weakref.WeakSet()
 _ADDITIVE = keras.regularizers.L1, keras.regularizers.L2, keras.regularizers.L1L2
-
-
-def all_shards() -> list[Any]:
-    """The variables that belong to this rank alone, in all layers."""
-    return [held for layer in _layers for shard, held in layer._held() if not shard.replicated]
 
 
 def _combiner_of(table: int, embedding: Any) -> str | None:
@@ -147,7 +141,9 @@ class DistributedEmbedding(Layer):
         }
         self._preserve_input_structure_in_config = True  # Or Keras 2 unwraps a list of one.
         self.built = True
-        _layers.add(self)
+        for shard, held in self._held():
+            if not shard.replicated:
+                embedding_shards[id(held)] = held
 
     def _add_shard(self, embedding: Any, shard: Shard) -> Any:
         with _device_of(shard):

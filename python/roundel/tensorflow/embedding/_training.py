@@ -13,9 +13,8 @@ from roundel.options import Average
 from roundel.runtime import size
 from roundel.sharded_tables import is_shard
 from roundel.tensorflow._ops import no_autograph
-from roundel.tensorflow.embedding._distributed import all_shards
 from roundel.tensorflow.keras import optimizer as replicated_keras
-from roundel.tensorflow.reducer import GradientReducer
+from roundel.tensorflow.reducer import GradientReducer, embedding_shards
 
 
 class _Shards:
@@ -23,7 +22,7 @@ class _Shards:
 
     @property
     def trainable_weights(self) -> list[Any]:
-        return all_shards()
+        return list(embedding_shards.values())
 
 
 def _keep_shards(reducer: GradientReducer) -> None:
