@@ -68,16 +68,14 @@ def main() -> None:
         parser.error("needs at least one epoch, and at least one sample for each rank")
     train, test = load_dataset()
 
-    # Training shards have equal lengths, because every rank must take the same number of steps.
-    train_count = len(train[0][: args.samples]) // size * size
-    test_count = len(test[0][: args.samples])
-    images, labels = (array[rank:train_count:size] for array in train)
-    test_images, test_labels = (array[rank:test_count:size] for array in test)
+    train_count, test_count = len(train[0][: args.samples]), len(test[0][: args.samples])
+    images, labels = hvd.shard(tuple(array[:train_count] for array in train))
+    test_images, test_labels = hvd.shard(tuple(array[:test_count] for array in test))
 
     # Each rank draws its own dropout. The callback below gives all of them rank 0's weights.
     keras.utils.set_random_seed(rank)
     model = build_model()
-    steps = args.epochs * math.ceil(len(images) / BATCH_SIZE)
+    steps = args.epochs * math.ceil(train_count / (size * BATCH_SIZE))
     learning_rate = keras.optimizers.schedules.CosineDecay(0.001 * size, steps)
     model.compile(
         optimizer=hvd.DistributedOptimizer(keras.optimizers.Adam(learning_rate)),

@@ -18,7 +18,7 @@ def accuracy_of(*arguments, images):
 
 
 def test_a_brief_run_learns():
-    # An odd count, which would give one rank a step more than the other.
+    # An odd count, which gives one rank a step more than the other.
     assert accuracy_of("--epochs=1", "--samples=1537", images=1537) > 0.45
 
 
