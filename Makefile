@@ -104,7 +104,7 @@ test-python: build cluster-packages dataset wheel
 # The adapters' tests, with the very same binaries, on the oldest supported frameworks.
 test-oldest: build dataset $(OLDEST_ENV)
 	$(OLDEST)/bin/python -m pytest $(PYTEST_FLAGS) \
-		$(addprefix tests/python/,keras_adapter tensorflow_adapter torch_adapter)
+		$(addprefix tests/python/,embedding_layer keras_adapter tensorflow_adapter torch_adapter)
 
 # The adapters' tests again, with the ranks of every job on two hosts.
 test-hosts: build cluster-packages dataset $(DEV_ENV)

@@ -1,4 +1,5 @@
 import copy
+from importlib.metadata import version
 
 import numpy as np
 import pytest
@@ -68,6 +69,7 @@ def test_adam_with_torchs_own_layers_equals_the_unsharded_model(torch, dmp):
     kit.assert_close(got, [each.weight.detach() for each in (*whole, top)])
 
 
+@pytest.mark.skipif(version("torch").startswith(("2.1.", "2.2.")), reason="no GradScaler for CPUs")
 @on_ranks
 def test_an_overflow_in_one_shard_makes_all_ranks_skip_the_step(torch, dmp):
     layer = dmp.DistributedEmbedding([dmp.Embedding(4, 2, sparse=True) for _ in range(3)])
@@ -144,9 +146,8 @@ def test_the_plain_layer_pools_every_form_of_ids(torch, dmp):
         layer = dmp.Embedding(rows, width, combiner=combiner)
         outputs = [layer(convert(each, samples))]
         if each.form == "ragged":
-            nested = torch.nested.nested_tensor(
-                list(map(torch.tensor, samples)), layout=torch.jagged
-            )
+            layout = {"layout": torch.jagged} if hasattr(torch, "jagged") else {}
+            nested = torch.nested.nested_tensor(list(map(torch.tensor, samples)), **layout)
             outputs.append(dmp.embedding_lookup(layer.weight, nested, combiner))
         expected = kit.weights_on_rows(each, samples) @ layer.weight.detach().numpy()
         kit.assert_close([output.detach() for output in outputs], [expected] * len(outputs))
