@@ -71,6 +71,9 @@ ROUNDEL_API void load_mpi(const Config& config = Config::from_environment());
 /// Starts the launcher's MPI for the program's own use, as a job on several hosts does by itself.
 /// Every rank of the launcher calls it. MPI then ends as the process exits.
 ROUNDEL_API void start_mpi(const Config& config = Config::from_environment());
+/// For a program that calls MPI_Finalize itself, just before that: leaves any job that spans hosts,
+/// and ends Roundel's threads that call MPI.
+ROUNDEL_API void leave_mpi();
 /// Whether the program's threads may call MPI while Roundel's do.
 ROUNDEL_API bool mpi_threads_supported(const Config& config = Config::from_environment());
 

@@ -1,6 +1,8 @@
 """Sharing a process with mpi4py, which must use the same MPI as the engine and its launcher."""
 
+import atexit
 import contextlib
+import functools
 import importlib.abc
 import importlib.machinery
 import operator
@@ -57,6 +59,26 @@ def prepare_for_init() -> None:
         warnings.warn(_NO_WORLD, RuntimeWarning, stacklevel=3)
     elif _native.mpi_launched() and not sys.modules[_MODULE].Is_finalized():
         _native.start_mpi()
+        _extend_finalize(sys.modules[_MODULE])
+
+
+@functools.cache
+def _extend_finalize(module: Any) -> None:
+    finalize = module.Finalize
+
+    @functools.wraps(finalize)
+    def leave_and_finalize() -> None:
+        _native.leave_mpi()
+        finalize()
+
+    module.Finalize = leave_and_finalize
+
+
+@atexit.register
+def _leave_before_mpi4py_finalizes() -> None:
+    """Runs after `shutdown`, which is registered later, and before mpi4py ends MPI."""
+    if _MODULE in sys.modules:
+        _native.leave_mpi()
 
 
 def _is_blind() -> bool:

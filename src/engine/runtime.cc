@@ -225,6 +225,8 @@ void load_mpi(const Config& config) { mpi::load(config); }
 
 void start_mpi(const Config& config) { mpi::start(config); }
 
+void leave_mpi() { mpi::stop_threads(); }
+
 bool mpi_threads_supported(const Config& config) { return mpi::threads_supported(config); }
 
 std::string_view version() { return ROUNDEL_VERSION; }

@@ -72,6 +72,7 @@ void bind_runtime(nb::module_& module) {
   module.def("mpi_threads_supported", [] { return mpi_threads_supported(); });
   module.def("load_mpi", [] { load_mpi(); });
   module.def("start_mpi", [] { start_mpi(); }, WithoutGil());
+  module.def("leave_mpi", &leave_mpi, WithoutGil());
   module.def("shutdown", [] {
     {
       const ReleasedGil released;

@@ -137,6 +137,18 @@ class Session {
   }
   void abandon() { abandoned_ = true; }
 
+  void stop_threads() {
+    if (fork_detector_.in_forked_child()) return;
+    auto held = lock();
+    ending_ = true;
+    const auto leavers = std::exchange(leavers_, {});
+    std::thread keeper = std::move(keeper_);
+    held.unlock();
+    stop_keeping_.notify_all();
+    if (keeper.joinable()) keeper.join();
+    for (const auto& leave : leavers) leave();
+  }
+
  private:
   void require_running() const {
     int ended = 0;
@@ -162,15 +174,10 @@ class Session {
   /// Waits for the other ranks, as MPI_Finalize would, but without spinning. After a failure it
   /// only gets this rank's farewells out.
   void wind_down(bool failed) {
-    auto held = lock();
-    if (std::exchange(ending_, true)) return;
-    const auto leavers = std::move(leavers_);
-    held.unlock();
-    stop_keeping_.notify_all();
-    if (keeper_.joinable()) keeper_.join();
-    for (const auto& leave : leavers) leave();
+    if (wound_down_.exchange(true)) return;
+    stop_threads();
 
-    held.lock();
+    const auto held = lock();
     for (const auto& communicator : communicators_) communicator->close();
     const Clock::time_point start = Clock::now();
     const bool succeeded = !failed && !abandoned_;
@@ -205,6 +212,7 @@ class Session {
   bool owns_mpi_ = false;
   int thread_level_ = 0;
   std::atomic<bool> abandoned_ = false;
+  std::atomic<bool> wound_down_ = false;
 
   /// Held during every call to MPI, and guards the rest.
   std::mutex mutex_;
@@ -290,6 +298,10 @@ std::shared_ptr<Network> connect(const Config& config, std::span<const int> memb
 
 void before_end(std::function<void()> leave) {
   if (Session* const session = Session::instance) session->before_end(std::move(leave));
+}
+
+void stop_threads() {
+  if (Session* const session = Session::instance) session->stop_threads();
 }
 
 }  // namespace roundel::mpi

@@ -35,4 +35,8 @@ std::shared_ptr<Network> connect(const Config& config, std::span<const int> memb
 /// Has `leave` called just before MPI ends, if it has been started. It must close its network.
 void before_end(std::function<void()> leave);
 
+/// Ends every thread that calls MPI. MPI_Finalize has that done too, but MPICH has stopped
+/// releasing its locks by then, and aborts if a call was under way.
+void stop_threads();
+
 }  // namespace roundel::mpi

@@ -227,6 +227,37 @@ def test_a_script_can_use_mpi4py_during_a_collective(run, flavour, order, slots)
     assert lines_of(run(slots, script, env)) == ["[0, 1] 2.0"] * 2
 
 
+@pytest.mark.parametrize("ending", ["exit", "MPI.Finalize()"])
+def test_no_thread_calls_mpi_once_mpi4py_begins_to_finalize_it(cluster, ending):
+    script = f"""{PRELUDE}if True:
+        import atexit, subprocess
+
+        def has_keeper():
+            listing = subprocess.run(f"cat /proc/{{os.getpid()}}/task/*/comm 2>&1", shell=True,
+                                     stdout=subprocess.PIPE)
+            return b"roundel-mpi" in listing.stdout
+
+        def check(*_):
+            deadline = time.monotonic() + 10  # A thread is listed a little longer than it lives.
+            while has_keeper() and time.monotonic() < deadline:
+                time.sleep(0.01)
+            say(has_keeper())
+
+        if {ending == "exit"}:
+            atexit.register(check)
+        import roundel
+        from mpi4py import MPI
+        roundel.init()
+        say(has_keeper())
+        if {ending != "exit"}:
+            # The attribute that was set last is deleted first.
+            MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=check), 0)
+            MPI.Finalize()
+    """
+    result = run_under(cluster.mpirun("mpich", {"a": 1, "b": 1}), script, timeout=60)
+    assert lines_of(result) == ["False", "False", "True", "True"]
+
+
 def test_finalizing_mpi_leaves_the_job(run):
     script = """
         import roundel
