@@ -3,11 +3,14 @@
 import contextlib
 import os
 import signal
+import subprocess
 import sys
 import time
 from pathlib import Path
 
 import pytest
+
+from harness import environment, stop
 
 PACKAGE = Path(__file__).parents[2] / "python" / "roundel"
 ROUNDEL = PACKAGE / "bin" / "roundel"
@@ -34,6 +37,44 @@ def sh(script):
 def default_signals():
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGTSTP):
         signal.signal(number, signal.SIG_DFL)
+
+
+class LoggedLaunch:
+    """A launcher at work in `folder`, whose stdout and stderr go to the file `log`."""
+
+    timeout = TIMEOUT
+
+    def __init__(self, command, folder, env, log):
+        self.folder, self.log = folder, log
+        with log.open("wb") as output:
+            self.launcher = subprocess.Popen(
+                list(map(str, command)),
+                cwd=folder,
+                env=environment(env),
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                preexec_fn=default_signals,
+            )
+
+    def close(self):
+        stop(self.launcher)
+        print(self.output)
+
+    @property
+    def output(self):
+        return self.log.read_text(errors="replace")
+
+    def until(self, condition):
+        """Returns the condition's first true value."""
+        deadline = time.monotonic() + self.timeout
+        while True:
+            has_ended = self.launcher.poll() is not None
+            if found := condition():
+                return found
+            assert not has_ended, f"the job has ended:\n{self.output}"
+            assert time.monotonic() < deadline, f"the job takes too long:\n{self.output}"
+            time.sleep(0.02)
 
 
 def lines_of(rank, output, stream="stdout"):

@@ -1,5 +1,6 @@
 """The test hosts are what the other tests take them for."""
 
+import os
 import subprocess
 import sys
 import time
@@ -41,6 +42,21 @@ def test_shaping_can_be_lifted(cluster):
     assert "rate 1Gbit" in cluster.run("b", "tc", "qdisc")
     cluster.shape(None)
     assert "tbf" not in cluster.run("b", "tc", "qdisc")
+
+
+@pytest.mark.parametrize(("needed", "outcome"), [("", "1 skipped"), ("1", "1 error")])
+def test_a_test_without_its_hosts_skips_unless_they_are_needed(tmp_path, needed, outcome):
+    test = f"{__file__}::test_shaping_can_be_lifted"
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", test],
+        env={**os.environ, "PATH": str(tmp_path), "ROUNDEL_TEST_NEEDS_HOSTS": needed},
+        capture_output=True,
+        text=True,
+        timeout=120,
+        check=False,
+    )
+    assert outcome in done.stdout.splitlines()[-1]
+    assert "test hosts" in done.stdout
 
 
 @pytest.mark.usefixtures("cluster")

@@ -13,7 +13,7 @@ import pytest
 
 from harness import environment
 from launching import PACKAGE, ROUNDEL, hidden
-from namespaces import UNPLUGGED, Cluster, UnavailableError, find_mpirun
+from namespaces import UNPLUGGED, Cluster, find_mpirun
 
 pytestmark = pytest.mark.timeout(400)
 
@@ -52,10 +52,7 @@ def failed(findings):
 @pytest.fixture
 def on_a(request, cluster):
     """Options for `doctor`, with which it runs on host a."""
-    try:
-        mpirun = find_mpirun(getattr(request, "param", "mpich"))
-    except UnavailableError as error:
-        pytest.skip(str(error))
+    mpirun = find_mpirun(getattr(request, "param", "mpich"))
     env = {"ROUNDEL_MPIRUN": str(mpirun), "OMPI_MCA_mpi_yield_when_idle": "1"}
     return {"launcher": cluster.on("a", ROUNDEL), "env": env}
 

@@ -6,19 +6,15 @@ import os
 import random
 import re
 import signal
-import subprocess
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
 
-from harness import environment, stop
-from launching import default_signals
+from launching import LoggedLaunch
 
 SCRIPTS = Path(__file__).parent / "scripts"
 FIXTURES = Path(__file__).parent / "fixtures"
-TIMEOUT = 180
 
 
 def script(name, *arguments):
@@ -50,46 +46,22 @@ def kill(*pids):
             os.kill(pid, signal.SIGKILL)
 
 
-class Launch:
-    """A launcher at work in `folder`, with `temporary` for its TMPDIR."""
+class Launch(LoggedLaunch):
+    """Has `temporary` for its TMPDIR."""
+
+    timeout = 180
 
     def __init__(self, command, folder, temporary, env, log):
-        self.folder, self.temporary, self._log = folder, temporary, log
-        variables = {"TMPDIR": str(temporary), "OMP_NUM_THREADS": "1", **env}
-        with log.open("wb") as output:
-            self.process = subprocess.Popen(
-                list(map(str, command)),
-                cwd=folder,
-                env=environment(variables),
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                preexec_fn=default_signals,
-            )
-
-    def close(self):
-        stop(self.process)
-        print(self.output)
-
-    @property
-    def output(self):
-        return self._log.read_text(errors="replace")
+        self.temporary = temporary
+        super().__init__(
+            command, folder, {"TMPDIR": str(temporary), "OMP_NUM_THREADS": "1", **env}, log
+        )
 
     def events(self, kind, restart=None):
         """What the ranks have passed to `tell`, by restart and rank."""
         told = [json.loads(each) for each in re.findall(r"event (\{.*\})\n", self.output)]
         chosen = [e for e in told if e["kind"] == kind and restart in (None, e["restart"])]
         return sorted(chosen, key=lambda event: (event["restart"], event["rank"]))
-
-    def until(self, condition):
-        deadline = time.monotonic() + TIMEOUT
-        while True:
-            has_ended = self.process.poll() is not None
-            if found := condition():
-                return found
-            assert not has_ended, "the job has ended"
-            assert time.monotonic() < deadline, "the job takes too long"
-            time.sleep(0.02)
 
     def says(self, text):
         self.until(lambda: text in self.output)
@@ -118,7 +90,7 @@ class Launch:
 
     def end(self, status=0):
         """Waits for the end, after which no folder of the job's may remain. Returns the output."""
-        assert self.process.wait(TIMEOUT) == status
+        assert self.launcher.wait(self.timeout) == status
         assert not list(self.temporary.glob("roundel-state-*"))
         return self.output
 

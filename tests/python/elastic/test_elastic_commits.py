@@ -68,10 +68,10 @@ def test_another_launch_goes_on_and_a_simultaneous_one_is_refused(start):
     first = start("-np", 2, *STORED, *COUNTING)
     first.training(0)
     intruder = start("-np", 1, *STORED, *COUNTING)
-    assert intruder.process.wait(60) == 2
+    assert intruder.launcher.wait(60) == 2
     assert "another job" in intruder.output
     stored = max(first.commits().values())
-    first.process.kill()
+    first.launcher.kill()
     second = start("-np", 2, *STORED, *COUNTING)
     assert second.training(0)[0]["step"] >= stored
     second.finish()

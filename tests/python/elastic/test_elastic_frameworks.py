@@ -38,7 +38,7 @@ def test_pytorch_sees_each_sample_once_across_a_resize(start, discovery, tmp_pat
     job = start("--min-np", 2, *discovery.flags, *script("torch", "resize"))
     job.until(lambda: job.events("pause"))
     discovery.lists("localhost:3")
-    job.says("the hosts have changed")
+    job.until(lambda: list(job.temporary.glob("roundel-state-*/resize.0")))
     (tmp_path / "go").touch()
     job.end()
 

@@ -10,7 +10,7 @@ import pytest
 
 from elastic.support import COUNTING, hosts_of, kill, last_line, pids_of
 from harness import LAUNCHER, under
-from namespaces import UNPLUGGED, Cluster, UnavailableError, find_mpirun
+from namespaces import UNPLUGGED, Cluster, find_mpirun
 
 
 @pytest.fixture(params=["openmpi", "mpich"])
@@ -19,10 +19,7 @@ def flavour(request):
 
 
 def on_a(cluster, flavour):
-    try:
-        mpirun = find_mpirun(flavour)
-    except UnavailableError as error:
-        pytest.skip(str(error))
+    mpirun = find_mpirun(flavour)
     return {"launcher": cluster.on("a", f"ROUNDEL_MPIRUN={mpirun}", LAUNCHER, "run")}
 
 
@@ -182,7 +179,7 @@ def test_under_plain_mpirun_the_next_launch_goes_on(start, cluster, flavour):
     ranks = first.training(0)
     stored = max(first.commits().values())
     kill(*pids_of(ranks))
-    assert first.process.wait(60) != 0
+    assert first.launcher.wait(60) != 0
     second = start(launcher=command)
     assert second.training(0)[0]["step"] >= stored
     second.finish()

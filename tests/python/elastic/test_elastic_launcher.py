@@ -47,7 +47,7 @@ def test_a_signal_reaches_the_ranks_and_restarts_nothing(start, number):
     command = sh("trap 'echo saved; exit 1' INT TERM; echo ready; while :; do sleep 0.05; done")
     job = start("-np", 2, "--max-restarts", 3, *command)
     job.until(lambda: job.output.count("ready") == 2)
-    job.process.send_signal(number)
+    job.launcher.send_signal(number)
     output = job.end(status=1)
     assert (output.count("ready"), output.count("saved")) == (2, 2)
     assert number.name in last_line(output)
@@ -60,7 +60,7 @@ def test_a_killed_launcher_leaves_nothing(start, discovery):
     pids = re.findall(r"[: ](\d+)", job.output)
     assert len(pids) == 6
     assert list(job.temporary.iterdir())
-    job.process.kill()
+    job.launcher.kill()
     eventually(lambda: all_dead(pids) and not list(job.temporary.iterdir()))
 
 
@@ -79,7 +79,7 @@ def test_the_wait_for_slots_ends(start, discovery):
     assert "1 of the 2 slots that it needs after 0.3 s; see --elastic-timeout" in output
     job = start("-np", 2, *discovery.flags, "true")
     job.says("waiting")
-    job.process.terminate()
+    job.launcher.terminate()
     assert "stopped by SIGTERM" in job.end(status=1)
 
 

@@ -5,18 +5,15 @@ To run a test in some of them: `@pytest.mark.parametrize("layout", ["run"], indi
 
 import contextlib
 import re
-import subprocess
 import sys
 import textwrap
-import time
 from dataclasses import dataclass
-from pathlib import Path
 
 import pytest
 
-from harness import environment, stop, under
-from launching import HOST, ROUNDEL, TIMEOUT, default_signals
-from namespaces import Cluster, UnavailableError, find_mpirun
+from harness import under
+from launching import HOST, ROUNDEL, LoggedLaunch
+from namespaces import Cluster, find_mpirun
 
 # `say` writes a line in one piece, which an mpirun needs in order to keep it whole.
 PRELUDE = """\
@@ -53,33 +50,15 @@ LAYOUTS = {
 }
 
 
-@dataclass
-class RunningJob:
-    launcher: subprocess.Popen
-    log: Path
-
-    @property
-    def output(self):
-        """What the launcher has written so far to stdout and stderr."""
-        return self.log.read_text(errors="replace")
-
+class RunningJob(LoggedLaunch):
     def wait_for(self, pattern, count=1):
         """Returns the matches of a regular expression in the output, once there are that many."""
-        deadline = time.monotonic() + TIMEOUT
-        while True:
-            has_ended = self.launcher.poll() is not None
-            if len(found := re.findall(pattern, self.output)) >= count:
-                return found
-            assert not has_ended, f"the job ended without {pattern!r}:\n{self.output}"
-            assert time.monotonic() < deadline, f"no {pattern!r} in time:\n{self.output}"
-            time.sleep(0.01)
+        self.until(lambda: len(re.findall(pattern, self.output)) >= count)
+        return re.findall(pattern, self.output)
 
     def finish(self):
         """Waits for the launcher, and returns its status."""
-        try:
-            return self.launcher.wait(TIMEOUT)
-        except subprocess.TimeoutExpired:
-            raise AssertionError(f"no end after {TIMEOUT} s:\n{self.output}") from None
+        return self.launcher.wait(self.timeout)
 
 
 @pytest.fixture(params=LAYOUTS)
@@ -100,10 +79,7 @@ def start_job(layout, request, tmp_path):
             return [*run, *program]
         hosts = hosts or request.getfixturevalue("cluster")
         slots = {"a": 1, "b": ranks - 1} if layout.two_hosts else {"a": ranks}
-        try:
-            mpirun = find_mpirun(layout.mpi)
-        except UnavailableError as error:
-            pytest.skip(str(error))
+        mpirun = find_mpirun(layout.mpi)
         if not layout.supervised:
             return under(hosts.mpirun(layout.mpi, slots), program, env)
         listed = ",".join(f"{host}:{count}" for host, count in slots.items())
@@ -118,18 +94,8 @@ def start_job(layout, request, tmp_path):
             source = tmp_path / f"job{len(list(tmp_path.glob('job*.py')))}.py"
             source.write_text(PRELUDE + textwrap.dedent(script))
             command = command_for([sys.executable, source], ranks, env, flags, hosts)
-            log = source.with_suffix(".log")
-            with log.open("wb") as output:
-                launcher = subprocess.Popen(
-                    list(map(str, command)),
-                    cwd=tmp_path,
-                    env=environment(env),
-                    stdin=subprocess.DEVNULL,
-                    stdout=output,
-                    stderr=output,
-                    preexec_fn=default_signals,
-                )
-            stack.callback(stop, launcher)
-            return RunningJob(launcher, log)
+            job = RunningJob(command, tmp_path, env, source.with_suffix(".log"))
+            stack.callback(job.close)
+            return job
 
         yield start

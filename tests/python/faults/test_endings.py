@@ -124,11 +124,12 @@ def leave():
     while not os.path.exists("stopped"):
         time.sleep(0.01)
     os._exit(7)
+if os.environ["HOROVOD_RANK"] != "1":
+    signal.signal(signal.SIGTERM, lambda *_: (open("stopped", "w"), os._exit(1)))
 {START}
 if rank == 1:
     atexit.register(leave)
     raise KeyError("label")
-signal.signal(signal.SIGTERM, lambda *_: (open("stopped", "w"), os._exit(1)))
 time.sleep(300)
 """)
         assert job.finish() == 1
@@ -176,11 +177,16 @@ roundel.allreduce(1.0) if rank else time.sleep(300)
     def test_a_rank_saves_long_after_the_others_have_died(self, start_job):
         job = start_job(f"""
 def save(*_):
+    open("saving", "w").close()
     time.sleep(3)
     say("saved")
     sys.exit(1)
-if os.environ["HOROVOD_RANK"] == "0":
-    signal.signal(signal.SIGTERM, save)
+def die(number, _):
+    while not os.path.exists("saving"):
+        time.sleep(0.01)
+    signal.signal(number, signal.SIG_DFL)
+    signal.raise_signal(number)
+signal.signal(signal.SIGTERM, save if os.environ["HOROVOD_RANK"] == "0" else die)
 {START}
 say("training")
 while True:
@@ -210,6 +216,7 @@ while True:
         flags = ["--grace-period", seconds]
         job = start_job(self.BLOCKED, env={"SECONDS_TO_SAVE": 300}, flags=flags)
         pids = pids_of(job)
+        job.wait_for("blocked", 3)
         job.launcher.send_signal(signal.SIGINT)
         if ending == "second Ctrl-C":
             job.wait_for("the ranks have 1000 s to finish; another Ctrl-C kills them")

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from launching import all_dead, eventually, layouts
-from namespaces import Cluster, UnavailableError
+from namespaces import Cluster
 
 # The watchdog's pace follows the warning time. At the default, a deadlock takes 4 s to find.
 QUICK = {"ROUNDEL_STALL_CHECK_TIME_SECONDS": 2}
@@ -277,11 +277,8 @@ def test_a_script_that_prints_an_error_with_the_hook_goes_on(start_job):
 
 @pytest.fixture
 def own_hosts():
-    try:
-        with Cluster(2) as hosts:
-            yield hosts
-    except UnavailableError as error:
-        pytest.skip(str(error))
+    with Cluster(2) as hosts:
+        yield hosts
 
 
 @layouts("run-openmpi-hosts", "run-mpich-hosts", "openmpi-hosts", "mpich-hosts")

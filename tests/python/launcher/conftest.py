@@ -6,7 +6,7 @@ from subprocess import DEVNULL, PIPE
 import pytest
 
 from launching import ROUNDEL, TIMEOUT, default_signals
-from namespaces import UnavailableError, find_mpirun
+from namespaces import find_mpirun
 
 
 @pytest.fixture
@@ -44,10 +44,7 @@ def run(start):
 @pytest.fixture(params=["openmpi", "mpich", *os.environ.get("MORE_MPIRUNS", "").split()])
 def mpirun(request):
     """Each mpirun's path. MORE_MPIRUNS adds others, such as Open MPI 5's or Intel MPI's."""
-    try:
-        return request.param if "/" in request.param else str(find_mpirun(request.param))
-    except UnavailableError as error:
-        pytest.skip(str(error))
+    return request.param if "/" in request.param else str(find_mpirun(request.param))
 
 
 @pytest.fixture

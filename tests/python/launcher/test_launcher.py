@@ -334,7 +334,10 @@ class TestEnding:
         ]
         assert all_dead(pids)
 
-    @pytest.mark.parametrize(("last_words", "status"), [("", 3), ("echo bug >&2; sleep 0.2", 1)])
+    @pytest.mark.parametrize(
+        ("last_words", "status"),
+        [("", 3), ("echo bug >&2; until [ -s logs/rank.1/stderr ]; do sleep 0.01; done", 1)],
+    )
     def test_blame_is_not_taken_by_a_peer_that_exits_sooner(
         self, run, tmp_path, last_words, status
     ):
@@ -346,7 +349,7 @@ class TestEnding:
             exec 3>&-
             until [ -s peer ] && [ ! -e /proc/$(cat peer) ]; do sleep 0.01; done
             exit {status}"""
-        _, err = run("-np", 2, *sh(script), status=1)
+        _, err = run("-np", 2, "--output-filename", "logs", *sh(script), status=1)
         assert err.decode().splitlines()[-3:] == [
             f"roundel: rank 0 on {HOST} also failed: it exited with status 1",
             f"Process 1 exit with status code {status}.",

@@ -189,9 +189,9 @@ class TestChecks:
     def test_mpirun_that_stalls_is_given_up(self, run, on_a, tmp_path):
         (tmp_path / "stall").write_text(f"#!/bin/sh\n{SLEEP}\n")
         (tmp_path / "stall").chmod(0o755)
-        flags = ["--start-timeout", 1, "--mpi-args", f"-launcher-exec {tmp_path}/stall"]
+        flags = ["--start-timeout", 4, "--mpi-args", f"-launcher-exec {tmp_path}/stall"]
         _, err = run("-np", 1, "-H", "b", *flags, "true", status=1, **on_a)
-        assert "started no rank on b within 1 s" in last_line(err)
+        assert "started no rank on b within 4 s" in last_line(err)
 
 
 class TestStreams:

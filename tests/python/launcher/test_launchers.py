@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from launching import PACKAGE, ROUNDEL, TIMEOUT
-from namespaces import UnavailableError, find_mpirun
+from launching import PACKAGE, ROUNDEL, TIMEOUT, eventually
+from namespaces import find_mpirun
 
 pytestmark = pytest.mark.timeout(120)
 
@@ -38,17 +38,17 @@ CLASSIC = "--allow-run-as-root -bind-to none -map-by slot -x PATH -mca pml ob1 -
     ],
 )
 def test_two_jobs_at_once(start, cluster, tmp_path, flavour, line, local_sizes):
-    try:
-        mpirun = find_mpirun(flavour)
-    except UnavailableError as error:
-        pytest.skip(str(error))
+    mpirun = find_mpirun(flavour)
     (tmp_path / "train.py").write_text(TRAIN)
     (tmp_path / "roundel").symlink_to(PACKAGE)
     program, *flags = line.split()
     launcher = cluster.on("a", *([mpirun] if program == "mpirun" else [ROUNDEL, "run"]), *flags)
     env = {"ROUNDEL_MPIRUN": str(mpirun), "OMPI_MCA_rmaps_base_oversubscribe": "1"}
     env |= {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
-    jobs = {n: start(sys.executable, "train.py", n, launcher=launcher, env=env) for n in (1, 2)}
+    jobs = {1: start(sys.executable, "train.py", 1, launcher=launcher, env=env)}
+    # Two mpiruns of Open MPI 4.1 that start together race to make their common folder in /tmp.
+    eventually(lambda: (tmp_path / "up.1").exists() or jobs[1].poll() is not None)
+    jobs[2] = start(sys.executable, "train.py", 2, launcher=launcher, env=env)
     for number, job in jobs.items():
         out, err = job.communicate(timeout=TIMEOUT)
         assert job.returncode == 0, err

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from launching import PACKAGE, ROUNDEL, TIMEOUT, eventually
-from namespaces import Cluster, UnavailableError
+from namespaces import Cluster
 
 pytestmark = pytest.mark.long
 
@@ -51,26 +51,23 @@ def slurm():
     """What to put before a command to run it on the login node."""
     if not shutil.which("sbatch"):
         pytest.skip("there is no Slurm; apt-get install slurm-wlm")
-    try:
-        with Cluster(2) as cluster:
-            config, key = cluster.folder / "slurm.conf", cluster.folder / "munge.key"
-            config.write_text(CONFIG.format(folder=cluster.folder))
-            # slurmd insists on a plugin. This one, unused, asks nothing of the system's cgroups.
-            (cluster.folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
-            key.write_bytes(os.urandom(128))
-            key.chmod(0o600)
-            setting = f"SLURM_CONF={config}"
-            files = [f"--{name}-file=/run/munge/{name}" for name in ("log", "pid", "seed")]
-            for host in cluster.hosts:
-                cluster.run(host, "mkdir", "/run/munge", "/run/slurm-state")
-                cluster.run(host, "munged", "--force", f"--key-file={key}", *files)
-            cluster.run("a", setting, "slurmctld")
-            for host in cluster.hosts:
-                cluster.run(host, setting, "slurmd")
-            eventually(lambda: cluster.run("a", setting, "sinfo", "-ho", "%t %D") == "idle 2\n")
-            yield cluster.on("a", setting, f"PYTHONPATH={PACKAGE.parent}")
-    except UnavailableError as error:
-        pytest.skip(str(error))
+    with Cluster(2) as cluster:
+        config, key = cluster.folder / "slurm.conf", cluster.folder / "munge.key"
+        config.write_text(CONFIG.format(folder=cluster.folder))
+        # slurmd insists on a plugin. This one, unused, asks nothing of the system's cgroups.
+        (cluster.folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
+        key.write_bytes(os.urandom(128))
+        key.chmod(0o600)
+        setting = f"SLURM_CONF={config}"
+        files = [f"--{name}-file=/run/munge/{name}" for name in ("log", "pid", "seed")]
+        for host in cluster.hosts:
+            cluster.run(host, "mkdir", "/run/munge", "/run/slurm-state")
+            cluster.run(host, "munged", "--force", f"--key-file={key}", *files)
+        cluster.run("a", setting, "slurmctld")
+        for host in cluster.hosts:
+            cluster.run(host, setting, "slurmd")
+        eventually(lambda: cluster.run("a", setting, "sinfo", "-ho", "%t %D") == "idle 2\n")
+        yield cluster.on("a", setting, f"PYTHONPATH={PACKAGE.parent}")
 
 
 def reports(output):
