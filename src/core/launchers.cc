@@ -83,7 +83,7 @@ class LauncherReader {
         return fmt::format("torchrun-{}-{}", required("MASTER_PORT").value,
                            required("TORCHELASTIC_RESTART_COUNT").value);
       case Launcher::kOpenMpi:
-        return environment_.get("PMIX_NAMESPACE").value_or(Environment::Setting{}).value;
+        return open_mpi_job_id();
       case Launcher::kMpich:
         return hydra_job_id();
       case Launcher::kSlurm:
@@ -92,6 +92,16 @@ class LauncherReader {
       default:
         return required("ROUNDEL_JOB_ID").value;
     }
+  }
+
+  // The job's name comes from mpirun's host name and pid, which containers repeat. Those that share
+  // the host's network also share its sockets, but then their daemons listen at different ports.
+  [[nodiscard]] std::string open_mpi_job_id() const {
+    const auto name = environment_.get("PMIX_NAMESPACE");
+    if (!name) return "";
+    const auto daemon = environment_.get("PMIX_SERVER_URI2");
+    if (!daemon) return name->value;
+    return fmt::format("{}-{}", name->value, daemon->value.substr(daemon->value.rfind(':') + 1));
   }
 
   // Hydra names its job in no variable, but runs one proxy for each job and host, which made the

@@ -51,6 +51,19 @@ TEST(Config, OnlyAJobOnOneHostHasAnIdAndSoNeedsNoMpi) {
   EXPECT_EQ(hydra.job_id, "");
 }
 
+TEST(Config, OpenMpiJobsOfOneNameDifferByTheirDaemons) {
+  const auto id_of = [](const std::string& rank, const std::string& port) {
+    return parse({{"OMPI_COMM_WORLD_RANK", rank},
+                  {"OMPI_COMM_WORLD_SIZE", "2"},
+                  {"OMPI_COMM_WORLD_LOCAL_SIZE", "2"},
+                  {"PMIX_NAMESPACE", "231931905"},
+                  {"PMIX_SERVER_URI2", "231931904.0;tcp4://127.0.0.1:" + port}})
+        .job_id;
+  };
+  EXPECT_EQ(id_of("0", "48223"), id_of("1", "48223"));
+  EXPECT_NE(id_of("0", "48223"), id_of("0", "48224"));
+}
+
 TEST(Config, SettingsWithoutEffectAreListed) {
   const Config config = parse({{"HOROVOD_CYCLE_TIME", "5"},
                                {"HOROVOD_CONTROLLER", "Gloo"},
