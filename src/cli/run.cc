@@ -165,9 +165,13 @@ class RunCommand {
       }
     }
     add_preset("--log-without-timestamp", "log-with-timestamp", "false")->group(kHidden);
-    for (const char* deprecated : {"--log-hide-timestamp", "--no-log-hide-timestamp"}) {
-      app_.get_option(deprecated)->excludes("--log-with-timestamp", "--log-without-timestamp");
-    }
+    // The check is made here since the help would list a hidden flag's exclusions as blanks.
+    app_.callback([this] {
+      if (values_.contains("log-hide-timestamp") && values_.contains("log-with-timestamp")) {
+        throw UsageError(fmt::format("{} excludes {}", values_.at("log-with-timestamp").name,
+                                     values_.at("log-hide-timestamp").name));
+      }
+    });
   }
 
   void add_refused_flags() {

@@ -152,7 +152,7 @@ Failure Blame::describe(int rank, int witness) const {
                         : fmt::format("it exited with status {}", exit_code(status));
   }
   if (own.failure && !trim(own.failure->report.text).empty()) {
-    failure.cause = printable(trim(own.failure->report.text));
+    failure.cause = one_line(trim(own.failure->report.text));
   } else if (!own.has_failed()) {
     failure.cause += fmt::format(" while rank {} needed it", witness);
   }

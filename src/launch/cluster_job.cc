@@ -5,6 +5,7 @@
 #include <fmt/format.h>
 
 #include "core/config.h"
+#include "core/ranks.h"
 #include "launch/mpirun.h"
 #include "launch/mpirun_supervisor.h"
 #include "launch/network.h"
@@ -40,7 +41,7 @@ Config read_settings(const Environment& environment) {
 
 bool uses_our_ssh(const Job& job, const std::vector<Host>& hosts, const Environment& environment) {
   const bool has_options = job.mpi.ssh.port || !job.mpi.ssh.identity_file.empty();
-  if (hosts.size() == 1 && hosts.front().name == local_hostname()) {
+  if (hosts.size() == 1 && hosts.front().name == own_host_name()) {
     if (has_options)
       fmt::print(stderr, "roundel: ignoring ssh's flags: the job has no other host\n");
     return false;
@@ -71,7 +72,7 @@ void use_slurms_name(std::vector<Host>& hosts, const Environment& environment) {
   const auto node = environment.get("SLURMD_NODENAME");
   if (!node || hosts.size() == 1 || !in_slurm_allocation(environment)) return;
   for (Host& host : hosts) {
-    if (host.name == local_hostname()) host.name = node->value;
+    if (host.name == own_host_name()) host.name = node->value;
   }
 }
 
@@ -136,7 +137,7 @@ Outcome run_with_mpirun(const Job& job, const std::vector<Host>& hosts, const En
     // Without our ssh, only this host can be checked.
     std::vector<Host> reachable = hosts;
     std::erase_if(reachable, [&](const Host& host) {
-      return request.ssh_agent.empty() && host.name != local_hostname();
+      return request.ssh_agent.empty() && host.name != own_host_name();
     });
     const Survey survey = check_hosts(reachable, rank, mpirun.path, inherited, timeout);
     if (!survey.problems.empty()) return give_up(survey.problems);

@@ -4,6 +4,7 @@
 
 #include <fmt/format.h>
 
+#include "core/ranks.h"
 #include "launch/cluster_job.h"
 #include "launch/local_job.h"
 #include "launch/network.h"
@@ -53,7 +54,7 @@ HostList available_hosts(Job& job, const Environment& environment) {
 
 Outcome run(Job job, const Environment& environment) {
   const HostList list = available_hosts(job, environment);
-  const std::string hostname = local_hostname();
+  const std::string hostname = own_host_name();
   const std::vector<Interface> interfaces = local_interfaces();
   const auto is_local = [&](const std::string& name) {
     return names_host(name, hostname, interfaces);

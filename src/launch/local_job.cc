@@ -7,8 +7,8 @@
 #include <fmt/format.h>
 
 #include "core/config.h"
+#include "core/ranks.h"
 #include "launch/cpu_quota.h"
-#include "launch/network.h"
 #include "launch/placement.h"
 #include "launch/rank_environment.h"
 
@@ -17,7 +17,7 @@ namespace {
 
 void print_plan(const std::vector<ProcessSpec>& ranks, const Domain& machine,
                 const std::optional<std::string>& unbound, const Environment::Variables& tuning) {
-  fmt::print(stderr, "roundel: -np {} on {}, CPUs {}\n", ranks.size(), local_hostname(),
+  fmt::print(stderr, "roundel: -np {} on {}, CPUs {}\n", ranks.size(), own_host_name(),
              format_cpus(machine.cpus));
   if (unbound) {
     fmt::print(stderr, "roundel: ranks are not bound: {}\n", *unbound);
@@ -50,7 +50,7 @@ Outcome run_locally(const Job& job, const Environment& environment) {
         .local_rank = rank,
         .local_size = job.ranks,
     };
-    auto variables = identity_variables(placement, job_id, local_hostname());
+    auto variables = identity_variables(placement, job_id, own_host_name());
     if (!job.results.empty()) variables[kResultVariable] = job.results / std::to_string(rank);
     // insert() keeps what is there, so the earlier source wins.
     for (const auto* source : {&std::as_const(settings), &tuning, &environment.variables()}) {

@@ -5,6 +5,7 @@
 
 #include <fmt/format.h>
 
+#include "core/ranks.h"
 #include "launch/capture.h"
 #include "launch/process.h"
 #include "launch/ssh.h"
@@ -47,7 +48,7 @@ std::optional<fs::path> locate_mpirun(const Environment& environment) {
 
 /// The first word that starts with a digit and has a dot.
 std::string version_in(std::string_view text) {
-  for (const std::string& word : split(printable(text), ' ')) {
+  for (const std::string& word : split(one_line(text), ' ')) {
     if (word.find_first_of("0123456789") == 0 && word.find('.') != std::string::npos) return word;
   }
   return "of unknown version";
@@ -117,7 +118,7 @@ std::string host_of_each_rank(const std::vector<Host>& hosts) {
 
 void add_for_open_mpi(Builder& builder, const MpirunRequest& request, bool is_version_5) {
   // Version 4 fills its own host first, wherever that stands, unless told each rank's host.
-  const auto is_local = [](const Host& host) { return host.name == local_hostname(); };
+  const auto is_local = [](const Host& host) { return host.name == own_host_name(); };
   const bool by_sequence = !is_version_5 && !builder.has_parameter("-map-by") &&
                            std::ranges::any_of(std::span(request.hosts).subspan(1), is_local);
   builder.add(

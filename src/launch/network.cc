@@ -3,7 +3,6 @@
 #include <arpa/inet.h>
 #include <ifaddrs.h>
 #include <net/if.h>
-#include <sys/utsname.h>
 
 #include <algorithm>
 #include <array>
@@ -15,7 +14,6 @@
 
 #include <fmt/core.h>
 
-#include "core/file_descriptor.h"
 #include "roundel/errors.h"
 
 namespace roundel::launch {
@@ -82,12 +80,6 @@ std::vector<Interface> local_interfaces() {
     }
   }
   return interfaces;
-}
-
-std::string local_hostname() {
-  utsname system{};
-  check_system_call(uname(&system), "read the host name");
-  return system.nodename;
 }
 
 bool names_host(const std::string& name, const std::string& hostname,

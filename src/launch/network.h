@@ -16,7 +16,6 @@ struct Interface {
 };
 
 std::vector<Interface> local_interfaces();
-std::string local_hostname();
 
 /// Whether `name` stands for the host that has this name and these interfaces. It asks no name
 /// server, since one that is down would stall even a job on one host.

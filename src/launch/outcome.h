@@ -14,7 +14,7 @@ enum ExitStatus : std::uint8_t { kSuccess = 0, kFailure = 1, kBadUsage = 2 };
 /// The rank whose failure ended a job.
 struct Culprit {
   int rank = 0;
-  /// As the job's list of hosts has it, except that this host goes by `local_hostname()`.
+  /// As the job's list of hosts has it, except that this host goes by `own_host_name()`.
   std::string host;
   /// As in "KeyError: 'label'" or "killed by SIGKILL".
   std::string cause;

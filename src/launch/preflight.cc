@@ -7,6 +7,7 @@
 
 #include <fmt/format.h>
 
+#include "core/ranks.h"
 #include "launch/capture.h"
 #include "launch/cpu_quota.h"
 #include "launch/placement.h"
@@ -57,7 +58,7 @@ Words probe_command(const Host& host, RemoteRank rank, const std::string& mpirun
 }
 
 std::string last_line(const Captured& answer) {
-  const std::string line = printable(trim(split(trim(answer.error), '\n').back()));
+  const std::string line = one_line(trim(split(trim(answer.error), '\n').back()));
   if (line.empty()) return fmt::format("status {}, and no message", answer.status.value_or(0));
   return line.starts_with("roundel: ") ? line.substr(line.find(' ') + 1) : line;
 }
@@ -100,7 +101,7 @@ std::optional<HostProblem> diagnose(const std::string& host, const Captured& ans
   }
   std::string version = "of an unknown version";
   for (const Words& fact : facts_in(answer)) {
-    if (fact[0] == "version") version = printable(fact[1]);
+    if (fact[0] == "version") version = one_line(fact[1]);
   }
   if (version == ROUNDEL_VERSION) return std::nullopt;
   return {{host, fmt::format("Roundel is {} there and {} here", version, ROUNDEL_VERSION),
@@ -136,7 +137,7 @@ Survey summarize(const std::vector<Captured>& answers) {
     const bool is_caller = callers.size() == 1 && callers.contains(each.address);
     const bool is_shared =
         members[each.subnet].size() == answers.size() && !unusable.contains(each.subnet) &&
-        (!owners.contains(each.address) || owners[each.address] == local_hostname());
+        (!owners.contains(each.address) || owners[each.address] == own_host_name());
     if (is_caller || (is_shared && !survey.own_interface)) survey.own_interface = each;
   }
   return survey;
@@ -145,7 +146,7 @@ Survey summarize(const std::vector<Captured>& answers) {
 }  // namespace
 
 Words on_host(const std::string& host, const Words& command, const Environment& environment) {
-  if (host == local_hostname()) return command;
+  if (host == own_host_name()) return command;
   // env(1) would take a path with "=" in it for an assignment, so a shell comes between.
   Words remote{"env"};
   for (const char* name : {"PATH", "LD_LIBRARY_PATH", "PYTHONPATH"}) {
@@ -184,7 +185,7 @@ std::string answer_probe(std::span<const std::string> arguments, const Environme
   job_interfaces(rank);
 
   const int threads = divide_cpus(usable_topology(), rank.slots.front(), cpu_quota()).threads;
-  std::string answer = fmt::format("\n{} host {} {}\n", kFact, local_hostname(), threads);
+  std::string answer = fmt::format("\n{} host {} {}\n", kFact, own_host_name(), threads);
   answer += fmt::format("{} version {} -\n", kFact, ROUNDEL_VERSION);
   if (const auto connection = environment.get("SSH_CONNECTION")) {
     answer += fmt::format("{} caller {} -\n", kFact, split(connection->value, ' ').front());

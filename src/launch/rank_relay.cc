@@ -15,8 +15,8 @@
 
 #include <fmt/core.h>
 
+#include "core/ranks.h"
 #include "launch/frames.h"
-#include "launch/network.h"
 #include "launch/rank_environment.h"
 #include "launch/report_socket.h"
 #include "launch/watcher.h"
@@ -41,7 +41,7 @@ class RankRelay final : Watcher {
   }
 
   int run(bool wants_result, const std::function<ProcessSpec()>& prepare) {
-    send(FrameKind::kStarted, local_hostname());
+    send(FrameKind::kStarted, own_host_name());
     try {
       start(prepare(), wants_result);
     } catch (const std::exception& error) {

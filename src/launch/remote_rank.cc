@@ -9,6 +9,7 @@
 
 #include <fmt/format.h>
 
+#include "core/ranks.h"
 #include "launch/cpu_quota.h"
 #include "launch/hosts.h"
 #include "launch/mpirun.h"
@@ -105,7 +106,7 @@ ProcessSpec prepare(const RemoteRank& rank, int number, const Environment& envir
     spec.cpus = shares.cpus.at(placement.local_rank);
   }
   // merge() keeps what is there, so the earlier source wins.
-  spec.variables = identity_variables(placement, "", local_hostname());
+  spec.variables = identity_variables(placement, "", own_host_name());
   // A rank that fails then just exits, and does not have MPI kill the others.
   if (rank.relay) spec.variables["ROUNDEL_SUPERVISED"] = "1";
   spec.variables["PWD"] = rank.directory;
@@ -116,8 +117,7 @@ ProcessSpec prepare(const RemoteRank& rank, int number, const Environment& envir
   spec.variables.erase(kLastVariable);
   if (rank.verbose) {
     fmt::print(stderr, "roundel: rank {} on {} has CPUs {} and OMP_NUM_THREADS={}\n", number,
-               local_hostname(),
-               format_cpus(spec.cpus.empty() ? usable_topology().cpus : spec.cpus),
+               own_host_name(), format_cpus(spec.cpus.empty() ? usable_topology().cpus : spec.cpus),
                spec.variables.at("OMP_NUM_THREADS"));
   }
   return spec;

@@ -5,8 +5,8 @@
 
 #include <fmt/core.h>
 
+#include "core/ranks.h"
 #include "launch/capture.h"
-#include "launch/network.h"
 #include "launch/words.h"
 #include "roundel/errors.h"
 
@@ -21,7 +21,7 @@ std::string value_of(const Environment& environment, std::string_view variable) 
 std::vector<Host> list_nodes(const Environment& environment) {
   const std::string nodes = value_of(environment, "SLURM_JOB_NODELIST");
   // A batch script's only node is this one, whatever Slurm calls it.
-  if (nodes == value_of(environment, "SLURMD_NODENAME")) return {{.name = local_hostname()}};
+  if (nodes == value_of(environment, "SLURMD_NODENAME")) return {{.name = own_host_name()}};
   if (nodes.find('[') == std::string::npos) return parse_host_list(nodes).hosts;
   const Captured listed = capture({"scontrol", "show", "hostnames", nodes}, environment);
   if (listed.status != 0) {

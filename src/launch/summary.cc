@@ -60,7 +60,7 @@ std::string Summary::verdict(std::span<const std::string> host_of_rank) const {
   const Times& typical = ranks[ranks.size() / 2].second;
   const double lost = typical.waiting - own.waiting;
   if (lost < std::max(kStragglerSeconds, kStragglerShare * typical.total())) {
-    return "there is no straggler: the ranks waited about equally";
+    return "there is no straggler: no rank kept the others waiting for long";
   }
   return fmt::format(
       "the straggler is rank {} on {}: a typical rank waited {:.2f} s longer, {:.0f} % of its time",

@@ -7,8 +7,8 @@
 
 #include <fmt/core.h>
 
+#include "core/ranks.h"
 #include "launch/job_watcher.h"
-#include "launch/network.h"
 #include "launch/report_socket.h"
 #include "roundel/errors.h"
 
@@ -18,7 +18,7 @@ namespace {
 class Supervisor final : JobWatcher {
  public:
   Supervisor(const SignalQueue& signals, const Supervision& options, int ranks)
-      : JobWatcher(signals, options, Words(ranks, local_hostname())) {}
+      : JobWatcher(signals, options, Words(ranks, own_host_name())) {}
 
   Outcome run(const std::vector<ProcessSpec>& ranks) {
     start(ranks);

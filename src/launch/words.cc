@@ -138,7 +138,7 @@ std::string shown(std::string_view text) {
   return quoted + (text.size() > kLongest ? "...'" : "'");
 }
 
-std::string printable(std::string_view text) {
+std::string one_line(std::string_view text) {
   std::string line(text);
   std::ranges::replace_if(line, [](unsigned char byte) { return byte < ' ' || byte == 0x7f; }, ' ');
   return line;

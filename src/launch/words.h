@@ -32,7 +32,7 @@ std::string unarmor(std::string_view word);
 std::string shown(std::string_view text);
 
 /// With a blank for each control character, so that it stays one line and a terminal only shows it.
-std::string printable(std::string_view text);
+std::string one_line(std::string_view text);
 
 std::string_view trim(std::string_view text);
 std::string lower_case(std::string_view text);

@@ -5,7 +5,7 @@
 #include "cli/host_flags.h"
 #include "cli/knobs.h"
 #include "cli/subcommands.h"
-#include "launch/network.h"
+#include "core/ranks.h"
 #include "launch/rank_environment.h"
 #include "roundel/errors.h"
 
@@ -30,7 +30,7 @@ int examine(Arguments arguments) {
       ->type_name("SECONDS");
   app.add_flag_callback(
       "--no-frameworks", [&] { visit.loads_frameworks = false; },
-      "List the frameworks without loading them, which takes seconds");
+      "List the frameworks, and save the seconds that loading them takes");
   const auto rest = parse_flags(app, arguments);
   if (!rest) return launch::kSuccess;
   if (!rest->empty()) {
@@ -42,7 +42,7 @@ int examine(Arguments arguments) {
   doctor::Findings::begin("Software");
   doctor::check_software(visit, findings);
   const auto mpirun = doctor::check_mpi(visit, findings);
-  doctor::Findings::begin("This host, " + launch::local_hostname());
+  doctor::Findings::begin("This host, " + own_host_name());
   doctor::check_machine(findings);
   doctor::check_local_job(visit, findings);
   if (visit.hosts) {

@@ -16,7 +16,7 @@ void print(std::string_view mark, std::string_view subject, std::string_view tex
   launch::Words lines = launch::split(text, '\n');
   if (!remedy.empty()) lines.push_back(fmt::format("Remedy: {}", remedy));
   for (const std::string& line : lines) {
-    fmt::print("  {:<4}  {:<14} {}\n", mark, subject, launch::printable(line));
+    fmt::print("  {:<4}  {:<14} {}\n", mark, subject, launch::one_line(line));
     mark = subject = "";
   }
   std::fflush(stdout);

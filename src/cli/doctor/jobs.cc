@@ -8,6 +8,7 @@
 
 #include "cli/doctor/checks.h"
 #include "cli/inventory.h"
+#include "core/ranks.h"
 #include "launch/cluster_job.h"
 #include "launch/network.h"
 #include "launch/preflight.h"
@@ -105,7 +106,7 @@ std::vector<Host> machines_of(const launch::HostList& list) {
   int slots = 0;
   launch::HostList single = list;
   for (Host& host : single.hosts) slots += host.slots = 1;
-  const std::string hostname = launch::local_hostname();
+  const std::string hostname = own_host_name();
   const auto interfaces = launch::local_interfaces();
   const auto is_local = [&](const std::string& name) {
     return launch::names_host(name, hostname, interfaces);
@@ -117,7 +118,7 @@ std::vector<Host> machines_of(const launch::HostList& list) {
 
 bool has_other_hosts(const Visit& visit) {
   return visit.hosts && std::ranges::any_of(machines_of(*visit.hosts), [](const Host& host) {
-           return host.name != launch::local_hostname();
+           return host.name != own_host_name();
          });
 }
 
@@ -290,7 +291,7 @@ void check_cluster(const Visit& visit, const std::optional<launch::Mpirun>& mpir
     hosts = check_reach(visit, hosts, path, environment, findings);
     compare_versions(visit, hosts, path, environment, findings);
   }
-  if (hosts.size() == 1 && hosts[0].name != launch::local_hostname()) hosts[0].slots = 2;
+  if (hosts.size() == 1 && hosts[0].name != own_host_name()) hosts[0].slots = 2;
   if (mpirun && !hosts.empty() && (hosts.size() > 1 || hosts[0].slots > 1)) {
     measure_network(visit, hosts, findings);
   } else {

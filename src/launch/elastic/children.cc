@@ -53,7 +53,7 @@ std::string Transcript::text() const {
 std::string Transcript::last_line() const {
   constexpr std::size_t kLongest = 400;
   const std::string all = text();
-  const std::string line = printable(trim(split(trim(all), '\n').back()).substr(0, kLongest));
+  const std::string line = one_line(trim(split(trim(all), '\n').back()).substr(0, kLongest));
   return line.starts_with("roundel: ") ? line.substr(line.find(' ') + 1) : line;
 }
 

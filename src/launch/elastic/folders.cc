@@ -11,9 +11,9 @@
 #include <system_error>
 #include <thread>
 
-#include <climits>
 #include <fmt/core.h>
 
+#include "core/ranks.h"
 #include "roundel/errors.h"
 
 namespace roundel::launch::elastic {
@@ -47,7 +47,7 @@ std::array<std::string, 2> read_claim(const fs::path& folder) {
 
 }  // namespace
 
-JobFolder::JobFolder(const std::string& job) : path_(fmt::format("{}-{}", job, this_host())) {}
+JobFolder::JobFolder(const std::string& job) : path_(fmt::format("{}-{}", job, own_host_name())) {}
 
 bool JobFolder::exists() const {
   struct stat status{};
@@ -110,7 +110,7 @@ FileDescriptor claim_state_folder(const fs::path& folder, std::string_view job) 
                folder.string());
   }
   // Written over the last one, which needs no new block on a full disk.
-  const std::string claim = fmt::format("{}\nprocess {} on {}\n", job, getpid(), this_host());
+  const std::string claim = fmt::format("{}\nprocess {} on {}\n", job, getpid(), own_host_name());
   if (pwrite(file.get(), claim.data(), claim.size(), 0) != std::ssize(claim) ||
       ftruncate(file.get(), std::ssize(claim)) != 0 || fsync(file.get()) != 0) {
     throw refusal();
@@ -120,12 +120,6 @@ FileDescriptor claim_state_folder(const fs::path& folder, std::string_view job) 
 
 bool sees_claim(const fs::path& folder, std::string_view job) {
   return read_claim(folder)[0] == job;
-}
-
-std::string this_host() {
-  std::array<char, HOST_NAME_MAX + 1> name{};
-  gethostname(name.data(), name.size() - 1);
-  return name.data();
 }
 
 }  // namespace roundel::launch::elastic

@@ -60,6 +60,4 @@ FileDescriptor claim_state_folder(const std::filesystem::path& folder, std::stri
 /// again would release the lock.
 bool sees_claim(const std::filesystem::path& folder, std::string_view job);
 
-std::string this_host();
-
 }  // namespace roundel::launch::elastic

@@ -7,6 +7,7 @@
 
 #include <fmt/format.h>
 
+#include "core/ranks.h"
 #include "launch/network.h"
 #include "roundel/errors.h"
 
@@ -19,7 +20,7 @@ constexpr std::chrono::seconds kBetweenCopies{5};
 
 /// Entries for one machine count as one, and this one goes by the name that an outcome has for it.
 std::vector<Host> by_machine(const std::vector<Host>& entries) {
-  const std::string own_name = local_hostname();
+  const std::string own_name = own_host_name();
   const std::vector<Interface> interfaces = local_interfaces();
   std::vector<Host> hosts;
   std::map<std::string, std::size_t> places;
@@ -60,7 +61,7 @@ void HostPool::advance(Clock::time_point now) {
     is_listed_ = true;
   }
   if (settings_.dry_run) return;
-  Words wanted{local_hostname()};
+  Words wanted{own_host_name()};
   for (const Host& host : roster_.hosts()) {
     // Where mpirun has its own way to the hosts, ssh may never work.
     if (options_.resizes() || keepers_.is_unknown(host.name) ||
@@ -97,7 +98,7 @@ std::optional<Plan> HostPool::next_plan() {
       tell_of_bans();
       say(fmt::format("waiting up to {} s, because {}", timeout().count(), lack));
       // The hosts that have been given up may be shut down meanwhile.
-      if (!plan) bring_commit_to({{.name = local_hostname()}});
+      if (!plan) bring_commit_to({{.name = own_host_name()}});
     }
     const auto next = Clock::now() + (plan ? kBetweenCopies : std::chrono::milliseconds(100));
     if (!wait_([&] { return Clock::now() >= next; })) return std::nullopt;

@@ -10,7 +10,7 @@
 
 #include <fmt/core.h>
 
-#include "launch/network.h"
+#include "core/ranks.h"
 #include "launch/ssh.h"
 #include "launch/writer.h"
 #include "roundel/errors.h"
@@ -35,7 +35,7 @@ Keepers::Keepers(Children& children, std::string job, const Environment& environ
 
 Words Keepers::command(const std::string& host, KeeperRole role) const {
   Words keeper = keeper_command(role, job_);
-  if (host == local_hostname()) return keeper;
+  if (host == own_host_name()) return keeper;
   keeper.insert(keeper.begin(), remote_prefix_.begin(), remote_prefix_.end());
   return {ssh_agent(), host, shell_line(keeper)};
 }
@@ -188,7 +188,7 @@ std::vector<std::shared_ptr<const Child>> Keepers::dismiss(Clock::time_point now
     }
     if (link.connection) std::ignore = write_all(link.connection->questions.get(), kFarewell);
     // This host's may be starting still, and have made its folder already.
-    if (link.connection && (is_ready(host, now) || host == local_hostname())) {
+    if (link.connection && (is_ready(host, now) || host == own_host_name())) {
       leaving.push_back(link.connection->child);
     }
   }

@@ -8,6 +8,7 @@
 
 #include <fmt/core.h>
 
+#include "core/ranks.h"
 #include "core/settings.h"
 #include "roundel/errors.h"
 
@@ -40,7 +41,7 @@ StateStore::StateStore(const Environment& environment, bool leads)
       throw UsageError(
           fmt::format("host {} does not see the launcher's '{}'; --state-dir needs a folder that "
                       "all hosts share",
-                      this_host(), shared.string()));
+                      own_host_name(), shared.string()));
     }
     if (!leads) return;
     if (!job) claim_ = claim_state_folder(shared, "");

@@ -11,6 +11,7 @@
 #include <fmt/format.h>
 
 #include "core/config.h"
+#include "core/ranks.h"
 #include "core/settings.h"
 #include "launch/elastic/children.h"
 #include "launch/elastic/folders.h"
@@ -32,6 +33,7 @@ using Variables = Environment::Variables;
 
 /// The same in every run, so that a program can tell its job's files from an earlier job's.
 constexpr const char* kLaunchVariable = "ROUNDEL_LAUNCH_ID";
+constexpr const char* kResizesVariable = "HOROVOD_ELASTIC";
 
 constexpr std::chrono::milliseconds kTick{200};
 constexpr std::chrono::seconds kDefaultTimeout{600};
@@ -49,6 +51,22 @@ std::string new_job(const Environment& environment) {
 Environment with(Variables added, const Environment& environment) {
   added.merge(without_identity(environment.variables()));
   return Environment(std::move(added));
+}
+
+/// A job that an elastic rank starts is a new one: it must not resume from that rank's commits, or
+/// store over them. A state folder that the rank has chosen for it stays.
+Environment without_outer_job(const Environment& environment) {
+  const auto outer = environment.get(kJobVariable);
+  if (!outer) return environment;
+  Variables variables = environment.variables();
+  for (const char* name : {kJobVariable, kLaunchVariable, kRestartsVariable, kResizesVariable}) {
+    variables.erase(name);
+  }
+  if (const auto folder = environment.get(kStateFolderVariable);
+      folder && sees_claim(folder->value, outer->value)) {
+    variables.erase(kStateFolderVariable);
+  }
+  return Environment(std::move(variables));
 }
 
 /// What the rank at fault brought on itself, as opposed to a kill, a freeze or a bad host.
@@ -152,7 +170,7 @@ class Supervisor {
       job.hosts = {.hosts = plan, .source = "the job"};
       job.ranks = count_slots(plan);
       job.ranks_per_host = 0;
-      job.settings["HOROVOD_ELASTIC"] = "1";
+      job.settings[kResizesVariable] = "1";
       job.output.quiet_status = kHandOverStatus;
     }
     if (!job.dry_run) job.settings[kRestartsVariable] = std::to_string(policy_.restarts());
@@ -292,7 +310,7 @@ std::vector<Host> given_hosts(Job& job, const Options& options, const Environmen
     return {};
   }
   const HostList list = available_hosts(job, environment);
-  const std::string own_name = local_hostname();
+  const std::string own_name = own_host_name();
   const std::vector<Interface> interfaces = local_interfaces();
   const auto is_local = [&](const std::string& name) {
     return names_host(name, own_name, interfaces);
@@ -320,7 +338,8 @@ void leave_error(const Job& job, std::string_view message) {
   if (!job.results.empty()) std::ofstream(job.results / "error") << message;
 }
 
-ExitStatus run(Job job, Options options, const Environment& environment) {
+ExitStatus run(Job job, Options options, const Environment& launchers_environment) {
+  const Environment environment = without_outer_job(launchers_environment);
   if (const auto inherited = environment.get(kStateFolderVariable);
       inherited && options.state_folder.empty() && options.restarts()) {
     options.state_folder = inherited->value;

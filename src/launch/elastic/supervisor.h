@@ -17,6 +17,6 @@ void leave_error(const Job& job, std::string_view message);
 
 /// Runs the job, and again after each failure or change of hosts, for as long as `options` allow.
 /// Throws UsageError if they do not fit the job.
-ExitStatus run(Job job, Options options, const Environment& environment);
+ExitStatus run(Job job, Options options, const Environment& launchers_environment);
 
 }  // namespace roundel::launch::elastic

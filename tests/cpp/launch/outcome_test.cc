@@ -4,8 +4,8 @@
 
 #include <gtest/gtest.h>
 
+#include "core/ranks.h"
 #include "launch/job.h"
-#include "launch/network.h"
 
 namespace roundel::launch {
 namespace {
@@ -34,7 +34,7 @@ TEST(Outcome, TellsOfEachJobThatOneProcessRuns) {
     return run(job, Environment());
   };
   const Culprit culprit{
-      .rank = 1, .host = local_hostname(), .cause = "it exited with status 3", .exit_code = 3};
+      .rank = 1, .host = own_host_name(), .cause = "it exited with status 3", .exit_code = 3};
   EXPECT_EQ(run_script("exit $((ROUNDEL_RANK * 3))"), (Outcome{kFailure, 0, culprit}));
   EXPECT_EQ(run_script("kill -TERM $PPID; exec sleep 60"), (Outcome{kFailure, SIGTERM}));
   EXPECT_EQ(run_script("true"), Outcome());

@@ -35,7 +35,8 @@ TEST(Summary, AddsUpARanksReportsAndNamesTheOneThatIsAwaited) {
 }
 
 TEST(Summary, NeitherWorkAloneAtTheEndNorOneFastRankMakesAStraggler) {
-  const std::string none = "roundel: there is no straggler: the ranks waited about equally";
+  const std::string none =
+      "roundel: there is no straggler: no rank kept the others waiting for long";
   EXPECT_EQ(lines_for({times(0, 90, 1, 1), times(1, 8, 1.2, 1), times(2, 8, 1, 1)}).back(), none);
   EXPECT_EQ(lines_for({times(0, 9, 0, 1), times(1, 1, 8, 1), times(2, 9, 0.1, 1)}).back(), none);
   EXPECT_EQ(lines_for({times(0, 0, 0, 0), times(1, 0, 0, 0), times(2, 0, 0, 0)}).back(), none);

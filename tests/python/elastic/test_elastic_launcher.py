@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from elastic.support import last_line
-from launching import FAMILY, SLEEP, all_dead, eventually, sh
+from launching import FAMILY, ROUNDEL, SLEEP, all_dead, eventually, sh
 
 COUNT = "$ROUNDEL_RESTART_COUNT"
 
@@ -19,6 +19,26 @@ def test_any_command_is_restarted_and_told_so(start, tmp_path):
     assert re.findall(r"restart (\d), with 1 rank on", output) == ["1", "2"]
     assert (tmp_path / "logs/rank.0/stdout").read_text().count("run") == 3
     assert runs[0][1] not in start("-np", 1, "--max-restarts", 5, *command).end()
+
+
+def test_a_job_that_a_rank_starts_is_no_part_of_the_ranks_job(start, tmp_path):
+    (tmp_path / "show").write_text("""
+        echo "$1: ${ROUNDEL_STATE_DIR##*/},${ROUNDEL_ELASTIC_JOB:+job},${ROUNDEL_LAUNCH_ID:+id}\\
+,$ROUNDEL_RESTART_COUNT,$HOROVOD_ELASTIC;"
+    """)
+    script = f"""set -e
+        [ {COUNT} = 1 ]
+        sh show outer
+        "{ROUNDEL}" run -np 1 sh show plain
+        "{ROUNDEL}" run -np 1 --max-restarts 0 sh show restarting
+        ROUNDEL_STATE_DIR=own "{ROUNDEL}" run -np 1 sh show chosen"""
+    output = start("-np", 1, "--min-np", 1, "--state-dir", "state", *sh(script)).end()
+    assert dict(re.findall(r"(\w+): (\S*);", output)) == {
+        "outer": "state,job,id,1,1",
+        "plain": ",,,,",
+        "restarting": ",job,id,0,",
+        "chosen": "own,,,,",
+    }
 
 
 @pytest.mark.parametrize(
