@@ -10,7 +10,8 @@ add_library(roundel_core OBJECT
   core/process.cc
   core/report.cc
   core/settings.cc
-  core/tensor.cc)
+  core/tensor.cc
+  core/text.cc)
 target_link_libraries(roundel_core PUBLIC roundel_settings)
 
 add_library(roundel_kernels OBJECT

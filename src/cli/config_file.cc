@@ -6,6 +6,7 @@
 #include <fmt/format.h>
 
 #include "cli/knobs.h"
+#include "core/text.h"
 #include "launch/words.h"
 #include "roundel/errors.h"
 
@@ -69,7 +70,7 @@ class ConfigReader {
   }
 
   static std::string key_of(const YAML::Node& key) {
-    std::string name = key.IsScalar() ? launch::lower_case(key.Scalar()) : "";
+    std::string name = key.IsScalar() ? lower_case(key.Scalar()) : "";
     std::ranges::replace(name, '-', '_');
     return name;
   }
@@ -88,7 +89,7 @@ class ConfigReader {
     if (value.IsNull()) return;
     const std::string where = place(key.Mark());
     if (!value.IsScalar()) throw UsageError(fmt::format("{}{} takes one value", where, name));
-    const KnobValue given{std::string(launch::trim(value.Scalar())), name, where};
+    const KnobValue given{std::string(trim(value.Scalar())), name, where};
     if (!values_.emplace(knob->flag, given).second) {
       throw UsageError(fmt::format("{}{} is given twice; remove one", where, name));
     }

@@ -8,6 +8,7 @@
 #include <fmt/format.h>
 
 #include "cli/arguments.h"
+#include "core/text.h"
 #include "launch/network.h"
 #include "roundel/errors.h"
 
@@ -60,7 +61,7 @@ void add_reach_flags(CLI::App& app, std::optional<launch::HostList>& hosts,
       "The private key for ssh");
   const auto add_interfaces = [&mpi](const std::string& list) {
     for (const std::string& choice : launch::split(list, ',')) {
-      launch::check_interface_choice(mpi.interfaces.emplace_back(launch::trim(choice)));
+      launch::check_interface_choice(mpi.interfaces.emplace_back(trim(choice)));
     }
   };
   add_option("--network-interfaces,--network-interface", "LIST", add_interfaces,

@@ -7,6 +7,7 @@
 #include <fmt/format.h>
 
 #include "core/config.h"
+#include "core/text.h"
 #include "launch/words.h"
 #include "roundel/errors.h"
 
@@ -79,7 +80,7 @@ double parse_number(const KnobValue& value, int most) {
 }
 
 bool parse_switch(const KnobValue& value) {
-  const std::string word = launch::lower_case(value.text);
+  const std::string word = lower_case(value.text);
   if (word == "true" || word == "yes" || word == "on" || word == "1") return true;
   if (word == "false" || word == "no" || word == "off" || word == "0") return false;
   refuse(value, "true or false");
@@ -102,7 +103,7 @@ std::string checked_value(const Knob& knob, const KnobValue& value) {
     case kMegabytes:
       return std::to_string(std::llround(parse_number(value, kMebibyte) * kMebibyte));
     case kController: {
-      std::string word = launch::lower_case(value.text);
+      std::string word = lower_case(value.text);
       if (word != "mpi" && word != "gloo") refuse(value, "mpi or gloo");
       return word;
     }

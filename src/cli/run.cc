@@ -9,6 +9,7 @@
 #include "cli/host_flags.h"
 #include "cli/knobs.h"
 #include "cli/subcommands.h"
+#include "core/text.h"
 #include "launch/elastic/supervisor.h"
 #include "launch/job.h"
 #include "roundel/errors.h"
@@ -62,8 +63,7 @@ class RunCommand {
     if (!config_file_.empty()) values_.merge(read_config_file(config_file_));  // Flags win.
     job_.settings.merge(knob_variables(values_));
     const auto controller = values_.find("controller");
-    job_.mpi.required =
-        controller != values_.end() && launch::lower_case(controller->second.text) == "mpi";
+    job_.mpi.required = controller != values_.end() && lower_case(controller->second.text) == "mpi";
     return launch::elastic::run(job_, elastic_, environment);
   }
 

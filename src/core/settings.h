@@ -11,15 +11,14 @@
 #include <fmt/core.h>
 
 #include "core/environment.h"
+#include "core/text.h"
 #include "roundel/errors.h"
 
 namespace roundel {
 
-std::string_view without_spaces_around(std::string_view text);
-
 template <typename Number>
 Number parse_number(const Environment::Setting& setting, Number least, Number most) {
-  const std::string_view text = without_spaces_around(setting.value);
+  const std::string_view text = trim(setting.value);
   Number value{};
   const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
   if (error != std::errc() || end != text.data() + text.size() ||

@@ -8,10 +8,10 @@ add_library(roundel_data STATIC
   file.cc
   prefetcher.cc
   random.cc
+  real.cc
   record_files.cc
   split_binary.cc
   synthetic.cc
-  text.cc
   tfrecords.cc
   values.cc
   yaml.cc)

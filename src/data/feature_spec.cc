@@ -5,8 +5,8 @@
 #include <set>
 
 #include "data/file.h"
+#include "data/real.h"
 #include "data/refuse.h"
-#include "data/text.h"
 #include "data/yaml.h"
 
 namespace roundel::data {

@@ -11,8 +11,8 @@
 #include <system_error>
 #include <utility>
 
+#include "core/text.h"
 #include "data/refuse.h"
-#include "data/text.h"
 
 namespace roundel::data {
 namespace {

@@ -6,9 +6,9 @@
 #include <utility>
 #include <vector>
 
+#include "core/text.h"
 #include "data/record_files.h"
 #include "data/refuse.h"
-#include "data/text.h"
 #include "data/values.h"
 #include "data/yaml.h"
 

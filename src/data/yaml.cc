@@ -10,9 +10,9 @@
 #include <set>
 #include <sstream>
 
+#include "core/text.h"
 #include "data/file.h"
 #include "data/refuse.h"
-#include "data/text.h"
 
 namespace roundel::data {
 namespace {

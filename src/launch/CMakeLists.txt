@@ -1,6 +1,7 @@
 add_library(roundel_launch STATIC
   blame.cc
   capture.cc
+  cgroups.cc
   cluster_job.cc
   cpu_quota.cc
   frames.cc

@@ -9,6 +9,7 @@
 
 #include <fmt/format.h>
 
+#include "core/text.h"
 #include "launch/process.h"
 #include "launch/signals.h"
 #include "launch/words.h"

@@ -1,7 +1,8 @@
 #include "launch/cpu_quota.h"
 
 #include <fstream>
-#include <string>
+
+#include "launch/cgroups.h"
 
 namespace roundel::launch {
 namespace {
@@ -26,21 +27,9 @@ std::optional<double> quota_of_group(const fs::path& group) {
 
 std::optional<double> cpu_quota(const fs::path& root) {
   std::optional<double> tightest;
-  std::ifstream groups(root / "proc/self/cgroup");
-  std::string hierarchy;
-  std::string controllers;
-  std::string path;
-  while (std::getline(groups, hierarchy, ':') && std::getline(groups, controllers, ':') &&
-         std::getline(groups, path)) {
-    const bool unified = controllers.empty();
-    if (!unified && ("," + controllers + ",").find(",cpu,") == std::string::npos) continue;
-    const fs::path mount = root / (unified ? "sys/fs/cgroup" : "sys/fs/cgroup/cpu");
-    // A container may see its own group at the mount point, and none of the named folders.
-    for (fs::path group = fs::path(path).relative_path();; group = group.parent_path()) {
-      const auto quota = quota_of_group(mount / group);
-      if (quota && (!tightest || *quota < *tightest)) tightest = quota;
-      if (group.empty()) break;
-    }
+  for (const Cgroup& group : enclosing_cgroups("cpu", root)) {
+    const auto quota = quota_of_group(group.folder);
+    if (quota && (!tightest || *quota < *tightest)) tightest = quota;
   }
   return tightest;
 }

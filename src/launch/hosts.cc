@@ -11,6 +11,7 @@
 
 #include <fmt/core.h>
 
+#include "core/text.h"
 #include "launch/words.h"
 #include "roundel/errors.h"
 

@@ -6,6 +6,7 @@
 #include <fmt/format.h>
 
 #include "core/ranks.h"
+#include "core/text.h"
 #include "launch/capture.h"
 #include "launch/process.h"
 #include "launch/ssh.h"

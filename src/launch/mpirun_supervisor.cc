@@ -10,6 +10,7 @@
 
 #include <fmt/format.h>
 
+#include "core/text.h"
 #include "launch/frames.h"
 #include "launch/job_watcher.h"
 #include "launch/rank_relay.h"

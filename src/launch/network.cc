@@ -14,6 +14,7 @@
 
 #include <fmt/core.h>
 
+#include "core/text.h"
 #include "roundel/errors.h"
 
 namespace roundel::launch {

@@ -8,6 +8,7 @@
 #include <fmt/format.h>
 
 #include "core/ranks.h"
+#include "core/text.h"
 #include "launch/capture.h"
 #include "launch/cpu_quota.h"
 #include "launch/placement.h"

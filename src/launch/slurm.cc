@@ -6,6 +6,7 @@
 #include <fmt/core.h>
 
 #include "core/ranks.h"
+#include "core/text.h"
 #include "launch/capture.h"
 #include "launch/words.h"
 #include "roundel/errors.h"

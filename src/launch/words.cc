@@ -1,7 +1,6 @@
 #include "launch/words.h"
 
 #include <fcntl.h>
-#include <iconv.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -13,6 +12,7 @@
 #include <fmt/core.h>
 
 #include "core/file_descriptor.h"
+#include "core/text.h"
 #include "roundel/errors.h"
 
 namespace roundel::launch {
@@ -44,21 +44,6 @@ std::size_t take_quotation(std::string_view line, std::size_t at, std::string& w
   }
   if (at == line.size()) throw UsageError(fmt::format("{} has an unclosed quote", shown(line)));
   return at;
-}
-
-std::optional<std::string> from_utf16(std::string wide) {
-  std::string narrow(2 * wide.size(), '\0');
-  char* input = wide.data();
-  char* output = narrow.data();
-  std::size_t unread = wide.size();
-  std::size_t room = narrow.size();
-  iconv_t converter = iconv_open("UTF-8", "UTF-16");
-  if (reinterpret_cast<std::intptr_t>(converter) == -1) return std::nullopt;
-  iconv(converter, &input, &unread, &output, &room);
-  iconv_close(converter);
-  if (unread != 0) return std::nullopt;
-  narrow.resize(narrow.size() - room);
-  return narrow;
 }
 
 }  // namespace
@@ -144,19 +129,6 @@ std::string one_line(std::string_view text) {
   return line;
 }
 
-std::string_view trim(std::string_view text) {
-  text.remove_prefix(std::min(text.size(), text.find_first_not_of(kSpace)));
-  return text.substr(0, text.find_last_not_of(kSpace) + 1);
-}
-
-std::string lower_case(std::string_view text) {
-  std::string lowered(text);
-  for (char& letter : lowered) {
-    letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-  }
-  return lowered;
-}
-
 std::optional<int> whole_number(std::string_view text) {
   int value = 0;
   const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
@@ -181,14 +153,17 @@ std::string read_text_file(const std::filesystem::path& path) {
   if (size > kMaxTextBytes) throw refusal("it is above the limit of 1 MiB");
   bytes.resize(size);
 
-  if (bytes.starts_with("\xFF\xFE") || bytes.starts_with("\xFE\xFF")) {
-    const auto narrow = from_utf16(bytes);
-    if (!narrow) throw refusal("it is not valid UTF-16; save it as UTF-8");
-    bytes = *narrow;
+  std::string_view content = bytes;
+  std::string narrow;
+  if (const Encoding encoding = take_byte_order_mark(content); encoding != Encoding::kBytes) {
+    if (append_utf16(content, encoding, narrow) != content.size()) {
+      throw refusal("it is not valid UTF-16; save it as UTF-8");
+    }
+    content = narrow;
   }
   std::string text;
-  for (std::size_t at = bytes.starts_with("\xEF\xBB\xBF") ? 3 : 0; at < bytes.size(); ++at) {
-    if (bytes.compare(at, 2, "\r\n") != 0) text += bytes[at] == '\r' ? '\n' : bytes[at];
+  for (std::size_t at = 0; at < content.size(); ++at) {
+    if (content.compare(at, 2, "\r\n") != 0) text += content[at] == '\r' ? '\n' : content[at];
   }
   return text;
 }

@@ -34,9 +34,6 @@ std::string shown(std::string_view text);
 /// With a blank for each control character, so that it stays one line and a terminal only shows it.
 std::string one_line(std::string_view text);
 
-std::string_view trim(std::string_view text);
-std::string lower_case(std::string_view text);
-
 /// The value of decimal digits, if that is all there is and it fits.
 std::optional<int> whole_number(std::string_view text);
 

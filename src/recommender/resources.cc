@@ -18,6 +18,7 @@
 
 #include "core/environment.h"
 #include "data/file.h"
+#include "launch/cgroups.h"
 #include "launch/cpu_quota.h"
 #include "recommender/job.h"
 #include "roundel/errors.h"
@@ -84,17 +85,8 @@ std::vector<Limit> memory_limits(const fs::path& root) {
   if (const auto kibibytes = read_field(root / "proc/meminfo", "MemAvailable:")) {
     limits.push_back({.key = "memory", .description = "the host has", .bytes = *kibibytes * 1024});
   }
-  std::ifstream groups(root / "proc/self/cgroup");
-  for (std::string line; std::getline(groups, line);) {
-    const bool unified = line.starts_with("0::");
-    if (!unified && line.find(":memory:") == std::string::npos) continue;
-    const fs::path mount = root / (unified ? "sys/fs/cgroup" : "sys/fs/cgroup/memory");
-    fs::path group = fs::path(line.substr(line.find(":/") + 1)).relative_path();
-    // A container may see its own group at the mount point, and none of the named folders.
-    for (bool last = false; !last; group = group.parent_path()) {
-      if (const auto limit = limit_of_group(mount / group, unified)) limits.push_back(*limit);
-      last = group.empty();
-    }
+  for (const auto& [folder, unified] : launch::enclosing_cgroups("memory", root)) {
+    if (const auto limit = limit_of_group(folder, unified)) limits.push_back(*limit);
   }
   return limits;
 }

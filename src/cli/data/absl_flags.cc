@@ -5,9 +5,9 @@
 #include <numeric>
 #include <utility>
 
+#include "core/text.h"
 #include "data/file.h"
 #include "data/refuse.h"
-#include "data/text.h"
 
 namespace roundel::cli {
 namespace {
@@ -116,7 +116,7 @@ class FlagSet::Expansion {
     std::string_view rest = contents;
     for (std::size_t number = 1; !rest.empty(); ++number) {
       const std::size_t end = std::min(rest.find_first_of("\r\n"), rest.size());
-      const std::string_view line = data::trim(rest.substr(0, end));
+      const std::string_view line = trim(rest.substr(0, end));
       rest.remove_prefix(
           std::min(end + (rest.substr(end).starts_with("\r\n") ? 2 : 1), rest.size()));
       if (line.empty() || line.starts_with('#') || line.starts_with("//")) continue;
@@ -226,14 +226,14 @@ void FlagSet::check_unknown(const Argument& argument) {
   const std::string shown = excerpt(argument.text.substr(0, argument.text.find('=')));
   for (std::string_view rest = undefok_; !rest.empty();) {
     const std::size_t end = std::min(rest.find(','), rest.size());
-    const std::string allowed = Spelling(fmt::format("--{}", data::trim(rest.substr(0, end)))).name;
+    const std::string allowed = Spelling(fmt::format("--{}", trim(rest.substr(0, end)))).name;
     rest.remove_prefix(std::min(end + 1, rest.size()));
     if (allowed.empty() || (allowed != spelling.name && allowed != spelling.negated())) continue;
     warnings_.push_back(fmt::format("{}ignoring {}, as --undefok allows", argument.origin, shown));
     return;
   }
   std::string advice = fmt::format("see `{} --help`", command_);
-  const std::string name = data::lower_case(spelling.name.substr(0, 64));
+  const std::string name = lower_case(spelling.name.substr(0, 64));
   std::size_t nearest = 3;
   for (const Flag& flag : flags_) {
     const std::size_t distance = edit_distance(name, flag.name());
@@ -250,7 +250,7 @@ void FlagSet::add_positional(const Argument& argument, const Argument* previous)
   if (previous != nullptr && is_flag(previous->text) && !Spelling(previous->text).value) {
     before = find(Spelling(previous->text).name);
   }
-  const std::string word = data::lower_case(argument.text);
+  const std::string word = lower_case(argument.text);
   const bool is_truth = word == "true" || word == "false" || word == "0" || word == "1";
   if (before != nullptr && before->is_boolean() && is_truth) {
     refuse("{}unexpected argument {}: a boolean flag takes its value as --{}={}", argument.origin,

@@ -6,8 +6,9 @@
 #include <utility>
 
 #include "cli/data/absl_flags.h"
+#include "core/text.h"
+#include "data/real.h"
 #include "data/refuse.h"
-#include "data/text.h"
 
 namespace roundel::cli {
 namespace {
@@ -33,7 +34,7 @@ std::vector<std::string> split_list(std::string_view text) {
   for (std::size_t i = 0; i < text.size(); ++i) {
     if (quoted && text.substr(i).starts_with("\"\"")) {
       items.back() += text[i++];
-    } else if (text[i] == '"' && (quoted || data::trim(items.back()).empty())) {
+    } else if (text[i] == '"' && (quoted || trim(items.back()).empty())) {
       quoted = !quoted;
     } else if (text[i] == ',' && !quoted) {
       items.emplace_back();
@@ -42,7 +43,7 @@ std::vector<std::string> split_list(std::string_view text) {
     }
   }
   if (quoted) refuse("has a quote that is never closed: {}", excerpt(text));
-  for (std::string& item : items) item = std::string(data::trim(item));
+  for (std::string& item : items) item = std::string(trim(item));
   return items;
 }
 
@@ -53,12 +54,12 @@ struct ValueParser {
   const std::vector<std::string>& choices;
 
   void check_range(double value, std::string_view text) const {
-    if (value < lowest) refuse("must be at least {}, but is {}", lowest, data::trim(text));
-    if (value > highest) refuse("must be at most {}, but is {}", highest, data::trim(text));
+    if (value < lowest) refuse("must be at least {}, but is {}", lowest, trim(text));
+    if (value > highest) refuse("must be at most {}, but is {}", highest, trim(text));
   }
 
   static void read(std::string_view text, bool& target) {
-    const std::string word = data::lower_case(text);
+    const std::string word = lower_case(text);
     target = word == "true" || word == "t" || word == "1";
     if (!target && word != "false" && word != "f" && word != "0") {
       refuse("must be true or false, but is {}", excerpt(text));
@@ -66,7 +67,7 @@ struct ValueParser {
   }
 
   void read(std::string_view text, std::int64_t& target) const {
-    std::string digits(data::trim(text));
+    std::string digits(trim(text));
     int base = 10;
     if (digits.starts_with("0x")) base = 16;
     if (digits.starts_with("0o")) base = 8;
@@ -75,14 +76,14 @@ struct ValueParser {
     const bool malformed = digits.find('-', 1) != std::string::npos || digits.starts_with('_') ||
                            digits.ends_with('_') || digits.find("__") != std::string::npos;
     std::erase(digits, '_');
-    const std::optional<std::int64_t> value = data::parse_integer(digits.substr(prefix), base);
+    const std::optional<std::int64_t> value = parse_integer(digits.substr(prefix), base);
     if (!value || malformed) refuse("must be a 64-bit integer, but is {}", excerpt(text));
     check_range(static_cast<double>(*value), text);
     target = *value;
   }
 
   void read(std::string_view text, double& target) const {
-    const std::optional<double> value = data::parse_real(data::trim(text));
+    const std::optional<double> value = data::parse_real(trim(text));
     if (!value) refuse("must be a finite number, but is {}", excerpt(text));
     check_range(*value, text);
     target = *value;

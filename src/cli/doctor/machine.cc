@@ -10,6 +10,7 @@
 #include <fmt/format.h>
 
 #include "cli/doctor/checks.h"
+#include "core/text.h"
 #include "launch/cpu_quota.h"
 #include "launch/placement.h"
 
@@ -24,7 +25,7 @@ constexpr double kGibibyte = 1 << 30;
 std::string cpu_fact(std::string_view key) {
   std::ifstream facts("/proc/cpuinfo");
   for (std::string line; std::getline(facts, line);) {
-    if (line.starts_with(key)) return std::string(launch::trim(line.substr(line.find(':') + 1)));
+    if (line.starts_with(key)) return std::string(trim(line.substr(line.find(':') + 1)));
   }
   return {};
 }

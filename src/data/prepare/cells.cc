@@ -5,7 +5,8 @@
 
 #include <fmt/core.h>
 
-#include "data/text.h"
+#include "core/text.h"
+#include "data/real.h"
 
 namespace roundel::data {
 namespace {

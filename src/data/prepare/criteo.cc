@@ -4,6 +4,7 @@
 #include <array>
 #include <optional>
 
+#include "core/text.h"
 #include "data/prepare/column_writer.h"
 #include "data/prepare/criteo_lines.h"
 #include "data/prepare/vocabulary.h"

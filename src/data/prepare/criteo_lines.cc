@@ -6,8 +6,9 @@
 #include <cstring>
 #include <optional>
 
+#include "core/text.h"
+#include "data/real.h"
 #include "data/refuse.h"
-#include "data/text.h"
 #include "data/values.h"
 
 namespace roundel::data {

@@ -7,7 +7,9 @@
 #include <utility>
 
 #include "core/arithmetic.h"
+#include "core/text.h"
 #include "data/prepare/cells.h"
+#include "data/real.h"
 #include "data/refuse.h"
 #include "data/values.h"
 

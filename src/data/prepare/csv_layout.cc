@@ -5,6 +5,7 @@
 #include <set>
 #include <span>
 
+#include "core/text.h"
 #include "data/feature_spec.h"
 #include "data/prepare/cells.h"
 #include "data/prepare/csv_records.h"

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
+#include "core/text.h"
 #include "data/file.h"
 #include "data/refuse.h"
-#include "data/text.h"
 
 namespace roundel::data {
 namespace {

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <set>
 
+#include "core/text.h"
 #include "data/file.h"
 #include "data/refuse.h"
-#include "data/text.h"
 
 namespace roundel::data {
 namespace {

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <utility>
 
+#include "core/text.h"
 #include "data/prepare/csv_records.h"
 #include "data/refuse.h"
 #include "data/values.h"

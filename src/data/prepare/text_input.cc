@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "core/text.h"
 #include "data/refuse.h"
 
 namespace roundel::data {

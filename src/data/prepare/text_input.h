@@ -9,8 +9,8 @@
 #include <string>
 #include <string_view>
 
+#include "core/text.h"
 #include "data/file.h"
-#include "data/text.h"
 
 namespace roundel::data {
 

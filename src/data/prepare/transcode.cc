@@ -6,6 +6,7 @@
 
 #include "data/prepare/cells.h"
 #include "data/prepare/csv_tables.h"
+#include "data/real.h"
 #include "data/refuse.h"
 #include "data/split_binary.h"
 #include "data/values.h"

@@ -13,6 +13,7 @@
 
 #include <fmt/core.h>
 
+#include "core/text.h"
 #include "launch/capture.h"
 #include "launch/writer.h"
 

@@ -8,6 +8,7 @@
 #include <fmt/format.h>
 
 #include "core/ranks.h"
+#include "core/text.h"
 #include "launch/network.h"
 #include "roundel/errors.h"
 

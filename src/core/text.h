@@ -9,7 +9,7 @@
 #include <string>
 #include <string_view>
 
-namespace roundel::data {
+namespace roundel {
 
 enum class Encoding : std::uint8_t { kBytes, kUtf16Little, kUtf16Big };
 
@@ -40,7 +40,4 @@ inline std::optional<std::int64_t> parse_integer(std::string_view text, int base
   return value;
 }
 
-/// The whole of `text` as a finite number in C's notation, or nothing.
-std::optional<double> parse_real(std::string_view text);
-
-}  // namespace roundel::data
+}  // namespace roundel
