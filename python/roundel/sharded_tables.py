@@ -28,6 +28,14 @@ def is_shard(variable: Any) -> bool:
     return SHARD_MARK in (getattr(variable, "name", None) or "")
 
 
+def refuse_to_broadcast_shards(variables: Sequence[Any]) -> None:
+    if size() > 1 and any(map(is_shard, variables)):
+        raise UsageError(
+            "this would overwrite each rank's embedding shards; use the broadcast function or "
+            "callback of roundel.tensorflow.embedding"
+        )
+
+
 def whole_number(name: str, value: Any, least: int = 0) -> int:
     """Sizes are often written as floats, such as 5e9."""
     is_number: bool = isinstance(value, numbers.Real)

@@ -16,6 +16,7 @@ from roundel.keras._backend import backend, dialect
 from roundel.keras._reduction import optimizers_of, unscaled
 from roundel.keras._replicas import broadcast_variables, shared_variables
 from roundel.keras._version import keras
+from roundel.sharded_tables import refuse_to_broadcast_shards
 
 __all__ = [
     "BestModelCheckpoint",
@@ -83,7 +84,9 @@ class BroadcastGlobalVariablesCallback(_Callback):
         return shared_variables(optimizers_of(self.model), self.model.weights, self._local)
 
     def _broadcast(self) -> None:
-        broadcast_variables(self._variables(), self.root_rank)
+        variables = self._variables()
+        refuse_to_broadcast_shards(variables)
+        broadcast_variables(variables, self.root_rank)
         self._served.add(self.model)
 
 

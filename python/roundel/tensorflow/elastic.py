@@ -10,6 +10,7 @@ import tensorflow as tf
 from roundel.elastic import ObjectState, State, _randomness, run
 from roundel.elastic._state import VariablesState
 from roundel.errors import UsageError
+from roundel.sharded_tables import is_shard
 
 if TYPE_CHECKING:
     from roundel.keras.elastic import TensorFlowKerasState
@@ -52,6 +53,8 @@ class TensorFlowState(VariablesState):
                 raise UsageError("in a TF1 graph, TensorFlowState needs a session")
             variables = tf.compat.v1.global_variables() if variables is None else variables
         self.variables = list(() if variables is None else variables)
+        if any(map(is_shard, self.variables)):
+            raise UsageError("an elastic state cannot hold sharded embedding tables")
         super().__init__(**kwargs)
 
     def _roundel_read(self) -> list[Any]:

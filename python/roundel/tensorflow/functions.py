@@ -10,6 +10,7 @@ import tensorflow as tf
 import roundel
 from roundel import replicas
 from roundel.basics import ProcessSet, global_process_set
+from roundel.sharded_tables import refuse_to_broadcast_shards
 from roundel.tensorflow._ops import no_autograph
 from roundel.tensorflow.collectives import broadcast_
 
@@ -25,6 +26,8 @@ def broadcast_variables(
 
     Both settings of `inplace` update the variables themselves.
     """
+    variables = list(variables)
+    refuse_to_broadcast_shards(variables)
     values = broadcast_(variables, root_rank, process_set=process_set)
     return None if tf.compat.v1.executing_eagerly_outside_functions() else tf.group(values)
 

@@ -13,6 +13,7 @@ from roundel.objects import allgather_object, broadcast_object
 from roundel.process_sets import ProcessSet, global_process_set
 from roundel.runtime import rank
 from roundel.torch import forms, staging
+from roundel.torch.shards import shard_test
 
 __all__ = [
     "allgather_object",
@@ -51,6 +52,11 @@ def broadcast_parameters(
     name = "roundel.parameters"
     try:
         tensors = _in_common_order(params)
+        if len(process_set.group.ranks) > 1 and any(map(shard_test(), tensors)):
+            raise UsageError(
+                "this would overwrite each rank's embedding shards; use broadcast_variables of "
+                "roundel.torch.embedding"
+            )
     except UsageError as error:
         process_set.group.decline(Collective.BROADCAST, name, str(error))
         raise
@@ -87,11 +93,11 @@ def broadcast_optimizer_state(
     """
     if isinstance(optimizer, torch.optim.LBFGS):
         raise UsageError("the state of torch.optim.LBFGS cannot be broadcast")
-    if getattr(optimizer, "_roundel_has_shards", False) and any(optimizer.state.values()):
-        raise UsageError("this would overwrite the state of each rank's embedding shards")
     name = "roundel.optimizer_state"
     groups = optimizer.param_groups
     parameters = [parameter for group in groups for parameter in group["params"]]
+    if any(map(shard_test(), parameters)):
+        raise UsageError("this would overwrite the state of each rank's embedding shards")
     shapes = [[tuple(parameter.shape) for parameter in group["params"]] for group in groups]
     tensors: list[Tensor] = []
 

@@ -32,6 +32,8 @@ def DistributedOptimizer(
     groups: int | list[list[Tensor]] | None = None,
     sparse_as_dense: bool = False,
     process_set: ProcessSet = global_process_set,
+    *,
+    _kind: type[Wrapper] | None = None,
 ) -> Any:
     """Returns an optimizer of a subclass of the given one's, which steps with reduced gradients.
 
@@ -54,7 +56,8 @@ def DistributedOptimizer(
     members = len(process_set.group.ranks)
     merges = op == Adasum and members > 1 and process_set.included()
     base = type(optimizer)
-    subclass = type(base.__name__, (AdasumWrapper if merges else ReducingWrapper, base), {})
+    kind = _kind or (AdasumWrapper if merges else ReducingWrapper)
+    subclass = type(base.__name__, (kind, base), {})
     wrapper: Any = object.__new__(subclass)
     # A scheduler puts a `step` on the instance, which would bypass the subclass's.
     vars(wrapper).update((key, value) for key, value in vars(optimizer).items() if key != "step")

@@ -14,6 +14,7 @@ from roundel.options import Max
 from roundel.torch.exchange import GradientExchange
 from roundel.torch.mpi_ops import allreduce, allreduce_
 from roundel.torch.reducer import Reducer, is_finite
+from roundel.torch.shards import shard_test
 from roundel.torch.uncompiled import uncompiled
 
 Closure = Callable[[], Any]
@@ -31,14 +32,32 @@ class Wrapper(torch.optim.Optimizer):  # type: ignore[misc]
         self._roundel_names = names
         self._roundel_alone = not process_set.included() or process_set.size() == 1
         self.backward_passes_per_step = passes_per_step
+        self._roundel_refuse_shards()
 
     def _roundel_parameters(self) -> list[Tensor]:
         """Each once, in the order of their names, so that ranks may list them differently."""
         unique = {id(each): each for group in self.param_groups for each in group["params"]}
         return sorted(unique.values(), key=lambda each: self._roundel_names.get(id(each), ""))
 
+    def _roundel_refuse_shards(self) -> None:
+        if not self._roundel_alone and any(map(shard_test(), self._roundel_parameters())):
+            raise UsageError(
+                "this would average different ranks' embedding shards; wrap the optimizer with "
+                "the DistributedOptimizer of roundel.torch.embedding"
+            )
+
     def _roundel_before_scaler(self) -> None:
         raise NotImplementedError
+
+    def _roundel_spread_overflow(self, parameters: list[Tensor]) -> bool:
+        """If any rank's gradients have overflowed, makes this rank's do so too."""
+        gradients = [each.grad for each in parameters if each.grad is not None]
+        overflowed = torch.tensor(not all(map(is_finite, gradients)), device="cpu")
+        process_set = self._roundel_exchange.process_set
+        if allreduce_(overflowed, name="roundel.overflow", op=Max, process_set=process_set):
+            for gradient in gradients:
+                gradient.detach().mul_(torch.inf)
+        return bool(overflowed)
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
@@ -145,6 +164,7 @@ class ReducingWrapper(Wrapper):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
+        self._roundel_refuse_shards()
         self._roundel_follow()
 
     @uncompiled
@@ -187,12 +207,7 @@ class AdasumWrapper(Wrapper):
 
     def _roundel_before_scaler(self) -> None:
         """Gradients stay local, so an overflow on one rank is copied into those of the others."""
-        gradients = [each.grad for each in self._roundel_parameters() if each.grad is not None]
-        overflowed = torch.tensor(not all(map(is_finite, gradients)), device="cpu")
-        process_set = self._roundel_exchange.process_set
-        if allreduce_(overflowed, name="roundel.overflow", op=Max, process_set=process_set):
-            for gradient in gradients:
-                gradient.detach().mul_(torch.inf)
+        self._roundel_spread_overflow(self._roundel_parameters())
 
     def synchronize(self) -> None:
         """Does nothing: what the ranks exchange exists only during `step`."""

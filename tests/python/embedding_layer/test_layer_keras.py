@@ -247,3 +247,35 @@ def test_what_would_mix_or_misweigh_shards_is_refused(tf, dmp):
     model.tables, model.built = layer, True
     with pytest.raises(roundel.UsageError, match="cannot hold sharded"):
         KerasState(model, tf.keras.optimizers.SGD())
+    with pytest.raises(roundel.UsageError, match="cannot hold sharded"):
+        hvd.elastic.TensorFlowState(layer.weights)
+    with pytest.raises(roundel.UsageError, match="overwrite each rank's embedding shards"):
+        hvd.broadcast_variables(layer.weights, root_rank=0)
+
+
+@on_ranks
+def test_the_plain_callback_leaves_shards_of_equal_shape_alone(tf, dmp):
+    from roundel.tensorflow.keras.callbacks import BroadcastGlobalVariablesCallback
+
+    ids = tf.keras.Input((2,), dtype="int64")
+    layer = dmp.DistributedEmbedding([dmp.Embedding(6, 2, combiner="sum")], row_slice_threshold=1)
+    model = tf.keras.Model(ids, layer([ids])[0])
+    model.compile(dmp.DistributedOptimizer(tf.keras.optimizers.SGD(0.1)), "mse")
+    before = layer.get_weights(all_ranks=True)
+    samples = np.ones((2, 2), np.int64), np.ones((2, 2))
+    with pytest.raises(Exception, match="overwrite each rank's embedding shards"):
+        model.fit(*samples, callbacks=[BroadcastGlobalVariablesCallback(0)], verbose=0)
+    np.testing.assert_array_equal(layer.get_weights(all_ranks=True), before)
+
+
+@on_ranks
+def test_a_copy_of_the_layer_has_shards_too(tf, dmp):
+    import copy
+
+    import roundel.tensorflow as hvd
+
+    layer = copy.deepcopy(dmp.DistributedEmbedding([dmp.Embedding(6, 2)], row_slice_threshold=1))
+    with hvd.DistributedGradientTape(tf.GradientTape()) as tape:
+        total = tf.reduce_sum(layer([tf.constant([1])])[0])
+    with pytest.raises(roundel.UsageError, match="average different ranks' embedding shards"):
+        tape.gradient(total, layer.trainable_weights)

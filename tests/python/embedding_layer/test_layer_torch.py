@@ -174,9 +174,40 @@ def test_what_sharding_would_change_is_refused(torch, dmp):
             layer([ids])
     with pytest.raises(roundel.UsageError, match="op=Average"):
         dmp.DistributedOptimizer(torch.optim.SGD(layer.parameters(), 1.0), op=roundel.Sum)
-    optimizer = dmp.DistributedOptimizer(torch.optim.Adagrad(layer.parameters()))
+
+
+@on_ranks
+def test_what_would_mix_shards_of_equal_shape_is_refused(torch, dmp):
+    import roundel.torch as hvd
+    from roundel.torch.elastic import TorchState
+
+    layer = dmp.DistributedEmbedding([dmp.Embedding(6, 2)], row_slice_threshold=1)
+    before = layer.get_weights(all_ranks=True)
+    for op in (hvd.Average, hvd.Adasum):
+        with pytest.raises(roundel.UsageError, match="average different ranks' embedding shards"):
+            hvd.DistributedOptimizer(torch.optim.SGD(layer.parameters(), 1.0), op=op)
+    dense = hvd.DistributedOptimizer(torch.optim.SGD(torch.nn.Linear(1, 1).parameters(), 1.0))
+    with pytest.raises(roundel.UsageError, match="average different ranks' embedding shards"):
+        dense.add_param_group({"params": layer.parameters()})
+    with pytest.raises(roundel.UsageError, match="overwrite each rank's embedding shards"):
+        hvd.broadcast_parameters(layer.state_dict(), root_rank=0)
+    # Also where a rank has no state yet, or it would wait for a root that has.
+    optimizer = dmp.DistributedOptimizer(torch.optim.Adam(layer.parameters()))
     with pytest.raises(roundel.UsageError, match="overwrite the state of each rank's"):
-        roundel.torch.broadcast_optimizer_state(optimizer, root_rank=0)
+        hvd.broadcast_optimizer_state(optimizer, root_rank=0)
+    with pytest.raises(roundel.UsageError, match="cannot hold sharded"):
+        TorchState(layer)
+    np.testing.assert_array_equal(layer.get_weights(all_ranks=True), before)
+
+
+@on_ranks
+def test_a_broadcast_leaves_each_rank_its_vocabulary(torch, dmp):
+    model = torch.nn.ModuleList([dmp.IntegerLookup(5), torch.nn.Linear(1, 1)])
+    keys = list(range(10, 11 + roundel.rank()))
+    model[0](torch.tensor(keys))
+    torch.nn.init.constant_(model[1].weight, roundel.rank())
+    dmp.broadcast_variables(model.state_dict(), root_rank=1)
+    assert (model[0].get_vocabulary(), model[1].weight.item()) == ([-1, *keys], 1)
 
 
 @on_ranks

@@ -9,9 +9,11 @@ from torch import Tensor
 from roundel.elastic import _randomness
 from roundel.elastic._snapshot import Snapshot, broadcast_snapshot, freeze, thaw
 from roundel.elastic._state import ObjectState, Sections, require_same
+from roundel.errors import UsageError
 from roundel.runtime import rank
 from roundel.torch.elastic._tensors import REDUCERS
 from roundel.torch.elastic.sampler import ElasticSampler
+from roundel.torch.shards import shard_test
 
 __all__ = [
     "ModelStateHandler",
@@ -97,6 +99,11 @@ class _StateDictHandler(StateHandler):
 
 
 class ModelStateHandler(_StateDictHandler):
+    def __init__(self, value: Any) -> None:
+        if any(map(shard_test(), value.parameters())):
+            raise UsageError("an elastic state cannot hold sharded embedding tables")
+        super().__init__(value)
+
     def _read(self) -> Any:
         return self.value.state_dict()
 

@@ -1,7 +1,6 @@
 """The module whose tables are sharded over the ranks."""
 
 import math
-import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -14,14 +13,9 @@ from roundel.errors import UsageError
 from roundel.runtime import size
 from roundel.sharded_tables import DEFAULT_CHUNK, Shard, ShardBags, ShardedTables
 from roundel.torch.embedding._layers import UNIFORM_BOUND, Embedding, bags_of, pool
+from roundel.torch.shards import all_shards
+from roundel.torch.shards import layers as _layers
 from roundel.torch.uncompiled import uncompiled
-
-_layers: "weakref.WeakSet[DistributedEmbedding]" = weakref.WeakSet()
-
-
-def all_shards() -> list[Tensor]:
-    """The parameters that belong to this rank alone, in all layers."""
-    return [held for layer in _layers for shard, held in layer._held() if not shard.replicated]
 
 
 def _combiner_of(table: int, embedding: Any) -> str | None:
