@@ -54,14 +54,14 @@ Environment with(Variables added, const Environment& environment) {
 }
 
 /// A job that an elastic rank starts is a new one: it must not resume from that rank's commits, or
-/// store over them. A state folder that the rank has chosen for it stays.
+/// store over them. A state folder that the rank has chosen for it stays. So do the launch's id and
+/// count of restarts, by which a trainer that starts its own ranks knows to resume.
 Environment without_outer_job(const Environment& environment) {
   const auto outer = environment.get(kJobVariable);
   if (!outer) return environment;
   Variables variables = environment.variables();
-  for (const char* name : {kJobVariable, kLaunchVariable, kRestartsVariable, kResizesVariable}) {
-    variables.erase(name);
-  }
+  variables.erase(kJobVariable);
+  variables.erase(kResizesVariable);
   if (const auto folder = environment.get(kStateFolderVariable);
       folder && sees_claim(folder->value, outer->value)) {
     variables.erase(kStateFolderVariable);

@@ -35,9 +35,9 @@ def test_a_job_that_a_rank_starts_is_no_part_of_the_ranks_job(start, tmp_path):
     output = start("-np", 1, "--min-np", 1, "--state-dir", "state", *sh(script)).end()
     assert dict(re.findall(r"(\w+): (\S*);", output)) == {
         "outer": "state,job,id,1,1",
-        "plain": ",,,,",
+        "plain": ",,id,1,",
         "restarting": ",job,id,0,",
-        "chosen": "own,,,,",
+        "chosen": "own,,id,1,",
     }
 
 
