@@ -124,6 +124,7 @@ class Session {
           "MPI_THREAD_MULTIPLE, which is mpi4py's default");
     }
     const auto held = lock();
+    if (ending_) throw UsageError("MPI has been finalized, or is about to be");
     const StartWatchdog watchdog(config);
     const auto& opened = communicators_.emplace_back(std::make_shared<Communicator>(api_, members));
     if (!keeper_.joinable()) keeper_ = start_background_thread("roundel-mpi", [this] { keep(); });

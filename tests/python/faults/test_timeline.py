@@ -65,6 +65,7 @@ def test_one_trace_shows_all_ranks_and_who_waited(start_job, layout, tmp_path):
 @pytest.mark.parametrize("victim", [0, 1])
 def test_the_trace_is_whole_after_a_rank_is_killed(start_job, tmp_path, victim):
     script = """
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # It could cut the survivor's write short.
         roundel.init()
         say("rank", roundel.rank(), "is", os.getpid())
         while True:
