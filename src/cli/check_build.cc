@@ -21,8 +21,7 @@ void print_build_check(const Environment& environment) {
       "This is Roundel {}, which needs no controller on one host. {}\n"
       "`roundel doctor` tries each of these, and the hosts that you name.\n",
       kHorovodVersion, mark("tensorflow"), mark("torch"), mpi, mark("nccl"), mpi, ROUNDEL_VERSION,
-      mpirun ? "For more, it uses " + mpirun->path.string()
-             : "For more, run `pip install 'roundel[mpi]'`");
+      mpirun ? "For more, it uses " + mpirun->path.string() : "For more, run `pip install mpich`");
 }
 
 }  // namespace roundel::cli

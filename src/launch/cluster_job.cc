@@ -25,7 +25,7 @@ Mpirun require_mpirun(const Environment& environment) {
   if (const auto mpirun = find_mpirun(environment)) return *mpirun;
   throw UsageError(
       "this job needs mpirun, and there is none on PATH or in the Python environment; install one "
-      "on every host, for example with `pip install 'roundel[mpi]'`");
+      "on every host, for example with `pip install mpich`");
 }
 
 /// The inherited variables under `added`, for a job of its own.

@@ -15,7 +15,7 @@ from roundel.recipes.ranks import RecipeError
 
 #: Keras' back end for each name that --framework takes.
 BACKENDS = {"tensorflow": "tensorflow", "pytorch": "torch", "jax": "jax"}
-INSTALL_HINT = "pip install 'roundel[train]'"
+INSTALL_HINT = "in Roundel's checkout, pip install '.[train]'"
 
 #: Takes a batch, as an array or a structure of arrays. Several threads may call it at once.
 Forward = Callable[[Any], NDArray[Any]]
@@ -58,7 +58,7 @@ def inherited() -> str:
 def choose(framework: str) -> None:
     """Checks that the back end can be had, and selects it without loading it."""
     backend = BACKENDS[framework]
-    require(backend, hint=f"pip install 'roundel[{backend}]'")
+    require(backend, hint=f"pip install {backend}")
     if "keras" in sys.modules and (loaded := sys.modules["keras"].backend.backend()) != backend:
         raise UsageError(f"this process has already loaded Keras on {loaded}, not on {backend}")
     os.environ["KERAS_BACKEND"] = backend

@@ -248,7 +248,7 @@ std::optional<launch::Mpirun> check_mpi(const Visit& visit, Findings& findings) 
     if (is_needed) return findings.fail("MPI", text, remedy);
     findings.warn("MPI", text + "\nA job on one host needs no MPI.", remedy);
   };
-  constexpr std::string_view kInstall = "`pip install 'roundel[mpi]'` on every host";
+  constexpr std::string_view kInstall = "`pip install mpich` on every host";
   std::optional<launch::Mpirun> mpirun;
   try {
     mpirun = launch::find_mpirun(visit.environment);

@@ -28,11 +28,10 @@ struct Framework {
 
 constexpr std::array kFrameworks{
     Framework{"NumPy", "numpy", "roundel", "framework.ones(2)", "numpy"},
-    Framework{"TensorFlow", "tensorflow", "roundel.tensorflow", "framework.ones(2)",
-              "'roundel[tensorflow]'"},
+    Framework{"TensorFlow", "tensorflow", "roundel.tensorflow", "framework.ones(2)", "tensorflow"},
     Framework{"Keras", "keras", "roundel.keras", "[1.0, 1.0]", "keras"},
-    Framework{"PyTorch", "torch", "roundel.torch", "framework.ones(2)", "'roundel[torch]'"},
-    Framework{"JAX", "jax", "roundel.jax", "framework.numpy.ones(2)", "'roundel[jax]'"},
+    Framework{"PyTorch", "torch", "roundel.torch", "framework.ones(2)", "torch"},
+    Framework{"JAX", "jax", "roundel.jax", "framework.numpy.ones(2)", "jax optax"},
 };
 
 // Each runs in a process of its own, since a broken one may crash.
@@ -63,11 +62,10 @@ void judge(const Framework& framework, const std::string& version, const Capture
             ? "set KERAS_BACKEND to a framework that works here: tensorflow, torch or jax"
             : fmt::format("`pip install --force-reinstall {}`, or uninstall it", framework.module));
   }
-  findings.fail(
-      framework.title,
-      fmt::format("{}; {} fails: {}", version, framework.adapter, failure_of(answer)),
-      fmt::format("install versions that fit, in this Python: `pip install -U {}{}`",
-                  framework.package.starts_with('\'') ? "" : "roundel ", framework.package));
+  findings.fail(framework.title,
+                fmt::format("{}; {} fails: {}", version, framework.adapter, failure_of(answer)),
+                fmt::format("install versions that fit, in this Python: `pip install -U {}`",
+                            framework.package));
 }
 
 void check_frameworks(const Visit& visit, const Inventory& installed, Findings& findings) {

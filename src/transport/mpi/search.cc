@@ -146,7 +146,7 @@ Api open_library(const Config& config) {
   }
   throw UsageError(fmt::format(
       "this job needs MPI, but {}'s {} was not found{}; set ROUNDEL_MPI_LIBRARY to its path, or "
-      "`pip install 'roundel[mpi]'` and use the mpirun that it brings",
+      "`pip install mpich` and use the mpirun that it brings",
       to_string(families[0]), library_names(families[0])[0], broken));
 }
 

@@ -93,7 +93,7 @@ def test_what_is_missing_is_no_failure_and_low_limits_are_warnings(bare_python):
         env=bare_python, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (200, 200))
     )
     assert findings["NumPy"] == f"ok {np.__version__}; roundel runs an allreduce"
-    assert findings["PyTorch"] == "- not installed; `pip install 'roundel[torch]'`"
+    assert findings["PyTorch"] == "- not installed; `pip install torch`"
     assert findings["MPI"].startswith("- none")
     assert re.match(r"WARN 200; .*\nRemedy: `ulimit -n", findings["Open files"])
 

@@ -175,7 +175,7 @@ def test_this_host_needs_no_mpirun(run):
     assert variables_of(1, out).items() >= {"ROUNDEL_SIZE": "2", "NCCL_IB_DISABLE": "1"}.items()
     assert b"ignoring --ssh-port, --network-interfaces, --mpi-args: without --mpi" in err
     _, err = run("-np", 2, "--mpi", "/usr/bin/env", env=nothing, status=2)
-    assert b"pip install 'roundel[mpi]'" in err
+    assert b"pip install mpich" in err
 
 
 def test_mpirun_is_found_beside_python(run):
