@@ -141,6 +141,14 @@ class DistributedEmbedding(Layer):
         }
         self._preserve_input_structure_in_config = True  # Or Keras 2 unwraps a list of one.
         self.built = True
+        self._register_shards()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Keras 2 copies a layer without constructing one."""
+        super().__setstate__(state)
+        self._register_shards()
+
+    def _register_shards(self) -> None:
         for shard, held in self._held():
             if not shard.replicated:
                 embedding_shards[id(held)] = held
