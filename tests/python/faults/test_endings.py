@@ -174,8 +174,9 @@ roundel.allreduce(1.0) if rank else time.sleep(300)
         assert last_line(job) == f"roundel: the job was stopped by {number.name}"
 
     @supervised
-    def test_a_rank_saves_long_after_the_others_have_died(self, start_job):
-        job = start_job(f"""
+    @pytest.mark.parametrize("work", ["time.sleep(0.01)", "roundel.allreduce(1.0)"])
+    def test_a_rank_saves_long_after_the_others_have_died(self, start_job, work):
+        script = f"""
 def save(*_):
     open("saving", "w").close()
     time.sleep(3)
@@ -190,8 +191,11 @@ signal.signal(signal.SIGTERM, save if os.environ["HOROVOD_RANK"] == "0" else die
 {START}
 say("training")
 while True:
-    roundel.allreduce(1.0)
-""")
+    {work}
+"""
+        # With its default transport, MPICH crashes in a send to a dead rank.
+        safe_mpich = {"MPIR_CVAR_CH4_NETMOD": "ofi", "MPIR_CVAR_CH4_OFI_ENABLE_INJECT": 0}
+        job = start_job(script, env=safe_mpich if "allreduce" in work else {})
         job.wait_for("training", 3)
         job.launcher.terminate()
         assert job.finish() == 1
