@@ -336,6 +336,7 @@ bool Engine::poll(std::unique_lock<std::mutex> driving) {
       advanced |= set->advance(finished);
     } catch (const PeerLostError& loss) {
       witness_.report_loss(loss);
+      watchdog_.spare(loss.rank());
       set->close(std::current_exception(), finished);
     } catch (...) {
       // This rank has fallen out of step, and its peers would wait for it for ever.

@@ -25,6 +25,14 @@ Duration fraction_of(std::initializer_list<std::chrono::milliseconds> limits, in
   return interval;
 }
 
+std::string note_of(const Departure& verdict) {
+  std::string note = begin_note(NoteKind::kVerdict);
+  put_number(note, verdict.culprit);
+  put_text(note, verdict.reason);
+  put_number(note, verdict.culprit_is_silent);
+  return note;
+}
+
 }  // namespace
 
 Watchdog::Watchdog(const Config& config, Post& post, Timeline& timeline, Patient patient)
@@ -60,8 +68,12 @@ void Watchdog::say_goodbye() {
   tell_neighbours({});
 }
 
+void Watchdog::tell(int rank, std::string_view note) {
+  if (rank != lost_rank_) post_.post(rank, note);
+}
+
 void Watchdog::tell_neighbours(std::string_view note) {
-  for (const int rank : neighbours_) post_.post(rank, note);
+  for (const int rank : neighbours_) tell(rank, note);
 }
 
 void Watchdog::run() {
@@ -140,7 +152,7 @@ void Watchdog::beat(Clock::time_point now, Clock::duration elapsed) {
     std::string note = begin_note(NoteKind::kBeat);
     put_number(note, heartbeats_.judge());
     for (const int rank : neighbours_) {
-      if (!heartbeats_.has_left(rank)) post_.post(rank, note);
+      if (!heartbeats_.has_left(rank)) tell(rank, note);
     }
   }
   if (config_.peer_timeout == 0ms || verdict_) return;
@@ -218,22 +230,23 @@ void Watchdog::tell_judge(Status status, Clock::time_point now) {
     for (Backlog& backlog : status.backlogs) backlog.keys = {backlog.oldest_key};
     note = encode();
   }
-  post_.post(judge, note);
+  tell(judge, note);
 }
 
 void Watchdog::pronounce(const Departure& verdict, Clock::time_point now) {
   remark(log_, LogLevel::kError, verdict.reason);
   accept(verdict, now);
+  // Nobody sends the culprit a farewell, and its neighbours may leave before they pass this on.
+  if (verdict.culprit != config_.placement.rank &&
+      !std::ranges::binary_search(neighbours_, verdict.culprit)) {
+    tell(verdict.culprit, note_of(verdict));
+  }
 }
 
 void Watchdog::accept(const Departure& verdict, Clock::time_point now) {
   if (verdict_ || gone_) return;
   verdict_ = verdict;
-  std::string note = begin_note(NoteKind::kVerdict);
-  put_number(note, verdict.culprit);
-  put_text(note, verdict.reason);
-  put_number(note, verdict.culprit_is_silent);
-  tell_neighbours(note);
+  tell_neighbours(note_of(verdict));
   must_report_ = true;
   // The operations that are stuck are what a trace is opened for, so they get time to reach rank 0.
   if (timeline_.running()) carry_out_at_ = now + 750ms;

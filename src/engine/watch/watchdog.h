@@ -46,6 +46,9 @@ class Watchdog {
   void stop();
   /// Tells the neighbours to expect no more beats. Any thread may call it.
   void say_goodbye();
+  /// No more notes go to a rank that is lost, since MPICH can crash in a send to a dead one. Any
+  /// thread may call it.
+  void spare(int lost_rank) { lost_rank_ = lost_rank; }
 
  private:
   void run();
@@ -59,6 +62,7 @@ class Watchdog {
   void pronounce(const Departure& verdict, Clock::time_point now);
   void accept(const Departure& verdict, Clock::time_point now);
   void carry_out(const Departure& verdict, Clock::time_point now);
+  void tell(int rank, std::string_view note);
   void tell_neighbours(std::string_view note);
 
   const Config& config_;
@@ -87,6 +91,7 @@ class Watchdog {
   bool must_report_ = false;
 
   std::atomic<bool> gone_ = false;
+  std::atomic<int> lost_rank_ = -1;
   std::mutex mutex_;
   std::condition_variable stop_requested_;
   bool stopping_ = false;  // Guarded by mutex_.

@@ -13,6 +13,7 @@ namespace {
 
 struct Farewell {
   std::uint64_t completed = 0;
+  std::uint32_t member = 0;
   /// The sender, unless it stops because it has lost another rank.
   std::int32_t culprit = 0;
   /// Only as much is sent as the text and its final zero take.
@@ -86,6 +87,7 @@ bool Link::doomed() {
     Farewell farewell;
     std::memcpy(&farewell, farewell_->bytes().data(), sizeof farewell);
     await_farewell();
+    departed_.insert(farewell.member);
     if (farewell.completed < possible_) {
       possible_ = farewell.completed;
       loss_.emplace(farewell.culprit, farewell.reason.data());
@@ -103,13 +105,14 @@ void Link::say_farewell(const Departure& departure) {
   if (std::exchange(said_farewell_, true)) return;
   if (!loss_ || !running_) loss_.emplace(departure.culprit, departure.reason);
   possible_ = 0;
-  Farewell farewell{completed_, loss_->rank()};
+  Farewell farewell{completed_, static_cast<std::uint32_t>(self_), loss_->rank()};
   const std::size_t bytes =
       offsetof(Farewell, reason) + 1 +
       std::string_view(loss_->what()).copy(farewell.reason.data(), Departure::kMaxReasonBytes);
   const auto parcel = std::make_shared<Parcel>(bytes);
   std::memcpy(parcel->bytes().data(), &farewell, bytes);
   for (std::size_t member = 0; member < ranks_.size(); ++member) {
+    if (departed_.contains(member) || ranks_[member] == farewell.culprit) continue;
     if (hears_farewell(member, self_, ranks_.size()))
       send(parcel, parcel->bytes(), member, Tag::kFarewell);
   }

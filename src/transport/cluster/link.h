@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <set>
 #include <span>
 #include <vector>
 
@@ -76,6 +77,8 @@ class Link {
   bool running_ = false;
   bool said_farewell_ = false;
   std::shared_ptr<Parcel> farewell_;
+  /// The members whose farewells have come. They may be dead by now, and get none in return.
+  std::set<std::size_t> departed_;
   /// How many tasks can complete, and why no more can.
   std::uint64_t possible_ = UINT64_MAX;
   std::optional<PeerLostError> loss_;

@@ -15,7 +15,7 @@ constexpr std::chrono::microseconds kProbeInterval(100);
 }  // namespace
 
 Communicator::Communicator(const Api& api, std::span<const int> members)
-    : api_(api), sent_to_(members.size()), postbox_(api) {
+    : api_(api), sent_to_(members.size()), has_left_(members.size()), postbox_(api) {
   Handle everybody = 0;
   Handle group = 0;
   constexpr std::string_view kPurpose = "make a communicator";
@@ -43,6 +43,7 @@ void Communicator::allgather(std::span<const std::byte> own, std::span<std::byte
 
 void Communicator::send(const std::shared_ptr<Parcel>& parcel, std::span<const std::byte> bytes,
                         int rank, int tag) {
+  if (has_left_[rank]) return;
   parcel->partners.push_back(rank);
   if (state_ != State::kOpen) return;
   sent_to_[rank] = true;
@@ -147,16 +148,23 @@ void Communicator::withdraw(int first, int last) {
 
 bool Communicator::post(int rank, std::string_view note) {
   if (state_ != State::kOpen) return false;
+  receive_notes();
+  if (has_left_[rank]) return false;
   sent_to_[rank] = true;
   return postbox_.send(handle_, rank, note_tag(), note);
 }
 
 std::vector<Note> Communicator::collect() {
   if (state_ != State::kOpen) return {};
+  receive_notes();
+  return postbox_.collect();
+}
+
+void Communicator::receive_notes() {
   while (const std::optional<Arrival> arrival = probe(note_tag())) {
+    if (arrival->bytes == 0) has_left_[arrival->rank] = true;
     if (!postbox_.receive(handle_, arrival->rank, note_tag(), arrival->bytes)) break;
   }
-  return postbox_.collect();
 }
 
 // A rank that has closed takes and drops whatever arrives. It sends one more message,
@@ -165,16 +173,20 @@ std::vector<Note> Communicator::collect() {
 void Communicator::close() {
   if (state_ != State::kOpen) return;
   withdraw(0, max_tag_ + 1);
-  state_ = State::kDraining;
+  state_ = State::kClosed;
   closed_at_ = std::chrono::steady_clock::now();
   for (const Postbox::Letter& letter : postbox_.surrender()) {
     track(0, letter.request,
           {letter.parcel, letter.rank, note_tag(), letter.outgoing ? Kind::kSend : Kind::kClosing});
   }
+}
+
+void Communicator::send_closing_messages() {
+  state_ = State::kDraining;
   for (int rank = 0; rank < std::ssize(sent_to_); ++rank) {
     if (!sent_to_[rank]) continue;
     Handle request = 0;
-    const int error = api_.issend(nullptr, 0, api_.byte, rank, max_tag_ + 1, handle_, &request);
+    const int error = api_.issend(nullptr, 0, api_.byte, rank, closing_tag(), handle_, &request);
     track(error, request, {nullptr, rank, 0, Kind::kClosing});
   }
 }
@@ -182,6 +194,8 @@ void Communicator::close() {
 void Communicator::discard_arrivals() {
   while (const std::optional<Arrival> arrival = probe(api_.any_tag)) {
     const auto [rank, tag, bytes] = *arrival;
+    // Its sender would go on to the barrier, while this process may be about to fail.
+    if (tag == closing_tag() && state_ == State::kClosed) return;
     const auto bin = std::make_shared<Parcel>(bytes);
     Handle request = 0;
     const int error =
@@ -198,15 +212,17 @@ void Communicator::tend(std::chrono::steady_clock::duration patience) {
     static_cast<void>(probe(max_tag_ + 2));
     return;
   }
+  if (state_ == State::kClosed && std::chrono::steady_clock::now() - closed_at_ >= patience) {
+    send_closing_messages();
+  }
   discard_arrivals();
   poll();
-  if (!transfers_.empty()) return;
+  if (state_ == State::kClosed || !transfers_.empty()) return;
   if (state_ == State::kAtBarrier) {
     api_.comm_free(&handle_);
     state_ = State::kFreed;
     return;
   }
-  if (std::chrono::steady_clock::now() - closed_at_ < patience) return;
   state_ = State::kAtBarrier;
   Handle request = 0;
   const int error = api_.ibarrier(handle_, &request);

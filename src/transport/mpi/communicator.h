@@ -35,8 +35,8 @@ class Communicator {
   std::vector<Note> collect();
 
   /// Moves data but changes no parcel, so that any thread may call it. After `close` it also takes
-  /// the next steps towards freeing the communicator. The last needs all ranks, and MPICH can crash
-  /// in it if one has died, so it is taken only `patience` after `close`.
+  /// the next steps towards freeing the communicator. They need all ranks, and MPICH can crash
+  /// in them if one has died, so they are taken only `patience` after `close`.
   void tend(std::chrono::steady_clock::duration patience);
   /// True if all that was sent before `close` has left this process.
   [[nodiscard]] bool flushed() const;
@@ -44,7 +44,7 @@ class Communicator {
   [[nodiscard]] bool freed() const { return state_ == State::kFreed; }
 
  private:
-  enum class State : std::uint8_t { kOpen, kDraining, kAtBarrier, kFreed };
+  enum class State : std::uint8_t { kOpen, kClosed, kDraining, kAtBarrier, kFreed };
   enum class Kind : std::uint8_t { kSend, kReceive, kWithdrawn, kClosing };
   struct Transfer {
     std::shared_ptr<Parcel> parcel;
@@ -65,11 +65,14 @@ class Communicator {
     int tag;
   };
 
+  [[nodiscard]] int closing_tag() const { return max_tag_ + 1; }
   [[nodiscard]] int note_tag() const { return max_tag_ + 3; }
   [[nodiscard]] std::optional<Arrival> probe(int tag) const;
   void match_open_receives();
   void track(int error, Handle request, Transfer transfer);
   void finish(const Transfer& transfer, int error);
+  void receive_notes();
+  void send_closing_messages();
   void discard_arrivals();
 
   const Api& api_;
@@ -78,6 +81,8 @@ class Communicator {
   State state_ = State::kOpen;
   /// By rank.
   std::vector<bool> sent_to_;
+  /// By rank: its goodbye has come. It reads nothing more and may be dead, so messages are dropped.
+  std::vector<bool> has_left_;
   std::vector<Network::Failure> failures_;
   std::vector<OpenReceive> open_receives_;
   std::chrono::steady_clock::time_point next_probe_;

@@ -90,6 +90,28 @@ class TestFailure:
         else:
             assert re.search(under_mpirun, job.output), job.output
 
+    # MPICH would crash rank 0 in a heartbeat, a goodbye or any other message to the dead.
+    @layouts("run-mpich-hosts")
+    def test_a_rank_that_knows_of_a_death_ends_in_its_own_way(self, start_job):
+        job = start_job(f"""
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+{START}
+if rank == 2:
+    time.sleep(0.3)  # Rank 0 has sent all that it will for the barrier.
+    os.kill(os.getpid(), signal.SIGKILL)
+try:
+    roundel.barrier()
+except roundel.PeerLostError:
+    if rank == 0:
+        time.sleep(0.3)
+        roundel.shutdown()
+        say("rank 0 has shut down")
+    raise
+""")
+        assert job.finish() == 1
+        assert "rank 0 has shut down" in job.output
+        assert last_line(job) == verdict(2, "it was killed by SIGKILL", "b")
+
     @supervised
     def test_ranks_that_are_busy_elsewhere_are_stopped(self, start_job, layout):
         job = start_job(f"""
