@@ -13,6 +13,7 @@
 #include "launch/process.h"
 #include "launch/signals.h"
 #include "launch/words.h"
+#include "transport/departure.h"
 
 namespace roundel::launch {
 namespace {
@@ -101,7 +102,8 @@ std::vector<Failure> Blame::failures() const {
     for (std::set<int> seen; seen.insert(root).second;) {
       if (const auto peer = explained_by(root)) witness = std::exchange(root, *peer);
     }
-    witnesses.emplace(root, witness);
+    const auto entry = witnesses.emplace(root, witness).first;
+    if (entry->second == root) entry->second = witness;
   }
   std::vector<Failure> found;
   found.reserve(witnesses.size());
@@ -125,6 +127,11 @@ std::optional<int> Blame::explained_by(int rank) const {
   const bool has_coped = own.has_failed() && !ranks_[peer].has_failed() &&
                          own.failed_at() - own.loss->at > Report::kRecoveryTime;
   return has_coped ? std::nullopt : std::optional(peer);
+}
+
+bool Blame::saw_ordinary_end(int witness, int rank) const {
+  const std::optional<Heard>& loss = ranks_[witness].loss;
+  return loss && loss->report.peer == rank && is_ordinary(loss->report.text);
 }
 
 // Across a cut link each side names the other. The one that is named more often is the smaller.
@@ -156,6 +163,10 @@ Failure Blame::describe(int rank, int witness) const {
     failure.cause = one_line(trim(own.failure->report.text));
   } else if (!own.has_failed()) {
     failure.cause += fmt::format(" while rank {} needed it", witness);
+  } else if (own.exit && WIFSIGNALED(own.exit->wait_status) && saw_ordinary_end(witness, rank)) {
+    // MPICH can crash a rank that waits for peers which have failed for want of it.
+    failure.cause =
+        fmt::format("it left the job while rank {} needed it, and then {}", witness, failure.cause);
   }
   return failure;
 }

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <string>
+#include <string_view>
 
 namespace roundel {
 
@@ -17,8 +18,13 @@ struct Departure {
   bool culprit_is_silent = false;
 };
 
+inline constexpr std::string_view kOrdinaryEnd = " has shut down or reached the end of its program";
+
 inline Departure ordinary_departure(int rank, const std::string& name) {
-  return {.culprit = rank, .reason = name + " has shut down or reached the end of its program"};
+  return {.culprit = rank, .reason = name + std::string(kOrdinaryEnd)};
 }
+
+/// Whether the culprit of a departure with this reason left without a failure.
+inline bool is_ordinary(std::string_view reason) { return reason.ends_with(kOrdinaryEnd); }
 
 }  // namespace roundel

@@ -56,8 +56,9 @@ class Network : public Post {
 
   /// Withdraws the receives with tags in [first, last) that no message has met.
   virtual void withdraw(int first, int last) = 0;
-  /// What has been sent is still delivered. Afterwards no transfer finishes.
-  virtual void close() = 0;
+  /// What has been sent is still delivered. Afterwards no transfer finishes. `all_well`: this rank
+  /// neither fails nor knows of a lost one.
+  virtual void close(bool all_well) = 0;
   /// Some rank will never close it, so the process must not wait for that as it exits.
   virtual void abandon() = 0;
 };

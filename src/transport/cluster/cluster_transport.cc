@@ -134,7 +134,7 @@ class ClusterTransport final : public Transport {
     for (const std::weak_ptr<Link>& each : links_) {
       if (const std::shared_ptr<Link> link = each.lock()) link->say_farewell(departure);
     }
-    network_->close();
+    network_->close(departure.culprit == config_.placement.rank && is_ordinary(departure.reason));
     if (departure.culprit_is_silent) network_->abandon();
     local_->leave(departure);
   }

@@ -170,7 +170,7 @@ void Communicator::receive_notes() {
 // A rank that has closed takes and drops whatever arrives. It sends one more message,
 // synchronously, to each rank that it ever sent any: once that is taken, so are all before it. Then
 // it enters a barrier, and when that ends, no message is left anywhere.
-void Communicator::close() {
+void Communicator::close(bool all_well) {
   if (state_ != State::kOpen) return;
   withdraw(0, max_tag_ + 1);
   state_ = State::kClosed;
@@ -179,16 +179,19 @@ void Communicator::close() {
     track(0, letter.request,
           {letter.parcel, letter.rank, note_tag(), letter.outgoing ? Kind::kSend : Kind::kClosing});
   }
+  if (!all_well) return;
+  // Ranks that still need this one will fail, and may be dead by the time that this process exits.
+  for (int rank = 0; rank < std::ssize(sent_to_); ++rank) {
+    if (!has_left_[rank]) send_closing_message(rank);
+  }
 }
 
-void Communicator::send_closing_messages() {
-  state_ = State::kDraining;
-  for (int rank = 0; rank < std::ssize(sent_to_); ++rank) {
-    if (!sent_to_[rank]) continue;
-    Handle request = 0;
-    const int error = api_.issend(nullptr, 0, api_.byte, rank, closing_tag(), handle_, &request);
-    track(error, request, {nullptr, rank, 0, Kind::kClosing});
-  }
+void Communicator::send_closing_message(int rank) {
+  if (!sent_to_[rank]) return;
+  sent_to_[rank] = false;
+  Handle request = 0;
+  const int error = api_.issend(nullptr, 0, api_.byte, rank, closing_tag(), handle_, &request);
+  track(error, request, {nullptr, rank, 0, Kind::kClosing});
 }
 
 void Communicator::discard_arrivals() {
@@ -213,7 +216,8 @@ void Communicator::tend(std::chrono::steady_clock::duration patience) {
     return;
   }
   if (state_ == State::kClosed && std::chrono::steady_clock::now() - closed_at_ >= patience) {
-    send_closing_messages();
+    state_ = State::kDraining;
+    for (int rank = 0; rank < std::ssize(sent_to_); ++rank) send_closing_message(rank);
   }
   discard_arrivals();
   poll();

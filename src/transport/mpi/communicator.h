@@ -30,7 +30,7 @@ class Communicator {
   void poll();
   [[nodiscard]] std::span<const Network::Failure> failures() const { return failures_; }
   void withdraw(int first, int last);
-  void close();
+  void close(bool all_well);
   bool post(int rank, std::string_view note);
   std::vector<Note> collect();
 
@@ -72,14 +72,14 @@ class Communicator {
   void track(int error, Handle request, Transfer transfer);
   void finish(const Transfer& transfer, int error);
   void receive_notes();
-  void send_closing_messages();
+  void send_closing_message(int rank);
   void discard_arrivals();
 
   const Api& api_;
   Handle handle_ = 0;
   int max_tag_ = 0;
   State state_ = State::kOpen;
-  /// By rank.
+  /// By rank: a message has gone to it, and the closing one has not.
   std::vector<bool> sent_to_;
   /// By rank: its goodbye has come. It reads nothing more and may be dead, so messages are dropped.
   std::vector<bool> has_left_;

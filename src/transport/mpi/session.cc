@@ -179,7 +179,7 @@ class Session {
     stop_threads();
 
     const auto held = lock();
-    for (const auto& communicator : communicators_) communicator->close();
+    for (const auto& communicator : communicators_) communicator->close(/*all_well=*/false);
     const Clock::time_point start = Clock::now();
     const bool succeeded = !failed && !abandoned_;
     for (tend_all(succeeded); !communicators_.empty(); tend_all(succeeded)) {
@@ -230,7 +230,7 @@ class MpiNetwork final : public Network {
       : session_(session), communicator_(std::move(communicator)) {}
   MpiNetwork(const MpiNetwork&) = delete;
   MpiNetwork& operator=(const MpiNetwork&) = delete;
-  ~MpiNetwork() override { close(); }
+  ~MpiNetwork() override { close(/*all_well=*/false); }
 
   [[nodiscard]] int max_tag() const override { return communicator_->max_tag(); }
   void send(const std::shared_ptr<Parcel>& parcel, std::span<const std::byte> bytes, int rank,
@@ -254,9 +254,9 @@ class MpiNetwork final : public Network {
     const auto held = session_.lock();
     communicator_->withdraw(first, last);
   }
-  void close() override {
+  void close(bool all_well) override {
     const auto held = session_.lock();
-    communicator_->close();
+    communicator_->close(all_well);
   }
   void abandon() override { session_.abandon(); }
 

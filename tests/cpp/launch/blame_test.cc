@@ -6,6 +6,8 @@
 
 #include <gtest/gtest.h>
 
+#include "transport/departure.h"
+
 namespace roundel::launch {
 namespace {
 
@@ -78,6 +80,23 @@ TEST_F(Blaming, FollowsLossesToTheirSourceAndNamesNoneOfThem) {
   EXPECT_EQ(blame.leaving_rank(), std::nullopt);
   EXPECT_TRUE(blame.is_settled());
   EXPECT_EQ(verdict(), "2: KeyError");
+}
+
+TEST_F(Blaming, ACrashAfterAnEarlyEndDoesNotHideThatEnd) {
+  Report loss = lost(3, 1);
+  loss.text = ordinary_departure(1, "rank 1").reason;
+  blame.record_report(loss, at(1));
+  blame.record_exit(3, exited(1), at(2));
+  blame.record_exit(1, SIGSEGV, at(3));
+  EXPECT_EQ(verdict(),
+            "1: it left the job while rank 3 needed it, and then it was killed by SIGSEGV");
+}
+
+TEST_F(Blaming, ACrashIsNoEarlyEndThoughPeersExitFirst) {
+  blame.record_report(lost(3, 1), at(1));
+  blame.record_exit(3, exited(1), at(2));
+  blame.record_exit(1, SIGSEGV, at(3));
+  EXPECT_EQ(verdict(), "1: it was killed by SIGSEGV");
 }
 
 TEST_F(Blaming, AnEarlySuccessIsAtFaultOnlyIfAnotherRankFailsOfIt) {

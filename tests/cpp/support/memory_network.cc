@@ -64,7 +64,7 @@ class MemoryNetwork final : public Network {
   void withdraw(int first, int last) override {
     receives_.remove_if([&](const Transfer& each) { return each.tag >= first && each.tag < last; });
   }
-  void close() override { closed_ = true; }
+  void close(bool /*all_well*/) override { closed_ = true; }
   void abandon() override {}
 
   bool post(int rank, std::string_view note) override {

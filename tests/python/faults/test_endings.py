@@ -73,7 +73,9 @@ class TestFailure:
             ),
             (
                 "sys.exit()",
-                "it (exited with status 0|left the job) while rank [01] needed it",
+                # The last part is for MPICH, which can crash in a send to a rank that has failed.
+                "it (exited with status 0|left the job) while rank [01] needed it"
+                "(, and then it was killed by SIGSEGV)?",
                 "rank 2 .*has shut down or reached the end of its program",
             ),
         ],
