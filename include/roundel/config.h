@@ -73,6 +73,9 @@ struct ROUNDEL_API Config {
   /// By local rank: the CPU of the progress thread. Empty leaves it with the process's.
   std::vector<int> progress_cpus{};
 
+  /// For the adapters: whether replicas are compared as they train.
+  bool check_replicas = true;
+
   /// How long to wait for the other ranks to start.
   std::chrono::milliseconds start_timeout = std::chrono::seconds(120);
   /// How long an operation may wait before a warning names the late ranks. Zero turns that off,

@@ -12,6 +12,8 @@
 
 namespace roundel {
 
+class ReplicaCheck;
+
 /// One rank's membership of a job. Any thread may use it, and a process may hold several.
 class ROUNDEL_API Runtime {
  public:
@@ -33,6 +35,8 @@ class ROUNDEL_API Runtime {
   /// The group of all ranks.
   [[nodiscard]] const Group& world() const { return world_; }
   [[nodiscard]] std::optional<Group> find_process_set(int id) const;
+  /// Null if the check is switched off, or this rank has no peer in a set of that id.
+  [[nodiscard]] std::shared_ptr<ReplicaCheck> replica_check(int process_set) const;
 
   /// Every rank of the job makes these two calls, member or not, in the same order.
   Group add_process_set(std::vector<int> ranks);

@@ -102,6 +102,9 @@ void read_diagnostic_settings(const Environment& environment, Config& config) {
     config.timeline_marks_cycles = parse_switch(*found);
   }
   if (const auto found = environment.get("ROUNDEL_SUMMARY")) config.summary = parse_switch(*found);
+  if (const auto found = environment.get("ROUNDEL_CHECK_REPLICAS")) {
+    config.check_replicas = parse_switch(*found);
+  }
   if (const auto found = environment.get("ROUNDEL_REPORT_SOCKET")) {
     config.report_socket = found->value;
   }

@@ -13,6 +13,9 @@ add_library(roundel_engine OBJECT
   operands.cc
   operation.cc
   process_set.cc
+  replicas/comparison.cc
+  replicas/monitor.cc
+  replicas/sketches.cc
   runtime.cc
   shortcut.cc
   validation.cc

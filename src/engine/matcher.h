@@ -47,6 +47,7 @@ class Matcher {
 
   /// True if no announcement is waiting for its counterparts.
   [[nodiscard]] bool idle() const { return waiting_.empty(); }
+  [[nodiscard]] bool has_joined(std::size_t member) const { return joined_[member]; }
 
  private:
   struct Entry {
