@@ -123,8 +123,8 @@ class ROUNDEL_API Group {
   void barrier() const;
   [[nodiscard]] Pending barrier_async() const;
 
-  /// Says that this rank has run out of work, and feeds zeros into the others' allreduces until all
-  /// have joined. Returns the rank that joined last.
+  /// Says that this rank has run out of work. Until all have joined, it feeds the identity of their
+  /// op into the others' allreduces. Returns the rank that joined last.
   int join() const;  // NOLINT(modernize-use-nodiscard): most callers only want the effect.
   [[nodiscard]] Pending join_async() const;
 

@@ -581,7 +581,8 @@ def barrier_async(process_set: ProcessSet = global_process_set) -> Handle:
 def join(*, process_set: ProcessSet = global_process_set) -> int:
     """Says that this rank has run out of data, and waits until all have.
 
-    Meanwhile it feeds zeros into the others' allreduces. Returns the rank that joined last.
+    Meanwhile it feeds the identity of their op, such as zeros for a sum or an average, into the
+    others' allreduces. Returns the rank that joined last.
     """
     return call(process_set.group, _JOIN)
 

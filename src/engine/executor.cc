@@ -30,8 +30,7 @@ Executor::Executor(Channel& channel, const Membership& membership, std::size_t s
       membership_(membership),
       staging_bytes_(staging_bytes),
       outgoing_(membership.size()),
-      incoming_(membership.size()),
-      blocks_(membership.size()) {}
+      incoming_(membership.size()) {}
 
 bool Executor::settle(const Match& match) {
   if (const auto disagreement = find_disagreement(match.members, membership_.ranks)) {
@@ -57,17 +56,26 @@ bool Executor::settle(const Match& match) {
 }
 
 void Executor::reduce_announced(const Match& match) {
-  for (std::size_t member = 0; member < blocks_.size(); ++member) {
+  const Request& request = match.own->request;
+  // The data was packed before anybody knew who has joined, and is yet to be prescaled. So a joined
+  // rank is left out, except where it is zeros, which an average counts.
+  blocks_.clear();
+  std::size_t self = 0;
+  for (std::size_t member = 0; member < membership_.size(); ++member) {
     const Announcement& theirs = match.members[member];
-    // Peers' blocks are only read, since the result is not shared.
-    blocks_[member] = theirs.present()
-                          ? reinterpret_cast<std::byte*>(const_cast<char*>(theirs.detail.data()))
-                          : zeros_.data();
+    if (member == membership_.self) {
+      self = blocks_.size();
+      blocks_.push_back(scratch_.data());
+    } else if (theirs.present()) {
+      // Peers' blocks are only read, since the result is not shared.
+      blocks_.push_back(reinterpret_cast<std::byte*>(const_cast<char*>(theirs.detail.data())));
+    } else if (has_zero_as_identity(request.op)) {
+      blocks_.push_back(zeros_.data());
+    }
   }
-  blocks_[membership_.self] = scratch_.data();
   stream_.clear();
-  append_reduction(match.own->request, stream_);
-  stream_.reduce({0, kMaxEagerBytes}, blocks_, membership_.self, /*share=*/false);
+  append_reduction(request, /*some_have_joined=*/false, stream_);
+  stream_.reduce({0, kMaxEagerBytes}, blocks_, self, /*share=*/false);
 }
 
 bool Executor::can_fuse(const Match& match) {
@@ -89,7 +97,10 @@ Task Executor::transfer(std::span<const Match* const> batch) {
   const Match& match = *batch.front();
   if (can_fuse(match)) {
     stream_.clear();
-    for (const Match* each : batch) append_reduction(operation_for(*each).request, stream_);
+    for (const Match* each : batch) {
+      append_reduction(operation_for(*each).request,
+                       !std::ranges::all_of(each->members, &Announcement::present), stream_);
+    }
     return channel_.allreduce(stream_);
   }
 

@@ -19,6 +19,11 @@ constexpr bool reduces(Collective collective) {
   return collective == Collective::kAllreduce || collective == Collective::kReducescatter;
 }
 
+/// True where zeros can stand in for a rank that has joined, since no prescale changes them.
+constexpr bool has_zero_as_identity(ReduceOp op) {
+  return op != ReduceOp::kMin && op != ReduceOp::kMax && op != ReduceOp::kProduct;
+}
+
 /// The elements in one row of axis 0.
 std::size_t row_elements(const Shape& shape);
 
@@ -40,7 +45,7 @@ Piece bytes_piece(const void* input, void* output, std::size_t bytes);
 /// The whole operand, as the request wants it compressed and reduced.
 Piece reduction_piece(const Request& request, const Operand& operand);
 
-void append_reduction(const Request& request, Stream& stream);
+void append_reduction(const Request& request, bool some_have_joined, Stream& stream);
 
 /// Elements [first, first + count) of a piece.
 Piece slice(Piece piece, std::size_t first, std::size_t count);

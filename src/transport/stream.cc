@@ -1,6 +1,7 @@
 #include "transport/stream.h"
 
 #include <array>
+#include <bit>
 #include <cstdint>
 #include <cstring>
 
@@ -18,11 +19,25 @@ void copy(const std::byte* source, std::byte* destination, std::size_t bytes, St
   }
 }
 
+void fill_with_identity(const Piece& part, std::byte* packed) {
+  static_assert(std::endian::native == std::endian::little);
+  const std::size_t element = size_of(part.wire);
+  const std::size_t bytes = part.count * element;
+  const std::uint64_t bits = identity_bits(part.reduction.op, part.wire);
+  std::memcpy(packed, &bits, std::min(element, bytes));
+  for (std::size_t filled = element; filled < bytes; filled *= 2) {
+    std::memcpy(packed + filled, packed, std::min(filled, bytes - filled));
+  }
+}
+
 void pack_part(const Piece& part, std::byte* packed) {
   if (part.input == nullptr) {
-    std::memset(packed, 0, part.count * size_of(part.wire));
-  } else if (part.wire == part.dtype) {
+    fill_with_identity(part, packed);
+  } else if (part.travels_as_it_is()) {
     std::memcpy(packed, part.input, part.count * size_of(part.wire));
+  } else if (part.wire == part.dtype) {
+    kernels::reduce({.prescale = part.reduction.prescale}, part.dtype, {&part.input, 1},
+                    {&packed, 1}, part.count);
   } else {
     kernels::convert(part.dtype, part.input, part.wire, packed, part.count,
                      part.reduction.prescale);
@@ -67,7 +82,53 @@ class Cursor {
   std::size_t position_;
 };
 
+struct Landmarks {
+  std::uint64_t lowest;
+  std::uint64_t one;
+  std::uint64_t highest;
+};
+
+Landmarks landmarks_of(DType dtype) {
+  const std::uint64_t all = UINT64_MAX >> (64 - 8 * size_of(dtype));
+  const std::uint64_t sign = all ^ (all >> 1);
+  const auto of_float = [&](std::uint64_t one, std::uint64_t infinity) {
+    return Landmarks{sign | infinity, one, infinity};
+  };
+  switch (dtype) {
+    case DType::kBool:
+      return {0, 1, 1};
+    case DType::kUint8:
+    case DType::kUint16:
+    case DType::kUint32:
+    case DType::kUint64:
+      return {0, 1, all};
+    case DType::kFloat16:
+      return of_float(0x3C00, 0x7C00);
+    case DType::kBfloat16:
+      return of_float(0x3F80, 0x7F80);
+    case DType::kFloat32:
+      return of_float(0x3F80'0000, 0x7F80'0000);
+    case DType::kFloat64:
+      return of_float(0x3FF0'0000'0000'0000, 0x7FF0'0000'0000'0000);
+    default:
+      return {sign, 1, sign - 1};
+  }
+}
+
 }  // namespace
+
+std::uint64_t identity_bits(ReduceOp op, DType dtype) {
+  switch (op) {
+    case ReduceOp::kMin:
+      return landmarks_of(dtype).highest;
+    case ReduceOp::kMax:
+      return landmarks_of(dtype).lowest;
+    case ReduceOp::kProduct:
+      return landmarks_of(dtype).one;
+    default:
+      return 0;
+  }
+}
 
 void Stream::clear() {
   entries_.clear();
@@ -81,7 +142,7 @@ void Stream::append(const Piece& piece) {
   const std::size_t offset = (bytes_ + element - 1) & ~(element - 1);
   entries_.push_back({piece, offset});
   bytes_ = offset + piece.count * element;
-  plain_ &= piece.input != nullptr && piece.output != nullptr && piece.wire == piece.dtype;
+  plain_ &= piece.input != nullptr && piece.output != nullptr && piece.travels_as_it_is();
 }
 
 std::span<const Stream::Entry> Stream::entries_from(std::size_t position) const {
@@ -158,7 +219,7 @@ void Stream::reduce(Window window, std::span<std::byte* const> blocks, std::size
     // result does not depend on which rank computed it.
     const bool compressed = part.wire != part.dtype;
     std::byte* const scratch = destinations[self];
-    if (compressed || part.input == nullptr) {
+    if (!part.travels_as_it_is() || part.input == nullptr) {
       pack_part(part, scratch);
     } else {
       sources[self] = part.input;
@@ -172,7 +233,7 @@ void Stream::reduce(Window window, std::span<std::byte* const> blocks, std::size
             : kernels::Destinations(own).first(copies == Copies::kOwn && writes_output ? 2 : 1);
 
     kernels::Reduction reduction = part.reduction;
-    if (compressed) reduction.prescale = 1.0;
+    if (!part.travels_as_it_is()) reduction.prescale = 1.0;
     kernels::reduce(reduction, part.wire, sources, results, part.count);
     if (!writes_output) unpack_part(part, scratch, Stores::kCached);
   });

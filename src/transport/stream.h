@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <cstdint>
 #include <span>
 #include <vector>
 
@@ -10,9 +11,12 @@
 
 namespace roundel {
 
+/// The value of `dtype` that leaves a reduction by `op` unchanged, in the low bytes.
+std::uint64_t identity_bits(ReduceOp op, DType dtype);
+
 /// A run of one tensor's elements.
 struct Piece {
-  /// Null stands for zeros.
+  /// Null stands for the identity of the reduction, in the type `wire`.
   const std::byte* input = nullptr;
   /// Null discards the result.
   std::byte* output = nullptr;
@@ -24,6 +28,11 @@ struct Piece {
   kernels::Reduction reduction{};
   /// The output has the type `wire`, not `dtype`.
   bool output_is_packed = false;
+  /// The prescale is applied first though `wire` is `dtype`, so that it spares the identity of a
+  /// member that has no input. All members must agree on this.
+  bool prescales_first = false;
+
+  [[nodiscard]] bool travels_as_it_is() const { return wire == dtype && !prescales_first; }
 };
 
 /// The bytes [begin, begin + bytes) of a stream. It may reach past the end. Both numbers are

@@ -260,8 +260,8 @@ def grouped_reducescatter(
 
 @no_autograph
 def join(*, process_set: ProcessSet = global_process_set) -> tf.Tensor:
-    """Says that this rank has run out of work, and feeds zeros into the others' allreduces until
-    all have joined. Returns the rank that joined last."""
+    """Says that this rank has run out of work. Until all have joined, it feeds the identity of
+    their op into the others' allreduces. Returns the rank that joined last."""
     if is_compiling():
         raise refusal("join", "it has no custom call")
     return issue("join", Address.of(process_set))

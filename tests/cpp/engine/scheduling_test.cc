@@ -9,6 +9,7 @@
 #include <fmt/core.h>
 
 #include "support/job.h"
+#include "support/reference.h"
 
 namespace roundel::test {
 namespace {
@@ -173,6 +174,51 @@ TEST_P(Join, JoinedRanksFeedZerosAndTheAverageStillDividesByAll) {
       EXPECT_EQ(runtime.world().join(), 2);
       EXPECT_EQ(sum_over(runtime.world(), 1), 3);
     }
+  });
+}
+
+/// Ranks 1 and 2 of four reduce, so that each layout has its own mix of joined ranks on a host.
+void expect_result_of_the_two_active(const Group& world, Request request, DType dtype,
+                                     std::size_t count) {
+  // Few and small, so that no scaling or product is rounded, wherever the hosts divide the ranks.
+  const bool has_negatives = represent(dtype, -1) < 0;
+  std::vector<Numbers> inputs(2, Numbers(count));
+  for (std::size_t i = 0; i < count; ++i) {
+    for (std::size_t member = 0; member < 2; ++member) {
+      const auto whole = static_cast<Number>((i + member * (i / 5 + 1)) % 5);
+      inputs[member][i] = dtype == DType::kBool ? whole > 1 : whole - (has_negatives ? 2 : 0);
+    }
+  }
+  Bytes values = encode(dtype, inputs[world.rank() - 1]);
+  request.operands = {{values.data(), values.data(), dtype, {static_cast<std::int64_t>(count)}}};
+  world.run(request);
+  EXPECT_EQ(decode(dtype, values.data(), count), reduce_serially(request, dtype, inputs))
+      << to_string(request.op) << " of " << count << " " << to_string(dtype) << ", prescale "
+      << request.prescale << ", compression " << to_string(request.compression);
+}
+
+TEST_P(Join, JoinedRanksChangeNoMinimumMaximumOrProduct) {
+  run_job(4, [](Runtime& runtime, int rank) {
+    for (int type = 0; type < kDTypeCount && (rank == 1 || rank == 2); ++type) {
+      const auto dtype = static_cast<DType>(type);
+      std::vector<Request> requests{{}};
+      if (dtype != DType::kBool) requests.push_back({.prescale = 0.5, .postscale = 2});
+      if (represent(dtype, -1) < 0) requests.push_back({.prescale = -2, .postscale = -1});
+      if (is_floating(dtype)) {
+        requests.push_back({.prescale = 0});
+        requests.push_back({.compression = Compression::kFloat16});
+        requests.push_back({.prescale = -0.5, .compression = Compression::kBfloat16});
+      }
+      for (Request& request : requests) {
+        for (const ReduceOp op : {ReduceOp::kMin, ReduceOp::kMax, ReduceOp::kProduct}) {
+          request.op = op;
+          // One rides in its announcement, and the other does not.
+          expect_result_of_the_two_active(runtime.world(), request, dtype, 25);
+          expect_result_of_the_two_active(runtime.world(), request, dtype, 600 / size_of(dtype));
+        }
+      }
+    }
+    runtime.world().join();
   });
 }
 
