@@ -80,6 +80,10 @@ def find_group(ranks: list[int]) -> _native.Group | None:
     return next((group for group in _groups.values() if group.ranks == ranks), None)
 
 
+def is_registered(process_set_id: int | None) -> bool:
+    return process_set_id in _groups
+
+
 def _drop_cached_groups() -> None:
     while _holding_a_group:
         vars(_holding_a_group.pop()).pop("group", None)

@@ -113,6 +113,13 @@ def _call(
     return list(results)
 
 
+def gradient_like(output: tf.Tensor, gradient: Any) -> tf.Tensor:
+    """Dense and of the output's type. A tape hands on `output_gradients` of any float type."""
+    if gradient is None:
+        return tf.zeros_like(output)
+    return tf.cast(tf.convert_to_tensor(gradient), output.dtype)
+
+
 def _differentiable(
     forward: Callable[[_Tensors], _Tensors],
     backward: Callable[[_Tensors, _Tensors], _Tensors],
@@ -127,10 +134,7 @@ def _differentiable(
         outputs = forward(list(inputs))
 
         def gradient(*grads: Any) -> list[tf.Tensor | None]:
-            dense = [
-                tf.zeros_like(outputs[i]) if grads[i] is None else tf.convert_to_tensor(grads[i])
-                for i in floating
-            ]
+            dense = [gradient_like(outputs[i], grads[i]) for i in floating]
             for grad, index in zip(dense, floating, strict=True):
                 grad.set_shape(outputs[index].shape)
             results = dict(

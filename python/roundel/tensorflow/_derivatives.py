@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from roundel.basics import Average, Sum
 from roundel.tensorflow import _library
+from roundel.tensorflow._compiled import gradient_like
 from roundel.tensorflow._ops import Address, issue, rank_op, size_op
 
 _Tensors = list[tf.Tensor]
@@ -61,10 +62,7 @@ def _register(op_type: str, rule: _Rule) -> None:
         floating = [i for i in range(len(grads)) if op.inputs[i].dtype.is_floating]
         if floating:
             inputs = [op.inputs[i] for i in floating]
-            dense = [
-                tf.zeros_like(op.outputs[i]) if grads[i] is None else tf.convert_to_tensor(grads[i])
-                for i in floating
-            ]
+            dense = [gradient_like(op.outputs[i], grads[i]) for i in floating]
             address = Address.of_op(op).part("gradient")
             for i, result in zip(floating, rule(op, address, inputs, dense), strict=True):
                 results[i] = result

@@ -23,6 +23,7 @@ from tensorflow.python.saved_model.save_context import in_save_context
 
 from roundel.basics import ProcessSet, size
 from roundel.errors import UsageError
+from roundel.process_sets import is_registered
 from roundel.tensorflow import _compiled, _library
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -31,6 +32,17 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 def no_autograph(function: _Function) -> _Function:
     """Spares `tf.function` the rewriting of code that never branches on a tensor."""
     return cast(_Function, tf.autograph.experimental.do_not_convert(function))
+
+
+class UnknownProcessSetError(tf.errors.InvalidArgumentError, UsageError):  # type: ignore[misc]
+    """A ValueError, and also what an op raises if its set was removed after it was traced."""
+
+
+def _require_process_set(process_set_id: int | None, description: object) -> None:
+    """The global set passes before `init` too, so that a function can be traced by then."""
+    if process_set_id != 0 and not is_registered(process_set_id):
+        message = f"{description} is not registered: pass it to add_process_set first"
+        raise UnknownProcessSetError(None, None, message)
 
 
 @dataclass(frozen=True)
@@ -52,15 +64,14 @@ class Address:
     def of(
         cls, process_set: ProcessSet, name: str | None = None, ignore_name_scope: bool = False
     ) -> "Address":
-        if process_set.process_set_id is None:
-            raise UsageError(f"{process_set} is not registered: pass it to add_process_set first")
+        _require_process_set(process_set.process_set_id, process_set)
+        # A copy may carry a number that another set has now.
+        number = 0 if process_set.process_set_id == 0 else process_set.group.id
         if not name:
-            return cls(process_set.process_set_id, ranks=process_set.ranks)
+            return cls(number, ranks=process_set.ranks)
         scope = "" if ignore_name_scope else tf.get_current_name_scope()
         full_name = f"{scope}/{name}" if scope else name
-        return cls(
-            process_set.process_set_id, full_name, ignore_name_scope, ranks=process_set.ranks
-        )
+        return cls(number, full_name, ignore_name_scope, ranks=process_set.ranks)
 
     @classmethod
     def of_op(cls, op: tf.Operation) -> "Address":
@@ -167,6 +178,8 @@ def _query(op: Callable[..., tf.Tensor], **attrs: Any) -> tf.Tensor:
 
 def size_op(process_set_id: int = 0, name: str | None = None) -> tf.Tensor:
     """The number of ranks in a process set, as an int32 scalar read when the op runs."""
+    if tf.executing_eagerly():
+        _require_process_set(process_set_id, f"the process set {process_set_id}")
     return _query(_library.wrappers.roundel_size, process_set=process_set_id, name=name)
 
 

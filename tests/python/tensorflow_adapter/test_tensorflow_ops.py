@@ -119,6 +119,22 @@ def test_alltoall_with_splits(on_ranks):
     on_ranks(check)
 
 
+def test_an_incoming_gradient_may_have_another_float_type(on_ranks):
+    def check(run, rank):
+        def differentiate(x):
+            with tf.GradientTape(persistent=True) as tape:
+                tape.watch(x)
+                outputs = hvd.alltoall(x, [1, 1, 1])[0], hvd.allreduce(x)
+            return [tape.gradient(y, x, tf.fill(tf.shape(y), rank + 1.0)) for y in outputs]
+
+        for dtype in (tf.float16, tf.float64):
+            returned, averaged = run(differentiate, tf.ones(4, dtype))
+            assert returned.dtype == averaged.dtype == dtype
+            assert_array_equal([returned, averaged], [[1, 2, 3, 0], [2] * 4])
+
+    on_ranks(check)
+
+
 def test_compression(on_ranks):
     class Halves(hvd.Compression.fp16):
         @staticmethod
@@ -219,6 +235,15 @@ def test_process_sets_and_queries(on_ranks):
                 assert run(lambda: hvd.allreduce(6.0, process_set=pair)) == 3
             last = run(lambda: hvd.join(process_set=pair))
             assert hvd.broadcast(rank, last, process_set=pair) == 2
+        invented = hvd.ProcessSet([0, 2])
+        invented.process_set_id = 999
+        for kind in (ValueError, tf.errors.InvalidArgumentError):
+            with pytest.raises(kind, match="not registered"):
+                run(lambda: hvd.allreduce(1.0, process_set=invented))
+        with pytest.raises(ValueError, match="not registered"):
+            tf.function(lambda: hvd.alltoall([1, 2], process_set=invented))()
+        with pytest.raises(ValueError, match="999 is not registered"):
+            hvd.size_op(999)
         hvd.remove_process_set(pair)
         with pytest.raises(ValueError, match="not registered"):
             hvd.allgather([1], process_set=pair)
