@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from roundel import allreduce_watchers
 from roundel.basics import Average, ProcessSet, Sum, global_process_set, size
 from roundel.options import resolve_op
 from roundel.tensorflow import _derivatives  # noqa: F401 (registers the gradients)
@@ -99,9 +100,12 @@ def grouped_allreduce(
     name: str | None = None,
 ) -> list[Any]:
     """`allreduce` of several tensors, dense or sparse and of any types, as one operation."""
+    tensors = list(tensors)
+    if allreduce_watchers.watchers:
+        allreduce_watchers.tell(tensors)
     return allreduce_at(
         Address.of(process_set, name, ignore_name_scope),
-        list(tensors),
+        tensors,
         device_dense=device_dense,
         device_sparse=device_sparse,
         compression=compression,
