@@ -12,7 +12,7 @@ Operations pair up across ranks by `name`, and those without one in the order of
 # What `call` returns depends on its form, which the annotations here spell out.
 # mypy: disable-error-code="no-any-return"
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from numpy.typing import ArrayLike, NDArray
@@ -98,6 +98,9 @@ _BARRIER = Form(Collective.BARRIER)
 _BARRIER_ASYNC = Form(Collective.BARRIER, blocking=False)
 _JOIN = Form(Collective.JOIN)
 _JOIN_ASYNC = Form(Collective.JOIN, blocking=False)
+
+#: What a front end whose calls return before they have run must wait for, before this rank joins.
+before_join: list[Callable[[], None]] = []
 
 
 def allreduce(
@@ -584,11 +587,15 @@ def join(*, process_set: ProcessSet = global_process_set) -> int:
     Meanwhile it feeds the identity of their op, such as zeros for a sum or an average, into the
     others' allreduces. Returns the rank that joined last.
     """
+    for wait in before_join:
+        wait()
     return call(process_set.group, _JOIN)
 
 
 def join_async(*, process_set: ProcessSet = global_process_set) -> Handle:
     """Starts `join`."""
+    for wait in before_join:
+        wait()
     return call(process_set.group, _JOIN_ASYNC)
 
 
