@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from roundel._native import Arrivals, PassDetector
+from roundel.torch.streams import GradientStreams, any_on_gpu
 from roundel.torch.uncompiled import uncompiled
 
 Watcher = TypeVar("Watcher")
@@ -21,10 +22,24 @@ _call_at_end_of_pass = torch.autograd.Variable._execution_engine.queue_callback
 class Watch:
     """The hooks on one list of parameters. They last until `end`, or until this is collected."""
 
-    def __init__(self, arrivals: Arrivals, handles: list[RemovableHandle]) -> None:
+    def __init__(
+        self, parameters: list[Tensor], arrivals: Arrivals, handles: list[RemovableHandle]
+    ) -> None:
         self.arrivals = arrivals
+        self.streams = GradientStreams()
         self.end = weakref.finalize(self, _remove, handles)
+        self._parameters = parameters
         self._handles = handles
+        self._with_streams: set[int] = set()
+        self.follow_devices()
+
+    def follow_devices(self) -> None:
+        """Has the streams noted for parameters that have moved to a GPU."""
+        for position, parameter in enumerate(self._parameters):
+            if position not in self._with_streams and any_on_gpu([parameter]):
+                self._with_streams.add(position)
+                self._handles[:0] = _hook(parameter, self.streams.hook(position))
+        self.follow_other_hooks()
 
     def follow_other_hooks(self) -> None:
         """Lets those that were added since, and may change a gradient, run first."""
@@ -60,14 +75,8 @@ class BackwardPasses(Generic[Watcher]):
         arrivals = self._arrivals[watcher] = Arrivals(len(parameters), on_full)
         handles = []
         for position, parameter in enumerate(parameters):
-            if parameter.is_floating_point() and parameter.is_leaf:
-                # A frozen parameter takes no hook, but keeps one for when it is thawed.
-                trainable = parameter.requires_grad
-                parameter.requires_grad_(True)
-                hook = self._detector.hook(arrivals, position)
-                handles.append(parameter.register_post_accumulate_grad_hook(hook))
-                parameter.requires_grad_(trainable)
-        return Watch(arrivals, handles)
+            handles += _hook(parameter, self._detector.hook(arrivals, position))
+        return Watch(parameters, arrivals, handles)
 
     @uncompiled
     def _end(self) -> None:
@@ -93,6 +102,18 @@ class BackwardPasses(Generic[Watcher]):
             self._detector.notice()
 
         handles = [each.register_prehook(resume) for each, _ in node.next_functions if each]
+
+
+def _hook(parameter: Tensor, hook: Callable[[Tensor], None]) -> list[RemovableHandle]:
+    """Has `hook` run after each accumulation, if the parameter can have a gradient at all."""
+    if not (parameter.is_leaf and (parameter.is_floating_point() or parameter.is_complex())):
+        return []
+    # A frozen parameter takes no hook, but keeps one for when it is thawed.
+    trainable = parameter.requires_grad
+    parameter.requires_grad_(True)
+    handle = parameter.register_post_accumulate_grad_hook(hook)
+    parameter.requires_grad_(trainable)
+    return [handle]
 
 
 def _remove(handles: list[RemovableHandle]) -> None:

@@ -15,6 +15,7 @@ from roundel.process_sets import ProcessSet
 from roundel.torch import forms
 from roundel.torch.compression import UNCOMPRESSED, reduce_compressed, wire_of
 from roundel.torch.sparse import start_sparse_allreduce
+from roundel.torch.streams import any_on_gpu
 
 # What a rank has to send for a parameter. The values between these are a sparse gradient's number
 # of sparse axes, plus 1. The highest among the ranks decides the form in which all send theirs.
@@ -83,9 +84,7 @@ class GradientExchange:
 
         A user's compressor may keep state or communicate, and so must run just once, in order.
         """
-        gains = self.process_set.group.hosts > 1 or (
-            torch.cuda.is_initialized() and any(each.is_cuda for each in parameters)
-        )
+        gains = self.process_set.group.hosts > 1 or any_on_gpu(parameters)
         return gains and wire_of(self.compression) is not None
 
     def start(self, tensors: list[Tensor], name: str) -> Handle:

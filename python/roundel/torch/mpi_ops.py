@@ -463,8 +463,9 @@ def grouped_reducescatter_async(
 def join(device: int = -1, *, process_set: ProcessSet = global_process_set) -> int:
     """Says that this rank has run out of data, and waits until all have.
 
-    Meanwhile it feeds zeros into the others' allreduces. It does so from the GPU that it has used
-    with them before, so `device` makes no difference. Returns the rank that joined last.
+    Meanwhile it stands in for the others' allreduces, with zeros, or for Min, Max and Product with
+    what changes nothing. It does so from the GPU that it has used with them before, so `device`
+    makes no difference. Returns the rank that joined last.
     """
     settle_buckets(process_set)
     return collectives.join(process_set=process_set)

@@ -182,6 +182,7 @@ class Reducer:
         ]
 
     def _reduce(self) -> None:
+        self._watch.streams.wait_for()
         self._reduced = self.exchange.run(self.parameters, self._unreduced())
 
     def _overlaps(self) -> bool:
@@ -200,10 +201,12 @@ class Reducer:
         if self._is_due_after(len(self._passes) + 1 if counts_on else 1) and all(
             map(can_send_early, map(_gradient_of, parameters))
         ):
+            self._watch.streams.wait_for(bucket.positions)
             flights_of(self.exchange.process_set).start(bucket.key, parameters, self.exchange.start)
 
     def _reduce_with_buckets(self, landed: Landed, order: list[int]) -> None:
         """Reduces what has not `landed`, and plans the buckets of the next pass."""
+        self._watch.streams.wait_for()
         early: dict[int, Tensor] = {}
         for key, positions in self._plan.buckets:
             if key in landed:
@@ -215,6 +218,7 @@ class Reducer:
             self._reduced = self.exchange.run(self.parameters, late)
         finally:
             if finish_revising():
+                self._watch.follow_devices()
                 self._watch.arrivals.expect([bucket.positions for bucket in self._plan.buckets])
         for position, reduced in early.items():
             self._reduced[position] = store_gradient(self.parameters[position], reduced)
