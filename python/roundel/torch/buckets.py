@@ -12,6 +12,7 @@ from roundel import collectives
 from roundel.gradient_plan import fill_buckets
 from roundel.options import Max
 from roundel.process_sets import ProcessSet
+from roundel.torch.complex_pairs import from_pairs
 from roundel.torch.flights import key_of
 
 _NEVER = np.iinfo(np.int32).max
@@ -77,6 +78,7 @@ class BucketPlan:
 def store_gradient(parameter: Tensor, reduced: Tensor) -> Tensor:
     """Returns the parameter's gradient, which then has the values of `reduced`."""
     gradient = parameter.grad
+    reduced = from_pairs(reduced, gradient)
     # One that nothing was ever added to is this pass's own, and so nobody else refers to it.
     if gradient._version == 0 and not gradient.requires_grad:
         same_layout = gradient.stride() == reduced.stride()

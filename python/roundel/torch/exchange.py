@@ -10,9 +10,10 @@ from torch import Tensor
 from roundel import collectives
 from roundel._native import Form, Handle, call
 from roundel.errors import MismatchError, UsageError
-from roundel.options import Max
+from roundel.options import Max, Min, Product
 from roundel.process_sets import ProcessSet
 from roundel.torch import forms
+from roundel.torch.complex_pairs import as_pairs
 from roundel.torch.compression import UNCOMPRESSED, reduce_compressed, wire_of
 from roundel.torch.sparse import start_sparse_allreduce
 from roundel.torch.streams import any_on_gpu
@@ -95,6 +96,8 @@ class GradientExchange:
 
     def _call(self, form: Form, tensors: list[Tensor], name: str, wire: int | None) -> Any:
         factor = self.predivide_factor
+        if self.op not in (Min, Max, Product):
+            tensors = as_pairs(tensors)
         return call(self.process_set.group, form, tensors, name, self.op, 1 / factor, factor, wire)
 
     def reduce_in_place(self, tensors: list[Tensor]) -> None:

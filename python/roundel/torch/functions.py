@@ -13,6 +13,8 @@ from roundel.objects import allgather_object, broadcast_object
 from roundel.process_sets import ProcessSet, global_process_set
 from roundel.runtime import rank
 from roundel.torch import forms, staging
+from roundel.torch.complex_pairs import as_pairs
+from roundel.torch.fsdp import refuse_fsdp
 from roundel.torch.shards import shard_test
 
 __all__ = [
@@ -52,6 +54,7 @@ def broadcast_parameters(
     name = "roundel.parameters"
     try:
         tensors = _in_common_order(params)
+        refuse_fsdp(tensors, "broadcast the model before you shard it")
         if len(process_set.group.ranks) > 1 and any(map(shard_test(), tensors)):
             raise UsageError(
                 "this would overwrite each rank's embedding shards; use broadcast_variables of "
@@ -60,7 +63,9 @@ def broadcast_parameters(
     except UsageError as error:
         process_set.group.decline(Collective.BROADCAST, name, str(error))
         raise
-    call(process_set.group, forms.GROUPED_BROADCAST_IN_PLACE, tensors, name, root=root_rank)
+    call(
+        process_set.group, forms.GROUPED_BROADCAST_IN_PLACE, as_pairs(tensors), name, root=root_rank
+    )
 
 
 class _Blank(NamedTuple):
@@ -98,6 +103,7 @@ def broadcast_optimizer_state(
     parameters = [parameter for group in groups for parameter in group["params"]]
     if any(map(shard_test(), parameters)):
         raise UsageError("this would overwrite the state of each rank's embedding shards")
+    refuse_fsdp(parameters, "load each rank's state with torch.distributed.checkpoint")
     shapes = [[tuple(parameter.shape) for parameter in group["params"]] for group in groups]
     tensors: list[Tensor] = []
 
@@ -134,7 +140,9 @@ def broadcast_optimizer_state(
         states = [
             filled(state, each.device) for state, each in zip(states, parameters, strict=True)
         ]
-    call(process_set.group, forms.GROUPED_BROADCAST_IN_PLACE, tensors, name, root=root_rank)
+    call(
+        process_set.group, forms.GROUPED_BROADCAST_IN_PLACE, as_pairs(tensors), name, root=root_rank
+    )
     if is_root:
         return
     for group, group_options in zip(groups, options, strict=True):

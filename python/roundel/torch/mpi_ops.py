@@ -17,7 +17,7 @@ from typing import Any
 
 from torch import Tensor
 
-from roundel import collectives
+from roundel import allreduce_watchers, collectives
 from roundel._native import Collective, Group, call
 from roundel.basics import *  # noqa: F403 (Horovod has these names here too.)
 from roundel.collectives import barrier
@@ -131,6 +131,8 @@ def allreduce(
 
     The default op is Average. Every rank gets the same bits.
     """
+    if allreduce_watchers.watchers:
+        allreduce_watchers.tell([tensor])
     reduction = Reduction(resolve_op(average, op), prescale_factor, postscale_factor)
     name = _named("allreduce", name)
     return _reduce(
@@ -149,6 +151,8 @@ def allreduce_(
     process_set: ProcessSet = global_process_set,
 ) -> Tensor:
     """`allreduce`, in place."""
+    if allreduce_watchers.watchers:
+        allreduce_watchers.tell([tensor])
     return call(
         process_set.group,
         forms.ALLREDUCE_IN_PLACE,
@@ -172,6 +176,8 @@ def allreduce_async(
     process_set: ProcessSet = global_process_set,
 ) -> int:
     """Starts `allreduce`."""
+    if allreduce_watchers.watchers:
+        allreduce_watchers.tell([tensor])
     reduction = resolve_op(average, op), prescale_factor, postscale_factor, UNCOMPRESSED
     name = _named("allreduce", name)
     return register(call(process_set.group, forms.ALLREDUCE_ASYNC, tensor, name, *reduction))
@@ -188,6 +194,8 @@ def allreduce_async_(
     process_set: ProcessSet = global_process_set,
 ) -> int:
     """Starts `allreduce`, in place."""
+    if allreduce_watchers.watchers:
+        allreduce_watchers.tell([tensor])
     reduction = resolve_op(average, op), prescale_factor, postscale_factor, UNCOMPRESSED
     name = _named("allreduce", name)
     return register(
@@ -207,6 +215,8 @@ def grouped_allreduce(
     process_set: ProcessSet = global_process_set,
 ) -> list[Tensor]:
     """`allreduce` of a list."""
+    if allreduce_watchers.watchers:
+        allreduce_watchers.tell(tensors)
     reduction = Reduction(resolve_op(average, op), prescale_factor, postscale_factor)
     name = _named("allreduce", name)
     return _reduce(
@@ -225,6 +235,8 @@ def grouped_allreduce_(
     process_set: ProcessSet = global_process_set,
 ) -> tuple[Tensor, ...]:
     """`allreduce` of a list, in place."""
+    if allreduce_watchers.watchers:
+        allreduce_watchers.tell(tensors)
     reduction = resolve_op(average, op), prescale_factor, postscale_factor, UNCOMPRESSED
     name = _named("allreduce", name)
     return tuple(
@@ -243,6 +255,8 @@ def grouped_allreduce_async(
     process_set: ProcessSet = global_process_set,
 ) -> int:
     """Starts `allreduce` of a list."""
+    if allreduce_watchers.watchers:
+        allreduce_watchers.tell(tensors)
     reduction = resolve_op(average, op), prescale_factor, postscale_factor, UNCOMPRESSED
     name = _named("allreduce", name)
     return register(
@@ -261,6 +275,8 @@ def grouped_allreduce_async_(
     process_set: ProcessSet = global_process_set,
 ) -> int:
     """Starts `allreduce` of a list, in place."""
+    if allreduce_watchers.watchers:
+        allreduce_watchers.tell(tensors)
     reduction = resolve_op(average, op), prescale_factor, postscale_factor, UNCOMPRESSED
     name = _named("allreduce", name)
     return register(

@@ -9,6 +9,7 @@ from roundel._native import Collective, Group, call
 from roundel.errors import UsageError
 from roundel.options import Average, Sum
 from roundel.torch import forms
+from roundel.torch.complex_pairs import as_pairs, from_pairs
 
 
 def _find_fault(tensors: Sequence[Tensor], op: int) -> str | None:
@@ -26,13 +27,12 @@ def start_sparse_allreduce(
     if fault := _find_fault(tensors, op):
         group.decline(Collective.ALLGATHER, name or "", fault)
         raise UsageError(fault)
-    shapes = [tensor.shape for tensor in tensors]
     parts = []
     for tensor in tensors:
         # The third has no rows. It makes the engine check that the ranks' shapes agree, without
         # which an index from a peer could lie outside the tensor.
         witness = torch.empty((0, *tensor.shape), dtype=torch.uint8, device=tensor.device)
-        parts += [tensor._indices().T, tensor._values(), witness]
+        parts += [tensor._indices().T, *as_pairs([tensor._values()]), witness]
     handle = call(group, forms.GROUPED_ALLGATHER_FROM_ACTIVE_ASYNC, parts, name)
 
     def wait() -> list[Tensor]:
@@ -40,11 +40,11 @@ def start_sparse_allreduce(
         return [
             torch.sparse_coo_tensor(
                 indices.T,
-                values / len(group.ranks) if op == Average else values,
-                shape,
+                from_pairs(values / len(group.ranks) if op == Average else values, like),
+                like.shape,
                 check_invariants=False,
             )
-            for indices, values, shape in zip(gathered[::3], gathered[1::3], shapes, strict=True)
+            for indices, values, like in zip(gathered[::3], gathered[1::3], tensors, strict=True)
         ]
 
     return wait

@@ -12,6 +12,7 @@ from roundel.errors import UsageError
 from roundel.gradient_plan import check_passes
 from roundel.options import Max
 from roundel.torch.exchange import GradientExchange
+from roundel.torch.fsdp import refuse_fsdp
 from roundel.torch.mpi_ops import allreduce, allreduce_
 from roundel.torch.reducer import Reducer, is_finite
 from roundel.torch.shards import shard_test
@@ -40,7 +41,14 @@ class Wrapper(torch.optim.Optimizer):  # type: ignore[misc]
         return sorted(unique.values(), key=lambda each: self._roundel_names.get(id(each), ""))
 
     def _roundel_refuse_shards(self) -> None:
-        if not self._roundel_alone and any(map(shard_test(), self._roundel_parameters())):
+        if self._roundel_alone:
+            return
+        refuse_fsdp(
+            self._roundel_parameters(),
+            "FSDP reduces their gradients itself, so use the optimizer without "
+            'DistributedOptimizer, after torch.distributed.init_process_group("roundel")',
+        )
+        if any(map(shard_test(), self._roundel_parameters())):
             raise UsageError(
                 "this would average different ranks' embedding shards; wrap the optimizer with "
                 "the DistributedOptimizer of roundel.torch.embedding"

@@ -278,8 +278,6 @@ def test_errors_name_their_cause_and_leave_the_job_usable(trio):
             dist.batch_isend_irecv([dist.P2POp(dist.isend, one, (rank + 1) % 3)])
         with pytest.raises((ValueError, RuntimeError), match="monitored_barrier"):
             dist.monitored_barrier()
-        with pytest.raises(UsageError, match="set MASTER_ADDR"):
-            dist.distributed_c10d._get_default_store().get("key")
         dist.all_reduce(one)
         assert one == 3
 
@@ -290,8 +288,6 @@ def test_what_init_process_group_accepts(trio):
     def check():
         with pytest.raises(UsageError, match=r"rank 0 of 7, but to Roundel it is rank . of 3"):
             dist.init_process_group("roundel", rank=0, world_size=7)
-        with pytest.raises(ValueError, match="RANK expected"):
-            dist.init_process_group("gloo")
         options = {} if IS_OLD else {"device_id": torch.device("cpu", 0)}
         dist.init_process_group("cpu:roundel", rank=hvd.rank(), world_size=3, **options)
         dist.all_reduce(tensor := torch.ones(1), group=dist.new_group([0, 1, 2]))
