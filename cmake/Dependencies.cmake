@@ -41,7 +41,7 @@ if(ROUNDEL_BUILD_TESTS)
 endif()
 
 if(ROUNDEL_BUILD_PYTHON)
-  find_package(Python 3.10 QUIET COMPONENTS Interpreter Development.Module)
+  find_package(Python 3.10 QUIET COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
   if(NOT Python_FOUND)
     list(APPEND missing_packages python3-dev)
   endif()

@@ -2,6 +2,7 @@
 
 // Tensors on NVIDIA GPUs. The driver and NCCL are opened when first needed, and neither is linked.
 
+#include <cstdint>
 #include <memory>
 
 #include "roundel/dtype.h"
@@ -32,5 +33,7 @@ ROUNDEL_API void copy_on_gpu(const CudaTensor& source, void* destination);
 ROUNDEL_API bool cuda_available();
 /// Such as 22703 for 2.27.3, or 0 if there is no NCCL that Roundel can use.
 ROUNDEL_API int nccl_version();
+/// How often this process has handed work to NCCL. Staging does not count.
+ROUNDEL_API std::uint64_t nccl_launches();
 
 }  // namespace roundel

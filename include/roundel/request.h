@@ -104,7 +104,8 @@ struct Request {
 
   /// Provides the buffer for an operand whose `output` is null. It runs on whichever thread is
   /// driving the engine and must not call Roundel. If it throws, the request fails on this rank
-  /// alone. A buffer on a GPU must be free for any stream to write at once.
+  /// alone. A buffer on a GPU must be free to write from the request's point in its stream, and
+  /// there null leaves the allocation to the engine.
   std::function<void*(std::size_t operand, const Shape& shape)> allocate{};
 
   /// Runs once when an accepted request ends, on any thread, with a null error on success.

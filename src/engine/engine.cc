@@ -9,9 +9,11 @@
 #include <fmt/core.h>
 
 #include "core/spin.h"
+#include "engine/gpu_executor.h"
 #include "engine/operands.h"
 #include "engine/validation.h"
 #include "roundel/errors.h"
+#include "transport/nccl/shared_gpu.h"
 
 namespace roundel {
 namespace {
@@ -66,7 +68,9 @@ Engine::Engine(Config config, std::unique_ptr<Transport> transport)
       witness_(config_),
       recorder_(config_.summary),
       timeline_(config_, *transport_, recorder_),
-      watchdog_(config_, *transport_, timeline_, as_patient()) {
+      watchdog_(config_, *transport_, timeline_, as_patient()),
+      gpus_(std::make_unique<GpuCommons>()) {
+  nccl::pose_as_own_host_if_asked(config_);
   std::vector<int> everybody(config_.placement.size);
   std::iota(everybody.begin(), everybody.end(), 0);
   open_set(std::move(everybody));
@@ -74,6 +78,8 @@ Engine::Engine(Config config, std::unique_ptr<Transport> transport)
   if (!config_.progress_cpus.empty()) pin_progress_thread();
   watchdog_.start();
 }
+
+Engine::~Engine() { shutdown(); }
 
 void Engine::pin_progress_thread() {
   const auto index = static_cast<std::size_t>(config_.placement.local_rank);
@@ -99,7 +105,7 @@ std::shared_ptr<ProcessSet> Engine::open_set(std::vector<int> ranks) {
   std::unique_ptr<Channel> channel = transport_->open_channel(ranks);
   auto set = std::make_shared<ProcessSet>(id, std::move(ranks), config_.placement.rank,
                                           std::move(channel), config_.staging_bytes);
-  set->serve_devices(config_, [this] { transport_->wake(); });
+  set->serve_devices(config_, *gpus_, [this] { transport_->wake(); });
   return sets_.emplace_back(std::move(set));
 }
 
@@ -189,7 +195,16 @@ void Engine::submit(ProcessSet& set, const std::shared_ptr<Operation>& operation
 std::shared_ptr<Operation> Engine::start(ProcessSet& set, Request&& request) {
   validate(set, request);
   std::shared_ptr<Operation> operation = prepare(set, std::move(request));
-  submit(set, operation);
+  try {
+    submit(set, operation);
+  } catch (const PeerLostError&) {
+    // Whether a peer is known to have left by now is a matter of timing. So only a wait tells of
+    // it, and ranks that exit without waiting for the same operations all end well.
+    operation->error = std::current_exception();
+    ++unfinished_;
+    complete({operation});
+    return operation;
+  }
   call_progress_thread();
   return operation;
 }

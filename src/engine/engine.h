@@ -35,7 +35,7 @@ class Engine {
   Engine(Config config, std::unique_ptr<Transport> transport);
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
-  ~Engine() { shutdown(); }
+  ~Engine();
 
   [[nodiscard]] const Config& config() const { return config_; }
   [[nodiscard]] bool in_forked_child() const { return fork_detector_.in_forked_child(); }
@@ -104,6 +104,7 @@ class Engine {
   /// Held during a poll. Changing `sets_` takes both mutexes, so reading it takes either.
   std::mutex drive_mutex_;
   mutable std::mutex sets_mutex_;
+  const std::unique_ptr<GpuCommons> gpus_;  // Guarded by drive_mutex_.
   std::vector<std::shared_ptr<ProcessSet>> sets_;
   int next_set_id_ = 0;   // Guarded by drive_mutex_.
   bool aborted_ = false;  // Guarded by drive_mutex_.

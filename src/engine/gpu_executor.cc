@@ -7,6 +7,7 @@
 
 #include "engine/gpu_transfers.h"
 #include "engine/host_copy.h"
+#include "transport/nccl/shared_gpu.h"
 
 namespace roundel {
 namespace {
@@ -21,7 +22,8 @@ constexpr auto kWindDownTime = 3s;
 struct Introduction {
   std::string_view fault;
   int version = 0;
-  std::string_view uuid;
+  /// Equal for two ranks that NCCL would find on one GPU.
+  std::string_view gpu;
   /// The first member's only.
   std::string_view unique_id;
 
@@ -36,37 +38,27 @@ std::string_view text_of(const std::array<char, kSize>& bytes) {
   return {bytes.data(), kSize};
 }
 
-std::string write_introduction(int gpu, bool first) {
-  std::string fault;
-  int version = 0;
-  cuda::Uuid uuid{};
-  nccl::UniqueId id{};
-  try {
-    version = nccl::api().version;
-    uuid = cuda::uuid_of(gpu);
-    if (first) nccl::api().ncclGetUniqueId(&id);
-  } catch (const Error& error) {
-    fault = error.what();
-  }
-  std::string message;
-  put_text(message, fault);
-  put_number(message, version);
-  put_text(message, text_of(uuid));
-  put_text(message, first ? text_of(id) : "");
-  return message;
-}
-
 }  // namespace
 
-GpuExecutor::GpuExecutor(Channel& channel, Executor& host, const Membership& membership,
-                         const Config& config, std::function<void()> wake)
-    : channel_(channel),
+GpuExecutor::GpuExecutor(int set, Channel& channel, Executor& host, const Membership& membership,
+                         const Config& config, GpuCommons& commons, std::function<void()> wake)
+    : set_(set),
+      channel_(channel),
       host_(host),
       membership_(membership),
+      commons_(commons),
       log_(config),
       start_timeout_(config.start_timeout),
       inbox_(membership.size()),
       alarm_(std::move(wake)) {}
+
+GpuExecutor::~GpuExecutor() {
+  if (connecting_ != nullptr) commons_.communicators.retire(*connecting_);
+  for (const Clique& clique : cliques_) {
+    if (clique.communicator != nullptr) commons_.communicators.retire(*clique.communicator);
+  }
+  commons_.communicators.end_retired();
+}
 
 bool GpuExecutor::is_needed(const Match& match) {
   return std::ranges::any_of(match.members, [](const Announcement& member) {
@@ -96,9 +88,9 @@ nccl::Communicator* GpuExecutor::find_communicator(const Gpus& gpus) const {
     return wanted == Announcement::kNoGpu || wanted == has;
   };
   const auto found = std::ranges::find_if(cliques_, [&](const Clique& clique) {
-    return clique.communicator && std::ranges::equal(gpus, clique.gpus, fits);
+    return clique.communicator != nullptr && std::ranges::equal(gpus, clique.gpus, fits);
   });
-  return found == cliques_.end() ? nullptr : found->communicator.get();
+  return found == cliques_.end() ? nullptr : found->communicator;
 }
 
 Task GpuExecutor::transfer(std::span<const Match* const> batch) {
@@ -114,9 +106,28 @@ Task GpuExecutor::transfer(std::span<const Match* const> batch) {
   for (const Match* match : batch) co_await stage(*match);
 }
 
-Task GpuExecutor::introduce(int gpu) {
-  const std::string message = write_introduction(gpu, membership_.self == 0);
-  co_await channel_.exchange(message, inbox_);
+std::string GpuExecutor::write_introduction(int gpu) {
+  std::string fault;
+  int version = 0;
+  cuda::Uuid uuid{};
+  nccl::UniqueId id{};
+  const bool first = membership_.self == 0;
+  try {
+    connecting_ = &commons_.communicators.add(gpu, membership_.size(), membership_.self);
+    uuid = cuda::uuid_of(gpu);
+    if (connecting_->has_peers()) {
+      version = nccl::api().version;
+      if (first) nccl::api().ncclGetUniqueId(&id);
+    }
+  } catch (const Error& error) {
+    fault = error.what();
+  }
+  std::string message;
+  put_text(message, fault);
+  put_number(message, version);
+  put_text(message, std::string(text_of(uuid)) + nccl::posed_host());
+  put_text(message, first ? text_of(id) : "");
+  return message;
 }
 
 std::string GpuExecutor::find_obstacle() const {
@@ -128,9 +139,10 @@ std::string GpuExecutor::find_obstacle() const {
     if (!theirs.fault.empty()) return fmt::format("on rank {}, {}", rank, theirs.fault);
     if (theirs.version != first_version) {
       return fmt::format("rank {} has NCCL {}, and rank {} has {}", membership_.ranks[0],
-                         first_version, rank, theirs.version);
+                         nccl::name_version(first_version), rank,
+                         nccl::name_version(theirs.version));
     }
-    if (const auto [owner, is_new] = owners.emplace(theirs.uuid, rank); !is_new) {
+    if (const auto [owner, is_new] = owners.emplace(theirs.gpu, rank); !is_new) {
       return fmt::format("ranks {} and {} use the same GPU", owner->second, rank);
     }
   }
@@ -138,22 +150,19 @@ std::string GpuExecutor::find_obstacle() const {
 }
 
 Task GpuExecutor::connect(Gpus gpus) {
-  const int gpu = gpus[membership_.self];
-  co_await introduce(gpu);
+  const std::string introduction = write_introduction(gpus[membership_.self]);
+  co_await channel_.exchange(introduction, inbox_);
   fault_ = find_obstacle();
 
-  std::unique_ptr<nccl::Communicator> communicator;
   if (fault_.empty()) {
     nccl::UniqueId id{};
     Introduction::read(inbox_[0]).unique_id.copy(id.data(), id.size());
     const Clock::time_point deadline = Clock::now() + start_timeout_;
+    bool started = false;
     const auto readiness = [&]() -> std::optional<std::string> {
       try {
-        if (!communicator) {
-          communicator =
-              std::make_unique<nccl::Communicator>(gpu, id, membership_.size(), membership_.self);
-        }
-        if (communicator->idle()) return "";
+        if (!std::exchange(started, true)) connecting_->connect(id);
+        if (connecting_->idle()) return "";
       } catch (const Error& error) {
         return error.what();
       }
@@ -162,14 +171,15 @@ Task GpuExecutor::connect(Gpus gpus) {
     };
     co_await await_members(readiness);
   }
-  if (!fault_.empty()) {
-    communicator.reset();
-    if (membership_.self == 0) {
-      log_.write(LogLevel::kWarning,
-                 "CUDA tensors will go through host memory, which is slower than NCCL: " + fault_);
-    }
+  nccl::Communicator* made = std::exchange(connecting_, nullptr);
+  cliques_.push_back({std::move(gpus), fault_.empty() ? made : nullptr});
+  if (fault_.empty()) co_return;
+  if (made != nullptr) commons_.communicators.retire(*made);
+  commons_.communicators.end_retired();
+  if (membership_.self == 0) {
+    log_.write(LogLevel::kWarning,
+               "CUDA tensors will go through host memory, which is slower than NCCL: " + fault_);
   }
-  cliques_.push_back({std::move(gpus), std::move(communicator)});
 }
 
 Task GpuExecutor::await_members(Readiness readiness) {
@@ -193,14 +203,30 @@ Task GpuExecutor::await_members(Readiness readiness) {
   } while (std::ranges::any_of(inbox_, &std::string::empty));
 }
 
+Task GpuExecutor::await_turn(LaunchOrder::Ticket& ticket) {
+  std::string proposal;
+  put_number(proposal, ticket.number());
+  co_await channel_.exchange(proposal, inbox_);
+  for (const std::string& theirs : inbox_) ticket.raise_to(Reader(theirs).number());
+  co_await Until([&] {
+    if (!ticket.is_next()) poll_soon();
+    return ticket.is_next();
+  });
+}
+
 Task GpuExecutor::launch(nccl::Communicator& communicator, std::span<const Match* const> batch) {
+  std::optional<LaunchOrder::Ticket> ticket;
+  if (communicator.has_peers()) co_await await_turn(ticket.emplace(commons_.order, set_));
+  check();  // Another set may have had every communicator aborted in the meantime.
+  commons_.communicators.end_retired();
+
   transfers_.clear();
   for (const Match* match : batch) {
     Operation& operation = host_.operation_for(*match);
     if (operation.inputs_ready) operation.inputs_ready->hold_back(communicator.stream());
     append_transfers(*match, operation, membership_, communicator.stream(), transfers_);
   }
-  communicator.begin(transfers_);
+  commons_.communicators.begin(communicator, transfers_);
 
   // NCCL connects to a peer when it first needs it, and does not notice one that has died.
   const Clock::time_point deadline = Clock::now() + start_timeout_;
@@ -214,7 +240,7 @@ Task GpuExecutor::launch(nccl::Communicator& communicator, std::span<const Match
   });
 
   const auto flight = std::make_shared<Flight>();
-  flight->ends.push_back(communicator.end());
+  flight->ends.push_back(commons_.communicators.end(communicator));
   for (const Match* match : batch) {
     if (match->own != nullptr) match->own->flight = flight;
   }
@@ -240,19 +266,19 @@ Task GpuExecutor::stage(const Match& match) {
 
 void GpuExecutor::check() const {
   for (const Clique& clique : cliques_) {
-    if (clique.communicator) static_cast<void>(clique.communicator->idle());
+    if (clique.communicator != nullptr) static_cast<void>(clique.communicator->idle());
   }
 }
 
 std::shared_ptr<Flight> GpuExecutor::launched() const {
   auto flight = std::make_shared<Flight>();
   for (const Clique& clique : cliques_) {
-    if (clique.communicator) flight->ends.emplace_back(clique.communicator->stream());
+    if (clique.communicator != nullptr) flight->ends.emplace_back(clique.communicator->stream());
   }
   return flight;
 }
 
-void GpuExecutor::wind_down() noexcept {
+bool GpuExecutor::wind_down() noexcept {
   const Clock::time_point deadline = Clock::now() + kWindDownTime;
   const auto wait_until = [deadline](const auto& condition) {
     for (; !condition(); std::this_thread::sleep_for(1ms)) {
@@ -260,18 +286,28 @@ void GpuExecutor::wind_down() noexcept {
     }
     return true;
   };
+  bool all_drained = true;
   for (const Clique& clique : cliques_) {
-    nccl::Communicator* communicator = clique.communicator.get();
+    nccl::Communicator* communicator = clique.communicator;
     if (communicator == nullptr) continue;
+    const auto idle = [communicator] { return communicator->idle(); };
+    bool drained = false;
     try {
-      const cuda::Event end(communicator->stream());
-      if (!wait_until([&] { return communicator->idle() && end.reached(); })) continue;
-      communicator->finalize();
-      wait_until([&] { return communicator->idle(); });
+      // Until it is idle, the last kernel may not be in the stream.
+      if (wait_until(idle)) {
+        const cuda::Event end(communicator->stream());
+        drained = wait_until([&] { return idle() && end.reached(); });
+      }
+      if (drained) {
+        communicator->finalize();
+        wait_until(idle);
+      }
     } catch (const std::exception& error) {
       log_.write(LogLevel::kDebug, error.what());
     }
+    all_drained &= drained || !communicator->is_connected();
   }
+  return all_drained;
 }
 
 }  // namespace roundel

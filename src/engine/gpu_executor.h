@@ -14,19 +14,30 @@
 #include "engine/alarm.h"
 #include "engine/executor.h"
 #include "engine/flight.h"
-#include "transport/nccl/communicator.h"
+#include "engine/launch_order.h"
+#include "transport/nccl/communicator_pool.h"
 
 namespace roundel {
+
+/// What the process sets of one rank have in common. For the thread that drives the engine.
+struct GpuCommons {
+  LaunchOrder order;
+  nccl::CommunicatorPool communicators;
+};
 
 /// Runs the matched operations in which some member has tensors on a CUDA GPU.
 ///
 /// They go through NCCL where it can run them, and otherwise through host memory. That choice rests
-/// only on what all members have been told, so all make the same one. Since matches come in one
-/// order, so do the launches. Nothing here waits for a GPU, but to copy to or from the host.
+/// only on what all members have been told, so all make the same one. Nothing here waits for a
+/// GPU, but to copy to or from the host.
 class GpuExecutor {
  public:
-  GpuExecutor(Channel& channel, Executor& host, const Membership& membership, const Config& config,
-              std::function<void()> wake);
+  GpuExecutor(int set, Channel& channel, Executor& host, const Membership& membership,
+              const Config& config, GpuCommons& commons, std::function<void()> wake);
+  GpuExecutor(const GpuExecutor&) = delete;
+  GpuExecutor& operator=(const GpuExecutor&) = delete;
+  /// Call `wind_down` first.
+  ~GpuExecutor();
 
   static bool is_needed(const Match& match);
   /// Whether two such matches can be launched as one group.
@@ -41,9 +52,9 @@ class GpuExecutor {
   void poll_soon() { alarm_.set(); }
   /// All that has been launched so far.
   [[nodiscard]] std::shared_ptr<Flight> launched() const;
-  /// Gives what has been launched a little time to end and to reach the peers, before the
-  /// destructor aborts it. Blocks.
-  void wind_down() noexcept;
+  /// Gives what has been launched a little time to end and to reach the peers. Blocks.
+  /// Returns false if a kernel is left, which only aborting every communicator can stop.
+  bool wind_down() noexcept;
 
  private:
   using Clock = std::chrono::steady_clock;
@@ -55,7 +66,7 @@ class GpuExecutor {
   struct Clique {
     Gpus gpus;
     /// Null if NCCL has proved unusable for these GPUs.
-    std::unique_ptr<nccl::Communicator> communicator;
+    nccl::Communicator* communicator = nullptr;
   };
 
   /// Nothing if NCCL cannot run the match, whatever the GPUs.
@@ -63,19 +74,23 @@ class GpuExecutor {
   [[nodiscard]] nccl::Communicator* find_communicator(const Gpus& gpus) const;
 
   Task connect(Gpus gpus);
-  /// Leaves every member's introduction in `inbox_`, and the first's unique id with its own.
-  Task introduce(int gpu);
+  /// Makes `connecting_`, if it can.
+  std::string write_introduction(int gpu);
   [[nodiscard]] std::string find_obstacle() const;
   /// Ends when every member is ready, or one is at fault, which `fault_` then names. Members report
   /// at intervals, so that the channel notices a lost one.
   Task await_members(Readiness readiness);
 
+  /// Ends when no launch of another process set comes first.
+  Task await_turn(LaunchOrder::Ticket& ticket);
   Task launch(nccl::Communicator& communicator, std::span<const Match* const> batch);
   Task stage(const Match& match);
 
+  const int set_;
   Channel& channel_;
   Executor& host_;
   const Membership& membership_;
+  GpuCommons& commons_;
   const Log log_;
   const std::chrono::milliseconds start_timeout_;
 
@@ -84,6 +99,7 @@ class GpuExecutor {
   std::vector<nccl::Transfer> transfers_;
   /// In order of creation, which is the same on every member.
   std::list<Clique> cliques_;
+  nccl::Communicator* connecting_ = nullptr;
   std::map<int, cuda::OwnStream> copy_streams_;
   Alarm alarm_;
 };

@@ -6,9 +6,13 @@ namespace roundel {
 
 void* Operation::allocate(std::size_t operand, const Shape& shape,
                           std::optional<CudaStream> writer) {
-  if (request.allocate) return request.allocate(operand, shape);
+  const bool on_gpu = request.cuda && request.operands[operand].memory == Memory::kCuda;
+  if (request.allocate) {
+    void* provided = request.allocate(operand, shape);
+    if (provided != nullptr || !on_gpu) return provided;
+  }
   const DType dtype = request.operands[operand].dtype;
-  if (request.cuda && request.operands[operand].memory == Memory::kCuda) {
+  if (on_gpu) {
     const CudaStream reader = *request.cuda;
     result.cuda_outputs.resize(request.operands.size());
     result.cuda_outputs[operand] = {

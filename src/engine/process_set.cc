@@ -111,7 +111,8 @@ void ProcessSet::track(std::shared_ptr<Operation> operation) {
 
 ProcessSet::Outcome ProcessSet::try_shortcut(const Request& request, int polls) {
   if (!link_ || has_submissions_ || !unfinished_.empty() || link_->round ||
-      !link_->matcher.idle() || !link_->shortcut.begin(request, outbox_)) {
+      replicas_.has_reports() || !link_->matcher.idle() ||
+      !link_->shortcut.begin(request, outbox_)) {
     return Outcome::kNotTried;
   }
   Task& exchange = link_->exchange = link_->channel->exchange(outbox_, inbox_);
@@ -156,6 +157,7 @@ bool ProcessSet::advance(Operations& finished) {
   if (!link_->round && !unfinished_.empty()) {
     write_announcements();
     if (!announcing_.empty() || link_->channel->exchange_wanted()) {
+      replicas_.send(outbox_);
       link_->exchange = link_->channel->exchange(outbox_, inbox_);
       link_->round = run_round(*link_);
     }
@@ -173,7 +175,9 @@ bool ProcessSet::advance(Operations& finished) {
 Task ProcessSet::run_round(Link& link) {
   co_await Until([&link] { return link.exchange.poll(); });
   ready_.clear();
+  replicas_.receive(inbox_, ranks(), link.matcher);
   link.matcher.add_round(inbox_, announcing_, ready_);
+  replicas_.follow(ready_);
   matches_ += ready_.size();
 
   // Operations end in the order of their matches, so a barrier ends after all that preceded it.
@@ -208,8 +212,8 @@ std::size_t ProcessSet::plan_batch(Executor& executor, std::size_t begin) {
 Task ProcessSet::transfer_batch(Link& link) {
   if (!GpuExecutor::is_needed(*batch_.front())) return link.executor.transfer(batch_);
   if (!link.gpus) {
-    link.gpus =
-        std::make_unique<GpuExecutor>(*link.channel, link.executor, membership_, *config_, wake_);
+    link.gpus = std::make_unique<GpuExecutor>(id_, *link.channel, link.executor, membership_,
+                                              *config_, *commons_, wake_);
   }
   return link.gpus->transfer(batch_);
 }
@@ -248,7 +252,7 @@ void ProcessSet::watch_flights() {
 
 void ProcessSet::abort_flights(const std::exception_ptr& reason) {
   GpuExecutor& gpus = *link_->gpus;
-  gpus.wind_down();
+  const bool drained = gpus.wind_down();
   try {
     watch_flights();
   } catch (const Error& error) {
@@ -263,6 +267,7 @@ void ProcessSet::abort_flights(const std::exception_ptr& reason) {
                     describe(request.collective, request.name), message_of(reason)));
   }
   flying_.clear();
+  if (!drained) commons_->communicators.abort_all(message_of(reason));
   try {
     // An operation that was being launched may have conversions queued, which use its buffers.
     const std::shared_ptr<Flight> rest = gpus.launched();

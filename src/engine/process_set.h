@@ -17,6 +17,7 @@
 #include "engine/matcher.h"
 #include "engine/membership.h"
 #include "engine/operation.h"
+#include "engine/replicas/monitor.h"
 #include "engine/shortcut.h"
 #include "engine/watch/status.h"
 #include "roundel/config.h"
@@ -25,6 +26,7 @@
 namespace roundel {
 
 class GpuExecutor;
+struct GpuCommons;
 
 /// One process set's operations on this rank, from submission to completion.
 ///
@@ -39,9 +41,11 @@ class ProcessSet {
              std::size_t staging_bytes);
 
   /// For operations on GPUs, which the transport does not see. Call it before the set is shared.
-  /// `config` must outlive the set's closing, and `wake` ends the engine's sleep, from any thread.
-  void serve_devices(const Config& config, std::function<void()> wake) {
+  /// The references must outlive the set's closing. `wake` ends the engine's sleep, from any
+  /// thread.
+  void serve_devices(const Config& config, GpuCommons& commons, std::function<void()> wake) {
     config_ = &config;
+    commons_ = &commons;
     wake_ = std::move(wake);
   }
 
@@ -56,6 +60,7 @@ class ProcessSet {
   [[nodiscard]] bool included() const { return membership_.self < membership_.size(); }
   /// Throws UsageError unless `included()`.
   [[nodiscard]] const Membership& membership() const;
+  [[nodiscard]] ReplicaCheck& replica_check() { return replicas_; }
   /// Returns false if the name is in flight. Throws whatever the set was closed with.
   [[nodiscard]] bool enqueue(std::shared_ptr<Operation> operation);
 
@@ -115,6 +120,7 @@ class ProcessSet {
   int rank_;
   Membership membership_;
   const Config* config_ = nullptr;
+  GpuCommons* commons_ = nullptr;
   std::function<void()> wake_;
 
   std::mutex mutex_;
@@ -137,6 +143,7 @@ class ProcessSet {
   std::vector<std::string> inbox_;
   std::vector<Match> ready_;
   std::vector<const Match*> batch_;
+  replicas::Monitor replicas_;
   std::unique_ptr<Link> link_;
 };
 

@@ -1,6 +1,7 @@
 """What the native module asks of PyTorch, beyond reading a row-major tensor in host memory."""
 
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -69,6 +70,11 @@ def gpu_of(tensor: Tensor) -> int:
     return device.index if device.type == _CUDA and _shares_cuda_driver() else -1
 
 
+def is_reachable(tensor: Tensor) -> bool:
+    """Whether the engine can use the tensor's memory where it is."""
+    return bool(tensor.is_cpu) or gpu_of(tensor) >= 0
+
+
 @uncompiled
 def current_stream(tensor: Tensor) -> Any:
     return getattr(torch, _CUDA).current_stream(tensor.device)
@@ -77,6 +83,14 @@ def current_stream(tensor: Tensor) -> Any:
 @uncompiled
 def new_like(tensor: Tensor) -> Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+
+
+@uncompiled
+def new_if_room(like: Tensor, shape: list[int]) -> Tensor | None:
+    try:
+        return torch.empty(shape, dtype=like.dtype, device=like.device)
+    except torch.cuda.OutOfMemoryError:
+        return None
 
 
 # An operation may be synchronized under another stream than it began on. It is completed on its
@@ -96,7 +110,36 @@ def copy_back_on_gpu(tensor: Tensor, copy: Tensor, stream: Any) -> None:
 
 
 @uncompiled
-def follow(stream: Any) -> None:
+def follow(stream: Any, results: Any) -> None:
     current = getattr(torch, _CUDA).current_stream(stream.device)
     if current != stream:
         current.wait_stream(stream)
+        _keep_for(current, results)
+
+
+def _tensors_in(results: Any) -> Iterator[Tensor]:
+    if isinstance(results, Tensor):
+        yield results
+    else:
+        for each in results:
+            yield from _tensors_in(each)
+
+
+def _keep_for(stream: Any, results: Any) -> None:
+    """Keeps the allocator from reusing the tensors' memory while `stream` may be using it."""
+    for tensor in _tensors_in(results):
+        if tensor.device == stream.device and tensor.layout is torch.strided:
+            tensor.record_stream(stream)
+
+
+class Delivery:
+    """The point in the current stream from which some tensors on a GPU hold their results."""
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        self._tensor = tensors[0]
+        stream = current_stream(self._tensor)
+        _keep_for(stream, tensors)
+        self._event = stream.record_event()
+
+    def order_current_stream(self) -> None:
+        current_stream(self._tensor).wait_event(self._event)

@@ -1,4 +1,4 @@
-nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
+nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
   backward.cc
   call.cc
   elastic.cc
@@ -9,6 +9,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   library.cc
   module.cc
   numpy.cc
+  outputs.cc
   torch.cc)
 target_link_libraries(_native PRIVATE roundel roundel_core roundel_embedding roundel_settings roundel_state)
 set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN/lib")

@@ -13,6 +13,7 @@
 
 #include "bindings/python/gil.h"
 #include "bindings/python/numpy.h"
+#include "bindings/python/outputs.h"
 #include "roundel/roundel.h"
 
 namespace nb = nanobind;
@@ -102,16 +103,17 @@ class Handle {
   };
 
   void collect() {
-    if (value_.is_valid() || error_) return;
-    try {
-      nb::object value = to_python(loan_.pending.wait());
-      if (loan_.stream.is_valid()) form_.library->follow(loan_.stream);
-      value_ = std::move(value);
-    } catch (...) {
-      error_ = std::current_exception();
+    if (!value_.is_valid() && !error_) {
+      try {
+        value_ = to_python(loan_.pending.wait());
+      } catch (...) {
+        error_ = std::current_exception();
+      }
+      loan_.arrays.clear();
+      loan_.outputs.clear();
     }
-    loan_.arrays.clear();
-    loan_.outputs.clear();
+    // Every time, since each caller may be on a stream of its own.
+    if (loan_.stream.is_valid() && !error_) form_.library->follow(loan_.stream, value_);
   }
 
   template <typename Item>
@@ -206,44 +208,6 @@ void read_splits(const Form& form, nb::handle splits, Request& request) {
   }
 }
 
-bool overlap(const Operand& left, const Operand& right) {
-  const auto begin = [](const Operand& each) {
-    return reinterpret_cast<std::uintptr_t>(each.input);
-  };
-  const auto end = [&](const Operand& each) {
-    return begin(each) + element_count(each.shape) * size_of(each.dtype);
-  };
-  return begin(left) < end(right) && begin(right) < end(left);
-}
-
-/// Lets the engine write straight into the caller's arrays, whatever their shapes, unless one is
-/// out of its reach or shares memory with an input. The call then returns new arrays as usual.
-void offer_outputs(const Form& form, const nb::list& outputs, Request& request, Loan& loan) {
-  if (outputs.size() != request.operands.size()) return;
-  Request offered;
-  Lending lending{.request = offered, .in_place = true};
-  std::vector<nb::object> arrays;
-  for (const nb::handle output : outputs) {
-    const Operand& input = request.operands[arrays.size()];
-    const LentArray lent = form.library->lend(output, lending);
-    const Operand& room = offered.operands.back();
-    const auto overlaps = [&](const Operand& each) { return overlap(room, each); };
-    if (is_copy(lent) || room.memory != Memory::kHost || input.memory != Memory::kHost ||
-        room.dtype != input.dtype || room.output == nullptr ||
-        std::ranges::any_of(request.operands, overlaps)) {
-      return;
-    }
-    arrays.push_back(lent.array);
-  }
-  loan.outputs = std::move(arrays);
-  request.allocate = [rooms = std::move(offered.operands)](std::size_t index, const Shape& shape) {
-    const Operand& room = rooms[index];
-    if (element_count(shape) == element_count(room.shape)) return room.output;
-    throw MismatchError(fmt::format("{} elements arrived for outputs that hold {}",
-                                    element_count(shape), element_count(room.shape)));
-  };
-}
-
 nb::object call(const Group& group, const Form& form, nb::handle tensors, nb::handle name,
                 nb::handle op, nb::handle prescale, nb::handle postscale, nb::handle compression,
                 nb::handle root, nb::handle splits, nb::handle into) {
@@ -261,7 +225,12 @@ nb::object call(const Group& group, const Form& form, nb::handle tensors, nb::ha
     }
     read_tensors(form, tensors, request, loan);
     if (!splits.is_none()) read_splits(form, splits, request);
-    if (!into.is_none()) offer_outputs(form, nb::cast<nb::list>(into), request, loan);
+    if (!into.is_none()) {
+      loan.outputs = offer_outputs(*form.library, group, nb::cast<nb::list>(into), request);
+    }
+    if (request.cuda && loan.outputs.empty()) {
+      reserve_likely_outputs(*form.library, group, loan.arrays, request);
+    }
   } catch (const std::exception& error) {
     group.decline(form.collective, request.name, error.what());
     throw;

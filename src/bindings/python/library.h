@@ -41,8 +41,12 @@ class Library {
   /// Takes the output for an operand out of the result, as an array of the same kind as `input`.
   [[nodiscard]] virtual nanobind::object adopt(const LentArray& input, Result& result,
                                                std::size_t operand) const = 0;
-  /// Makes the caller's current CUDA stream wait for `stream`, on which the outputs are ready.
-  virtual void follow(nanobind::handle /*stream*/) const {}
+  /// Gives an array on a GPU an `output` of that shape. Returns its address, or null if it cannot.
+  virtual void* reserve_output(LentArray& /*input*/, const Shape& /*shape*/) const {
+    return nullptr;
+  }
+  /// Lets the caller's current CUDA stream use `results`, which are ready on `stream`.
+  virtual void follow(nanobind::handle /*stream*/, nanobind::handle /*results*/) const {}
   /// An array of one axis, of the type int32 or int64.
   [[nodiscard]] virtual nanobind::object integers(const Splits& values, DType dtype) const = 0;
 };

@@ -16,7 +16,8 @@ namespace roundel::python {
 namespace {
 
 nb::object call_method(nb::handle object, nb::handle name) {
-  PyObject* result = PyObject_CallMethodNoArgs(object.ptr(), name.ptr());
+  PyObject* self = object.ptr();
+  PyObject* result = PyObject_VectorcallMethod(name.ptr(), &self, 1, nullptr);
   if (result == nullptr) throw nb::python_error();
   return nb::steal(result);
 }
@@ -68,7 +69,9 @@ class Torch final : public Library {
 
   [[nodiscard]] nb::object adopt(const LentArray& input, Result& result,
                                  std::size_t operand) const override {
-    if (input.output.is_valid()) return input.output;
+    const bool engine_allocated =
+        !result.cuda_outputs.empty() && !result.cuda_outputs[operand].shape.empty();
+    if (input.output.is_valid() && !engine_allocated) return input.output;
     if (input.stream.is_valid()) {
       // The engine's thread cannot call PyTorch's allocator, whose tensors alone can be shared
       // safely between streams. The copy costs little beside the transfer.
@@ -82,7 +85,16 @@ class Torch final : public Library {
     return staging_.attr("adopt")(input.original, nb::cast(std::move(output)), shape);
   }
 
-  void follow(nb::handle stream) const override { staging_.attr("follow")(stream); }
+  void* reserve_output(LentArray& input, const Shape& shape) const override {
+    nb::object output = staging_.attr("new_if_room")(input.array, shape);
+    if (output.is_none()) return nullptr;
+    input.output = std::move(output);
+    return address_of(input.output);
+  }
+
+  void follow(nb::handle stream, nb::handle results) const override {
+    staging_.attr("follow")(stream, results);
+  }
 
   [[nodiscard]] nb::object integers(const Splits& values, DType dtype) const override {
     return staging_.attr("integers")(values, dtypes_[static_cast<std::size_t>(dtype)]);
@@ -120,6 +132,9 @@ class Torch final : public Library {
     if (!is_row_major(lent.original)) {
       lent.array = staging_.attr("row_major_copy")(lent.original, lending.in_place);
     }
+    // The tensor is held until this stream waits for the operation. If another stream allocated it,
+    // that one must not reuse its memory before then either.
+    lent.original.attr("record_stream")(lent.stream);
     const Collective collective = lending.request.collective;
     if (!lending.in_place &&
         (collective == Collective::kAllreduce || collective == Collective::kBroadcast)) {

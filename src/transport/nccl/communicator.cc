@@ -1,5 +1,6 @@
 #include "transport/nccl/communicator.h"
 
+#include <atomic>
 #include <optional>
 #include <utility>
 
@@ -12,6 +13,8 @@ using Kind = Transfer::Kind;
 
 // What the driver's own allocations have, so that NCCL can use its widest loads.
 constexpr std::size_t kAlignment = 256;
+
+std::atomic<std::uint64_t> launches = 0;
 
 std::optional<Type> type_of(DType dtype) {
   switch (dtype) {
@@ -89,26 +92,28 @@ bool can_reduce(const Piece& piece) {
          (op != ReduceOp::kAverage && prescale == 1.0 && postscale == 1.0);
 }
 
-Communicator::Communicator(int device, const UniqueId& id, std::size_t members, std::size_t self)
+Communicator::Communicator(int device, std::size_t members, std::size_t self)
     : members_(members), self_(self), stream_(device) {
   cuda::load_converter(device);
-  const cuda::OnGpu scope(device);
+}
+
+void Communicator::connect(const UniqueId& id) {
+  if (!has_peers()) return;
+  const cuda::OnGpu scope(stream().device);
   Settings settings;
-  api().ncclCommInitRankConfig(&handle_, static_cast<int>(members), id, static_cast<int>(self),
+  api().ncclCommInitRankConfig(&handle_, static_cast<int>(members_), id, static_cast<int>(self_),
                                &settings);
 }
 
-Communicator::~Communicator() {
-  // Also after `finalize`: ncclCommDestroy may wait for the peers, and this does not.
-  try {
-    const cuda::OnGpu scope(stream().device);
-    api().ncclCommAbort.unchecked(handle_);
-  } catch (const std::exception&) {
-    return;  // The context is gone, and the communicator with it.
-  }
+// Also after `finalize`: ncclCommDestroy may wait for the peers, and this does not.
+void Communicator::abort(std::string_view reason) {
+  aborted_because_ = reason;
+  api().ncclCommAbort.unchecked(std::exchange(handle_, nullptr));
 }
 
 bool Communicator::idle() const {
+  if (aborted_because_) throw Error("NCCL was aborted in all process sets: " + *aborted_because_);
+  if (!is_connected()) return true;
   int state = kSuccess;
   api().ncclCommGetAsyncError(handle_, &state);
   Api::check("communication between the GPUs", state);
@@ -116,6 +121,7 @@ bool Communicator::idle() const {
 }
 
 void Communicator::finalize() {
+  if (!is_connected()) return;
   const cuda::OnGpu scope(stream().device);
   api().ncclCommFinalize(handle_);
 }
@@ -160,8 +166,8 @@ void Communicator::prepare(Step& step, std::byte*& scratch) const {
   std::byte* source = for_source > 0 ? take(for_source) : step.destination;
   step.source = source;
   if (piece.input == nullptr) {
-    cuda::api().cuMemsetD8Async(source, 0, step.sent * size_of(piece.wire),
-                                cuda::handle_of(stream()));
+    cuda::fill(stream(), source, step.sent, size_of(piece.wire),
+               identity_bits(piece.reduction.op, piece.wire));
   } else {
     cuda::convert(stream(), piece.dtype, piece.input, piece.wire, source, step.sent,
                   piece.reduction.prescale);
@@ -195,6 +201,14 @@ void Communicator::issue(const Step& step) const {
   }
 }
 
+void Communicator::copy(const Step& step) const {
+  // A receive has the input that its send has.
+  if (step.received == 0 || step.source == step.destination) return;
+  cuda::api().cuMemcpyDtoDAsync_v2(step.destination, step.source,
+                                   step.received * size_of(step.piece.wire),
+                                   cuda::handle_of(stream()));
+}
+
 void Communicator::begin(std::span<const Transfer> transfers) {
   steps_.clear();
   std::size_t bytes = 0;
@@ -208,7 +222,13 @@ void Communicator::begin(std::span<const Transfer> transfers) {
   reserve_scratch(bytes);
   auto* scratch = static_cast<std::byte*>(scratch_.get());
   for (Step& step : steps_) prepare(step, scratch);
+  if (!has_peers()) {
+    // Besides being needless, NCCL's average over one rank skips elements in some releases.
+    for (const Step& step : steps_) copy(step);
+    return;
+  }
 
+  ++launches;
   api().ncclGroupStart();
   try {
     for (const Step& step : steps_) issue(step);
@@ -232,3 +252,5 @@ cuda::Event Communicator::end() {
 }
 
 }  // namespace roundel::nccl
+
+std::uint64_t roundel::nccl_launches() { return nccl::launches; }

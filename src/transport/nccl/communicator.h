@@ -3,7 +3,10 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
+#include <string>
+#include <string_view>
 #include <vector>
 
 #include "transport/nccl/gpu.h"
@@ -34,18 +37,23 @@ struct Transfer {
 /// Whether a Transfer can reduce such a piece.
 bool can_reduce(const Piece& piece);
 
-/// One rank's end of an NCCL communicator, with the stream that it works on.
+/// One rank's end of an NCCL communicator, with the stream that it works on. With one member it
+/// only copies, and needs no NCCL. A CommunicatorPool makes and ends it.
 ///
 /// It is in NCCL's non-blocking mode, the only one in which waiting for a lost peer can be ended.
-/// So after the constructor and after `begin`, nothing may be done with it until `idle()`.
+/// So after `connect` and after `begin`, nothing may be done with it until `idle()`.
 class Communicator {
  public:
-  Communicator(int device, const UniqueId& id, std::size_t members, std::size_t self);
-  Communicator(const Communicator&) = delete;
-  Communicator& operator=(const Communicator&) = delete;
-  /// Aborts whatever is still running on the GPU.
-  ~Communicator();
+  Communicator(int device, std::size_t members, std::size_t self);
 
+  /// Starts to meet the peers, if it has any.
+  void connect(const UniqueId& id);
+  /// Within a group of NCCL's. Stops what is running on the GPU, and frees NCCL's half.
+  void abort(std::string_view reason);
+
+  [[nodiscard]] bool has_peers() const { return members_ > 1; }
+  /// Whether NCCL holds anything for it.
+  [[nodiscard]] bool is_connected() const { return handle_ != nullptr; }
   [[nodiscard]] CudaStream stream() const { return stream_.get(); }
 
   /// Whether NCCL has finished with the last call, which says nothing of the GPU. Throws Error if
@@ -74,6 +82,7 @@ class Communicator {
   /// Chooses the step's buffers, takes any that it lacks from `scratch`, and fills the source.
   void prepare(Step& step, std::byte*& scratch) const;
   void issue(const Step& step) const;
+  void copy(const Step& step) const;
 
   std::size_t members_;
   std::size_t self_;
@@ -83,6 +92,7 @@ class Communicator {
   std::size_t scratch_bytes_ = 0;
   std::vector<Step> steps_;
   Handle handle_ = nullptr;
+  std::optional<std::string> aborted_because_;
 };
 
 }  // namespace roundel::nccl

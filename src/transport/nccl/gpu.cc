@@ -1,5 +1,6 @@
 #include "transport/nccl/gpu.h"
 
+#include <algorithm>
 #include <map>
 #include <mutex>
 
@@ -73,6 +74,22 @@ std::shared_ptr<void> allocate(std::size_t bytes, CudaStream first_user, CudaStr
   return {memory, [last_user](void* used) {
             release_on(last_user.device, [&] { api().cuMemFreeAsync(used, handle_of(last_user)); });
           }};
+}
+
+void fill(CudaStream stream, std::byte* destination, std::size_t count, std::size_t element_bytes,
+          std::uint64_t bits) {
+  const OnGpu scope(stream.device);
+  const std::size_t bytes = count * element_bytes;
+  if (bits == 0) return api().cuMemsetD8Async(destination, 0, bytes, handle_of(stream));
+  // The driver has no fill for 8 bytes, so one element is written and then doubled.
+  for (std::size_t byte = 0; byte < element_bytes; ++byte) {
+    api().cuMemsetD8Async(destination + byte, static_cast<unsigned char>(bits >> (8 * byte)), 1,
+                          handle_of(stream));
+  }
+  for (std::size_t done = element_bytes; done < bytes; done *= 2) {
+    api().cuMemcpyDtoDAsync_v2(destination + done, destination, std::min(done, bytes - done),
+                               handle_of(stream));
+  }
 }
 
 Event::Event(CudaStream stream) : device_(stream.device) {

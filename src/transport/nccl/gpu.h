@@ -3,6 +3,7 @@
 // Owners for the CUDA driver's objects. Any thread may use them, and all throw Error.
 
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 
 #include "roundel/cuda.h"
@@ -33,6 +34,10 @@ bool is_capturing(CudaStream stream);
 /// Memory that is valid from this point of `first_user` on, and is freed in the order of
 /// `last_user`. Null for no bytes.
 std::shared_ptr<void> allocate(std::size_t bytes, CudaStream first_user, CudaStream last_user);
+
+/// Queues the writing of `count` elements, each of which is the low `element_bytes` of `bits`.
+void fill(CudaStream stream, std::byte* destination, std::size_t count, std::size_t element_bytes,
+          std::uint64_t bits);
 
 /// A point in a stream: the end of what it holds when this is made.
 class Event {

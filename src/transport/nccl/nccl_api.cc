@@ -8,10 +8,15 @@ namespace roundel::nccl {
 
 const Api& api() { return load_once<Api>(); }
 
+std::string name_version(int version) {
+  const int major_unit = version < 10000 ? 1000 : 10000;  // The encoding changed in 2.9.
+  return fmt::format("{}.{}.{}", version / major_unit, version % major_unit / 100, version % 100);
+}
+
 Api::Api() {
   if (ncclGetVersion.unchecked(&version) != kSuccess || version < kOldestVersion) {
-    throw Error(fmt::format("NCCL has the version {}, and the oldest that will do is {}", version,
-                            kOldestVersion));
+    throw Error(fmt::format("NCCL has the version {}, and the oldest that will do is {}",
+                            name_version(version), name_version(kOldestVersion)));
   }
 }
 

@@ -4,6 +4,7 @@
 
 #include <array>
 #include <cstddef>
+#include <string>
 
 #include <climits>
 
@@ -17,6 +18,8 @@ using Handle = struct OpaqueCommunicator*;
 using UniqueId = std::array<char, 128>;
 
 inline constexpr int kOldestVersion = 21800;
+/// Before it, a process with two communicators in the non-blocking mode can crash.
+inline constexpr int kOldestVersionForSeveral = 22700;
 inline constexpr int kSuccess = 0;
 inline constexpr int kInProgress = 7;
 
@@ -84,5 +87,8 @@ struct Api {
 
 /// Throws Error if there is no NCCL, or it is too old.
 const Api& api();
+
+/// Such as "2.27.3".
+std::string name_version(int version);
 
 }  // namespace roundel::nccl

@@ -18,6 +18,7 @@ add_executable(device_tests
   ../support/reference.cc
   collectives_test.cc
   faults_test.cc
+  process_sets_test.cc
   user.cc)
 target_include_directories(device_tests PRIVATE ..)
 target_compile_options(device_tests PRIVATE -O1 -ffp-contract=off)

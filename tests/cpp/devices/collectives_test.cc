@@ -107,6 +107,36 @@ TEST(Nccl, CompressionRoundsAsOnTheHost) {
   });
 }
 
+TEST(Nccl, IsNotNeededByOneRank) {
+  run_gpu_job(1, [](Runtime& runtime, int, GpuUser& user) {
+    const Group& world = runtime.world();
+    const CudaStream cuda = user.stream();
+    const Numbers values{1, 2, 3, 4, 5};
+    const TensorView input = user.produce(kFloat, values);
+    const auto output_of = [&](const Result& result) {
+      return user.consume(result.cuda_outputs.at(0));
+    };
+    for (const Collective collective : {Collective::kAllreduce, Collective::kBroadcast}) {
+      EXPECT_EQ(
+          output_of(world.run({.collective = collective,
+                               .operands = {{input.data, nullptr, kFloat, {5}, {}, Memory::kCuda}},
+                               .cuda = cuda})),
+          values);
+    }
+    EXPECT_EQ(output_of(world.allgather({input}, {.cuda = cuda})), values);
+    EXPECT_EQ(output_of(world.alltoall({input}, {}, {.cuda = cuda})), values);
+    EXPECT_THAT(output_of(world.reducescatter({input}, {},
+                                              {.prescale = 4, .postscale = 0.5, .cuda = cuda})),
+                ElementsAre(2, 4, 6, 8, 10));
+    EXPECT_EQ(gpu_double_communicators(cuda.device), 0);
+
+    gpu_double_freeze(cuda.handle, true);
+    world.allreduce({input}, {.postscale = 3, .cuda = cuda});
+    gpu_double_freeze(cuda.handle, false);
+    EXPECT_THAT(user.consume(input), ElementsAre(3, 6, 9, 12, 15));
+  });
+}
+
 TEST(Nccl, LeavesToTheHostWhatItCannotDo) {
   run_gpu_job(2, [](Runtime& runtime, int rank, GpuUser& user) {
     const Group& world = runtime.world();
@@ -308,6 +338,26 @@ TEST(Nccl, GetsZerosFromARankThatHasJoined) {
       world.join();
       EXPECT_EQ(user.groups() - before, connected ? 2 : 0);
     }
+  });
+}
+
+TEST(Nccl, GetsTheIdentityFromARankThatHasJoined) {
+  run_gpu_job(2, [](Runtime& runtime, int rank, GpuUser& user) {
+    const Group& world = runtime.world();
+    sum_on_gpus(world, user, 1);
+    for (const ReduceOp op : {ReduceOp::kMin, ReduceOp::kMax, ReduceOp::kProduct}) {
+      if (rank == 0) break;
+      const Numbers values{-3, 2, 5, -7, 1};
+      const std::vector tensors{user.produce(DType::kInt8, values), user.produce(kFloat, values),
+                                user.produce(DType::kBfloat16, values),
+                                user.produce(DType::kInt64, values),
+                                user.produce(DType::kFloat64, values)};
+      world.allreduce(tensors,
+                      {.op = op, .compression = Compression::kFloat16, .cuda = user.stream()});
+      for (const TensorView& tensor : tensors) EXPECT_EQ(user.consume(tensor), values);
+    }
+    world.join();
+    EXPECT_EQ(user.groups(), 4);
   });
 }
 

@@ -17,7 +17,7 @@ from roundel.options import Average, Max, Min, Product, Sum
 from roundel.torch import forms
 from roundel.torch.c10d.work import Ledger, Work
 from roundel.torch.sparse import start_sparse_allreduce
-from roundel.torch.staging import copy_back
+from roundel.torch.staging import copy_back, is_reachable
 from roundel.torch.uncompiled import uncompiled
 
 NAME = "roundel"
@@ -136,10 +136,19 @@ def _require_room(outputs: Tensors, inputs: Tensors, elements: int | None = None
 
 
 def _direct(output_lists: Sequence[Tensors]) -> Tensors | None:
-    """The tensors into which the engine may write, if each result has just one such."""
-    if all(len(each) == 1 and each[0].is_cpu and each[0].is_contiguous() for each in output_lists):
-        return [_real(output) for (output,) in output_lists]
-    return None
+    """The tensors into which the engine may write: each result's output, if it has just one.
+
+    On a GPU the others are made here, where their sizes are known and PyTorch's cache can serve.
+    """
+    rooms = []
+    for outputs in output_lists:
+        if len(outputs) == 1 and outputs[0].is_contiguous() and is_reachable(outputs[0]):
+            rooms.append(_real(outputs[0]))
+        elif outputs and not outputs[0].is_cpu and is_reachable(outputs[0]):
+            rooms.append(_real(outputs[0]).new_empty(sum(_lengths(outputs))))
+        else:
+            return None
+    return rooms
 
 
 def _fill(outputs: Tensors, received: Tensor) -> None:
@@ -149,7 +158,8 @@ def _fill(outputs: Tensors, received: Tensor) -> None:
         raise MismatchError(
             f"{received.numel()} elements arrived for outputs that hold {sum(lengths)}"
         )
-    if len(outputs) == 1 and outputs[0].is_cpu and outputs[0].data_ptr() == received.data_ptr():
+    is_direct = len(outputs) == 1 and is_reachable(outputs[0])
+    if is_direct and outputs[0].data_ptr() == received.data_ptr():
         return
     for output, part in zip(map(_real, outputs), received.view(-1).split(lengths), strict=True):
         copy_back(output, part.view(output.shape))
@@ -254,7 +264,7 @@ class RoundelProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         (total,) = start_sparse_allreduce([tensor.detach().coalesce()], self._group, op, name)()
         with torch.no_grad():
             tensor.copy_(total.coalesce())
-        return self._ledger.add(Work(self._ledger, [tensor]))
+        return self._ledger.add(Work(self._ledger, [tensor]).note_delivery())
 
     @_runs_as(Collective.ALLREDUCE)
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> _Plan:
@@ -280,7 +290,8 @@ class RoundelProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         outputs = self._one_each(output_lists if inputs is tensor else output_lists[0])
         _require_room(outputs, [tensor])
         _require_room([outputs[self.rank()]], [], tensor.numel())
-        return _Plan(opts, [_flat(tensor)], outputs, partial(_fill_each, [outputs]))
+        deliver = partial(_fill_each, [outputs])
+        return _Plan(opts, [_flat(tensor)], outputs, deliver, into=_direct([outputs]))
 
     @_runs_as(Collective.ALLGATHER)
     def allgather_coalesced(

@@ -16,6 +16,7 @@ from torch.futures import Future
 from roundel import runtime
 from roundel._native import Handle
 from roundel.errors import CollectiveError
+from roundel.torch.staging import Delivery, gpu_of
 from roundel.torch.uncompiled import uncompiled
 
 _MAX_UNCLAIMED = 64
@@ -41,6 +42,7 @@ class Work(dist.Work):  # type: ignore[misc]
         self._deliver = deliver
         self._error: Exception | None = None
         self._future: Future | None = None
+        self._delivery: Delivery | None = None
         self._lock = threading.RLock()
 
     def settle(self) -> None:
@@ -52,11 +54,23 @@ class Work(dist.Work):  # type: ignore[misc]
                 result = self._handle.wait()
                 if self._deliver:
                     self._deliver(result)
+                self.note_delivery()
             except Exception as error:
                 if not self._handle.done():
                     raise  # It came from a signal handler, and the operation goes on.
                 self._error = error
             self._handle = self._deliver = None
+
+    def note_delivery(self) -> "Work":
+        """The outputs are ready on the current stream. Every stream that waits will follow that."""
+        outputs = self._outputs
+        if outputs and not outputs[0].is_cpu and gpu_of(outputs[0]) >= 0:
+            self._delivery = Delivery(outputs)
+        return self
+
+    def _order_current_stream(self) -> None:
+        if self._delivery:
+            self._delivery.order_current_stream()
 
     def poll(self) -> bool:
         if self._lock.acquire(blocking=False):
@@ -70,6 +84,7 @@ class Work(dist.Work):  # type: ignore[misc]
     def is_completed(self) -> bool:
         if completed := self.poll():
             self._ledger.claim(self)
+            self._order_current_stream()
         return completed
 
     @uncompiled
@@ -89,6 +104,7 @@ class Work(dist.Work):  # type: ignore[misc]
         self.settle()
         if self._error:
             raise self._error
+        self._order_current_stream()
         return self._outputs
 
     @uncompiled
@@ -96,7 +112,8 @@ class Work(dist.Work):  # type: ignore[misc]
         if self._future is None:
             # Only an exception that a callback raises reaches C++ as one. `set_exception` makes it
             # the future's value, on which DistributedDataParallel crashes.
-            settled = Future()
+            # Given its GPUs, a future orders the stream of whoever waits for it.
+            settled = Future(devices=list({each.device for each in self._outputs if each.is_cuda}))
             self._future = settled.then(_value_or_error)
             self._ledger.claim(self)
             if self.poll() or self._ledger.should_wait_here(self._outputs):
@@ -107,6 +124,7 @@ class Work(dist.Work):  # type: ignore[misc]
 
     def complete(self, settled: Future) -> None:
         self.settle()
+        self._order_current_stream()
         settled.set_result((self._outputs, self._error))
 
 

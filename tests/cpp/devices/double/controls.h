@@ -5,7 +5,10 @@
 // Each stream is a thread that dawdles before each piece of work, fresh and freed memory is
 // poisoned, and the host cannot dereference a GPU's addresses. So a missing wait gives a wrong
 // result. Ranks pass their data through files, and may be processes or threads. Kernels are run by
-// interpreting their PTX. These are the functions through which tests steer it.
+// interpreting their PTX. What NCCL's documents say may hang or crash ends the process.
+//
+// Under GPU_DOUBLE_ONE_MACHINE=1 all processes have the same 8 GPUs, and GPU_DOUBLE_NCCL_VERSION
+// replaces NCCL's. These are the functions through which tests steer it further.
 
 #include <cstdint>
 
@@ -23,3 +26,7 @@ GPU_DOUBLE_API void gpu_double_capture(void* stream, bool capturing);
 GPU_DOUBLE_API void gpu_double_break_nccl(int device, int result);
 /// How many groups of NCCL calls have been launched on the GPU by this process.
 GPU_DOUBLE_API int gpu_double_groups(int device);
+/// How many communicators of the GPU have been made and not yet aborted.
+GPU_DOUBLE_API int gpu_double_communicators(int device);
+/// How often this process has asked the driver for memory.
+GPU_DOUBLE_API int gpu_double_allocations();

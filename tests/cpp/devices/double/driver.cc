@@ -1,5 +1,3 @@
-#include <unistd.h>
-
 #include <array>
 #include <bit>
 #include <cstring>
@@ -42,6 +40,7 @@ struct Owned {
   std::list<Module> modules;
 };
 
+std::atomic<int> allocations = 0;
 std::array<char, kGpus> contexts;
 thread_local std::array<int, 16> context_stack;
 thread_local std::size_t context_depth = 0;
@@ -58,6 +57,8 @@ int gpu_double::current_device() {
   return context_depth == 0 ? -1 : context_stack.at(context_depth - 1);
 }
 
+int gpu_double_allocations() { return allocations; }
+
 GPU_DOUBLE_API int cuInit(unsigned /*flags*/) { return 0; }
 
 GPU_DOUBLE_API int cuGetErrorString(int result, const char** text) {
@@ -71,7 +72,7 @@ GPU_DOUBLE_API int cuDeviceGet(int* device, int ordinal) {
 }
 
 GPU_DOUBLE_API int cuDeviceGetUuid_v2(char* uuid, int device) {
-  const std::array<std::int64_t, 2> identity{getpid(), device};
+  const std::array<std::int64_t, 2> identity{machine(), device};
   std::memcpy(uuid, identity.data(), sizeof(identity));
   return 0;
 }
@@ -138,6 +139,7 @@ GPU_DOUBLE_API int cuEventDestroy_v2(Event* event) {
 GPU_DOUBLE_API int cuMemAllocAsync(void** address, std::size_t bytes, void* stream) {
   if (bytes == 0) misuse("an allocation has no bytes");
   if (bytes > kLargestAllocation) return kOutOfMemory;
+  ++allocations;
   {
     std::vector<std::byte> block(bytes);
     const std::byte* data = block.data();

@@ -24,6 +24,7 @@ namespace {
 
 constexpr int kInvalidUsage = 5;
 constexpr int kInProgress = 7;
+constexpr int kFirstVersionForSeveral = 22700;
 constexpr int kEverybody = -1;
 enum Op : std::uint8_t { kSum, kProduct, kMax, kMin, kAverage };
 constexpr std::array kTypes{DType::kInt8,    DType::kUint8,   DType::kInt32,   DType::kUint32,
@@ -43,6 +44,9 @@ struct Communicator {
   int device = 0;
   std::atomic<int> state = kInProgress;
   std::atomic<bool> aborted = false;
+  /// Its groups that have been launched and have not ended.
+  std::atomic<int> kernels = 0;
+  std::atomic<bool> running = false;
   std::vector<int> sent;
   std::vector<int> received;
 
@@ -69,6 +73,27 @@ struct Communicator {
     return message.str();
   }
 };
+
+struct Communicators {
+  static Communicators& get() {
+    static auto* const kAll = new Communicators;
+    return *kAll;
+  }
+
+  /// How many of a GPU's communicators are not aborted, and meet the condition.
+  template <typename Condition>
+  int count(int device, const Condition& condition) {
+    const std::scoped_lock lock(mutex);
+    return static_cast<int>(std::ranges::count_if(all, [&](const Communicator& each) {
+      return each.device == device && !each.aborted && condition(each);
+    }));
+  }
+
+  std::mutex mutex;
+  std::list<Communicator> all;
+};
+
+int version() { return std::stoi(variable("GPU_DOUBLE_NCCL_VERSION", "22703")); }
 
 /// One call. Every member that it concerns hears from every other, so that calls which do not fit
 /// together are found out.
@@ -131,11 +156,13 @@ bool complete(Communicator& communicator, const Call& call) {
   for (const std::string& part : parts) result += part;
   if (result.empty()) return true;
   if (call.kind.find("reduce") != std::string::npos) result = reduce(call, parts);
+  // Some releases round the count down as they deal out the work of an average over one rank.
+  if (call.op == kAverage && communicator.size == 1) result.resize(result.size() / 16 * 16);
   std::memcpy(on_host(call.output), result.data(), result.size());
   return true;
 }
 
-void run_group(Communicator& communicator, const std::vector<Call>& calls) {
+void exchange(Communicator& communicator, const std::vector<Call>& calls) {
   for (const Call& call : calls) {
     for (int to = 0; to < communicator.size && !communicator.aborted; ++to) {
       if (call.kind == "receive" || (call.kind == "send" && to != call.peer)) continue;
@@ -148,11 +175,33 @@ void run_group(Communicator& communicator, const std::vector<Call>& calls) {
   }
 }
 
+/// A kernel may hold the whole GPU until its peers' have run. So if the ranks start those of two
+/// communicators in different orders, they wait for ever here too.
+void run_group(Communicator& communicator, const std::vector<Call>& calls) {
+  communicator.running = true;
+  const auto is_running = [](const Communicator& each) { return each.running.load(); };
+  if (Communicators::get().count(communicator.device, is_running) > 1) {
+    misuse("the kernels of two communicators run in no order");
+  }
+  exchange(communicator, calls);
+  communicator.running = false;
+  --communicator.kernels;
+}
+
+/// Freeing a communicator's memory waits for all that the GPU has been given.
+void free_memory(const Communicator& aborted) {
+  const auto has_kernels = [](const Communicator& each) { return each.kernels > 0; };
+  if (Communicators::get().count(aborted.device, has_kernels) > 0) {
+    misuse("an abort waits for the kernel of another communicator");
+  }
+}
+
 struct Group {
   bool open = false;
   Communicator* communicator = nullptr;
   Stream* stream = nullptr;
   std::vector<Call> calls;
+  std::vector<Communicator*> aborted;
 };
 thread_local Group group;
 
@@ -167,8 +216,8 @@ int add(Call call, Communicator* communicator, void* stream) {
   return 0;
 }
 
-void meet(Communicator& communicator) {
-  const std::string own = std::to_string(getpid()) + " " + std::to_string(communicator.device);
+void meet(Communicator& communicator, const std::string& host) {
+  const std::string own = host + " " + std::to_string(communicator.device);
   for (int to = 0; to < communicator.size; ++to) communicator.send(to, own);
   for (int from = 0; from < communicator.size; ++from) {
     const std::optional<std::string> theirs = communicator.receive(from);
@@ -182,9 +231,12 @@ void meet(Communicator& communicator) {
 
 void gpu_double_break_nccl(int device, int result) { faults.at(device) = result; }
 int gpu_double_groups(int device) { return groups.at(device); }
+int gpu_double_communicators(int device) {
+  return Communicators::get().count(device, [](const Communicator&) { return true; });
+}
 
-GPU_DOUBLE_API int ncclGetVersion(int* version) {
-  *version = 22703;
+GPU_DOUBLE_API int ncclGetVersion(int* number) {
+  *number = version();
   return 0;
 }
 
@@ -203,10 +255,11 @@ GPU_DOUBLE_API int ncclGetUniqueId(UniqueId* id) {
 
 GPU_DOUBLE_API int ncclCommInitRankConfig(Communicator** handle, int size, UniqueId id, int rank,
                                           const void* /*settings*/) {
-  static std::mutex mutex;
-  static auto* const kCommunicators = new std::list<Communicator>;
-  const std::scoped_lock lock(mutex);
-  Communicator& communicator = kCommunicators->emplace_back();
+  if (version() < kFirstVersionForSeveral && gpu_double_communicators(current_device()) > 0) {
+    misuse("this version crashes with two communicators in the non-blocking mode");
+  }
+  const std::scoped_lock lock(Communicators::get().mutex);
+  Communicator& communicator = Communicators::get().all.emplace_back();
   communicator.prefix = std::filesystem::temp_directory_path() / id.data();
   communicator.size = size;
   communicator.rank = rank;
@@ -214,7 +267,8 @@ GPU_DOUBLE_API int ncclCommInitRankConfig(Communicator** handle, int size, Uniqu
   communicator.sent.resize(size);
   communicator.received.resize(size);
   *handle = &communicator;
-  std::thread(meet, std::ref(communicator)).detach();
+  const std::string host = variable("NCCL_HOSTID", std::to_string(machine()));
+  std::thread(meet, std::ref(communicator), host).detach();
   return kInProgress;
 }
 
@@ -227,19 +281,26 @@ GPU_DOUBLE_API int ncclCommGetAsyncError(Communicator* communicator, int* state)
 GPU_DOUBLE_API int ncclCommFinalize(Communicator* /*communicator*/) { return 0; }
 
 GPU_DOUBLE_API int ncclCommAbort(Communicator* communicator) {
-  communicator->aborted = true;
+  if (communicator->aborted.exchange(true)) misuse("a communicator is aborted twice");
+  if (group.open) {
+    group.aborted.push_back(communicator);
+  } else {
+    free_memory(*communicator);
+  }
   return 0;
 }
 
 GPU_DOUBLE_API int ncclGroupStart() {
-  group = {.open = true, .calls = {}};
+  group = {.open = true, .calls = {}, .aborted = {}};
   return 0;
 }
 
 // As in NCCL's non-blocking mode, the work reaches the stream some time after this has returned.
 GPU_DOUBLE_API int ncclGroupEnd() {
   const Group ended = std::exchange(group, {});
+  for (const Communicator* each : ended.aborted) free_memory(*each);
   if (ended.calls.empty()) return 0;
+  ++ended.communicator->kernels;
   ++groups.at(ended.communicator->device);
   ended.communicator->state = kInProgress;
   std::thread([ended] {

@@ -1,5 +1,7 @@
 #include "devices/double/streams.h"
 
+#include <unistd.h>
+
 #include <array>
 #include <chrono>
 #include <cstdio>
@@ -40,6 +42,13 @@ void Stream::run() {
   }
   running_ = false;
 }
+
+std::string variable(const char* name, const std::string& fallback) {
+  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): as NCCL does.
+  return value == nullptr ? fallback : value;
+}
+
+int machine() { return variable("GPU_DOUBLE_ONE_MACHINE", "0") == "1" ? 0 : getpid(); }
 
 Stream* new_stream(int device) {
   static std::mutex mutex;

@@ -6,6 +6,7 @@
 #include <functional>
 #include <future>
 #include <mutex>
+#include <string>
 
 namespace gpu_double {
 
@@ -32,6 +33,11 @@ class Stream {
   std::deque<std::function<void()>> work_;
   bool running_ = false;
 };
+
+/// The value of one of this process's variables, or else `fallback`.
+std::string variable(const char* name, const std::string& fallback);
+/// Processes with the same number have the same GPUs.
+int machine();
 
 Stream* new_stream(int device);
 /// The GPU of this thread's context, or -1.

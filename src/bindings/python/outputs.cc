@@ -1,0 +1,109 @@
+#include "bindings/python/outputs.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <optional>
+
+#include <fmt/core.h>
+
+#include "core/arithmetic.h"
+#include "roundel/errors.h"
+
+namespace nb = nanobind;
+
+namespace roundel::python {
+namespace {
+
+std::uintptr_t begin_of(const Operand& operand) {
+  return reinterpret_cast<std::uintptr_t>(operand.input);
+}
+
+std::size_t bytes_of(const Operand& operand) {
+  return element_count(operand.shape) * size_of(operand.dtype);
+}
+
+bool overlap(const Operand& left, const Operand& right) {
+  return begin_of(left) < begin_of(right) + bytes_of(right) &&
+         begin_of(right) < begin_of(left) + bytes_of(left);
+}
+
+/// As FSDP gathers: the input is already this member's part of the output. A GPU can do that.
+bool gathers_in_place(const Request& request, const Operand& input, const Operand& room,
+                      const Group& group) {
+  return request.collective == Collective::kAllgather && input.memory == Memory::kCuda &&
+         bytes_of(room) == group.size() * bytes_of(input) &&
+         begin_of(input) == begin_of(room) + group.rank() * bytes_of(input);
+}
+
+/// Nothing if the operand is one that the engine is about to refuse.
+std::optional<Shape> likely_shape(Collective collective, const Operand& input, const Group& group) {
+  if (input.shape.empty()) return std::nullopt;
+  Shape shape = input.shape;
+  const std::int64_t rows = shape[0];
+  if (collective == Collective::kAllgather) {
+    shape[0] = rows * group.size();
+  } else if (!input.splits.empty()) {
+    if (std::ssize(input.splits) != group.size()) return std::nullopt;
+    const std::int64_t own = input.splits[group.rank()];
+    if (own < 0 || own > rows) return std::nullopt;
+    shape[0] = collective == Collective::kAlltoall ? own * group.size() : own;
+  } else if (collective == Collective::kReducescatter) {
+    shape[0] = static_cast<std::int64_t>(share_begin(rows, group.size(), group.rank() + 1) -
+                                         share_begin(rows, group.size(), group.rank()));
+  }
+  return shape;
+}
+
+}  // namespace
+
+std::vector<nb::object> offer_outputs(Library& library, const Group& group, const nb::list& outputs,
+                                      Request& request) {
+  if (outputs.size() != request.operands.size()) return {};
+  Request offered;
+  Lending lending{.request = offered, .in_place = true};
+  std::vector<nb::object> arrays;
+  for (const nb::handle output : outputs) {
+    const Operand& input = request.operands[arrays.size()];
+    const LentArray lent = library.lend(output, lending);
+    const Operand& room = offered.operands.back();
+    const auto is_in_the_way = [&](const Operand& each) {
+      return overlap(room, each) &&
+             !(&each == &input && gathers_in_place(request, input, room, group));
+    };
+    if (!lent.array.is(lent.original) || room.memory != input.memory || room.dtype != input.dtype ||
+        room.output == nullptr || std::ranges::any_of(request.operands, is_in_the_way)) {
+      return {};
+    }
+    arrays.push_back(lent.array);
+  }
+  if (offered.cuda && request.cuda && offered.cuda->device != request.cuda->device) return {};
+  request.allocate = [rooms = std::move(offered.operands)](std::size_t index, const Shape& shape) {
+    const Operand& room = rooms[index];
+    if (element_count(shape) == element_count(room.shape)) return room.output;
+    throw MismatchError(fmt::format("{} elements arrived for outputs that hold {}",
+                                    element_count(shape), element_count(room.shape)));
+  };
+  return arrays;
+}
+
+void reserve_likely_outputs(const Library& library, const Group& group, std::span<LentArray> inputs,
+                            Request& request) {
+  const Collective collective = request.collective;
+  const auto is_on_gpu = [](const Operand& each) { return each.memory == Memory::kCuda; };
+  if (collective == Collective::kAllreduce || collective == Collective::kBroadcast ||
+      !std::ranges::all_of(request.operands, is_on_gpu)) {
+    return;
+  }
+  std::vector<TensorView> reserved(inputs.size());
+  for (std::size_t index = 0; index < inputs.size(); ++index) {
+    if (auto shape = likely_shape(collective, request.operands[index], group)) {
+      reserved[index].data = library.reserve_output(inputs[index], *shape);
+      reserved[index].shape = std::move(*shape);
+    }
+  }
+  request.allocate = [reserved = std::move(reserved)](std::size_t index, const Shape& shape) {
+    return shape == reserved[index].shape ? reserved[index].data : nullptr;
+  };
+}
+
+}  // namespace roundel::python

@@ -1,0 +1,95 @@
+#include "transport/nccl/communicator_pool.h"
+
+#include <algorithm>
+#include <initializer_list>
+#include <vector>
+
+#include <fmt/core.h>
+
+namespace roundel::nccl {
+namespace {
+
+/// In one group, so that every kernel is told to stop before any is waited for.
+void abort_together(std::initializer_list<std::list<Communicator>*> lists,
+                    std::string_view reason) noexcept {
+  try {
+    std::vector<Communicator*> connected;
+    for (std::list<Communicator>* list : lists) {
+      for (Communicator& each : *list) {
+        if (each.is_connected()) connected.push_back(&each);
+      }
+    }
+    if (connected.empty()) return;
+    const cuda::OnGpu scope(connected.front()->stream().device);
+    api().ncclGroupStart.unchecked();
+    for (Communicator* each : connected) each->abort(reason);
+    api().ncclGroupEnd.unchecked();
+  } catch (const std::exception&) {
+    return;  // The context is gone, and the communicators with it.
+  }
+}
+
+}  // namespace
+
+Communicator& CommunicatorPool::add(int device, std::size_t members, std::size_t self) {
+  end_retired();
+  if (members > 1 && api().version < kOldestVersionForSeveral &&
+      (std::ranges::any_of(active_, &Communicator::has_peers) ||
+       std::ranges::any_of(retired_, &Communicator::is_connected))) {
+    throw Error(fmt::format("NCCL {} can serve only one process set; {} or later serves several",
+                            name_version(api().version), name_version(kOldestVersionForSeveral)));
+  }
+  return active_.emplace_back(device, members, self);
+}
+
+void CommunicatorPool::retire(const Communicator& communicator) noexcept {
+  if (launching_ == &communicator) launching_ = nullptr;
+  std::erase_if(latest_,
+                [&](const auto& entry) { return entry.second.communicator == &communicator; });
+  const auto is_it = [&](const Communicator& each) { return &each == &communicator; };
+  retired_.splice(retired_.end(), active_, std::ranges::find_if(active_, is_it));
+}
+
+bool CommunicatorPool::has_kernels_left() const noexcept {
+  try {
+    const auto has_ended = [](const auto& entry) { return entry.second.end.reached(); };
+    return launching_ != nullptr || !std::ranges::all_of(latest_, has_ended);
+  } catch (const std::exception&) {
+    return false;  // The GPU has failed, and runs nothing any more.
+  }
+}
+
+void CommunicatorPool::end_retired() noexcept {
+  if (retired_.empty() || has_kernels_left()) return;
+  abort_together({&retired_}, "");
+  retired_.clear();
+}
+
+void CommunicatorPool::abort_all(std::string_view reason) noexcept {
+  abort_together({&active_, &retired_}, reason);
+  retired_.clear();
+  launching_ = nullptr;
+  latest_.clear();
+}
+
+void CommunicatorPool::begin(Communicator& communicator, std::span<const Transfer> transfers) {
+  if (communicator.has_peers()) {
+    const auto previous = latest_.find(communicator.stream().device);
+    if (previous != latest_.end() && previous->second.communicator != &communicator) {
+      previous->second.end.hold_back(communicator.stream());
+    }
+    launching_ = &communicator;
+  }
+  communicator.begin(transfers);
+}
+
+cuda::Event CommunicatorPool::end(Communicator& communicator) {
+  cuda::Event end = communicator.end();
+  if (communicator.has_peers()) {
+    latest_.insert_or_assign(end.device(), Launch{&communicator, end});
+    launching_ = nullptr;
+  }
+  return end;
+}
+
+}  // namespace roundel::nccl

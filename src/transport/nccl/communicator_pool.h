@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstddef>
+#include <list>
+#include <map>
+#include <span>
+#include <string_view>
+
+#include "transport/nccl/communicator.h"
+
+namespace roundel::nccl {
+
+/// Owns a rank's communicators, and keeps the rules that NCCL has for using several.
+///
+/// A kernel of NCCL's holds its GPU until its peers' have run, so those of two communicators never
+/// run side by side. Ending a communicator waits for every kernel on its GPU, so that happens only
+/// when none is left, or to all communicators at once. For one thread at a time.
+class CommunicatorPool {
+ public:
+  CommunicatorPool() = default;
+  CommunicatorPool(const CommunicatorPool&) = delete;
+  CommunicatorPool& operator=(const CommunicatorPool&) = delete;
+  ~CommunicatorPool() { abort_all("this rank has shut down"); }
+
+  /// It lasts until it is retired. Throws Error if NCCL is missing, or cannot have another.
+  Communicator& add(int device, std::size_t members, std::size_t self);
+  /// Takes back one that has no work left on its GPU, or has been aborted.
+  void retire(const Communicator& communicator) noexcept;
+  /// Ends those that are retired, unless that would have to wait.
+  void end_retired() noexcept;
+  /// Stops every kernel. Each communicator that has peers fails from now on, and gives the reason.
+  void abort_all(std::string_view reason) noexcept;
+
+  /// As the communicator's own, but after the previous launch on its GPU. Between the two calls no
+  /// other communicator that has peers may begin.
+  void begin(Communicator& communicator, std::span<const Transfer> transfers);
+  cuda::Event end(Communicator& communicator);
+
+ private:
+  struct Launch {
+    const Communicator* communicator;
+    cuda::Event end;
+  };
+
+  [[nodiscard]] bool has_kernels_left() const noexcept;
+
+  std::list<Communicator> active_;
+  std::list<Communicator> retired_;
+  const Communicator* launching_ = nullptr;
+  /// By GPU.
+  std::map<int, Launch> latest_;
+};
+
+}  // namespace roundel::nccl
