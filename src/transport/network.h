@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <span>
 #include <string>
@@ -37,6 +38,9 @@ class Network : public Post {
   static constexpr int kAnyRank = -1;
   static constexpr std::size_t kMaxMessageBytes = std::size_t{1} << 30;
 
+  /// When a send may finish: once the network has a copy, or only once a receive has met it.
+  enum class Finish : std::uint8_t { kWhenCopied, kWhenMet };
+
   struct Failure {
     int rank;
     std::string reason;
@@ -46,7 +50,7 @@ class Network : public Post {
 
   /// `bytes` lie in `parcel`.
   virtual void send(const std::shared_ptr<Parcel>& parcel, std::span<const std::byte> bytes,
-                    int rank, int tag) = 0;
+                    int rank, int tag, Finish finish) = 0;
   /// The message may be shorter than `bytes`.
   virtual void receive(const std::shared_ptr<Parcel>& parcel, std::span<std::byte> bytes, int rank,
                        int tag) = 0;

@@ -66,7 +66,11 @@ Task Alltoall::cross(std::span<const Stream> outgoing, std::span<const Stream> i
     const std::span<std::byte> leaving = block_at(2 * index + 1, outgoing[member]);
     if (leaving.empty()) continue;
     outgoing[member].pack(window, leaving.data());
-    link_.send(parcel, leaving, member, tag);
+    if (arriving.empty()) {
+      link_.send_paced(parcel, leaving, member, tag);
+    } else {
+      link_.send(parcel, leaving, member, tag);
+    }
   }
   co_await link_.settled(*parcel);
   for (std::size_t index = 0; index < strangers_.size(); ++index) {

@@ -11,6 +11,9 @@
 namespace roundel::cluster {
 namespace {
 
+/// How far all its senders together may be ahead of a receiver, besides their chunks in flight.
+constexpr std::size_t kMostBytesAhead = std::size_t{16} << 20;
+
 struct Farewell {
   std::uint64_t completed = 0;
   std::uint32_t member = 0;
@@ -38,6 +41,7 @@ Link::Link(std::shared_ptr<Network> network, std::vector<int> ranks, std::size_t
       ranks_(std::move(ranks)),
       self_(self),
       first_tag_(first_tag),
+      unconfirmed_(ranks_.size()),
       farewell_(std::make_shared<Parcel>(sizeof(Farewell))) {
   await_farewell();
 }
@@ -51,7 +55,16 @@ Link::~Link() {
 
 void Link::send(const std::shared_ptr<Parcel>& parcel, std::span<const std::byte> bytes,
                 std::size_t member, Tag tag) {
-  network_->send(parcel, bytes, ranks_[member], number(tag));
+  network_->send(parcel, bytes, ranks_[member], number(tag), Network::Finish::kWhenCopied);
+}
+
+void Link::send_paced(const std::shared_ptr<Parcel>& parcel, std::span<const std::byte> bytes,
+                      std::size_t member, Tag tag) {
+  unconfirmed_[member] += bytes.size();
+  if (unconfirmed_[member] < kMostBytesAhead / ranks_.size())
+    return send(parcel, bytes, member, tag);
+  unconfirmed_[member] = 0;
+  network_->send(parcel, bytes, ranks_[member], number(tag), Network::Finish::kWhenMet);
 }
 
 void Link::receive(const std::shared_ptr<Parcel>& parcel, std::span<std::byte> bytes,

@@ -47,6 +47,11 @@ class Link {
 
   void send(const std::shared_ptr<Parcel>& parcel, std::span<const std::byte> bytes,
             std::size_t member, Tag tag);
+  /// A `send` for which this rank awaits nothing in return. Open MPI would take such messages
+  /// without limit, and keep a copy of all that the receiver is not ready for. So now and then one
+  /// finishes only when the receiver has come to it.
+  void send_paced(const std::shared_ptr<Parcel>& parcel, std::span<const std::byte> bytes,
+                  std::size_t member, Tag tag);
   void receive(const std::shared_ptr<Parcel>& parcel, std::span<std::byte> bytes,
                std::size_t member, Tag tag);
   /// For `co_await`, inside a task that `run` runs.
@@ -72,6 +77,8 @@ class Link {
   std::size_t self_;
   int first_tag_;
 
+  /// By member: the bytes that `send_paced` has sent since it last waited for that member.
+  std::vector<std::size_t> unconfirmed_;
   std::uint64_t activity_ = 0;
   std::uint64_t completed_ = 0;
   bool running_ = false;

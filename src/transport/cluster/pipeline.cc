@@ -47,6 +47,7 @@ Task Pipeline::allreduce(const Stream& stream) {
             .reduces = true,
             .spreads = true,
             .fan_out = geography_.hosts()};
+  plan.answered_chunks = plan.chunks;
   if (plan.chunks > 0) {
     plan.block_bytes =
         std::max(round_up(divide_up(stream.bytes(), plan.chunks * members), kCacheLine),
@@ -57,10 +58,12 @@ Task Pipeline::allreduce(const Stream& stream) {
 
 Pipeline::Plan Pipeline::plan_for(std::span<const Stream> streams) const {
   const std::size_t longest = std::ranges::max_element(streams, {}, &Stream::bytes)->bytes();
+  const std::size_t shortest = std::ranges::min_element(streams, {}, &Stream::bytes)->bytes();
   return {.streams = streams,
           .block_bytes = std::min(max_block_bytes_, round_up(longest, kCacheLine)),
           .chunks = divide_up(longest, max_block_bytes_),
-          .fan_out = geography_.hosts()};
+          .fan_out = geography_.hosts(),
+          .answered_chunks = divide_up(shortest, max_block_bytes_)};
 }
 
 Task Pipeline::reducescatter(std::span<const Stream> shares) {
@@ -172,6 +175,16 @@ Task Pipeline::cross(std::size_t chunk) {
   co_await link_.settled(parcel);
 }
 
+void Pipeline::send(std::size_t chunk, std::span<const std::byte> bytes, std::size_t member,
+                    Tag tag) {
+  const std::size_t slot = flights_.slot_of(chunk);
+  if (chunk < plan_.answered_chunks) {
+    link_.send(flights_.parcel(slot), bytes, member, in_slot(tag, slot));
+  } else {
+    link_.send_paced(flights_.parcel(slot), bytes, member, in_slot(tag, slot));
+  }
+}
+
 void Pipeline::move_inward(std::size_t chunk) {
   const std::shared_ptr<Parcel>& parcel = flights_.parcel(flights_.slot_of(chunk));
   const Tag tag = in_slot(Tag::kInward, flights_.slot_of(chunk));
@@ -182,7 +195,7 @@ void Pipeline::move_inward(std::size_t chunk) {
   }
   for (const std::size_t owner : owners_[local_self_]) {
     const std::span<std::byte> bytes = held(chunk, owner);
-    if (owner != geography_.self() && !bytes.empty()) link_.send(parcel, bytes, owner, tag);
+    if (owner != geography_.self() && !bytes.empty()) send(chunk, bytes, owner, Tag::kInward);
   }
 }
 
@@ -229,9 +242,7 @@ void Pipeline::send_outward(std::size_t chunk, std::size_t owner) {
   const std::size_t root = geography_.host_of(owner);
   const std::size_t first = (geography_.home() + hosts - root) % hosts * plan_.fan_out + 1;
   for (std::size_t child = first; child < std::min(first + plan_.fan_out, hosts); ++child) {
-    link_.send(flights_.parcel(flights_.slot_of(chunk)), bytes,
-               geography_.agent((root + child) % hosts, owner),
-               in_slot(Tag::kOutward, flights_.slot_of(chunk)));
+    send(chunk, bytes, geography_.agent((root + child) % hosts, owner), Tag::kOutward);
   }
 }
 

@@ -42,6 +42,8 @@ class Pipeline {
     bool spreads = false;
     /// To how many hosts each passes a block on its way outward.
     std::size_t fan_out = 0;
+    /// The first chunks, in which every host hears from all the others, so that none gets ahead.
+    std::size_t answered_chunks = 0;
   };
   struct Block {
     const Stream& stream;
@@ -61,6 +63,7 @@ class Pipeline {
   void pack(std::size_t chunk) const;
   Task reduce_locally(std::size_t chunk);
   Task cross(std::size_t chunk);
+  void send(std::size_t chunk, std::span<const std::byte> bytes, std::size_t member, Tag tag);
   void move_inward(std::size_t chunk);
   void fold(std::size_t chunk);
   void receive_outward(std::size_t chunk);

@@ -42,14 +42,15 @@ void Communicator::allgather(std::span<const std::byte> own, std::span<std::byte
 }
 
 void Communicator::send(const std::shared_ptr<Parcel>& parcel, std::span<const std::byte> bytes,
-                        int rank, int tag) {
+                        int rank, int tag, Network::Finish finish) {
   if (has_left_[rank]) return;
   parcel->partners.push_back(rank);
   if (state_ != State::kOpen) return;
   sent_to_[rank] = true;
   Handle request = 0;
-  const int error = api_.isend(bytes.data(), static_cast<int>(bytes.size()), api_.byte, rank, tag,
-                               handle_, &request);
+  const Api::Send begin = finish == Network::Finish::kWhenMet ? api_.issend : api_.isend;
+  const int error =
+      begin(bytes.data(), static_cast<int>(bytes.size()), api_.byte, rank, tag, handle_, &request);
   track(error, request, {parcel, rank, tag, Kind::kSend});
 }
 

@@ -24,7 +24,7 @@ class Communicator {
   void allgather(std::span<const std::byte> own, std::span<std::byte> all) const;
 
   void send(const std::shared_ptr<Parcel>& parcel, std::span<const std::byte> bytes, int rank,
-            int tag);
+            int tag, Network::Finish finish);
   void receive(const std::shared_ptr<Parcel>& parcel, std::span<std::byte> bytes, int rank,
                int tag);
   void poll();

@@ -17,13 +17,17 @@ class MemoryNetwork final : public Network {
   [[nodiscard]] std::span<const Failure> failures() const override { return {}; }
 
   void send(const std::shared_ptr<Parcel>& parcel, std::span<const std::byte> bytes, int rank,
-            int tag) override {
+            int tag, Finish when) override {
     parcel->partners.push_back(rank);
     if (closed_) return;
     const auto message =
         std::make_shared<Message>(Message{rank_, tag, {bytes.begin(), bytes.end()}});
-    sends_.push_back(
-        {parcel, {const_cast<std::byte*>(bytes.data()), bytes.size()}, rank, tag, message});
+    sends_.push_back({parcel,
+                      {const_cast<std::byte*>(bytes.data()), bytes.size()},
+                      rank,
+                      tag,
+                      message,
+                      when == Finish::kWhenMet || bytes.size() > 100});
     const std::scoped_lock lock(board_->mutex_);
     board_->mail_[rank].push_back(message);
     ++board_->sent_[rank_][rank].messages;
@@ -53,7 +57,7 @@ class MemoryNetwork final : public Network {
       return finish(receive);
     });
     sends_.remove_if([&](const Transfer& send) {
-      if ((send.bytes.size() > 100 && !send.message->received) || is_delayed()) return false;
+      if ((send.awaits_receive && !send.message->received) || is_delayed()) return false;
       if (!std::ranges::equal(send.bytes, send.message->bytes)) {
         throw std::logic_error("a message changed while it was being sent");
       }
@@ -89,6 +93,7 @@ class MemoryNetwork final : public Network {
     int rank;
     int tag;
     std::shared_ptr<Message> message;
+    bool awaits_receive = false;
   };
 
   void match(Transfer& receive) {
