@@ -9,7 +9,13 @@ import os
 from typing import NamedTuple
 
 _NOTE = "ROUNDEL_PARENT_RANK"
-_JOB_VARIABLES = ("ROUNDEL_JOB_ID", "PMIX_NAMESPACE", "PMI_FD", "SLURM_STEP_ID")
+_JOB_VARIABLES = (
+    "ROUNDEL_JOB_ID",
+    "PMIX_NAMESPACE",
+    "PMI_FD",
+    "SLURM_STEP_ID",
+    "TORCHELASTIC_RUN_ID",
+)
 
 
 class Placement(NamedTuple):

@@ -3,8 +3,10 @@
 #include <sys/socket.h>
 #include <sys/stat.h>
 
+#include <algorithm>
 #include <array>
 #include <limits>
+#include <optional>
 
 #include "core/settings.h"
 
@@ -22,10 +24,11 @@ struct LauncherVariables {
   std::string_view local_size;
 };
 
-// Innermost first: `roundel run` may be a rank of mpirun, and mpirun starts its daemons by srun.
-constexpr std::array kLaunchers{
-    LauncherVariables{Launcher::kRoundel, "ROUNDEL_SIZE", "ROUNDEL_RANK", "ROUNDEL_SIZE",
-                      "ROUNDEL_LOCAL_SIZE"},
+constexpr LauncherVariables kOurs{Launcher::kRoundel, "ROUNDEL_SIZE", "ROUNDEL_RANK",
+                                  "ROUNDEL_SIZE", "ROUNDEL_LOCAL_SIZE"};
+
+// Innermost first: torchrun may be a rank of mpirun, and mpirun starts its daemons by srun.
+constexpr std::array kOthers{
     LauncherVariables{Launcher::kTorchrun, "TORCHELASTIC_RUN_ID", "RANK", "WORLD_SIZE",
                       "LOCAL_WORLD_SIZE"},
     LauncherVariables{Launcher::kOpenMpi, "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK",
@@ -36,6 +39,38 @@ constexpr std::array kLaunchers{
                       "SLURM_STEP_NUM_TASKS", ""},
     LauncherVariables{Launcher::kMpich, "PMI_SIZE", "PMI_RANK", "PMI_SIZE", ""},
 };
+
+struct RankVariable {
+  std::string_view name;
+  /// Whose MPI knows the size of such a job, if any does.
+  Launcher launcher = Launcher::kNone;
+  /// Set by some versions of that launcher.
+  std::string_view size{};
+};
+
+// What is left when none of the launchers above has shown itself.
+constexpr std::array kLoneRanks{
+    RankVariable{"PALS_RANKID", Launcher::kMpich},                                 // HPE's mpiexec
+    RankVariable{"ALPS_APP_PE", Launcher::kMpich},                                 // Cray's aprun
+    RankVariable{"MV2_COMM_WORLD_RANK", Launcher::kMpich, "MV2_COMM_WORLD_SIZE"},  // mpirun_rsh
+    RankVariable{"MPIRUN_RANK", Launcher::kMpich, "MPIRUN_NPROCS"},
+    RankVariable{"PMI_RANK", Launcher::kMpich},
+    RankVariable{"PMI_ID", Launcher::kMpich},
+    RankVariable{"JSM_NAMESPACE_RANK", Launcher::kOpenMpi, "JSM_NAMESPACE_SIZE"},  // IBM's jsrun
+    RankVariable{"OMPI_COMM_WORLD_RANK", Launcher::kOpenMpi},
+    RankVariable{"PMIX_RANK", Launcher::kOpenMpi},
+    RankVariable{"FLUX_TASK_RANK", Launcher::kNone, "FLUX_JOB_SIZE"},
+    RankVariable{"MP_CHILD", Launcher::kNone, "MP_PROCS"},  // IBM's poe
+    RankVariable{"MPI_RANKID", Launcher::kNone, "MPI_NRANKS"},
+    RankVariable{"ROUNDEL_RANK"},
+    RankVariable{"HOROVOD_RANK", Launcher::kNone, "HOROVOD_SIZE"},
+    RankVariable{"RANK", Launcher::kNone, "WORLD_SIZE"},
+    RankVariable{"LOCAL_RANK", Launcher::kNone, "WORLD_SIZE"},
+};
+
+/// Slurm's and PBS's. A batch script, which is alone, has 0.
+constexpr std::array kTaskNumbers{"SLURM_PROCID", "PBS_VNODENUM"};
+constexpr std::array kLoneSizes{"HOROVOD_SIZE", "WORLD_SIZE", "LOCAL_WORLD_SIZE"};
 
 class LauncherReader {
  public:
@@ -127,23 +162,59 @@ class LauncherReader {
   const LauncherVariables& variables_;
 };
 
+const LauncherVariables* innermost_launcher(const Environment& environment) {
+  const auto* other = std::ranges::find_if(kOthers, [&](const LauncherVariables& each) {
+    return environment.get(each.mark).has_value();
+  });
+  const bool has_other = other != kOthers.end();
+  if (!environment.get(kOurs.mark)) return has_other ? other : nullptr;
+  // `roundel run`, which alone sets this socket, removes every outer launcher's variables but
+  // Slurm's. So any others come from a launcher that its rank has started.
+  const bool other_is_inner =
+      has_other && other->launcher != Launcher::kSlurm && environment.get("ROUNDEL_REPORT_SOCKET");
+  return other_is_inner ? other : &kOurs;
+}
+
+/// A process that looks like one of several must not take itself for rank 0 of 1 and train alone.
+void read_lone_variables(const Environment& environment, Config& config) {
+  const auto number = [&](std::string_view variable, int least) -> std::optional<int> {
+    const auto found = environment.get(variable);
+    // Scripts for PyTorch write -1 for "not distributed".
+    if (!found || found->value == "-1") return std::nullopt;
+    return parse_number(*found, least, kMaxRanks);
+  };
+  const auto refuse = [&](std::string_view variable) {
+    throw UsageError(fmt::format(
+        "{}={} comes from a launcher that Roundel does not support; start the job with `roundel "
+        "run`, mpirun or srun, or a process that is to run alone with `roundel run -np 1`",
+        variable, number(variable, 0).value_or(0)));
+  };
+  for (const RankVariable& variable : kLoneRanks) {
+    const std::optional<int> rank = number(variable.name, 0);
+    if (!rank) continue;
+    const std::optional<int> size = number(variable.size, 1);
+    if (rank == 0 && size == 1) continue;
+    if (!provides_mpi(variable.launcher)) refuse(size > 1 ? variable.size : variable.name);
+    config.launcher = variable.launcher;
+    config.placement.rank = *rank;
+    config.placement.size = size.value_or(kSizeFromMpi);
+    return;
+  }
+  for (const std::string_view variable : kTaskNumbers) {
+    if (number(variable, 0) > 0) refuse(variable);
+  }
+  for (const std::string_view variable : kLoneSizes) {
+    if (number(variable, 1) > 1) refuse(variable);
+  }
+}
+
 }  // namespace
 
 void read_launcher(const Environment& environment, Config& config) {
-  for (const LauncherVariables& variables : kLaunchers) {
-    if (!environment.get(variables.mark)) continue;
-    return LauncherReader(environment, variables).read(config);
+  if (const LauncherVariables* const variables = innermost_launcher(environment)) {
+    return LauncherReader(environment, *variables).read(config);
   }
-  // Otherwise each process would take itself for rank 0 of 1 and train alone.
-  for (const std::string_view variable : {"HOROVOD_SIZE", "LOCAL_WORLD_SIZE"}) {
-    const auto size = environment.get(variable);
-    if (size && parse_number(*size, 1, kMaxRanks) > 1) {
-      throw UsageError(
-          fmt::format("{}={} comes from a launcher that Roundel does not support; start the job "
-                      "with `roundel run`, mpirun or srun",
-                      variable, size->value));
-    }
-  }
+  read_lone_variables(environment, config);
 }
 
 }  // namespace roundel

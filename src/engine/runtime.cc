@@ -8,6 +8,7 @@
 #include <fmt/ranges.h>
 
 #include "core/config.h"
+#include "core/launchers.h"
 #include "core/report.h"
 #include "engine/engine.h"
 #include "roundel/errors.h"
@@ -35,6 +36,9 @@ std::unique_ptr<Transport> connect_and_report(Config& config) {
 }
 
 std::shared_ptr<Engine> start_engine(Config config) {
+  if (config.placement.size == kSizeFromMpi && provides_mpi(config.launcher)) {
+    config.placement.size = mpi::start(config);
+  }
   validate(config);
   std::unique_ptr<Transport> transport = connect_and_report(config);
   if (config.placement.rank == 0 && !config.idle_settings.empty()) {

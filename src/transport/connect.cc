@@ -1,11 +1,7 @@
 #include "transport/connect.h"
 
-#include <sys/stat.h>
-#include <unistd.h>
-
 #include <algorithm>
 #include <array>
-#include <fstream>
 #include <map>
 #include <numeric>
 #include <random>
@@ -14,6 +10,7 @@
 #include <fmt/ranges.h>
 
 #include "core/hash.h"
+#include "core/host_identity.h"
 #include "core/log.h"
 #include "core/ranks.h"
 #include "roundel/errors.h"
@@ -33,21 +30,12 @@ struct Greeting {
   std::array<char, 160> host{};
 };
 
-/// Equal for processes that can meet at an abstract socket and count as being on one host.
-std::string host_identity() {
-  std::string boot;
-  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
-  struct stat network{};
-  stat("/proc/self/ns/net", &network);
-  return fmt::format("{} {} {} {}", own_host_name(), boot, network.st_ino, geteuid());
-}
-
 /// Fills in the hosts, and an id for the ranks of this one.
 std::shared_ptr<Network> meet_through_mpi(Config& config, const std::vector<int>& members,
                                           int rank) {
   std::random_device random;
   Greeting own{SharedSettings(config), (std::uint64_t{random()} << 32U) | random()};
-  host_identity().copy(own.host.data(), own.host.size());
+  own_host_identity().copy(own.host.data(), own.host.size());
   std::vector<Greeting> greetings(members.size());
   std::shared_ptr<Network> network =
       mpi::connect(config, members, std::as_bytes(std::span(&own, 1)),

@@ -14,7 +14,22 @@ namespace roundel::mpi {
 
 static_assert(sizeof(Handle) == 8 && std::endian::native == std::endian::little);
 
+namespace {
+
+/// The major version of the standard interface, or -1 if the library has one of its own.
+int standard_abi_version(void* library) {
+  int major = -1;
+  int minor = -1;
+  if (void* const address = dlsym(library, "MPI_Abi_get_version")) {
+    reinterpret_cast<int (*)(int*, int*)>(address)(&major, &minor);
+  }
+  return major;
+}
+
+}  // namespace
+
 std::string_view to_string(Family family) {
+  if (family == Family::kStandard) return "MPI's standard ABI";
   return family == Family::kOpenMpi ? "Open MPI" : "MPICH";
 }
 
@@ -54,6 +69,31 @@ Api::Api(void* library, std::string library_path) : path(std::move(library_path)
   bind(testsome, "MPI_Testsome");
   bind(cancel, "MPI_Cancel");
 
+  // Asked first, because Open MPI's library for this interface also shows the symbols of its own.
+  if (const int version = standard_abi_version(library); version >= 0) {
+    if (version != 1) {
+      throw UsageError(fmt::format(
+          "{} has version {} of MPI's standard ABI, and Roundel speaks version 1; use that MPI's "
+          "libmpi.so",
+          quote(path), version));
+    }
+    family = Family::kStandard;
+    world = 0x101;
+    self = 0x102;
+    byte = 0x247;
+    errors_return = 0x143;
+    any_source = -1;
+    any_tag = -2;
+    tag_limit_key = 501;
+    error_in_status = 19;
+    thread_serialized = 2048;
+    thread_multiple = 4096;
+    handle_bytes = sizeof(void*);
+    status_ints = 8;
+    status_source = 0;
+    return;
+  }
+
   if (dlsym(library, "ompi_mpi_comm_world") != nullptr) {
     family = Family::kOpenMpi;
     // A program that links Open MPI holds the copies of these objects that the library then uses.
@@ -71,17 +111,6 @@ Api::Api(void* library, std::string library_path) : path(std::move(library_path)
     return;
   }
 
-  // MPI 5's standard interface has the same functions as MPICH, and other constants.
-  if (void* const address = dlsym(library, "MPI_Abi_get_version")) {
-    int major = -1;
-    int minor = -1;
-    reinterpret_cast<int (*)(int*, int*)>(address)(&major, &minor);
-    if (major >= 0) {
-      throw UsageError(fmt::format(
-          "{} has MPI's standard ABI, which Roundel does not speak; use that MPI's libmpi.so",
-          quote(path)));
-    }
-  }
   family = Family::kMpich;
   world = 0x44000000;
   self = 0x44000001;

@@ -9,17 +9,15 @@
 
 namespace roundel::mpi {
 
-/// The two binary interfaces. Intel MPI, MVAPICH and Cray MPICH have MPICH's.
-enum class Family : std::uint8_t { kOpenMpi, kMpich };
+/// The binary interfaces. Intel MPI, MVAPICH and Cray MPICH have MPICH's. MPI 5 defines a standard
+/// one, which MPICH 5 and Open MPI 6 offer in a second library, libmpi_abi.
+enum class Family : std::uint8_t { kOpenMpi, kMpich, kStandard };
 
 std::string_view to_string(Family family);
 
-/// An address in Open MPI and an int in MPICH. On the 64-bit little-endian systems that Roundel
+/// An int in MPICH and an address in the others. On the 64-bit little-endian systems that Roundel
 /// runs on, both are passed alike, and a zeroed Handle can receive either. Only arrays differ.
 using Handle = std::uintptr_t;
-
-inline constexpr int kThreadSerialized = 2;
-inline constexpr int kThreadMultiple = 3;
 
 struct Api {
   /// `library` is from dlopen. Throws UsageError, naming `library_path`, if it is no usable MPI.
@@ -40,11 +38,13 @@ struct Api {
   int any_tag = -1;
   int tag_limit_key = 0;
   int error_in_status = 0;
+  int thread_serialized = 2;
+  int thread_multiple = 3;
   std::size_t handle_bytes = 0;
   /// A status is an array of this many ints, with the source, tag and error from `status_source`.
   std::size_t status_ints = 0;
   std::size_t status_source = 0;
-  static constexpr std::size_t kMaxStatusInts = 6;
+  static constexpr std::size_t kMaxStatusInts = 8;
 
   using AttributeHook = int (*)(Handle, int, void*, void*);
   using AttributeCopy = int (*)(Handle, int, void*, void*, void*, int*);

@@ -9,10 +9,13 @@
 #include <filesystem>
 #include <fstream>
 #include <optional>
+#include <set>
+#include <sstream>
 #include <vector>
 
 #include <fmt/core.h>
 
+#include "core/environment.h"
 #include "core/log.h"
 #include "roundel/errors.h"
 
@@ -29,6 +32,35 @@ std::vector<std::string> library_names(Family family) {
   return {"libmpi.so.12", "libmpich.so.12", "libmpi_cray.so.12"};
 }
 
+/// Cray builds its MPICH for each compiler and names it so, as in libmpi_gnu_123.so.12.
+bool is_crays(std::string_view name) {
+  return name.find(".so") != std::string_view::npos &&
+         std::ranges::any_of(std::array{"libmpi_gnu", "libmpi_cray", "libmpi_intel",
+                                        "libmpi_nvidia", "libmpi_aocc", "libmpi_amd"},
+                             [&](const char* start) { return name.starts_with(start); });
+}
+
+/// The loader cannot be asked for a name that holds a compiler's version, so this looks where
+/// Cray's modules point.
+void append_crays(std::vector<std::string>& candidates) {
+  const Environment environment = Environment::of_this_process();
+  std::string folders;
+  if (const auto prefix = environment.get("CRAY_MPICH_DIR")) folders = prefix->value + "/lib";
+  for (const char* variable : {"CRAY_LD_LIBRARY_PATH", "LD_LIBRARY_PATH"}) {
+    if (const auto found = environment.get(variable)) folders += ":" + found->value;
+  }
+  std::istringstream list(folders);
+  for (std::string folder; std::getline(list, folder, ':');) {
+    std::set<std::string> paths;
+    std::error_code unreadable;
+    for (fs::directory_iterator each(folder, unreadable); each != fs::directory_iterator();
+         each.increment(unreadable)) {
+      if (is_crays(each->path().filename().string())) paths.insert(each->path());
+    }
+    candidates.insert(candidates.end(), paths.begin(), paths.end());
+  }
+}
+
 /// The families that can run under the launcher, the likelier first.
 std::vector<Family> families_for(const Config& config) {
   if (config.launcher == Launcher::kOpenMpi) return {Family::kOpenMpi};
@@ -42,9 +74,10 @@ std::string loaded_library() {
   dl_iterate_phdr(
       [](dl_phdr_info* object, std::size_t /*size*/, void* result) {
         const std::string name = fs::path(object->dlpi_name).filename();
-        const bool is_mpi = std::ranges::any_of(
-            std::array{"libmpi.so", "libmpich.so", "libmpi_cray.so", "libmpi_abi.so"},
-            [&](const char* start) { return name.starts_with(start); });
+        const bool is_mpi =
+            is_crays(name) ||
+            std::ranges::any_of(std::array{"libmpi.so", "libmpich.so", "libmpi_abi.so"},
+                                [&](const char* start) { return name.starts_with(start); });
         if (is_mpi) *static_cast<std::string*>(result) = object->dlpi_name;
         return is_mpi ? 1 : 0;
       },
@@ -95,7 +128,7 @@ Api open_required(const std::string& path, std::string_view origin, const Config
   }
   Api api(library, path);
   const std::vector<Family> families = families_for(config);
-  if (std::ranges::count(families, api.family) == 0) {
+  if (api.family != Family::kStandard && std::ranges::count(families, api.family) == 0) {
     throw UsageError(fmt::format(
         "{}, {}, is {}'s library, but the job was started by {}'s launcher; use the library and "
         "the mpirun of one MPI",
@@ -137,6 +170,7 @@ Api open_library(const Config& config) {
   for (const Family family : families) {
     std::vector<std::string> candidates;
     if (config.launcher != Launcher::kSlurm) append_under(launcher_prefix(), family, candidates);
+    if (family == Family::kMpich) append_crays(candidates);
     std::ranges::copy(library_names(family), std::back_inserter(candidates));
     append_under(python_prefix(), family, candidates);
     for (const std::string& path : candidates) {

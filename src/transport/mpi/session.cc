@@ -14,6 +14,7 @@
 
 #include <fmt/core.h>
 
+#include "core/launchers.h"
 #include "core/log.h"
 #include "core/process.h"
 #include "roundel/errors.h"
@@ -43,11 +44,12 @@ class StartWatchdog {
     if (news_.wait_for(config.start_timeout) == std::future_status::ready) return;
     Log(config).write(
         LogLevel::kFatal,
-        fmt::format("MPI did not connect the {} ranks within {} s: one has not called init(), or "
-                    "the hosts cannot reach each other; if start-up is just slow, raise "
-                    "ROUNDEL_START_TIMEOUT",
-                    config.placement.size,
-                    std::chrono::duration<double>(config.start_timeout).count()));
+        fmt::format(
+            "MPI did not connect the {} ranks within {} s: one has not called init(), or "
+            "the hosts cannot reach each other; if start-up is just slow, raise "
+            "ROUNDEL_START_TIMEOUT",
+            config.placement.size == kSizeFromMpi ? "job's" : std::to_string(config.placement.size),
+            std::chrono::duration<double>(config.start_timeout).count()));
     // MPICH's launcher ends a job whose rank is killed, but not one whose rank exits.
     if (config.launcher == Launcher::kMpich && !config.supervised) kill(getpid(), SIGKILL);
     _exit(EXIT_FAILURE);
@@ -71,10 +73,11 @@ class Session {
     api_.initialized(&started);
     if (started == 0) {
       const StartWatchdog watchdog(config);
-      api_.check(api_.init_thread(nullptr, nullptr,
-                                  config.mpi_threads ? kThreadMultiple : kThreadSerialized,
-                                  &thread_level_),
-                 "start");
+      api_.check(
+          api_.init_thread(nullptr, nullptr,
+                           config.mpi_threads ? api_.thread_multiple : api_.thread_serialized,
+                           &thread_level_),
+          "start");
       owns_mpi_ = true;
     }
     require_running();
@@ -96,17 +99,27 @@ class Session {
     on_exit([](int status, void* session) { static_cast<Session*>(session)->end(status); }, this);
   }
 
-  [[nodiscard]] int thread_level() const { return thread_level_; }
+  [[nodiscard]] bool allows_threads() const { return thread_level_ == api_.thread_multiple; }
   [[nodiscard]] std::unique_lock<std::mutex> lock() { return std::unique_lock(mutex_); }
 
-  void check(const Config& config) {
+  /// Returns the size of the job.
+  int check(const Config& config) {
     const auto held = lock();
     require_running();
     int size = 0;
     int rank = 0;
     api_.comm_size(api_.world, &size);
     api_.comm_rank(api_.world, &rank);
-    if (size == config.placement.size && rank == config.placement.rank) return;
+    if (config.placement.size == kSizeFromMpi) {
+      // An MPI that cannot talk to the launcher takes every process for a job of one.
+      if (size > 1 && rank == config.placement.rank) return size;
+      throw UsageError(fmt::format(
+          "the launcher made this process rank {} and gave no size, but {} sees rank {} of {}; set "
+          "ROUNDEL_MPI_LIBRARY to the library that belongs to this launcher, or start a process "
+          "that is to run alone with `roundel run -np 1`",
+          config.placement.rank, quote(api_.path), rank, size));
+    }
+    if (size == config.placement.size && rank == config.placement.rank) return size;
     throw UsageError(fmt::format(
         "the launcher made this process rank {} of {}, but {} sees rank {} of {}; {}",
         config.placement.rank, config.placement.size, quote(api_.path), rank, size,
@@ -118,7 +131,7 @@ class Session {
   std::shared_ptr<Communicator> open(const Config& config, std::span<const int> members,
                                      std::span<const std::byte> greeting,
                                      std::span<std::byte> greetings) {
-    if (thread_level_ < kThreadSerialized) {
+    if (thread_level_ < api_.thread_serialized) {
       throw UsageError(
           "MPI was started for a single thread, but Roundel calls it from several; start it with "
           "MPI_THREAD_MULTIPLE, which is mpi4py's default");
@@ -234,9 +247,9 @@ class MpiNetwork final : public Network {
 
   [[nodiscard]] int max_tag() const override { return communicator_->max_tag(); }
   void send(const std::shared_ptr<Parcel>& parcel, std::span<const std::byte> bytes, int rank,
-            int tag) override {
+            int tag, Finish finish) override {
     const auto held = session_.lock();
-    communicator_->send(parcel, bytes, rank, tag);
+    communicator_->send(parcel, bytes, rank, tag, finish);
   }
   void receive(const std::shared_ptr<Parcel>& parcel, std::span<std::byte> bytes, int rank,
                int tag) override {
@@ -278,15 +291,15 @@ class MpiNetwork final : public Network {
 
 void load(const Config& config) { open_library(config); }
 
-void start(const Config& config) {
+int start(const Config& config) {
   const std::scoped_lock lock(Session::starting);
   if (Session::instance == nullptr) Session::instance = new Session(config);
-  Session::instance.load()->check(config);
+  return Session::instance.load()->check(config);
 }
 
 bool threads_supported(const Config& config) {
   const Session* const session = Session::instance;
-  return session != nullptr ? session->thread_level() == kThreadMultiple : config.mpi_threads;
+  return session != nullptr ? session->allows_threads() : config.mpi_threads;
 }
 
 std::shared_ptr<Network> connect(const Config& config, std::span<const int> members,

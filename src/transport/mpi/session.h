@@ -17,11 +17,12 @@ namespace roundel::mpi {
 void load(const Config& config);
 
 /// Starts MPI, unless Roundel or the program has. Whoever starts it ends it; Roundel does so as the
-/// process exits. Throws UsageError if MPI is not the launcher's or has ended.
+/// process exits. Returns the launcher's number of ranks. Throws UsageError if MPI is not the
+/// launcher's or has ended.
 ///
 /// This and `connect` wait for other ranks inside MPI, which cannot be interrupted. After
 /// `config.start_timeout` they say so and end the process.
-void start(const Config& config);
+int start(const Config& config);
 
 /// Whether any thread of the program may call MPI at any time. Does not start it.
 bool threads_supported(const Config& config);

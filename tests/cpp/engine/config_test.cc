@@ -1,5 +1,6 @@
 #include "core/config.h"
 
+#include "core/launchers.h"
 #include "support/job.h"
 
 namespace roundel::test {
@@ -16,9 +17,33 @@ Config parse(const Environment::Variables& variables) {
 
 TEST(Config, WithNoLauncherAProcessIsRankZeroOfOne) {
   // Plain `python` inside a batch script sees the allocation's variables but is alone.
-  const Config config = parse({{"SLURM_NTASKS", "8"}, {"ROUNDEL_SIZE", ""}});
-  EXPECT_EQ(config.placement.rank, 0);
-  EXPECT_EQ(config.placement.size, 1);
+  for (const Environment::Variables& variables : std::vector<Environment::Variables>{
+           {{"SLURM_NTASKS", "8"}, {"SLURM_PROCID", "0"}, {"ROUNDEL_SIZE", ""}},
+           {{"RANK", "0"}, {"LOCAL_RANK", "0"}, {"WORLD_SIZE", "1"}},
+           {{"RANK", "-1"}, {"LOCAL_RANK", "-1"}},
+           {{"MV2_COMM_WORLD_RANK", "0"}, {"MV2_COMM_WORLD_SIZE", "1"}},
+       }) {
+    const Config config = parse(variables);
+    EXPECT_EQ(config.placement.rank, 0);
+    EXPECT_EQ(config.placement.size, 1);
+  }
+}
+
+TEST(Config, ARankWithoutASizeIsLeftToItsLaunchersMpi) {
+  for (const auto& [variable, launcher] : std::vector<std::pair<std::string, Launcher>>{
+           {"PALS_RANKID", Launcher::kMpich},
+           {"ALPS_APP_PE", Launcher::kMpich},
+           {"PMI_RANK", Launcher::kMpich},
+           {"PMIX_RANK", Launcher::kOpenMpi},
+       }) {
+    for (const int rank : {0, 3}) {
+      const Config config = parse_config(Environment({{variable, std::to_string(rank)}}));
+      EXPECT_EQ(config.launcher, launcher) << variable;
+      EXPECT_EQ(config.placement.rank, rank) << variable;
+      EXPECT_EQ(config.placement.size, kSizeFromMpi) << variable;
+    }
+  }
+  EXPECT_EQ(parse({{"JSM_NAMESPACE_RANK", "1"}, {"JSM_NAMESPACE_SIZE", "6"}}).placement.size, 6);
 }
 
 TEST(Config, TheInnermostLauncherWins) {
@@ -32,6 +57,16 @@ TEST(Config, TheInnermostLauncherWins) {
   EXPECT_EQ(config.placement.rank, 1);
   EXPECT_EQ(config.placement.local_size, 2);
   EXPECT_EQ(config.job_id, "inner");
+}
+
+TEST(Config, ALauncherThatOurRankHasStartedWins) {
+  Environment::Variables variables{{"ROUNDEL_RANK", "0"},
+                                   {"ROUNDEL_SIZE", "1"},
+                                   {"ROUNDEL_REPORT_SOCKET", "ours"},
+                                   {"SLURM_STEP_NUM_TASKS", "2"}};
+  EXPECT_EQ(parse(variables).launcher, Launcher::kRoundel);
+  variables.insert({{"OMPI_COMM_WORLD_RANK", "3"}, {"OMPI_COMM_WORLD_SIZE", "4"}});
+  EXPECT_EQ(parse(variables).placement.size, 4);
 }
 
 TEST(Config, OnlyAJobOnOneHostHasAnIdAndSoNeedsNoMpi) {
@@ -111,6 +146,12 @@ TEST(Config, RefusalsNameTheCause) {
        "reaches several hosts only through MPI"},
       {{{"HOROVOD_SIZE", "2"}},
        "HOROVOD_SIZE=2 comes from a launcher that Roundel does not support"},
+      {{{"RANK", "0"}, {"WORLD_SIZE", "2"}}, "WORLD_SIZE=2 comes from a launcher"},
+      {{{"RANK", "0"}}, "RANK=0 comes from a launcher"},
+      {{{"ROUNDEL_RANK", "1"}}, "ROUNDEL_RANK=1 comes from a launcher"},
+      {{{"FLUX_TASK_RANK", "0"}, {"FLUX_JOB_SIZE", "4"}}, "FLUX_JOB_SIZE=4 comes from a launcher"},
+      {{{"SLURM_PROCID", "1"}}, "SLURM_PROCID=1 comes from a launcher"},
+      {{{"PALS_RANKID", "first"}}, "PALS_RANKID='first' must be a whole number"},
       {{{"HOROVOD_CONTROLLER", "tcp"}}, "must be one of mpi, gloo"},
       {{{"HOROVOD_CPU_OPERATIONS", "Ccl"}}, "oneCCL, which Roundel does not offer"},
       {{{"HOROVOD_THREAD_AFFINITY", "1,,2"}}, "an item of HOROVOD_THREAD_AFFINITY=''"},
