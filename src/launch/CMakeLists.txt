@@ -21,6 +21,7 @@ add_library(roundel_launch STATIC
   rank_environment.cc
   rank_relay.cc
   remote_rank.cc
+  rendezvous.cc
   report_socket.cc
   signals.cc
   slurm.cc

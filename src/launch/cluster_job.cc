@@ -1,6 +1,7 @@
 #include "launch/cluster_job.h"
 
 #include <algorithm>
+#include <map>
 
 #include <fmt/format.h>
 
@@ -12,6 +13,7 @@
 #include "launch/preflight.h"
 #include "launch/rank_environment.h"
 #include "launch/remote_rank.h"
+#include "launch/rendezvous.h"
 #include "launch/slurm.h"
 #include "roundel/errors.h"
 
@@ -95,6 +97,19 @@ RemoteRank describe_ranks(const Job& job, const std::vector<Host>& hosts,
   return rank;
 }
 
+/// A host that is listed under two names gets the sum of their slots, in its first place.
+std::vector<Host> without_aliases(const std::vector<Host>& hosts, const Words& identities) {
+  if (identities.size() != hosts.size()) return hosts;
+  std::vector<Host> distinct;
+  std::map<std::string, std::size_t> places;
+  for (std::size_t i = 0; i < hosts.size(); ++i) {
+    const auto [place, is_new] = places.emplace(identities[i], distinct.size());
+    if (is_new) distinct.push_back({.name = hosts[i].name, .slots = 0});
+    distinct[place->second].slots += hosts[i].slots;
+  }
+  return distinct;
+}
+
 Outcome give_up(const std::vector<HostProblem>& problems) {
   Outcome outcome{.status = kBadUsage};
   for (const HostProblem& problem : problems) {
@@ -133,6 +148,7 @@ Outcome run_with_mpirun(const Job& job, const std::vector<Host>& hosts, const En
   request.binding_arguments = job.mpi.binding_arguments;
   if (uses_our_ssh(job, hosts, inherited)) request.ssh_agent = ssh_agent();
   if (request.ssh_agent.empty()) use_slurms_name(request.hosts, inherited);
+  Rendezvous rendezvous{.address = request.hosts.front().name};
   if (!job.dry_run) {
     // Without our ssh, only this host can be checked.
     std::vector<Host> reachable = hosts;
@@ -141,7 +157,19 @@ Outcome run_with_mpirun(const Job& job, const std::vector<Host>& hosts, const En
     });
     const Survey survey = check_hosts(reachable, rank, mpirun.path, inherited, timeout);
     if (!survey.problems.empty()) return give_up(survey.problems);
-    if (reachable.size() == hosts.size()) rank.threads = survey.threads;
+    if (const auto distinct = without_aliases(hosts, survey.identities);
+        distinct.size() < hosts.size()) {
+      return run_with_mpirun(job, distinct, given);
+    }
+    const bool has_asked_all = reachable.size() == hosts.size();
+    if (has_asked_all) rank.threads = survey.threads;
+    if (has_asked_all || hosts.front().name == own_host_name()) {
+      rendezvous.port = survey.rendezvous.port;
+      // One host's addresses alone do not tell which of them the others can reach.
+      if ((has_asked_all || !rank.interfaces.empty()) && !survey.rendezvous.address.empty()) {
+        rendezvous.address = survey.rendezvous.address;
+      }
+    }
     request.own_interface = survey.own_interface;
     if (rank.interfaces.empty()) request.unusable_subnets = survey.unusable_subnets;
   }
@@ -149,7 +177,10 @@ Outcome run_with_mpirun(const Job& job, const std::vector<Host>& hosts, const En
     request.own_interface = own.front();
     request.interfaces = rank.interfaces;
   }
-  for (const auto& [name, value] : inherited.variables()) {
+  if (hosts.size() == 1) rendezvous.address = "127.0.0.1";
+  added.merge(rendezvous_variables(rendezvous, inherited));
+  const Environment sent = with(added, environment);
+  for (const auto& [name, value] : sent.variables()) {
     if (is_forwarded(name)) request.forwarded.push_back(name);
   }
   request.command = command_for(rank, "rank");

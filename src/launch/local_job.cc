@@ -2,6 +2,7 @@
 
 #include <gnu/libc-version.h>
 
+#include <array>
 #include <utility>
 
 #include <fmt/format.h>
@@ -11,6 +12,7 @@
 #include "launch/cpu_quota.h"
 #include "launch/placement.h"
 #include "launch/rank_environment.h"
+#include "launch/rendezvous.h"
 
 namespace roundel::launch {
 namespace {
@@ -32,7 +34,10 @@ void print_plan(const std::vector<ProcessSpec>& ranks, const Domain& machine,
 
 }  // namespace
 
-Outcome run_locally(const Job& job, const Environment& environment) {
+Outcome run_locally(const Job& job, const Environment& given) {
+  Environment::Variables inherited = without_identity(given.variables());
+  inherited.erase("MASTER_ADDR");  // It may name another host, and rank 0 is on this one.
+  const Environment environment(std::move(inherited));
   const std::string program = find_program(job.command.at(0), environment);
   const Domain machine = usable_topology();
   const CpuShares shares = divide_cpus(machine, job.ranks, cpu_quota());
@@ -40,7 +45,8 @@ Outcome run_locally(const Job& job, const Environment& environment) {
   const auto tuning = tuning_variables(environment, shares.threads, gnu_get_libc_version());
   const std::string job_id = random_token();
   Environment::Variables settings = job.settings;
-  settings.merge(alias_variables(environment));
+  settings.merge(python_variables(environment));
+  settings.merge(rendezvous_variables({.address = "127.0.0.1", .port = free_port()}, environment));
 
   std::vector<ProcessSpec> ranks;
   for (int rank = 0; rank < job.ranks; ++rank) {
@@ -51,6 +57,7 @@ Outcome run_locally(const Job& job, const Environment& environment) {
         .local_size = job.ranks,
     };
     auto variables = identity_variables(placement, job_id, own_host_name());
+    variables.merge(torchrun_variables(placement, std::array{job.ranks}));
     if (!job.results.empty()) variables[kResultVariable] = job.results / std::to_string(rank);
     // insert() keeps what is there, so the earlier source wins.
     for (const auto* source : {&std::as_const(settings), &tuning, &environment.variables()}) {

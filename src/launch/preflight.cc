@@ -4,9 +4,12 @@
 #include <array>
 #include <map>
 #include <set>
+#include <utility>
 
 #include <fmt/format.h>
 
+#include "core/hash.h"
+#include "core/host_identity.h"
 #include "core/ranks.h"
 #include "core/text.h"
 #include "launch/capture.h"
@@ -109,6 +112,25 @@ std::optional<HostProblem> diagnose(const std::string& host, const Captured& ans
            reinstall, true}};
 }
 
+/// The best of the first host's addresses: one that the user chose, then one in a subnet that all
+/// hosts are in, then the one at which ssh reached it. Empty if none is any of these.
+std::string first_address(const std::vector<Words>& facts,
+                          const std::set<std::string>& shared_subnets, std::string reached_at) {
+  for (const Words& fact : facts) {
+    if (fact[0] == "chosen") return fact[1];
+    if (fact[0] == "called") reached_at = fact[1];
+  }
+  std::pair<bool, bool> best{};
+  std::string address;
+  for (const Words& fact : facts) {
+    const std::pair merit(shared_subnets.contains(fact[2]), fact[1] == reached_at);
+    if (fact[0] != "address" || merit <= best) continue;
+    best = merit;
+    address = fact[1];
+  }
+  return address;
+}
+
 Survey summarize(const std::vector<Captured>& answers) {
   Survey survey;
   std::set<int> threads;
@@ -122,6 +144,10 @@ Survey summarize(const std::vector<Captured>& answers) {
       if (fact[0] == "host") {
         host = fact[1];
         threads.insert(whole_number(fact[2]).value_or(1));
+      } else if (fact[0] == "identity") {
+        survey.identities.push_back(fact[1]);
+      } else if (fact[0] == "port" && &answer == &answers.front()) {
+        survey.rendezvous.port = whole_number(fact[1]).value_or(0);
       } else if (fact[0] == "caller") {
         callers.insert(fact[1]);
       } else if (fact[0] == "address") {
@@ -132,15 +158,22 @@ Survey summarize(const std::vector<Captured>& answers) {
   }
   if (!threads.empty()) survey.threads = *threads.begin();
   survey.unusable_subnets.assign(unusable.begin(), unusable.end());
+  std::set<std::string> shared;
+  for (const auto& [subnet, hosts] : members) {
+    if (hosts.size() == answers.size() && !unusable.contains(subnet)) shared.insert(subnet);
+  }
   // The caller is somebody else behind a jump host, and of no use to Hydra over IPv6.
   for (const Interface& each : local_interfaces()) {
     if (each.subnet.empty() || callers.empty()) continue;
     const bool is_caller = callers.size() == 1 && callers.contains(each.address);
     const bool is_shared =
-        members[each.subnet].size() == answers.size() && !unusable.contains(each.subnet) &&
+        shared.contains(each.subnet) &&
         (!owners.contains(each.address) || owners[each.address] == own_host_name());
     if (is_caller || (is_shared && !survey.own_interface)) survey.own_interface = each;
   }
+  if (answers.empty()) return survey;
+  survey.rendezvous.address = first_address(
+      facts_in(answers.front()), shared, survey.own_interface ? survey.own_interface->address : "");
   return survey;
 }
 
@@ -183,13 +216,18 @@ std::string answer_probe(std::span<const std::string> arguments, const Environme
   if (const std::string& mpirun = rank.command.back(); !mpirun.empty() && !is_program(mpirun)) {
     throw UsageError("there is no " + mpirun);
   }
-  job_interfaces(rank);
+  const std::vector<Interface> chosen = job_interfaces(rank);
 
   const int threads = divide_cpus(usable_topology(), rank.slots.front(), cpu_quota()).threads;
   std::string answer = fmt::format("\n{} host {} {}\n", kFact, own_host_name(), threads);
   answer += fmt::format("{} version {} -\n", kFact, ROUNDEL_VERSION);
+  answer += fmt::format("{} identity {:016x} -\n", kFact, hash(own_host_identity()));
+  answer += fmt::format("{} port {} -\n", kFact, free_port());
+  if (!chosen.empty()) answer += fmt::format("{} chosen {} -\n", kFact, chosen.front().address);
   if (const auto connection = environment.get("SSH_CONNECTION")) {
-    answer += fmt::format("{} caller {} -\n", kFact, split(connection->value, ' ').front());
+    const Words ends = split(connection->value, ' ');  // Each end's address and port.
+    answer += fmt::format("{} caller {} -\n", kFact, ends.front());
+    if (ends.size() > 2) answer += fmt::format("{} called {} -\n", kFact, ends[2]);
   }
   for (const Interface& each : local_interfaces()) {
     if (each.subnet.empty() || each.name == "lo") continue;

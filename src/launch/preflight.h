@@ -11,6 +11,7 @@
 
 #include "launch/hosts.h"
 #include "launch/remote_rank.h"
+#include "launch/rendezvous.h"
 
 namespace roundel::launch {
 
@@ -31,6 +32,10 @@ struct Survey {
   std::optional<Interface> own_interface;
   /// Those in which two hosts have the same address, as they do on Docker's bridge.
   Words unusable_subnets;
+  /// A free port of the first host, and its address for the others, if one is evident.
+  Rendezvous rendezvous;
+  /// By host: a word that is the same only for two names of one host.
+  Words identities;
 };
 
 /// A command that runs `command` on the host, with this environment's search paths.

@@ -39,8 +39,9 @@ bool is_identity(std::string_view name) {
                         "CROSS_SIZE", "HOSTNAME", "PARENT_RANK", "SUPERVISED", "REPORT_SOCKET"});
   }
   return matches_any(name, {"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK",
+                            "GROUP_WORLD_SIZE", "NODE_RANK", "ROLE_RANK", "ROLE_WORLD_SIZE",
                             "TORCHELASTIC_*", "OMPI_COMM_WORLD_*", "PMIX_NAMESPACE", "PMIX_RANK",
-                            "PMI_*", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"});
+                            "PMI_*", "MPI_LOCALRANKID", "MPI_LOCALNRANKS", "MV2_COMM_WORLD_*"});
 }
 
 /// OpenMP allows a list, whose first number is for the outermost level.
@@ -137,7 +138,26 @@ Variables identity_variables(const Placement& placement, const std::string& job_
   return variables;
 }
 
+Variables torchrun_variables(const Placement& placement, std::span<const int> slots) {
+  int host = 0;
+  for (int end = slots.front(); end <= placement.rank && host + 1 < std::ssize(slots);) {
+    end += slots[++host];
+  }
+  return {
+      {"RANK", std::to_string(placement.rank)},
+      {"WORLD_SIZE", std::to_string(placement.size)},
+      {"LOCAL_RANK", std::to_string(placement.local_rank)},
+      {"LOCAL_WORLD_SIZE", std::to_string(placement.local_size)},
+      {"GROUP_RANK", std::to_string(host)},
+      {"GROUP_WORLD_SIZE", std::to_string(slots.size())},
+  };
+}
+
 Variables without_identity(Variables variables) {
+  if (variables.contains("RANK")) {
+    variables.erase("MASTER_ADDR");
+    variables.erase("MASTER_PORT");
+  }
   std::erase_if(variables, [](const auto& entry) { return is_identity(entry.first); });
   return variables;
 }
@@ -157,12 +177,13 @@ bool is_forwarded(std::string_view name) {
                     "ZE_AFFINITY_MASK", "ROUNDEL_SSH_*", "SLURM*", "OMPI_*", "PMIX_*", "PRTE_*"});
 }
 
-Variables alias_variables(const Environment& user) {
-  const std::string aliases = this_executable().parent_path().parent_path() / "aliases";
+Variables python_variables(const Environment& user) {
+  const std::filesystem::path package = this_executable().parent_path().parent_path();
   std::error_code ignored;
-  if (!std::filesystem::is_directory(aliases, ignored)) return {};
+  if (!std::filesystem::is_directory(package / "aliases", ignored)) return {};
+  const std::string ours = fmt::format("{0}/aliases:{0}/startup", package.string());
   const auto inherited = user.get("PYTHONPATH");
-  return {{"PYTHONPATH", inherited ? aliases + ":" + inherited->value : aliases}};
+  return {{"PYTHONPATH", inherited ? ours + ":" + inherited->value : ours}};
 }
 
 Variables tuning_variables(const Environment& user, int threads, const std::string& glibc_version) {

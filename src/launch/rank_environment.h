@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -18,15 +19,20 @@ inline constexpr const char* kResultVariable = "ROUNDEL_RESULT_FILE";
 Environment::Variables identity_variables(const Placement& placement, const std::string& job_id,
                                           const std::string& hostname);
 
-/// `variables` without those that make this process a rank of some outer job.
+/// The same under torchrun's names, for a job with `slots` ranks on each host.
+Environment::Variables torchrun_variables(const Placement& placement, std::span<const int> slots);
+
+/// `variables` without those that make this process a rank of some outer job, or say where that
+/// job's ranks meet.
 Environment::Variables without_identity(Environment::Variables variables);
 
 /// Whether an inherited variable holds on other hosts too, and so is sent there.
 bool is_forwarded(std::string_view name);
 
-/// A PYTHONPATH with which `import horovod` gets Roundel even where a real Horovod is installed. It
-/// is empty unless this executable came with the Python package.
-Environment::Variables alias_variables(const Environment& user);
+/// A PYTHONPATH with which `import horovod` gets Roundel even where a real Horovod is installed,
+/// and Python runs the package's `startup/sitecustomize.py`. It is empty unless this executable
+/// came with the Python package.
+Environment::Variables python_variables(const Environment& user);
 
 /// Thread counts, allocator settings and the like for a rank that has `threads` cores, leaving out
 /// whatever `user` has decided. `glibc_version` is of the form "2.36".

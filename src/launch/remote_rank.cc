@@ -107,10 +107,11 @@ ProcessSpec prepare(const RemoteRank& rank, int number, const Environment& envir
   }
   // merge() keeps what is there, so the earlier source wins.
   spec.variables = identity_variables(placement, "", own_host_name());
+  spec.variables.merge(torchrun_variables(placement, rank.slots));
   // A rank that fails then just exits, and does not have MPI kill the others.
   if (rank.relay) spec.variables["ROUNDEL_SUPERVISED"] = "1";
   spec.variables["PWD"] = rank.directory;
-  spec.variables.merge(alias_variables(environment));
+  spec.variables.merge(python_variables(environment));
   spec.variables.merge(tuning_variables(environment, shares.threads, gnu_get_libc_version()));
   spec.variables.merge(Variables(environment.variables()));
   spec.variables.merge(interface_variables(rank, environment));

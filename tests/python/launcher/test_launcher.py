@@ -132,6 +132,8 @@ class TestEnvironment:
             identity = {"RANK": rank, "SIZE": 3, "LOCAL_RANK": rank, "LOCAL_SIZE": 3}
             identity |= {"CROSS_RANK": 0, "CROSS_SIZE": 1, "HOSTNAME": os.uname().nodename}
             expected = {"PYTHONUNBUFFERED": "1", "ROUNDEL_START_TIMEOUT": "7.5", "E": ""}
+            expected |= {"RANK": str(rank), "WORLD_SIZE": "3", "GROUP_RANK": "0"}
+            expected |= {"LOCAL_RANK": str(rank), "LOCAL_WORLD_SIZE": "3", "GROUP_WORLD_SIZE": "1"}
             for prefix in ("ROUNDEL_", "HOROVOD_"):
                 expected |= {prefix + name: str(value) for name, value in identity.items()}
             assert variables_of(rank, out).items() >= expected.items()

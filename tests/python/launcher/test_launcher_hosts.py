@@ -60,6 +60,13 @@ class TestStarting:
             assert (seen["HOROVOD_RANK"], seen["HOROVOD_SIZE"]) == (str(rank), "5")
             assert seen.items() >= {**shared, "ROUNDEL_LOG_LEVEL": "info"}.items()
             assert not any(seen.get(name) == value for name, value in outer.items())
+            names_in_torchrun = ["RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"]
+            assert [seen[name] for name in names_in_torchrun] == [
+                str(rank),
+                "5",
+                *place.split()[1:3],
+            ]
+            assert (seen["GROUP_RANK"], seen["GROUP_WORLD_SIZE"]) == (str(rank // 2), "3")
 
     def test_arguments_and_variables_arrive_intact(self, run, on_a):
         words = [":", "", "a b", "$HOME", "'", '"', "`id`", "\\", "a\nb", "é", "%41", "+", ";", "*"]

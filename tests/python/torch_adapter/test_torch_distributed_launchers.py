@@ -50,6 +50,62 @@ except RuntimeError as error:
 """
 
 
+BESIDE_GLOO = """
+assert (os.environ["RANK"], os.environ["WORLD_SIZE"]) == (str(rank), "2")
+assert os.environ["LOCAL_RANK"] == str(roundel.local_rank())
+dist.all_reduce(total := torch.ones(1), group=dist.new_group(backend="gloo"))
+assert total == 2
+"""
+
+# After each way to start, the addresses at which this rank listens, as /proc/net spells them.
+LISTENERS = """
+def say_listeners(when):
+    own = {os.readlink(entry) for entry in os.scandir("/proc/self/fd")}
+    rows = [line.split() for name in ("tcp", "tcp6") for line in open(f"/proc/net/{name}")]
+    listening = [row[1] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in own]
+    print(when, {address.partition(":")[0] for address in listening} or None)
+
+say_listeners("env:")
+dist.destroy_process_group()
+dist.init_process_group("roundel", "tcp://127.0.0.1:4567", rank=rank, world_size=2)
+say_listeners("tcp:")
+"""
+
+
+def test_a_job_on_one_host_listens_on_loopback_at_most(cluster):
+    starter = cluster.on("a", LAUNCHER, "run", "-np", 2, "--no-prefix")
+    result = run_under(starter, TRAINING + LISTENERS + BESIDE_GLOO + 'say_listeners("gloo:")')
+    assert result.returncode == 0, result.stderr
+    expected = ["env: None", "gloo: {'0100007F'}", "tcp: None"]
+    assert sorted(result.stdout.splitlines()) == sorted(expected * 2)
+
+
+def test_without_a_store_only_other_back_ends_fail(cluster):
+    script = f"""{TRAINING}
+assert os.environ["LOCAL_RANK"] == "0"
+def say_why():
+    try:
+        dist.new_group(backend="gloo")
+    except (RuntimeError, ValueError) as error:
+        os.write(1, f"{{error}}\\n".encode())
+say_why()
+dist.destroy_process_group()
+
+import datetime, socket
+roundel.torch.c10d.stores._TIME_TO_CONNECT = datetime.timedelta(seconds=1)
+if rank == 0:
+    taken = socket.create_server(("", 4567), family=socket.AF_INET6, dualstack_ipv6=True)
+os.environ.update(MASTER_ADDR="b", MASTER_PORT="4567")
+dist.init_process_group("roundel")
+dist.barrier()
+say_why()
+"""
+    result = run_under(cluster.mpirun("mpich", {"a": 1, "b": 1}), script, timeout=240)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("set MASTER_ADDR and MASTER_PORT before") == 2
+    assert result.stdout.count("a free port there (rank 0 could not open it: ") == 2
+
+
 def test_under_torchrun_beside_gloo_and_when_a_rank_is_killed(cluster):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1"]
     starter = cluster.on("a", *torchrun, "--nproc-per-node=2", "--no-python")
@@ -59,7 +115,7 @@ def test_under_torchrun_beside_gloo_and_when_a_rank_is_killed(cluster):
 
 
 def test_under_roundel_run_on_two_hosts_and_when_a_rank_leaves(cluster):
-    starter = cluster.on("a", LAUNCHER, "run", "-np", 2, "-H", "a:1,b:1")
-    result = run_under(starter, TRAINING + A_RANK_LEAVES_DURING_A_PASS, timeout=240)
+    starter = cluster.on("a", LAUNCHER, "run", "-np", 2, "-H", "b:1,a:1")
+    result = run_under(starter, TRAINING + BESIDE_GLOO + A_RANK_LEAVES_DURING_A_PASS, timeout=240)
     assert result.returncode == 0, result.stderr
     assert "raised: True" in result.stdout

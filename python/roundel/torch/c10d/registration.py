@@ -10,8 +10,8 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from functools import partial, wraps
-from typing import Any, NoReturn
-from urllib.parse import parse_qsl, urlparse
+from typing import Any
+from urllib.parse import parse_qsl, urlencode, urlparse
 
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
@@ -19,25 +19,10 @@ from torch.distributed import distributed_c10d
 from roundel import runtime
 from roundel.errors import UsageError
 from roundel.process_sets import ProcessSet, add_process_set, find_group
+from roundel.torch.c10d import stores
 from roundel.torch.c10d.group import NAME, RoundelProcessGroup
 
 Meeting = Iterator[tuple[dist.Store, int, int]]
-
-
-class _NoStore(dist.Store):  # type: ignore[misc]
-    """PyTorch demands a store. The engine has no use for one, nor for the port that it opens."""
-
-    def _refuse(self, *arguments: object) -> NoReturn:
-        raise UsageError(
-            "this job has no torch.distributed store, which other back ends need; set MASTER_ADDR "
-            "and MASTER_PORT before init_process_group"
-        )
-
-    add = check = compare_set = delete_key = get = num_keys = set = wait = _refuse
-
-
-# PyTorch holds only the C++ half of a store.
-_NO_STORE = _NoStore()
 
 
 def _is_ours(backend: object) -> bool:
@@ -54,17 +39,42 @@ def _backend_being_initialized() -> object:
 
 
 def _meet(meet_as_usual: Callable[..., Meeting], url: str, **options: Any) -> Meeting:
-    """The rendezvous `env://`, for which Roundel supplies what the environment does not."""
+    """The rendezvous `env://` or `tcp://`, for which Roundel supplies what the script does not."""
     if not _is_ours(_backend_being_initialized()):
         return meet_as_usual(url, **options)
     runtime.init()
-    query = dict(parse_qsl(urlparse(url).query))
-    rank = int(query.setdefault("rank", os.environ.get("RANK") or str(runtime.rank())))
-    size = int(query.setdefault("world_size", os.environ.get("WORLD_SIZE") or str(runtime.size())))
+    parts = urlparse(url)
+    query = dict(parse_qsl(parts.query))
+    given = os.environ if runtime.is_launchers_job() and parts.scheme == "env" else {}
+    rank = int(query.setdefault("rank", given.get("RANK") or str(runtime.rank())))
+    size = int(query.setdefault("world_size", given.get("WORLD_SIZE") or str(runtime.size())))
     _require_same_place(rank, size)
-    if os.environ.get("MASTER_ADDR"):
-        return meet_as_usual(f"env://?{'&'.join(map('='.join, query.items()))}", **options)
-    return iter([(_NO_STORE, rank, size)])
+    if runtime.is_launchers_job():
+        _complete_environment()
+
+    if runtime.local_size() == size:
+        store = stores.in_shared_memory()
+    elif parts.scheme == "env" and not os.environ.get("MASTER_ADDR"):
+        store = stores.absent("set MASTER_ADDR and MASTER_PORT before init_process_group")
+    else:
+        url = f"{parts.scheme}://{parts.netloc}?{urlencode(query)}"
+        store = stores.over_tcp(lambda timeout: next(meet_as_usual(url, timeout=timeout))[0])
+    return iter([(store, rank, size)])
+
+
+def _complete_environment() -> None:
+    """Libraries on top of torch.distributed read these, and mpirun and srun do not set them."""
+    defaults: dict[str, object] = {
+        "RANK": runtime.rank(),
+        "WORLD_SIZE": runtime.size(),
+        "LOCAL_RANK": runtime.local_rank(),
+        "LOCAL_WORLD_SIZE": runtime.local_size(),
+    }
+    if runtime.local_size() == runtime.size():
+        # Or else a group of another back end would listen at the host's own address.
+        defaults |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    for name, value in defaults.items():
+        os.environ.setdefault(name, str(value))
 
 
 def _require_same_place(rank: int, size: int) -> None:
@@ -121,7 +131,7 @@ def register() -> None:
     dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])
     # These two are private. A PyTorch without them must still be able to import the adapter.
     handlers = getattr(sys.modules[dist.rendezvous.__module__], "_rendezvous_handlers", {})
-    if "env" in handlers:
-        handlers["env"] = partial(_meet, handlers["env"])
+    for scheme in handlers.keys() & {"env", "tcp"}:
+        handlers[scheme] = partial(_meet, handlers[scheme])
     if new_group := getattr(distributed_c10d, "_new_group_with_tag", None):
         distributed_c10d._new_group_with_tag = _adding_process_sets(new_group)

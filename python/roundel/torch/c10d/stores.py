@@ -1,0 +1,82 @@
+"""The store that PyTorch demands of a job. Only other back ends use it, to find each other.
+
+So a job that cannot have one still runs, until something needs it.
+"""
+
+import os
+from collections.abc import Callable
+from datetime import timedelta
+from typing import NoReturn
+
+import torch.distributed as dist
+
+from roundel import runtime
+from roundel.collectives import barrier
+from roundel.errors import UsageError
+from roundel.objects import allgather_object, broadcast_object
+
+_NAME = "torch.distributed.store"
+# The ranks have just met, so none is late.
+_TIME_TO_CONNECT = timedelta(seconds=20)
+
+
+class _NoStore(dist.Store):  # type: ignore[misc]
+    remedy = ""
+
+    def _refuse(self, *arguments: object) -> NoReturn:
+        raise UsageError(
+            f"this job has no torch.distributed store, which other back ends need; {self.remedy}"
+        )
+
+    add = check = compare_set = delete_key = get = num_keys = set = wait = _refuse
+
+
+# PyTorch holds only the C++ half of a store.
+_NO_STORE = _NoStore()
+
+
+def absent(remedy: str) -> dist.Store:
+    _NO_STORE.remedy = remedy
+    return _NO_STORE
+
+
+def in_shared_memory() -> dist.Store:
+    """For a job on one host. PyTorch's own store would listen on every interface.
+
+    This one is a file with no name, which no other user can open and which ends with the ranks.
+    Each keeps a descriptor of it for good, because PyTorch opens the path anew for every call.
+    """
+    source = None
+    if runtime.rank() == 0:
+        memory = os.memfd_create(_NAME)
+        source = (f"/proc/{os.getpid()}/fd/{memory}", os.fstat(memory))
+    path, status = broadcast_object(source, root_rank=0, name=_NAME)
+
+    def open_store() -> dist.Store:
+        # In another container, that path leads elsewhere.
+        if not os.path.samestat(os.stat(path), status):  # noqa: PTH116
+            raise OSError(f"{path} is not rank 0's")
+        own = memory if runtime.rank() == 0 else os.open(path, os.O_RDWR)
+        return dist.FileStore(f"/proc/self/fd/{own}", runtime.size())
+
+    return _on_all_or_none(open_store, "start the ranks in one container")
+
+
+def over_tcp(connect: Callable[[timedelta], dist.Store]) -> dist.Store:
+    """For a job on several hosts. `connect` opens PyTorch's own store within a time limit."""
+    barrier()
+    return _on_all_or_none(
+        lambda: connect(_TIME_TO_CONNECT),
+        "set MASTER_ADDR to an address of rank 0 that all hosts reach, and MASTER_PORT to a free "
+        "port there",
+    )
+
+
+def _on_all_or_none(open_store: Callable[[], dist.Store], remedy: str) -> dist.Store:
+    store, fault = None, ""
+    try:
+        store = open_store()
+    except (OSError, RuntimeError) as error:
+        fault = f"rank {runtime.rank()} could not open it: {str(error).splitlines()[0]}"
+    faults = [each for each in allgather_object(fault, name=_NAME) if each]
+    return absent(f"{remedy} ({faults[0]})") if faults else store
