@@ -12,7 +12,7 @@ import traceback
 from pathlib import Path
 from types import FrameType, TracebackType
 
-from roundel import _native
+from roundel import _native, keras_2_errors, workers
 
 # Threads that begin in these modules only serve others, and never run the script's code.
 _SERVANTS = ("multiprocessing.queues", "tensorboard", "torch.utils.data.", "tqdm.")
@@ -104,6 +104,23 @@ def _script_goes_on() -> bool:
     )
 
 
+def _cause(error: BaseException) -> str:
+    """One line, which the launcher ends with."""
+    said = " ".join("".join(traceback.format_exception_only(error)).split())[:_MAX_CAUSE_LENGTH]
+    if keras_2_errors.is_one(error):
+        said = f"{said.rstrip('.')}. {keras_2_errors.REMEDY}"
+    return _as_utf8(said)
+
+
+def report_early_exception(error: BaseException) -> None:
+    """Before `init()` this process may be no rank, so only one with a known remedy is reported."""
+    is_early = report_uncaught_exceptions.cache_info().currsize == 0
+    if not is_early or workers.parent_placement() is not None or _script_goes_on():
+        return
+    if keras_2_errors.is_one(error):
+        _native.fail(_cause(error))
+
+
 @functools.cache
 def report_uncaught_exceptions() -> None:
     """Makes an exception that ends the script end the job, at once and under its own name."""
@@ -115,8 +132,7 @@ def report_uncaught_exceptions() -> None:
         # After Ctrl-C the other ranks may be saving.
         if os.getpid() != rank_process or _script_goes_on() or isinstance(error, KeyboardInterrupt):
             return
-        cause = " ".join("".join(traceback.format_exception_only(kind, error)).split())
-        _native.fail(_as_utf8(cause[:_MAX_CAUSE_LENGTH]))
+        _native.fail(_cause(error))
         if "mpi4py.MPI" in sys.modules and _native.mpi_launched():
             # Or else it would wait in MPI_Finalize, and mpirun would never hear of the failure.
             importlib.import_module("mpi4py.run").set_abort_status(1)

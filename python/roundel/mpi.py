@@ -14,12 +14,9 @@ from typing import Any
 
 from roundel import _native
 from roundel.errors import UsageError
+from roundel.guards import MPI4PY_HAS_NO_WORLD
 
 _MODULE = "mpi4py.MPI"
-_NO_WORLD = (
-    "mpi4py sees each rank as a job of its own, because MPI did not start them; "
-    "use `roundel run --mpi`, mpirun or srun"
-)
 
 
 def is_communicator(value: object) -> bool:
@@ -37,7 +34,7 @@ def launcher_ranks(comm: Any) -> list[int]:
                 f"expected a list of ranks or an mpi4py communicator, not {comm!r}"
             ) from None
     if _is_blind():
-        raise UsageError(_NO_WORLD)
+        raise UsageError(MPI4PY_HAS_NO_WORLD)
     if not comm or comm.Is_inter():
         raise UsageError("the communicator must be an intracommunicator that holds this rank")
     if _native.mpi_launched():
@@ -56,7 +53,7 @@ def prepare_for_init() -> None:
     if _MODULE not in sys.modules:
         return
     if _is_blind():
-        warnings.warn(_NO_WORLD, RuntimeWarning, stacklevel=3)
+        warnings.warn(MPI4PY_HAS_NO_WORLD, RuntimeWarning, stacklevel=3)
     elif _native.mpi_launched() and not sys.modules[_MODULE].Is_finalized():
         _native.start_mpi()
         _extend_finalize(sys.modules[_MODULE])
@@ -98,7 +95,7 @@ class _Preparer(importlib.abc.MetaPathFinder):
             return None
         if _is_blind():
             if self.joined:
-                warnings.warn(_NO_WORLD, RuntimeWarning, stacklevel=2)
+                warnings.warn(MPI4PY_HAS_NO_WORLD, RuntimeWarning, stacklevel=2)
         elif _native.mpi_launched():
             # mpi4py's wheels take an MPI that is loaded, and otherwise the first that they find.
             with contextlib.suppress(UsageError):

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 import cloudpickle
 
+from roundel import keras_2_errors
 from roundel.errors import PeerLostError, UsageError
 
 __all__ = ["run"]
@@ -192,6 +193,9 @@ def _serve() -> None:
         result.write_bytes(cloudpickle.dumps(func(*args, **kwargs)))
     except PeerLostError:
         raise  # A consequence, which must not hide its cause.
-    except Exception:
-        result.write_bytes(_FAILED + traceback.format_exc().encode(errors="replace"))
+    except Exception as error:
+        text = traceback.format_exc() + (
+            keras_2_errors.REMEDY if keras_2_errors.is_one(error) else ""
+        )
+        result.write_bytes(_FAILED + text.encode(errors="replace"))
         raise

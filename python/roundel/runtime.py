@@ -4,12 +4,14 @@ import atexit
 import multiprocessing
 from collections.abc import Iterable
 
-from roundel import _native, diagnosis, mpi, workers
+from roundel import _native, diagnosis, guards, mpi, workers
 from roundel.errors import NotInitializedError, UsageError
 from roundel.process_sets import ProcessSet, forget_all, register_initial
 
 _placement: workers.Placement | None = None
 _members: list[int] | None = None
+
+guards.install()
 
 
 def init(
@@ -71,6 +73,11 @@ def shutdown() -> None:
 
 def is_initialized() -> bool:
     return _placement is not None
+
+
+def is_launchers_job() -> bool:
+    """Whether the job has all the launcher's ranks, numbered as the launcher numbers them."""
+    return _members is None
 
 
 def _placed() -> workers.Placement:

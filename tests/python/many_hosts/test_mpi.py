@@ -1,5 +1,6 @@
 """Jobs under real MPIs: how they start, share a process with mpi4py, fail and end."""
 
+import subprocess
 import sys
 
 import numpy as np
@@ -202,6 +203,94 @@ def test_an_mpi_that_sees_another_job_than_the_launcher_is_refused(cluster):
     assert "sees rank 0 of 1; pass srun the --mpi that this MPI needs" in result.stderr
 
 
+def test_a_launcher_that_gives_a_rank_and_no_size_is_joined_through_mpi(run):
+    script = """
+        for name in ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK", "MPI_LOCALNRANKS"):
+            os.environ.pop(name, None)
+        if "PMI_SIZE" in os.environ:  # Under Hydra, unlike PALS, MPI itself needs it to start.
+            os.environ["MPI4PY_LIBMPI"] = f"{sys.prefix}/lib/libmpi.so.12"
+            from mpi4py import MPI
+            os.environ["PALS_RANKID"] = os.environ["PMI_RANK"]
+            del os.environ["PMI_SIZE"]
+        import roundel
+        roundel.init()
+        say(roundel.rank(), roundel.local_size(), roundel.allreduce(1, op=roundel.Sum))
+    """
+    assert lines_of(run({"a": 2, "b": 1}, script)) == ["0 2 3", "1 2 3", "2 1 3"]
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_rank_without_a_size_is_refused_if_mpi_sees_no_job(cluster, rank):
+    starter = cluster.on("a", f"PMI_RANK={rank}", f"PALS_RANKID={rank}")
+    env = {"ROUNDEL_MPI_LIBRARY": LIBRARIES["mpich"]}
+    result = run_under(starter, "import roundel; roundel.init()", env)
+    assert result.returncode == 1
+    assert f"made this process rank {rank} and gave no size" in result.stderr
+
+
+@pytest.mark.parametrize("found", ["CRAY_MPICH_DIR", "LD_LIBRARY_PATH", "LD_PRELOAD"])
+def test_crays_name_for_mpich_is_known(cluster, tmp_path, found):
+    library = tmp_path / "lib" / "libmpi_gnu_123.so.12"
+    library.parent.mkdir()
+    library.symlink_to(LIBRARIES["mpich"])
+    (library.parent / "mpich").symlink_to(f"{sys.prefix}/lib/mpich")
+    (library.parent / "libmpi_gtl_cuda.so").symlink_to(LIBRARIES["mpich"])
+    place = {"CRAY_MPICH_DIR": tmp_path, "LD_LIBRARY_PATH": library.parent, "LD_PRELOAD": library}
+    starter = cluster.on("a", "PMI_RANK=1", "PALS_RANKID=1")
+    result = run_under(starter, "import roundel; roundel.init()", {found: place[found]})
+    assert f"but '{library}' sees rank 0 of 1" in result.stderr
+
+
+def test_a_library_with_the_standard_abi_serves_whatever_else_it_exports(cluster, tmp_path):
+    # Open MPI's also shows the symbols of its own interface, through the library that it links.
+    library, source = tmp_path / "both.so", "int ompi_mpi_comm_world;"
+    folder = f"{sys.prefix}/lib"
+    link = [f"-Wl,--no-as-needed,-rpath,{folder}", f"{folder}/libmpi_abi.so.1"]
+    compiler = ["g++", "-shared", "-fPIC", "-o", library, *link, "-xc", "-"]
+    subprocess.run(compiler, input=source, text=True, check=True, timeout=60)
+    script = f"""{PRELUDE}if True:
+        import roundel
+        roundel.init()
+        total = roundel.allreduce(np.full(300_000, roundel.rank()), op=roundel.Sum)
+        say(total.min(), total.max(), roundel.mpi_threads_supported())
+        if roundel.rank() == 0:
+            try:
+                roundel.barrier()
+            except roundel.PeerLostError as error:
+                say(error.rank)
+    """
+    env = {"ROUNDEL_MPI_LIBRARY": library}
+    result = run_under(cluster.mpirun("mpich", {"a": 1, "b": 1}), script, env)
+    assert lines_of(result) == ["1", "1 1 True", "1 1 True"]
+
+
+def test_a_receiver_keeps_no_second_copy_of_what_comes_one_way(run):
+    script = """
+        import re, roundel
+        def peak():
+            return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) >> 10
+        def check(name, expected):
+            say(name, peak() - before - expected < 64, arrived.min())
+        roundel.init()
+        is_root = roundel.rank() == 0
+        arrived = values = np.full(384 << 20, is_root, np.uint8)
+        before = peak()
+        roundel.broadcast_(values, 0)
+        check("broadcast", 0)
+        for handle in [roundel.broadcast_async_(part, 0) for part in np.split(values, 384)]:
+            roundel.synchronize(handle)
+        check("many", 0)
+        arrived = roundel.allgather(values[: len(values) * is_root])
+        check("allgather", 384)
+        del arrived
+        splits = [1, len(values) - 1] if is_root else [0, 0]
+        arrived, _ = roundel.alltoall(values[: sum(splits)], splits)
+        check("alltoall", 384)
+    """
+    names = ["allgather", "alltoall", "broadcast", "many"]
+    assert lines_of(run({"a": 1, "b": 1}, script)) == sorted(f"{name} True 1" for name in names * 2)
+
+
 IMPORT_ORDERS = {
     "mpi4py first": "from mpi4py import MPI; import roundel; roundel.init()",
     "between": "import roundel; from mpi4py import MPI; roundel.init()",
@@ -322,12 +411,12 @@ def test_a_list_of_ranks_needs_no_mpi_and_is_checked():
     assert output.count("cannot form a job of the ranks [0, 1, 2]: call shutdown() first") == 2
 
 
-def test_mpi4py_under_our_own_launcher_is_warned_of_its_lonely_world(cluster):
+def test_mpi4py_under_our_own_launcher_is_refused_its_lonely_world(cluster):
     script = """if True:
         import roundel
         roundel.init()
         from mpi4py import MPI
-        roundel.init(comm=MPI.COMM_WORLD)
+        print("a shard of", MPI.COMM_WORLD.size)
     """
     result = run_under(cluster.on("a", LAUNCHER, "run", "-np", 2), script)
     assert result.returncode == 1
