@@ -57,6 +57,31 @@ dist.all_reduce(total := torch.ones(1), group=dist.new_group(backend="gloo"))
 assert total == 2
 """
 
+# Rank 0's first bucket is still on its way when its second is full, and rank 1's is not.
+A_HOOK_WHOSE_CALLBACK_COMMUNICATES = """
+def in_two_parts(state, bucket):
+    first, second = bucket.buffer(), bucket.buffer() * 10
+    def finish(_):
+        dist.all_reduce(second)
+        return first + second
+    time.sleep(0.2 * rank)
+    return dist.all_reduce(first, async_op=True).get_future().then(finish)
+
+class Pair(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = (torch.nn.Parameter(torch.zeros(300_000)) for _ in "ab")
+    def forward(self, x):
+        return (x * self.a + 100 * x * self.b).sum()
+
+pair = torch.nn.parallel.DistributedDataParallel(Pair(), bucket_cap_mb=1)
+pair.register_comm_hook(None, in_two_parts)
+for _ in range(3):
+    pair.zero_grad()
+    pair(torch.tensor(1.0 + rank)).backward()
+    assert [each.grad.unique().tolist() for each in pair.parameters()] == [[33], [3300]]
+"""
+
 # After each way to start, the addresses at which this rank listens, as /proc/net spells them.
 LISTENERS = """
 def say_listeners(when):
@@ -116,6 +141,8 @@ def test_under_torchrun_beside_gloo_and_when_a_rank_is_killed(cluster):
 
 def test_under_roundel_run_on_two_hosts_and_when_a_rank_leaves(cluster):
     starter = cluster.on("a", LAUNCHER, "run", "-np", 2, "-H", "b:1,a:1")
-    result = run_under(starter, TRAINING + BESIDE_GLOO + A_RANK_LEAVES_DURING_A_PASS, timeout=240)
+    script = TRAINING + BESIDE_GLOO + A_HOOK_WHOSE_CALLBACK_COMMUNICATES
+    script += A_RANK_LEAVES_DURING_A_PASS
+    result = run_under(starter, script, timeout=240)
     assert result.returncode == 0, result.stderr
     assert "raised: True" in result.stdout

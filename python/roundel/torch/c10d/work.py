@@ -1,8 +1,10 @@
 """Operations in flight, as `torch.distributed` and DistributedDataParallel expect them."""
 
 import atexit
+import sys
 import threading
 import time
+import traceback
 from collections import deque
 from collections.abc import Callable
 from datetime import timedelta
@@ -21,6 +23,8 @@ from roundel.torch.uncompiled import uncompiled
 
 _MAX_UNCLAIMED = 64
 _POLL_SECONDS = 0.001
+# Their callbacks start no collective.
+_DEFAULT_HOOKS = "torch.distributed.algorithms.ddp_comm_hooks.default_hooks"
 
 _completing: set[threading.Thread] = set()
 
@@ -136,6 +140,19 @@ def _value_or_error(settled: Future) -> list[Tensor]:
     return outputs
 
 
+def _is_in_custom_hook() -> bool:
+    """Whether DistributedDataParallel has passed a bucket to a caller of unknown habits."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        module = frame.f_globals.get("__name__", "")
+        if module.startswith(("torch.autograd", "torch.nn.parallel")):
+            break
+        if module != _DEFAULT_HOOKS and any(
+            type(value) is dist.GradBucket for value in list(frame.f_locals.values())
+        ):
+            return True
+    return False
+
+
 class Ledger:
     """One group's asynchronous operations.
 
@@ -178,6 +195,9 @@ class Ledger:
             or not all(output.is_cpu for output in outputs)
             # The cores that would move the gradients are those that compute them.
             or (self._on_one_host and torch._C._current_graph_task_id() >= 0)
+            # A collective that its callback starts, as PowerSGD's do, must precede the next
+            # bucket's on every rank.
+            or _is_in_custom_hook()
         )
 
     def complete_later(self, work: Work, settled: Future) -> None:
