@@ -34,8 +34,8 @@ def is_one(error: BaseException) -> bool:
     frames = traceback.extract_tb(error.__traceback__)
     if isinstance(error, TypeError) and "object is not callable" in text:
         return bool(_FORMER_METHOD_CALL.search(f"{frames[-1].line if frames else ''} {text}"))
-    if isinstance(error, ImportError):
-        return _is_keras(error.name or "")
+    if isinstance(error, ImportError) and error.name:
+        return _is_keras(error.name)
     if isinstance(error, AttributeError) and error.obj is not None:
         owner = error.obj if isinstance(error.obj, type) else type(error.obj)
         names = [getattr(error.obj, "__name__", ""), *(base.__module__ for base in owner.__mro__)]

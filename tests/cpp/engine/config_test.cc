@@ -37,7 +37,8 @@ TEST(Config, ARankWithoutASizeIsLeftToItsLaunchersMpi) {
            {"PMIX_RANK", Launcher::kOpenMpi},
        }) {
     for (const int rank : {0, 3}) {
-      const Config config = parse_config(Environment({{variable, std::to_string(rank)}}));
+      const Environment::Variables variables{{variable, std::to_string(rank)}};
+      const Config config = parse_config(Environment(variables));
       EXPECT_EQ(config.launcher, launcher) << variable;
       EXPECT_EQ(config.placement.rank, rank) << variable;
       EXPECT_EQ(config.placement.size, kSizeFromMpi) << variable;

@@ -168,6 +168,30 @@ time.sleep(300)
         assert re.fullmatch(verdict(1, cause, layout.host_of(1)), last_line(job)), job.output
 
 
+@layouts("run", "run-openmpi-hosts", "mpich-hosts")
+def test_ranks_that_leave_the_same_operations_unawaited_end_well(start_job):
+    job = start_job("""
+roundel.init()
+rank = roundel.rank()
+submit = lambda: [roundel.allreduce_async(np.ones(1 << 16)) for _ in range(20)]
+handles = submit()
+if rank == 2:  # It comes to the rest only once it knows that the others have gone.
+    try:
+        roundel.synchronize(roundel.allreduce_async(1.0, name="never answered"))
+    except roundel.PeerLostError:
+        say("rank 2 is late")
+handles += submit()
+if rank == 2:
+    try:
+        roundel.synchronize(handles[-1])
+    except roundel.PeerLostError:
+        say("a wait still tells")
+""")
+    assert job.finish() == 0, job.output
+    assert "rank 2 is late" in job.output
+    assert "a wait still tells" in job.output
+
+
 class TestSignals:
     # Rank 0 never comes to the allreduce in which the others wait.
     BLOCKED = f"""
