@@ -10,6 +10,9 @@ from roundel.keras._version import IS_KERAS_3, keras
 
 __all__ = ["LARS"]
 
+#: Layers give these names to their weights. Those of attention and of a GRU have several axes.
+_SPARED_ROLES = "bias", "gamma", "beta", "scale"
+
 
 def _checked(name: str, value: float, most: float = math.inf) -> float:
     if not isinstance(value, numbers.Real) or not math.isfinite(value) or not 0 <= value <= most:
@@ -30,8 +33,9 @@ class LARS(keras.optimizers.Optimizer):  # type: ignore[misc]
         velocity = momentum * velocity - update
         w += velocity, or with `nesterov`, w += momentum * velocity - update
 
-    Weights whose path contains one of the strings in `exclude`, and those with sparse gradients,
-    get `update = learning_rate * g`. An `epsilon` of 0 stands for `keras.config.epsilon()`.
+    Biases and the scales and offsets of normalisation layers get `update = learning_rate * g`, as
+    do weights with sparse gradients. `exclude` puts in place of the first two the weights whose
+    path contains one of its strings. An `epsilon` of 0 stands for `keras.config.epsilon()`.
     Other arguments, such as `clipnorm` and `use_ema`, are those of every Keras optimizer.
     """
 
@@ -43,7 +47,7 @@ class LARS(keras.optimizers.Optimizer):  # type: ignore[misc]
         eta: float = 0.001,
         epsilon: float = 0.0,
         nesterov: bool = False,
-        exclude: Iterable[str] = ("batch_normalization", "bias", "bn"),
+        exclude: Iterable[str] | None = None,
         **kwargs: Any,
     ) -> None:
         if not IS_KERAS_3:
@@ -56,7 +60,8 @@ class LARS(keras.optimizers.Optimizer):  # type: ignore[misc]
         self.eta = _checked("eta", eta)
         self.epsilon = _checked("epsilon", epsilon)
         self.nesterov = nesterov
-        self.exclude = (exclude,) if isinstance(exclude, str) else tuple(exclude)
+        parts = (exclude,) if isinstance(exclude, str) else exclude
+        self.exclude = None if parts is None else tuple(parts)
 
     def build(self, variables: Sequence[Any]) -> None:
         if self.built:
@@ -64,8 +69,15 @@ class LARS(keras.optimizers.Optimizer):  # type: ignore[misc]
         super().build(variables)
         self.velocities = [self.add_variable_from_reference(each, "momentum") for each in variables]
         # Decided here, because TensorFlow hands `update_step` variables that have no path.
-        paths = [getattr(each, "path", each.name) for each in variables]
-        self._adapts = tuple(not any(part in path for part in self.exclude) for path in paths)
+        self._adapts = tuple(not self._spares(each) for each in variables)
+
+    def _spares(self, variable: Any) -> bool:
+        path = getattr(variable, "path", variable.name)
+        if self.exclude is not None:
+            return any(part in path for part in self.exclude)
+        layer, _, role = path.partition(":")[0].rpartition("/")
+        is_vector_of_layer = bool(layer) and len(variable.shape) <= 1 and role != "kernel"
+        return role in _SPARED_ROLES or is_vector_of_layer
 
     def _apply_weight_decay(self, variables: Sequence[Any]) -> None:
         """Keras would decay the weights apart from the update, without the trust ratio."""
@@ -101,7 +113,7 @@ class LARS(keras.optimizers.Optimizer):  # type: ignore[misc]
             "eta": self.eta,
             "epsilon": self.epsilon,
             "nesterov": self.nesterov,
-            "exclude": list(self.exclude),
+            "exclude": None if self.exclude is None else list(self.exclude),
         }
 
 

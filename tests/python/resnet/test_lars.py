@@ -69,6 +69,27 @@ def test_updates_follow_the_formula_on_averaged_gradients(ranks, options, expect
         np.testing.assert_allclose(result, wanted, rtol=1e-5, atol=1e-5)
 
 
+def spared_weights():
+    import keras
+
+    from roundel.keras.optimizers import LARS
+
+    layers = keras.layers
+    inputs = keras.Input((2, 4))
+    hidden = layers.Dense(4, name="unbiased_subnet")(inputs)
+    hidden = layers.BatchNormalization(name="first")(hidden)
+    hidden = layers.LayerNormalization(axis=(1, 2), name="second")(hidden)
+    model = keras.Model(inputs, layers.GRU(3, name="third")(hidden))
+    model.set_weights([np.ones(each.shape) for each in model.weights])
+    weights = model.trainable_weights
+    LARS(0.5).apply([keras.ops.ones(each.shape) for each in weights], weights)
+    return [each.name for each in weights if np.all(each.numpy() == 0.5)]
+
+
+def test_weights_are_spared_for_what_they_are(ranks):
+    assert ranks.run(spared_weights)[0] == ["bias", "gamma", "beta", "gamma", "beta", "bias"]
+
+
 def fit_save_and_go_on(folder, x, y):
     import keras
 
