@@ -5,9 +5,12 @@ from roundel.keras import callbacks as callbacks
 from roundel.keras import elastic as elastic
 from roundel.keras import optimizers as optimizers
 from roundel.keras._backend import backend as _framework
+from roundel.keras._hooks import install_hooks as _install_hooks
 from roundel.keras.functions import *
 from roundel.keras.optimizer import *
 from roundel.objects import *
+
+_install_hooks()
 
 # On JAX these two first wait for compiled collectives.
 shutdown = _framework.collectives.shutdown

@@ -10,7 +10,8 @@ import numpy as np
 from roundel.elastic._randomness import Source
 from roundel.elastic._state import VariablesState
 from roundel.errors import UsageError
-from roundel.keras._backend import dialect
+from roundel.keras._backend import backend, dialect
+from roundel.keras._preprocessing import apply_statistics
 from roundel.keras._reduction import Reduction, optimizers_of
 from roundel.keras._replicas import shared_variables
 from roundel.keras._version import BACKEND, IS_KERAS_3
@@ -57,8 +58,7 @@ class TensorFlowKerasState(VariablesState):
         return list({id(each): each for each in chosen}.values())
 
     def _roundel_variables(self) -> list[Any]:
-        if BACKEND == "jax":
-            self.model.jax_state_sync()  # During `fit` the variables are empty until asked for.
+        backend.update_variables(self.model)
         if any(map(is_shard, self.model.weights)):
             raise UsageError("an elastic state cannot hold sharded embedding tables")
         return shared_variables(self._roundel_optimizers(), self.model.weights, ())
@@ -69,6 +69,7 @@ class TensorFlowKerasState(VariablesState):
     def _roundel_write(self, values: list[Any]) -> None:
         for variable, value in zip(self._roundel_variables(), values, strict=True):
             dialect.write(variable, value)
+        apply_statistics(self.model)
         for reduction in filter(None, map(Reduction.of, self._roundel_optimizers())):
             # Sums of gradients are a rank's own, and belong to other weights.
             for total in reduction.accumulator.variables[1:] if reduction.accumulator else ():
@@ -77,8 +78,8 @@ class TensorFlowKerasState(VariablesState):
     def _roundel_has_summed_gradients(self) -> bool:
         reductions = filter(None, map(Reduction.of, self._roundel_optimizers()))
         counts = [each.accumulator.passes for each in reductions if each.accumulator]
-        if counts and BACKEND == "jax":
-            self.model.jax_state_sync()
+        if counts:
+            backend.update_variables(self.model)
         return any(dialect.read(each) > 0 for each in counts)
 
     def _roundel_randomness(self) -> Mapping[str, Source]:

@@ -1,15 +1,21 @@
-"""Keras tells an optimizer neither that it is being wrapped nor which model it trains, so three of
-its methods are extended. Objects with no distributed optimizer are not affected."""
+"""Keras tells an optimizer neither that it is being wrapped nor which model it trains, so some of
+its methods are extended. A model with no distributed optimizer and none of our callbacks trains as
+it would without them."""
 
 import functools
+import importlib
+import inspect
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from roundel.basics import rank
 from roundel.keras._backend import backend, dialect
-from roundel.keras._lockstep import in_lockstep
+from roundel.keras._checkpoint_parts import load_own_part
+from roundel.keras._fit import concerns_us, fit_in_graph, fit_together
 from roundel.keras._reduction import Reduction, optimizers_of, reductions_of, unscaled
-from roundel.keras._version import keras
+from roundel.keras._replicas import has_own_train_step, layers_of
+from roundel.keras._version import IS_KERAS_3, keras
 
 _TRACED_WITH = "_roundel_traced_with"
 
@@ -30,7 +36,17 @@ def _extend_loss_scaler(scaler_class: Any) -> None:
     scaler_class.__init__ = init_and_share_reduction
 
 
-def _extend_model() -> None:
+def _choose_ranks_of_statistics(model: Any) -> None:
+    """Those with which gradients are shared. Keras has synchronized layers on TensorFlow only."""
+    layers = [each for each in layers_of(model) if getattr(each, "synchronized", False)]
+    sets = [each.reducer.process_set for each in reductions_of(model)]
+    if layers and (sets or not has_own_train_step(model)):  # That may have a distributed tape.
+        from roundel.tensorflow.sync_batch_norm import process_sets
+
+        process_sets.update(dict.fromkeys(layers, sets[0] if sets else None))
+
+
+def _extend_make_train_function() -> None:
     make_train_function = keras.Model.make_train_function
 
     @functools.wraps(make_train_function)
@@ -42,6 +58,7 @@ def _extend_model() -> None:
         if reductions != vars(model).get(_TRACED_WITH, ()):
             vars(model)[_TRACED_WITH] = reductions
             model.train_function = None
+        _choose_ranks_of_statistics(model)
         communicates = any(each.reducer.member_count() > 1 for each in reductions)
         if communicates and model.jit_compile and not backend.can_compile():
             if rank() == 0:
@@ -62,28 +79,41 @@ def _extend_model() -> None:
     keras.Model.make_train_function = make_reducing_train_function
 
 
-def _extend_callback_list() -> None:
-    init = keras.callbacks.CallbackList.__init__
+def _extend_fit(model_class: Any, extension: Callable[..., Any]) -> None:
+    fit = model_class.fit
+    signature = inspect.signature(fit)
 
-    @functools.wraps(init)
-    def init_in_lockstep(
-        self: Any,
-        callbacks: Any = None,
-        add_history: bool = False,
-        add_progbar: bool = False,
-        model: Any = None,
-        **params: Any,
-    ) -> None:
-        if model is not None and reductions_of(model):
-            callbacks = in_lockstep(callbacks)
-        init(self, callbacks, add_history, add_progbar, model, **params)
+    @functools.wraps(fit)
+    def fit_as_one_run(model: Any, *args: Any, **kwargs: Any) -> Any:
+        bound = signature.bind(model, *args, **kwargs)
+        bound.apply_defaults()
+        arguments = dict(list(bound.arguments.items())[1:])
+        if not concerns_us(model, arguments["callbacks"]):
+            return fit(model, *args, **kwargs)
+        return extension(model, fit, arguments.pop("kwargs", {}) | arguments)
 
-    keras.callbacks.CallbackList.__init__ = init_in_lockstep
+    model_class.fit = fit_as_one_run
 
 
-@functools.cache
+def _extend_load_weights() -> None:
+    load_weights = keras.Model.load_weights
+
+    @functools.wraps(load_weights)
+    def load_own_weights(model: Any, filepath: Any, *args: Any, **kwargs: Any) -> Any:
+        def load(path: Any) -> tuple[Any, Any]:
+            return model, load_weights(model, path, *args, **kwargs)
+
+        return load_own_part(filepath, load)
+
+    keras.Model.load_weights = load_own_weights
+
+
 def install_hooks() -> None:
     for scaler_class in dialect.LOSS_SCALERS:
         _extend_loss_scaler(scaler_class)
-    _extend_model()
-    _extend_callback_list()
+    _extend_make_train_function()
+    _extend_fit(keras.Model, fit_together)
+    if not IS_KERAS_3:
+        graphs = importlib.import_module(f"{keras.__name__}.src.engine.training_v1")
+        _extend_fit(graphs.Model, fit_in_graph)
+    _extend_load_weights()

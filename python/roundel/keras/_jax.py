@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax
+import jax.extend
 
 from roundel import jax as collectives
 from roundel.errors import UsageError
@@ -32,6 +33,23 @@ def untraced(function: Any) -> Any:
 
 def is_eager() -> bool:
     return not is_staging()
+
+
+def current_trace() -> object:
+    return jax.extend.core.get_opaque_trace_state() if is_staging() else None
+
+
+def update_variables(model: Any) -> None:
+    """During an epoch the variables are empty until they are asked for."""
+    model.jax_state_sync()
+
+
+def read_metric_variable(model: Any, variable: Any) -> Any:
+    """Spares a step the cost of `update_variables`."""
+    if model._jax_state_synced or not model._jax_state:
+        return variable
+    index = list(map(id, model.metrics_variables)).index(id(variable))
+    return model._jax_state["metrics_variables"][index]
 
 
 def dense(gradient: Any) -> Any:

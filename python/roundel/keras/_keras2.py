@@ -1,6 +1,7 @@
 """The optimizers and variables of Keras 2, which has two unrelated families of optimizers."""
 
-from collections.abc import Iterable, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,6 +17,8 @@ _LEGACY = keras.optimizers.legacy.Optimizer
 OPTIMIZERS: Any = (keras.optimizers.Optimizer, _LEGACY)
 # The public class only chooses among these.
 LOSS_SCALERS: Any = tuple(keras.mixed_precision.LossScaleOptimizer.__subclasses__())
+
+flatten = tf.nest.flatten
 
 _Pairs = list[tuple[Any, Any]]
 
@@ -77,6 +80,38 @@ def build(optimizer: Any, variables: Sequence[Any]) -> None:
         optimizer._create_all_weights(variables)
     else:
         optimizer.build(variables)
+
+
+def is_built(optimizer: Any) -> bool:
+    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+    if isinstance(optimizer, _LEGACY):
+        return bool(optimizer._slots or read(optimizer.iterations))
+    return bool(getattr(optimizer, "_built", False))
+
+
+def rate_variable(optimizer: Any) -> Any:
+    """Or else the schedule."""
+    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+    if isinstance(optimizer, _LEGACY):
+        return getattr(optimizer, "learning_rate", None)
+    return optimizer._learning_rate
+
+
+def resume_point(model: Any, steps: int | None) -> tuple[int, int]:
+    """The epoch and batch from which a restored backup makes `fit` go on."""
+    if getattr(model, "_training_state", None) is None:
+        return 0, 0
+    epoch, batch = model._maybe_load_initial_counters_from_ckpt(steps or 0, 0)
+    return int(epoch), int(batch)
+
+
+@contextlib.contextmanager
+def resuming_at(model: Any, point: tuple[int, int]) -> Iterator[None]:
+    vars(model)["_maybe_load_initial_counters_from_ckpt"] = lambda *_: point
+    try:
+        yield
+    finally:
+        del vars(model)["_maybe_load_initial_counters_from_ckpt"]
 
 
 def trains(optimizer: Any, weight: Any) -> bool:

@@ -1,6 +1,7 @@
 """The optimizers and variables of Keras 3."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,6 +14,8 @@ if TYPE_CHECKING:
 
 OPTIMIZERS: Any = (keras.optimizers.Optimizer,)
 LOSS_SCALERS: Any = (keras.optimizers.LossScaleOptimizer,)
+
+flatten = keras.tree.flatten
 
 
 def apply(
@@ -63,6 +66,29 @@ def build(optimizer: Any, variables: Sequence[Any]) -> None:
     if not optimizer.built:
         with keras.name_scope(optimizer.name, caller=optimizer):
             optimizer.build(list(variables))
+
+
+def is_built(optimizer: Any) -> bool:
+    return bool(optimizer.built)
+
+
+def rate_variable(optimizer: Any) -> Any:
+    """Or else the schedule."""
+    return getattr(optimizer, "inner_optimizer", optimizer)._learning_rate
+
+
+def resume_point(model: Any, steps: int | None) -> tuple[int, int]:
+    """The epoch and batch from which a restored backup makes `fit` go on."""
+    return getattr(model, "_initial_epoch", None) or 0, 0
+
+
+@contextlib.contextmanager
+def resuming_at(model: Any, point: tuple[int, int]) -> Iterator[None]:
+    before, model._initial_epoch = model._initial_epoch, point[0]
+    try:
+        yield
+    finally:
+        model._initial_epoch = before
 
 
 def trains(optimizer: Any, weight: Any) -> bool:

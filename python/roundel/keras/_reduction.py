@@ -6,9 +6,11 @@ import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from roundel.basics import Sum
 from roundel.errors import UsageError
 from roundel.gradient_plan import check_passes
 from roundel.keras._accumulator import Accumulator
+from roundel.keras._already_summed import SumGuard, unwatched
 from roundel.keras._backend import backend, dialect
 from roundel.keras._version import BACKEND, keras
 
@@ -50,6 +52,7 @@ class Reduction:
         self.reducer = reducer
         self._passes = passes_per_step, average_passes
         self.accumulator = Accumulator(*self._passes) if passes_per_step > 1 else None
+        self._sum_guard = SumGuard(reducer) if reducer.op == Sum else None
         #: Keras' own code is at work on reduced gradients, and may call other replaced methods.
         self.is_applying = False
         self._left_to_apply = False
@@ -113,18 +116,16 @@ class Reduction:
         """Calls `apply` with the reduced gradients, if an update is due."""
         _check_counts(gradients, variables)
         accumulator = self.accumulator
+        as_given, gradients = gradients, self._ready_to_sum(gradients, variables)
         if accumulator is None:
-            return self._update(optimizer, gradients, gradients, variables, apply)
+            return self._update(optimizer, gradients, as_given, variables, apply)
 
         def update() -> None:
-            self._update(optimizer, accumulator.take(variables), gradients, variables, apply)
-
-        def count_only() -> None:
-            optimizer.iterations.assign_add(1)
+            self._update(optimizer, accumulator.take(variables), as_given, variables, apply)
 
         with backend.outside_trace():
             dialect.build(optimizer, variables)
-        backend.cond(accumulator.add(gradients, variables), update, count_only)
+        backend.cond(accumulator.add(gradients, variables), update, lambda: None)
         return optimizer.iterations
 
     def stateless_step(
@@ -139,6 +140,7 @@ class Reduction:
         variables = list(optimizer._trainable_variables)
         _check_counts(gradients, variables)
         accumulator = self.accumulator
+        gradients = self._ready_to_sum(gradients, variables)
 
         def update(state: Sequence[Any], sums: Sequence[Any]) -> Any:
             return self._update(optimizer, sums, sums, variables, functools.partial(apply, state))
@@ -154,8 +156,11 @@ class Reduction:
         return backend.cond(
             is_due,
             lambda: _as_lists(update(*run(state, lambda: accumulator.take(variables)))),
-            lambda: (list(weights), run(state, lambda: optimizer.iterations.assign_add(1))[0]),
+            lambda: (list(weights), state),
         )
+
+    def _ready_to_sum(self, gradients: Sequence[Any], variables: list[Any]) -> Sequence[Any]:
+        return self._sum_guard.adjust(gradients, variables) if self._sum_guard else gradients
 
     def _update(
         self,
@@ -165,9 +170,10 @@ class Reduction:
         variables: list[Any],
         apply: Callable[[list[Any]], Any],
     ) -> Any:
-        reduced = self.reducer.reduce_for_update(gradients, variables, as_given)
-        if isinstance(optimizer, dialect.LOSS_SCALERS):
-            reduced = self.reducer.spread_overflow(reduced, variables)
+        with unwatched:
+            reduced = self.reducer.reduce_for_update(gradients, variables, as_given)
+            if isinstance(optimizer, dialect.LOSS_SCALERS):
+                reduced = self.reducer.spread_overflow(reduced, variables)
         self.is_applying = True
         try:
             return apply(reduced)

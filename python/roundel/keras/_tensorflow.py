@@ -8,10 +8,12 @@ import tensorflow as tf
 
 import roundel
 from roundel import tensorflow as collectives
+from roundel.basics import ProcessSet
 from roundel.errors import UsageError
 from roundel.keras._tensorflow_reducer import Reducer
 from roundel.keras._version import IS_KERAS_3, keras
 from roundel.tensorflow._ops import no_autograph
+from roundel.tensorflow.reducer import receipt_on
 
 __all__ = ["Reducer", "collectives"]
 
@@ -23,11 +25,61 @@ is_eager = tf.executing_eagerly
 dense = tf.convert_to_tensor
 zeros_like = tf.zeros_like
 cond = tf.cond
+all_true = tf.reduce_all
+cast = tf.cast
 join = roundel.join
 
 
 def _in_tf1_graph() -> bool:
     return not tf.compat.v1.executing_eagerly_outside_functions()
+
+
+def current_trace() -> object:
+    if tf.executing_eagerly():
+        return None
+    graph = tf.compat.v1.get_default_graph()
+    while getattr(getattr(graph, "outer_graph", None), "building_function", False):
+        graph = graph.outer_graph
+    return graph
+
+
+def update_variables(model: Any) -> None:
+    """They are always up to date."""
+
+
+def read_metric_variable(model: Any, variable: Any) -> Any:
+    return variable
+
+
+def is_kept_apart(variable: Any, process_set: ProcessSet) -> bool:
+    """Whether a distributed tape has trained it on this rank alone, or with other ranks."""
+    receipt = receipt_on(variable)
+    return receipt is not None and (
+        receipt.reducer.process_set.ranks != process_set.ranks
+        or receipt.reducer.which_are_local([variable])[0]
+    )
+
+
+def is_taken_as_reduced(gradient: Any, variable: Any) -> bool | None:
+    """Whether it is a distributed tape's very result, or None if no such tape knows the variable.
+    The reducer averages any other gradient of a variable that one knows."""
+    receipt = receipt_on(variable)
+    return None if receipt is None else receipt.gradient() is gradient
+
+
+def shape_of(tensor: Any) -> tuple[int, ...]:
+    if isinstance(tensor, tf.IndexedSlices):
+        known = tf.get_static_value(tensor.dense_shape) if tensor.dense_shape is not None else None
+        return () if known is None else tuple(known.tolist())
+    shape = tf.TensorShape(getattr(tensor, "shape", ()))
+    return tuple(shape.as_list()) if shape.rank else ()
+
+
+def scaled(gradient: Any, factor: Any) -> Any:
+    if isinstance(gradient, tf.IndexedSlices):
+        values = scaled(gradient.values, factor)
+        return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)
+    return gradient * tf.cast(factor, gradient.dtype)
 
 
 def new_zeros(shape: Any, dtype: Any) -> tf.Variable:
@@ -85,7 +137,8 @@ def _after_tracing_train_function(model: Any, action: Callable[[], None]) -> Non
 
     def first_step(iterator: Any) -> Any:
         model.train_function = train_function
-        train_function.get_concrete_function(iterator)
+        if hasattr(train_function, "get_concrete_function"):  # A subclass may make its own.
+            train_function.get_concrete_function(iterator)
         action()
         return train_function(iterator)
 

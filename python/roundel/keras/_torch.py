@@ -80,6 +80,18 @@ def is_eager() -> bool:
     return True
 
 
+def current_trace() -> object:
+    return None
+
+
+def update_variables(model: Any) -> None:
+    """They are always up to date."""
+
+
+def read_metric_variable(model: Any, variable: Any) -> Any:
+    return variable
+
+
 def dense(gradient: Any) -> Any:
     return gradient.detach().to_dense()
 

@@ -1,20 +1,27 @@
 """Callbacks for `Model.fit` on several ranks."""
 
+import contextlib
 import math
 import numbers
 import warnings
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import numpy as np
-
 import roundel
-from roundel.basics import rank, size
+from roundel.basics import global_process_set, rank, size
 from roundel.errors import UsageError
 from roundel.keras._backend import backend, dialect
-from roundel.keras._reduction import optimizers_of, unscaled
-from roundel.keras._replicas import broadcast_variables, shared_variables
+from roundel.keras._batches import BatchAgreement, scale_velocities
+from roundel.keras._metrics import weighed, weighted_means
+from roundel.keras._preprocessing import broadcast_learnt
+from roundel.keras._reduction import optimizers_of
+from roundel.keras._replicas import (
+    broadcast_variables,
+    build_optimizer,
+    shared_variables,
+    weights_of,
+)
 from roundel.keras._version import keras
 from roundel.sharded_tables import refuse_to_broadcast_shards
 
@@ -41,7 +48,8 @@ def _note_unused(device: str) -> None:
 class BroadcastGlobalVariablesCallback(_Callback):
     """Gives all ranks the weights and optimizer state of `root_rank` before a model's first step.
 
-    Random generators keep their own state, so that ranks draw different dropout masks.
+    `fit` does the same without it, from rank 0. Random generators keep their own state, so that
+    ranks draw different dropout masks.
     """
 
     def __init__(
@@ -62,11 +70,18 @@ class BroadcastGlobalVariablesCallback(_Callback):
             raise UsageError(f"expected a Keras variable, not a {type(var).__name__}")
         self._local.append(var)
 
-    def on_train_begin(self, logs: _Logs = None) -> None:
+    def _check_root(self) -> None:
         if not 0 <= self.root_rank < size():
             raise UsageError(f"root_rank {self.root_rank} is not one of the {size()} ranks")
-        if size() > 1 and self.model not in self._served:
-            backend.before_first_step(self.model, self._build, self._variables, self._broadcast)
+
+    def on_train_begin(self, logs: _Logs = None) -> None:
+        self._check_root()
+        model = self.model
+        if size() > 1 and model not in self._served:
+            broadcast_learnt(model, self.root_rank, global_process_set)
+            backend.before_first_step(
+                model, lambda: build_optimizer(model), self._variables, self._broadcast
+            )
         self._in_first_batch = True
 
     def on_batch_end(self, batch: int, logs: _Logs = None) -> None:
@@ -75,13 +90,8 @@ class BroadcastGlobalVariablesCallback(_Callback):
             self._broadcast()
         self._in_first_batch = False
 
-    def _build(self) -> None:
-        # Where there are several optimizers, only the training step knows which serves a weight.
-        if optimizers_of(self.model) == [self.model.optimizer]:
-            dialect.build(self.model.optimizer, self.model.trainable_variables)
-
     def _variables(self) -> list[Any]:
-        return shared_variables(optimizers_of(self.model), self.model.weights, self._local)
+        return shared_variables(optimizers_of(self.model), weights_of(self.model), self._local)
 
     def _broadcast(self) -> None:
         variables = self._variables()
@@ -90,20 +100,11 @@ class BroadcastGlobalVariablesCallback(_Callback):
         self._served.add(self.model)
 
 
-def _as_number(value: Any) -> Any:
-    """A float or an array of floats, or None for what cannot be averaged."""
-    if isinstance(value, numbers.Real):
-        return float(value)
-    if hasattr(value, "__array__") and (array := np.asarray(value)).dtype.kind in "biuf":
-        return array.astype(np.float64)
-    return None
-
-
 class MetricAverageCallback(_Callback):
     """At the end of an epoch, replaces each metric by its mean over the ranks that logged it.
 
-    Put it before the callbacks that should see the means. Ranks count equally, unless each gives
-    its number of training `samples`, and of `validation_samples` for the `val_` metrics.
+    `fit` does that without it. Where Keras counts no samples, as in a custom loop, ranks weigh
+    equally unless each gives its `samples`, and its `validation_samples` for the `val_` metrics.
     """
 
     def __init__(
@@ -117,19 +118,11 @@ class MetricAverageCallback(_Callback):
         self.samples = samples
         self.validation_samples = validation_samples
 
-    def _weight(self, key: str) -> float:
-        return self.validation_samples if str(key).startswith("val_") else self.samples
-
     def on_epoch_end(self, epoch: int, logs: _Logs = None) -> None:
         logs = {} if logs is None else logs
-        converted = {key: _as_number(value) for key, value in logs.items()}
-        own = {key: (v, self._weight(key)) for key, v in converted.items() if v is not None}
-        everyone = roundel.allgather_object(own)
-        for key in own:
-            entries = [each[key] for each in everyone if key in each and each[key][1] > 0]
-            if entries:
-                total = sum(weight for _, weight in entries)
-                logs[key] = sum(value * weight for value, weight in entries) / total
+        own = weighed(logs, self.samples, self.validation_samples)
+        means = weighted_means(roundel.allgather_object(own))
+        logs.update({key: mean for key, mean in means.items() if key in own})
 
 
 class LearningRateScheduleCallback(_Callback):
@@ -163,10 +156,21 @@ class LearningRateScheduleCallback(_Callback):
         self.momentum_correction = momentum_correction
         self.steps_per_epoch = steps_per_epoch
         self._epoch = 0
+        self._steps_of_job: int | None = None
+        self._agreement: BatchAgreement | None = None
+
+    @contextlib.contextmanager
+    def _within(self, steps: int | None, agreement: BatchAgreement | None) -> Iterator[None]:
+        """In a `fit` on several ranks, an epoch lasts as long as that of any rank."""
+        self._steps_of_job, self._agreement = steps, agreement
+        try:
+            yield
+        finally:
+            self._steps_of_job = self._agreement = None
 
     @property
     def _steps(self) -> int:
-        steps = self.steps_per_epoch or self.params.get("steps")
+        steps = self.steps_per_epoch or self._steps_of_job or self.params.get("steps")
         if not steps and self.params.get("samples") and self.params.get("batch_size"):
             steps = self.params["samples"] // self.params["batch_size"]
         if not steps:
@@ -189,9 +193,11 @@ class LearningRateScheduleCallback(_Callback):
         epoch = self._epoch if self.staircase else self._epoch + batch / self._steps
         old, new = self._learning_rate, self.initial_lr * self.multiplier(epoch)
         dialect.set_learning_rate(self.model.optimizer, new)
-        if self.momentum_correction and old not in (0, new):
-            for velocity in dialect.velocities(unscaled(self.model.optimizer)):
-                dialect.scale(velocity, new / old)
+        factor = new / old if self.momentum_correction and old != 0 else 1
+        if self._agreement:
+            self._agreement.note_new_rate(factor)
+        elif factor != 1:
+            scale_velocities(self.model.optimizer, factor)
 
     def on_epoch_end(self, epoch: int, logs: _Logs = None) -> None:
         if logs is not None:

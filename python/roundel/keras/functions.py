@@ -1,15 +1,24 @@
 """Collectives on values and models, for use between training steps."""
 
+import itertools
 from typing import Any
 
 import roundel
 from roundel.basics import Average, ProcessSet, global_process_set
 from roundel.keras._backend import backend, dialect
+from roundel.keras._preprocessing import learnt_arrays
 from roundel.keras._reduction import optimizers_of
-from roundel.keras._replicas import optimizer_state
+from roundel.keras._replicas import (
+    batch_statistics,
+    layers_of,
+    optimizer_state,
+    weights_of,
+    without,
+)
 from roundel.keras._version import IS_KERAS_3, keras
 from roundel.keras.optimizer import Compression
 from roundel.options import resolve_op
+from roundel.sharded_tables import is_shard
 
 __all__ = [
     "allgather",
@@ -59,7 +68,7 @@ def reducescatter(value: Any, name: str | None = None, op: int = Average) -> Any
 
 
 def join(*, process_set: ProcessSet = global_process_set) -> int:
-    """Says that this rank has run out of work, and feeds zeros into the others' allreduces until
+    """Says that this rank has run out of work, and adds nothing to the others' allreduces until
     all have joined. Returns the rank that joined last."""
     return backend.join(process_set=process_set)
 
@@ -76,14 +85,20 @@ def broadcast_global_variables(root_rank: int) -> None:
 
 def check_replicas(model: Any, process_set: ProcessSet = global_process_set) -> None:
     """Raises `MismatchError` on all ranks, naming the variable, unless they hold the same bits in
-    the model's trainable weights and its optimizers' state.
+    the model's trainable and frozen weights, its optimizers' state, and the statistics and
+    vocabularies of its preprocessing layers.
 
-    Other weights, such as the statistics of batch normalisation, follow each rank's own data.
+    Other weights, such as the statistics of batch normalisation, may follow each rank's own data.
     """
     weights = list(model.trainable_weights)
-    variables = weights + optimizer_state(optimizers_of(model), weights)
+    frozen = [each for layer in layers_of(model) if not layer.trainable for each in layer.weights]
+    frozen = without(weights_of(model), without(weights_of(model), frozen))
+    frozen = [each for each in without(frozen, batch_statistics(model)) if not is_shard(each)]
+    variables = weights + frozen + optimizer_state(optimizers_of(model), weights)
+    learnt = learnt_arrays(model)
     # Keras numbers the layers that a process makes, so a variable's name may differ by rank.
-    own = [dialect.name_of(each) for each in variables]
+    own = [dialect.name_of(each) for each in variables] + [name for name, _ in learnt]
     names = roundel.broadcast_object(own, process_set.ranks[0], process_set=process_set)
-    arrays = zip(names + own[len(names) :], map(dialect.read, variables), strict=False)
+    values = itertools.chain(map(dialect.read, variables), (array for _, array in learnt))
+    arrays = zip(names + own[len(names) :], values, strict=False)
     roundel.check_replicas(arrays, process_set=process_set)

@@ -9,7 +9,7 @@ from roundel.basics import Average, ProcessSet, Sum, global_process_set
 from roundel.errors import UsageError
 from roundel.gradient_plan import Groups, resolve_groups
 from roundel.keras._backend import backend, dialect
-from roundel.keras._hooks import install_hooks
+from roundel.keras._checkpoint_parts import load_own_part
 from roundel.keras._reduction import Reduction, unscaled
 from roundel.keras._version import IS_KERAS_3, keras
 
@@ -68,7 +68,6 @@ def DistributedOptimizer(
         scale_local_gradients,
     )
     Reduction(reducer, backward_passes_per_step, average_aggregated_gradients).attach(optimizer)
-    install_hooks()
     if name is not None:
         dialect.rename(optimizer if IS_KERAS_3 else unscaled(optimizer), name)
     return optimizer
@@ -122,7 +121,13 @@ def load_model(
     """Loads a model, and makes its optimizer, with the saved state, a `DistributedOptimizer`."""
     objects: dict[str, Any] = dialect.legacy_optimizers() if legacy_opts else {}
     objects |= {cls.__name__: cls for cls in custom_optimizers or ()}
-    model = keras.models.load_model(filepath, custom_objects=objects | dict(custom_objects or {}))
+    objects |= custom_objects or {}
+
+    def load(path: Any) -> tuple[Any, Any]:
+        model = keras.models.load_model(path, custom_objects=objects)
+        return model, model
+
+    model = load_own_part(filepath, load)
     if getattr(model, "optimizer", None) is not None:
         DistributedOptimizer(model.optimizer, compression=compression)
     return model

@@ -1,19 +1,24 @@
 """Batch normalization over the batches of all ranks, for Keras 3 and Keras 2."""
 
+import functools
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from roundel.basics import Sum
+from roundel.basics import ProcessSet, Sum, global_process_set, is_initialized
 from roundel.errors import UsageError
 from roundel.tensorflow._ops import no_autograph
 from roundel.tensorflow.collectives import allreduce
 
+#: The synchronized layers whose ranks are not the whole job. None stands for this rank alone.
+process_sets: "weakref.WeakKeyDictionary[Any, ProcessSet | None]" = weakref.WeakKeyDictionary()
+
 
 @no_autograph
 def _joined_moments(
-    inputs: tf.Tensor, axes: Sequence[int], keep_axes: bool, mask: Any
+    inputs: tf.Tensor, axes: Sequence[int], keep_axes: bool, mask: Any, process_set: ProcessSet
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """The mean and variance of the ranks' inputs taken together, by one allreduce."""
     axes = list(axes)
@@ -48,7 +53,8 @@ def _joined_moments(
         first + count * centre,
         second + centre * (2 * first + count * centre),
     ]
-    count, first, second = tf.unstack(allreduce(tf.stack(local), op=Sum), 3)
+    sums = allreduce(tf.stack(local), op=Sum, process_set=process_set)
+    count, first, second = tf.unstack(sums, 3)
 
     count = tf.maximum(count, 1.0)
     mean = first / count
@@ -56,6 +62,20 @@ def _joined_moments(
     if not keep_axes:
         mean, variance = tf.squeeze(mean, axes), tf.squeeze(variance, axes)
     return tf.cast(mean, inputs.dtype), tf.cast(variance, inputs.dtype)
+
+
+@no_autograph
+def _moments_of(layer: Any, process_set: ProcessSet, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    """Takes the arguments of the layer's `_moments`."""
+
+    def for_keras_3(mask: Any) -> Any:
+        return _joined_moments(inputs, layer._reduction_axes, False, mask, process_set)
+
+    def for_keras_2(reduction_axes: Sequence[int], keep_dims: bool, mask: Any = None) -> Any:
+        return _joined_moments(inputs, reduction_axes, keep_dims, mask, process_set)
+
+    moments: Any = for_keras_3 if hasattr(layer, "_reduction_axes") else for_keras_2
+    return moments(*args, **kwargs)
 
 
 @tf.keras.utils.register_keras_serializable(package="roundel")
@@ -71,15 +91,26 @@ class SyncBatchNormalization(tf.keras.layers.BatchNormalization):  # type: ignor
         super().__init__(**kwargs)
         self.fused = False  # Keras 2 would otherwise take a path that does not call _moments.
 
-    def _moments(self, inputs: Any, *args: Any, **kwargs: Any) -> tuple[tf.Tensor, tf.Tensor]:
-        if hasattr(self, "_reduction_axes"):
-            return self._moments_for_keras_3(inputs, *args, **kwargs)
-        return self._moments_for_keras_2(inputs, *args, **kwargs)
+    def _moments(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        return _moments_of(self, global_process_set, inputs, *args, **kwargs)
 
-    def _moments_for_keras_3(self, inputs: Any, mask: Any) -> tuple[tf.Tensor, tf.Tensor]:
-        return _joined_moments(inputs, self._reduction_axes, False, mask)
 
-    def _moments_for_keras_2(
-        self, inputs: Any, reduction_axes: Sequence[int], keep_dims: bool, mask: Any = None
-    ) -> tuple[tf.Tensor, tf.Tensor]:
-        return _joined_moments(inputs, reduction_axes, keep_dims, mask)
+def _extend_batch_normalization() -> None:
+    """Keras' own `synchronized=True` knows only `tf.distribute`."""
+    bases = tf.keras.layers.BatchNormalization.__mro__
+    owner = next(each for each in bases if "_moments" in vars(each))
+    own_moments = owner._moments
+
+    @no_autograph
+    @functools.wraps(own_moments)
+    def moments(layer: Any, *args: Any, **kwargs: Any) -> Any:
+        if getattr(layer, "synchronized", False) and is_initialized():
+            ranks = process_sets.get(layer, global_process_set)
+            if ranks is not None and ranks.included() and ranks.size() != 1:
+                return _moments_of(layer, ranks, *args, **kwargs)
+        return own_moments(layer, *args, **kwargs)
+
+    owner._moments = moments
+
+
+_extend_batch_normalization()

@@ -80,12 +80,11 @@ def test_early_stopping_on_one_rank_stops_all_with_its_best_weights():
 
 
 @on_ranks()
-def test_a_stop_within_an_epoch_ends_training_with_that_epoch():
+def test_a_stop_within_an_epoch_ends_training_with_that_batch():
     def stop(batch, logs):
         model.stop_training = hvd.rank() == 0
 
-    x, y = dataset()
-    expected = fit(compiled(build_model(), sgd()), sample_weight=without_rank_0_from(1, x, y))
+    expected = fit(compiled(build_model(), sgd()), [each[:BATCH] for each in dataset()])
     model = compiled(build_model(), hvd.DistributedOptimizer(sgd()))
     stopper = keras.callbacks.LambdaCallback(on_train_batch_begin=stop)
     assert_replicas_match(fit_shard(model, epochs=9, callbacks=[stopper]), expected)

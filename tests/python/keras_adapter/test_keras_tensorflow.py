@@ -59,8 +59,21 @@ def test_gradients_are_summed_once_whichever_tape_made_them(graph):
 
         return step
 
+    def with_own_allreduce(model, optimizer, x, y):
+        variables = model.trainable_variables
+        gradients = [hvd.allreduce(g, op=hvd.Sum) / 2 for g in gradients_of(model, variables, x, y)]
+        optimizer.apply_gradients(zip(gradients, variables, strict=True))
+
+    def with_plain_tape_after_a_distributed_one(model, optimizer, x, y):
+        with tf.GradientTape() as tape:
+            loss = loss_of(model, x, y)
+        DistributedGradientTape(tape, op=hvd.Sum).gradient(loss, model.trainable_variables)
+        with_plain_tape(model, optimizer, x, y)
+
     expected = run_loop(sgd(0.05), with_plain_tape, sharded=False)
     for rate, step in [
+        (0.05, with_own_allreduce),
+        (0.025, with_plain_tape_after_a_distributed_one),
         (0.025, with_plain_tape),
         (0.025, with_distributed_tape(lambda gradient: gradient)),
         (0.05, with_distributed_tape(lambda gradient: gradient / 2)),
@@ -128,8 +141,11 @@ def test_a_tf1_graph(flavor, flavor_env):
 
         legacy = keras.optimizers.legacy
         optimizer = hvd.DistributedOptimizer(legacy.SGD(0.025, 0.5), op=hvd.Sum)
-        weights = fit_shard(compiled(build_model(hvd.rank()), optimizer))
-        assert_replicas_match(weights, fit(compiled(build_model(), legacy.SGD(0.05, 0.5))))
+        expected = fit(compiled(build_model(), legacy.SGD(0.05, 0.5)))
+        assert_replicas_match(fit_shard(compiled(build_model(hvd.rank()), optimizer)), expected)
+        model = compiled(build_model(hvd.rank()), hvd.DistributedOptimizer(legacy.SGD(0.05, 0.5)))
+        assert_replicas_match(fit_shard(model, callbacks=[]), expected)
+        assert len(set(roundel.allgather_object(model.history.history["loss"][0]))) == 1
 
     with Job(ranks=2, env=flavor_env) as job:
         job.run(work)

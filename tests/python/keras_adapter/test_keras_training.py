@@ -109,6 +109,35 @@ def test_accumulation_carries_leftovers_into_the_next_epoch():
 
 
 @on_ranks()
+def test_accumulated_adam_and_its_schedule_equal_those_on_the_large_batch():
+    def scheduled():
+        return keras.optimizers.Adam(keras.optimizers.schedules.ExponentialDecay(0.01, 1, 0.5))
+
+    expected = fit(compiled(build_model(), scheduled()), dataset(steps=6), 3 * BATCH)
+    options = {"backward_passes_per_step": 3, "average_aggregated_gradients": True}
+    model = compiled(build_model(), hvd.DistributedOptimizer(scheduled(), **options))
+    assert_replicas_match(fit_shard(model, dataset(steps=6)), expected)
+    assert array(model.optimizer.iterations) == 2
+
+
+@on_ranks("torch", *ON_TENSORFLOW)
+def test_gradients_that_the_script_has_summed_are_not_summed_again():
+    new = keras.Variable if is_keras_3() else keras.backend.variable
+    variables = [new(np.zeros(size, np.float32)) for size in (2, 2, 3)]
+    optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(1.0), op=hvd.Sum)
+
+    def step(summed):
+        own = [0 * each - 1 - hvd.rank() for each in variables[:2]] + [0 * variables[2] - 1]
+        if summed:
+            own[0] = hvd.allreduce(own[0], op=hvd.Sum) * 2
+        optimizer.apply_gradients(zip(own, variables, strict=True))
+        return [array(each)[0] for each in variables]
+
+    assert step(summed=True) == [6, 3, 2]
+    assert step(summed=False) == [9, 6, 4]
+
+
+@on_ranks()
 def test_two_optimizers_take_turns():
     def train(wrap, sharded):
         model = build_model()
@@ -159,7 +188,7 @@ def test_an_accumulating_optimizer_is_saved_as_a_plain_one(tmp_path):
     model.save(path)
     loaded = keras.models.load_model(path).optimizer
     assert type(loaded.inner_optimizer) is type(adam())
-    assert array(loaded.iterations) == 3
+    assert array(loaded.iterations) == 1
     for theirs, ours in zip(loaded.variables, scaler.variables, strict=False):
         assert_array_equal(array(theirs), array(ours))
 

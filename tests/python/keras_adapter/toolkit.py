@@ -71,8 +71,15 @@ def build_model(seed=0, lazy=False, embedding=False, dtype=None):
     return keras.Sequential(stack if lazy else [keras.Input((3,)), *stack])
 
 
-def compiled(model, optimizer, **options):
-    model.compile(optimizer, "mse", **options)
+def current(model):
+    """Within an epoch on JAX, a model's variables are empty until they are asked for."""
+    if keras.backend.backend() == "jax":
+        model.jax_state_sync()
+    return model
+
+
+def compiled(model, optimizer, loss="mse", **options):
+    model.compile(optimizer, loss, **options)
     return model
 
 
