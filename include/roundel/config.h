@@ -40,7 +40,8 @@ struct Placement {
 };
 
 struct ROUNDEL_API Config {
-  /// A runtime needs only the rank and the size, and works out the rest.
+  /// A runtime needs only the rank and the size, and works out the rest. A size of 0 stands for
+  /// whatever the launcher's MPI says.
   Placement placement{};
   /// For a job on one host: shared by its ranks and by no other job there. Without it the ranks
   /// meet through the launcher's MPI.

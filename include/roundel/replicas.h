@@ -9,6 +9,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <span>
 #include <string_view>
@@ -57,6 +58,11 @@ class ReplicaCheck {
   /// Throws MismatchError if the replicas are known to differ. It needs an operation of all members
   /// between their reports with kLastTicket and this call.
   virtual void conclude() = 0;
+
+  /// By model: those that this rank has counted since the set's last join.
+  virtual std::map<std::uint64_t, std::int64_t> steps() = 0;
+  /// All that the set has had. While it stays the same, nothing has made unequal weights equal.
+  [[nodiscard]] virtual std::uint64_t broadcasts() const = 0;
 };
 
 }  // namespace roundel

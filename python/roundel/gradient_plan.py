@@ -77,6 +77,8 @@ class GradientPlan:
     groups: Groups = None
     process_set: ProcessSet = global_process_set
     scale_local_gradients: bool = True
+    #: The backward passes whose gradients one reduction takes.
+    passes_per_step: int = field(default=1, init=False)
     _local_sources: list[Any] = field(default_factory=list, init=False)
     _local_layers: list[Any] = field(default_factory=list, init=False)
 
@@ -126,6 +128,11 @@ class GradientPlan:
         if not local:
             return [False] * len(sources)
         return [self._identity(source) in local for source in sources]
+
+    def replicated(self, sources: Sequence[Any], items: Sequence[Item]) -> list[Item]:
+        """Those of the items, one for each source, whose source is not local."""
+        are_local = self.which_are_local(sources)
+        return [item for item, is_local in zip(items, are_local, strict=True) if not is_local]
 
     def member_count(self) -> int:
         """The number of ranks that this one reduces with, itself included."""

@@ -13,6 +13,7 @@ add_library(roundel_engine OBJECT
   operands.cc
   operation.cc
   process_set.cc
+  replicas/access.cc
   replicas/comparison.cc
   replicas/monitor.cc
   replicas/sketches.cc

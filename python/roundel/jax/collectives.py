@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from roundel import allreduce_watchers
 from roundel.errors import UsageError
 from roundel.jax._arguments import Leaves, check_caller, read_reduction, read_root
 from roundel.jax._eager import declining, exchange_rows
@@ -45,6 +46,8 @@ def allreduce(
 
     The gradient is the same allreduce.
     """
+    if allreduce_watchers.watchers:
+        allreduce_watchers.tell(jax.tree.leaves(tensor))
     with declining("allreduce", name, process_set) as label:
         check_caller(name, process_set)
         how = read_reduction(

@@ -1,6 +1,7 @@
 """Keeping replicas alike, and the calls that must wait for compiled collectives to finish."""
 
 import atexit
+import sys
 import warnings
 from typing import Any
 
@@ -8,7 +9,10 @@ import jax
 import numpy as np
 
 import roundel
+from roundel import _native
+from roundel.collectives import before_join
 from roundel.errors import UsageError
+from roundel.jax import _missed_steps
 from roundel.jax._arguments import is_key, read_root
 from roundel.jax._eager import place_like
 from roundel.jax._ordering import is_staging, synchronize
@@ -17,6 +21,9 @@ from roundel.process_sets import ProcessSet, global_process_set
 from roundel.replicas import check_alike
 
 __all__ = ["broadcast_parameters", "check_replicas", "join", "remove_process_set", "shutdown"]
+
+
+before_join.append(synchronize)
 
 
 def _require_eager(function: str) -> None:
@@ -89,11 +96,12 @@ def check_replicas(tree: Any, process_set: ProcessSet = global_process_set) -> N
 def join(*, process_set: ProcessSet = global_process_set) -> int:
     """Says that this rank has run out of data, and waits until all have.
 
-    Meanwhile it feeds zeros into the others' allreduces. Returns the rank that joined last.
+    Meanwhile it adds nothing to the others' allreduces, and its own parameters stay as they are.
+    Returns the rank that joined last, from which to broadcast them.
     """
     _require_eager("join")
     synchronize()
-    return roundel.join(process_set=process_set)
+    return _missed_steps.join(process_set)
 
 
 def remove_process_set(process_set: ProcessSet) -> bool:
@@ -102,12 +110,25 @@ def remove_process_set(process_set: ProcessSet) -> bool:
     return roundel.remove_process_set(process_set)
 
 
-@atexit.register
 def shutdown() -> None:
-    """Leaves the job, once the compiled collectives have finished."""
+    """Leaves the job, once the compiled collectives have finished.
+
+    Raises MismatchError on rank 0 if it missed steps in `join`, and no broadcast has followed.
+    """
     try:
         synchronize()
     except Exception as error:  # This is how a program recovers from one, so it must not raise.
         warnings.warn(f"a compiled collective had failed: {error}", RuntimeWarning, stacklevel=2)
     finally:
         roundel.shutdown()
+    if behind := _missed_steps.settle():
+        raise behind
+
+
+@atexit.register
+def _shut_down_at_exit() -> None:
+    # An exception would not change the exit status here, so the launcher is told.
+    if behind := _missed_steps.settle():
+        print(f"MismatchError: {behind}", file=sys.stderr, flush=True)
+        _native.fail(f"MismatchError: {behind}")
+    shutdown()

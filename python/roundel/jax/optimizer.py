@@ -1,6 +1,7 @@
 """Gradient averaging for Optax, which is imported only when one of these is called."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 
 from roundel.errors import UsageError
 from roundel.gradient_plan import check_passes, check_predivide_factor
+from roundel.jax._pytree_watch import PytreeWatch
 from roundel.jax.collectives import allreduce
 from roundel.options import Adasum, Average, Compression, Compressor
 from roundel.process_sets import ProcessSet, global_process_set
@@ -30,17 +32,37 @@ def allreduce_gradients(
     """
     import optax
 
-    check_predivide_factor(gradient_predivide_factor, op)
-    reduce = functools.partial(
+    reduce = _reduction(name, compression, op, gradient_predivide_factor, process_set)
+    watch = PytreeWatch(process_set)
+
+    def init(params: Any) -> Any:
+        watch.note_start(params)
+        return optax.EmptyState()
+
+    def update(gradients: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        watch.before_update(params, gradients)
+        return reduce(gradients), state
+
+    return optax.GradientTransformation(init, update)
+
+
+def _reduction(
+    name: str | None,
+    compression: type[Compressor],
+    op: int,
+    predivide_factor: float,
+    process_set: ProcessSet,
+) -> Callable[[Any], Any]:
+    check_predivide_factor(predivide_factor, op)
+    return functools.partial(
         allreduce,
         name=name,
         compression=compression,
         op=op,
-        prescale_factor=1 / gradient_predivide_factor,
-        postscale_factor=gradient_predivide_factor,
+        prescale_factor=1 / predivide_factor,
+        postscale_factor=predivide_factor,
         process_set=process_set,
     )
-    return optax.stateless(lambda gradients, params: reduce(gradients))
 
 
 class AccumulationState(NamedTuple):
@@ -74,20 +96,25 @@ def DistributedOptimizer(
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise UsageError(f"optimizer must be an Optax transformation, not {optimizer!r}")
     inner = optax.with_extra_args_support(optimizer)
-    reduction = allreduce_gradients(
-        name=name,
-        compression=compression,
-        op=op,
-        gradient_predivide_factor=gradient_predivide_factor,
-        process_set=process_set,
-    )
+    reduce = _reduction(name, compression, op, gradient_predivide_factor, process_set)
+    watch = PytreeWatch(process_set, backward_passes_per_step)
 
-    def reduce(tree: Any) -> Any:
-        return reduction.update(tree, optax.EmptyState())[0]
+    def init(params: Any) -> Any:
+        watch.note_start(params)
+        return inner.init(params)
 
     def update(gradients: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         if "value_fn" in extra:
             raise UsageError("a line search on one rank's value_fn would make the replicas differ")
+        watch.before_update(params, gradients)
+        updates, state = update_together(gradients, state, params, extra)
+        if params is None:
+            watch.watch_updates(updates)
+        return updates, state
+
+    def update_together(
+        gradients: Any, state: Any, params: Any, extra: dict[str, Any]
+    ) -> tuple[Any, Any]:
         if op == Adasum:
             updates, state = inner.update(gradients, state, params, **extra)
             return reduce(updates), state
@@ -99,7 +126,7 @@ def DistributedOptimizer(
         updates, state = inner.update(reduce(gradients), state, params, **extra)
         return updates, state
 
-    distributed = optax.GradientTransformationExtraArgs(inner.init, update)
+    distributed = optax.GradientTransformationExtraArgs(init, update)
     if backward_passes_per_step == 1:
         return distributed
     return optax.GradientTransformationExtraArgs(

@@ -1,12 +1,17 @@
 """Combines the ranks' gradients on the back ends where they are all dense: PyTorch and JAX."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from roundel.basics import Max
 from roundel.errors import UsageError
 from roundel.gradient_plan import GradientPlan
-from roundel.keras._version import keras
+from roundel.keras._version import BACKEND, keras
+
+if TYPE_CHECKING or BACKEND == "torch":
+    from roundel.torch.replica_watch import ReplicaWatch
+else:
+    from roundel.jax._replica_watch import ReplicaWatch
 
 
 class DenseReducer(GradientPlan):
@@ -19,14 +24,20 @@ class DenseReducer(GradientPlan):
         if self.device_dense or self.device_sparse:
             raise UsageError("device_dense and device_sparse need Keras' TensorFlow back end")
         super().__post_init__()
+        self._watch = ReplicaWatch(self.process_set)
 
     def _for_sending(self, gradients: list[Any], sources: list[Any]) -> list[Any]:
         """The shared gradients in the form that all ranks send, or None where none sends one."""
         return gradients
 
     def reduce_for_update(
-        self, gradients: Sequence[Any], sources: Sequence[Any], as_given: Sequence[Any]
+        self,
+        gradients: Sequence[Any],
+        sources: Sequence[Any],
+        as_given: Sequence[Any],
+        values: Sequence[Any] | None = None,
     ) -> list[Any]:
+        """`values` are those of the `sources`, which hold none while an update is stateless."""
         results = list(gradients)
         members = self.member_count()
         if members == 1:
@@ -38,10 +49,23 @@ class DenseReducer(GradientPlan):
                 shared.append(index)
             elif self.scale_local_gradients and results[index] is not None:
                 results[index] = results[index] / members
+        if values is not None:
+            # First, because XLA would copy the weights unless their update depends on this.
+            self._watch.count_step(*self._named(sources, values), self.passes_per_step)
         reduced = self._reduce_shared([results[i] for i in shared], [sources[i] for i in shared])
         for index, gradient in zip(shared, reduced, strict=True):
             results[index] = gradient
         return results
+
+    def compare_replicas(self, sources: Sequence[Any]) -> None:
+        """Raises on all members if the variables that the optimizer trains have drifted apart."""
+        self._watch.compare(*self._named(sources, [each.value for each in sources]))
+
+    def _named(
+        self, sources: Sequence[Any], values: Sequence[Any]
+    ) -> tuple[list[Any], dict[int, str]]:
+        pairs = self.replicated(sources, list(zip(values, sources, strict=True)))
+        return [value for value, _ in pairs], {id(value): source.path for value, source in pairs}
 
     def _reduce_shared(self, gradients: list[Any], sources: list[Any]) -> list[Any]:
         results = self._for_sending(gradients, sources)

@@ -8,11 +8,11 @@ gradient came from a plain tape after all.
 """
 
 import copy
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from roundel.basics import Average, Sum
+from roundel.basics import Average
+from roundel.tensorflow._replica_watch import ReplicaWatch
 from roundel.tensorflow.compression import Compression
 from roundel.tensorflow.reducer import GradientReducer, receipt_on
 
@@ -28,9 +28,16 @@ def _averaging_like(reducer: GradientReducer) -> GradientReducer:
 
 class Reducer(GradientReducer):
     def reduce_for_update(
-        self, gradients: Sequence[Any], sources: Sequence[Any], as_given: Sequence[Any]
+        self,
+        gradients: Sequence[Any],
+        sources: Sequence[Any],
+        as_given: Sequence[Any],
+        values: Sequence[Any] | None = None,
     ) -> list[Any]:
-        """`gradients` are the ones `as_given` to the optimizer, or sums that end with them."""
+        """`gradients` are the ones `as_given` to the optimizer, or sums that end with them.
+
+        `values` is for the back ends whose updates can be stateless.
+        """
         receipts: list[Any] = [receipt_on(source) for source in sources]
         if not any(receipts):
             return self.reduce_without_receipts(gradients, sources)
@@ -42,12 +49,6 @@ class Reducer(GradientReducer):
                 fresh.append(index)
             elif as_given[index] is None or receipt.gradient() is not as_given[index]:
                 changed.setdefault(id(receipt.reducer), []).append(index)
-        if changed and self.op == Sum:
-            warnings.warn(
-                "taking these gradients as already summed over the ranks, because a "
-                "DistributedGradientTape or compute_gradients has served the same variables",
-                stacklevel=1,
-            )
         parts = [(_averaging_like(receipts[part[0]].reducer), part) for part in changed.values()]
         results = list(gradients)
         for reducer, part in [(self, fresh), *parts] if fresh else parts:
@@ -57,3 +58,16 @@ class Reducer(GradientReducer):
             for index, gradient in zip(part, reduced, strict=True):
                 results[index] = gradient
         return results
+
+    def compare_replicas(self, sources: Sequence[Any]) -> None:
+        """Raises on all members if the variables that the optimizer trains have drifted apart."""
+
+        def is_kept_by_a_tape(source: Any) -> bool:
+            receipt = receipt_on(source)
+            return receipt is not None and (
+                receipt.reducer.process_set.ranks != self.process_set.ranks
+                or receipt.reducer.which_are_local([source])[0]
+            )
+
+        shared = [each for each in sources if not is_kept_by_a_tape(each)]
+        ReplicaWatch(self.process_set, self.replicated(shared, shared)).compare()

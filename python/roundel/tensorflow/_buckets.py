@@ -40,7 +40,7 @@ def reduce_buckets(
     tensors = [tensor for bucket in buckets for tensor in bucket]
     if tf.executing_eagerly() or is_compiling() or record.should_record_backprop(tensors):
         reduced_rest = reduce(address, rest)
-        with tf.control_dependencies(_tensors_of(reduced_rest)):
+        with tf.control_dependencies(tensors_of(reduced_rest)):
             return [reduce(*pair) for pair in named.items()], reduced_rest
 
     begin, end = _library.wrappers.roundel_begin_allreduce, _library.wrappers.roundel_end_allreduce
@@ -48,15 +48,15 @@ def reduce_buckets(
     begun = [outputs[0].op for outputs in unfinished.values()]
     with tf.control_dependencies(begun):
         reduced_rest = reduce(address, rest)
-    with tf.control_dependencies(_tensors_of(reduced_rest)):
+    with tf.control_dependencies(tensors_of(reduced_rest)):
         ended = [_issue(end, at, outputs, **attrs) for at, outputs in unfinished.items()]
     # On an accelerator, the pass would then wait for each bucket's copy to the host.
     if all(each.device_type == "CPU" for each in tf.config.get_visible_devices()):
-        _hold_back_later_ops(begun, _tensors_of(rest) + tensors)
+        _hold_back_later_ops(begun, tensors_of(rest) + tensors)
     return ended, reduced_rest
 
 
-def _tensors_of(gradients: list[Any]) -> _Tensors:
+def tensors_of(gradients: list[Any]) -> _Tensors:
     return [each.values if isinstance(each, tf.IndexedSlices) else each for each in gradients]
 
 

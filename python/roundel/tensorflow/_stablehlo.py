@@ -95,6 +95,32 @@ def _compute_shape(index: int, operand_type: str, axes: int, rows: Rows) -> list
     return [*statements, concatenate]
 
 
+def _settings(attributes: Mapping[str, Attribute]) -> list[str]:
+    config = ", ".join(f"{key} = {_literal(value)}" for key, value in attributes.items())
+    return ["api_version = 4 : i32", "has_side_effect = true", f"backend_config = {{{config}}}"]
+
+
+def reading_module(
+    target: str, operands: Sequence[tf.Tensor], attributes: Mapping[str, Attribute]
+) -> str:
+    """The text of a module whose only result is the token. The operands' shapes must be known."""
+    names = [f"%operand{index}" for index in range(len(operands))]
+    types = [_type(operand.shape.as_list(), operand.dtype) for operand in operands]
+    layouts = [_row_major(operand.shape.rank) for operand in operands]
+    settings = [
+        *_settings(attributes),
+        f"result_layouts = [{layouts[0]}]",
+        f"operand_layouts = [{', '.join(layouts)}]",
+    ]
+    parameters = ", ".join(map("{}: {}".format, names, types))
+    return (
+        f"module @roundel {{ func.func public @main({parameters}) -> {types[0]} {{\n"
+        f"%token = stablehlo.custom_call @{target}({', '.join(names)}) "
+        f"{{{', '.join(settings)}}} : ({', '.join(types)}) -> {types[0]}\n"
+        f"return %token : {types[0]} }}}}"
+    )
+
+
 def module(
     target: str,
     operands: Sequence[tf.Tensor],
@@ -112,13 +138,7 @@ def module(
         _type(rows.apply(shape), x.dtype) for shape, x in zip(shapes, operands, strict=True)
     )
     layouts = [_row_major(len(shape)) for shape in shapes]
-    config = ", ".join(f"{key} = {_literal(value)}" for key, value in attributes.items())
-    settings = [
-        "api_version = 4 : i32",
-        "has_side_effect = true",
-        f"backend_config = {{{config}}}",
-        f"result_layouts = [{', '.join(layouts)}]",
-    ]
+    settings = [*_settings(attributes), f"result_layouts = [{', '.join(layouts)}]"]
 
     statements = []
     polymorphic = any(None in shape for shape in shapes)

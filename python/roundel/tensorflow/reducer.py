@@ -12,9 +12,10 @@ import tensorflow as tf
 from roundel.basics import Sum
 from roundel.errors import UsageError
 from roundel.gradient_plan import GradientPlan, fill_buckets
-from roundel.tensorflow._buckets import can_pair_by_name, reduce_buckets
+from roundel.tensorflow._buckets import can_pair_by_name, reduce_buckets, tensors_of
 from roundel.tensorflow._compiled import is_compiling
 from roundel.tensorflow._ops import Address, no_autograph
+from roundel.tensorflow._replica_watch import ReplicaWatch
 from roundel.tensorflow.collectives import allreduce, allreduce_at
 from roundel.tensorflow.compression import wire_format
 
@@ -113,6 +114,16 @@ class GradientReducer(GradientPlan):
     ) -> list[Any]:
         if self.member_count() == 1:
             return list(gradients)
+        watch = ReplicaWatch(self.process_set, self.replicated(sources, sources))
+        if is_compiling():
+            # XLA would copy the variables, unless their update depends on this reading of them.
+            watch.count_step(self.passes_per_step)
+            return self._reduce(gradients, sources)
+        results = self._reduce(gradients, sources)
+        watch.count_step(self.passes_per_step, tensors_of([r for r in results if r is not None]))
+        return results
+
+    def _reduce(self, gradients: Sequence[Any], sources: Sequence[Any]) -> list[Any]:
         try:
             return self._reduce_alike(gradients, sources)
         except tf.errors.FailedPreconditionError:
@@ -129,7 +140,7 @@ class GradientReducer(GradientPlan):
         Returns None if the ranks differ in something else.
         """
         results = list(gradients)
-        shared = [i for i, is_local in enumerate(self.which_are_local(sources)) if not is_local]
+        shared = self.replicated(sources, range(len(sources)))
         own = [[results[i] is not None, isinstance(results[i], tf.IndexedSlices)] for i in shared]
         # The last row counts the ranks that have not joined.
         *counts, (active, _) = allreduce(
@@ -196,7 +207,7 @@ class GradientReducer(GradientPlan):
         custom = wire_format(self.compression) is None
         if self.process_set.group.hosts == 1 or custom or not can_pair_by_name():
             return []
-        shared = [i for i, is_local in enumerate(self.which_are_local(sources)) if not is_local]
+        shared = self.replicated(sources, range(len(sources)))
         if self.groups is not None:
             return self._partition(shared, sources)[::-1]
         return fill_buckets({index: _bytes_of(sources[index]) for index in reversed(shared)})

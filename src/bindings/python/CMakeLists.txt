@@ -10,6 +10,7 @@ nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
   module.cc
   numpy.cc
   outputs.cc
+  replicas.cc
   torch.cc)
 target_link_libraries(_native PRIVATE roundel roundel_core roundel_embedding roundel_settings roundel_state)
 set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN/lib")

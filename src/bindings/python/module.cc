@@ -12,6 +12,7 @@
 #include "bindings/python/gil.h"
 #include "bindings/python/interpreter.h"
 #include "bindings/python/library.h"
+#include "bindings/python/replicas.h"
 #include "bindings/python/torch.h"
 #include "roundel/roundel.h"
 
@@ -62,7 +63,7 @@ void bind_runtime(nb::module_& module) {
         if (is_initialized()) return init()->placement();
         Config config = Config::from_environment();
         if (ranks) config.members = std::move(*ranks);
-        config.interpreter = open_interpreter(config.placement.size > 1);
+        config.interpreter = open_interpreter(config.placement.size != 1);
         return init(config)->placement();
       },
       "ranks"_a.none(), WithoutGil());
@@ -109,5 +110,6 @@ NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param): na
   roundel::python::bind_elastic(module);
   roundel::python::bind_diagnosis(module);
   roundel::python::bind_runtime(module);
+  roundel::python::bind_replicas(module);
   roundel::python::bind_embedding(module);
 }

@@ -13,6 +13,7 @@
 
 #include <fmt/format.h>
 
+#include "bindings/tensorflow/attributes.h"
 #include "bindings/tensorflow/call.h"
 #include "bindings/tensorflow/done_callback.h"
 #include "roundel/roundel.h"
@@ -23,17 +24,6 @@ namespace {
 // About the cost of the two thread switches that finishing on the calling thread saves.
 constexpr auto kPatience = std::chrono::microseconds(50);
 
-template <typename Value>
-Value read_attr(
-    const Function<void(TF_OpKernelConstruction*, const char*, Value*, TF_Status*)>& getter,
-    TF_OpKernelConstruction* construction, const char* name) {
-  const Status status;
-  Value value{};
-  getter(construction, name, &value, status.get());
-  status.check();
-  return value;
-}
-
 template <typename Enum>
 Enum read_enum(TF_OpKernelConstruction* construction, const char* name, Enum last) {
   const int value = read_attr(tf().int_attr, construction, name);
@@ -41,18 +31,6 @@ Enum read_enum(TF_OpKernelConstruction* construction, const char* name, Enum las
     throw UsageError(fmt::format("{} is not a valid {}", value, name));
   }
   return static_cast<Enum>(value);
-}
-
-std::string read_text(TF_OpKernelConstruction* construction, const char* name) {
-  const Status status;
-  std::int32_t list_size = 0;
-  std::int32_t bytes = 0;
-  tf().attr_size(construction, name, &list_size, &bytes, status.get());
-  status.check();
-  std::string text(bytes, '\0');
-  if (!text.empty()) tf().string_attr(construction, name, text.data(), text.size(), status.get());
-  status.check();
-  return text;
 }
 
 Group find_group(int process_set) {

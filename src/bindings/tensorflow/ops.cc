@@ -16,6 +16,7 @@
 #include "bindings/tensorflow/c_api.h"
 #include "bindings/tensorflow/done_callback.h"
 #include "bindings/tensorflow/kernels.h"
+#include "bindings/tensorflow/replicas.h"
 #include "roundel/export.h"
 
 namespace roundel::tensorflow {
@@ -144,6 +145,38 @@ void define_query(const char* name) {
          tf().new_kernel(name, "CPU", create, run_query, delete_query));
 }
 
+void infer_scalars(TF_ShapeInferenceContext* context, TF_Status* status) {
+  infer_scalar(context, status);
+  if (failed(status)) return;
+  tf().set_output_shape(context, 1, ShapeHandle(tf().scalar_shape(context)).get(), status);
+}
+
+void infer_vector(TF_ShapeInferenceContext* context, TF_Status* status) {
+  tf().set_output_shape(context, 0, vector_of_unknown_length(context).get(), status);
+}
+
+void define_replica_op(const char* name, Signature signature, InferShapes shapes, Compute compute) {
+  signature.attrs.insert(signature.attrs.end(),
+                         {"process_set: int = 0", "model: int = 0", "passes: int = 1",
+                          "block: int >= 0 = 0", "manifest: string = ''"});
+  define(name, signature, shapes,
+         tf().new_kernel(name, "CPU", create_replica_kernel, compute, delete_replica_kernel));
+}
+
+void define_replica_ops() {
+  define_replica_op("RoundelCountStep",
+                    {.inputs = {"token: resource"}, .outputs = {"due: bool", "ticket: int64"}},
+                    infer_scalars, count_step);
+  define_replica_op("RoundelSketch",
+                    {.attrs = {"T: {half, bfloat16, float, double}"},
+                     .inputs = {"weights: T"},
+                     .outputs = {"sketches: float"}},
+                    infer_vector, sketch_weights);
+  define_replica_op(
+      "RoundelReportSketches", {.inputs = {"ticket: int64", "sketches: float", "token: resource"}},
+      [](TF_ShapeInferenceContext*, TF_Status*) {}, report_sketches);
+}
+
 /// Returns what went wrong, or nothing: an exception must not leave a library's initialiser.
 std::string define_ops() noexcept {
   try {
@@ -160,6 +193,7 @@ std::string define_ops() noexcept {
     define_query<Query::kLocalSize>("RoundelLocalSize");
     define_query<Query::kLocalRank>("RoundelLocalRank");
     define_query<Query::kIncluded>("RoundelIncluded");
+    define_replica_ops();
     return {};
   } catch (const std::exception& error) {
     return error.what();

@@ -2,7 +2,8 @@
 add_library(roundel_xla MODULE
   call.cc
   collectives.cc
-  handlers.cc)
+  handlers.cc
+  replicas.cc)
 target_link_libraries(roundel_xla PRIVATE roundel roundel_settings)
 target_link_options(roundel_xla PRIVATE LINKER:--no-undefined)
 set_target_properties(roundel_xla PROPERTIES INSTALL_RPATH $ORIGIN)

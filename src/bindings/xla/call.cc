@@ -76,6 +76,13 @@ std::size_t Call::size() const {
   return static_cast<std::size_t>(frame_.operands.size) - 1;
 }
 
+std::size_t Call::input_count() const {
+  if (frame_.operands.size < 1 || frame_.results.size != 1) {
+    throw UsageError("the call takes a token and tensors, and returns the token");
+  }
+  return static_cast<std::size_t>(frame_.operands.size) - 1;
+}
+
 TensorView Call::input(std::size_t index) const {
   return to_view(*frame_.operands.items[index + 1]);
 }

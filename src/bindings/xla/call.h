@@ -22,6 +22,8 @@ class Call {
 
   /// The number of tensors, the token not counted.
   [[nodiscard]] std::size_t size() const;
+  /// Likewise, for a call that returns the token alone.
+  [[nodiscard]] std::size_t input_count() const;
   [[nodiscard]] TensorView input(std::size_t index) const;
   [[nodiscard]] TensorView output(std::size_t index) const;
   /// Zeroes a token that is a tensor, so that a caller may compute with it.

@@ -8,6 +8,7 @@
 
 #include "bindings/xla/abi.h"
 #include "bindings/xla/collectives.h"
+#include "bindings/xla/replicas.h"
 #include "roundel/errors.h"
 #include "roundel/export.h"
 
@@ -72,6 +73,7 @@ constexpr std::array kTargets{
     Target{.name = "roundel_alltoall", .handler = handle<alltoall>},
     Target{.name = "roundel_reducescatter", .handler = handle<reducescatter>},
     Target{.name = "roundel_barrier", .handler = handle<barrier>},
+    Target{.name = "roundel_check_replicas", .handler = handle<check_replicas>},
 };
 
 abi::Text to_text(std::string_view text) { return {.data = text.data(), .size = text.size()}; }

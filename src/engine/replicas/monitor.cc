@@ -64,7 +64,8 @@ std::optional<std::int64_t> Monitor::count_step(std::uint64_t model, int passes)
   const std::int64_t step = std::max(state.next_step, first_step_);
   state.next_step = step + 1;
   state.passes = std::max(passes, 1);
-  const bool follows_broadcast = std::exchange(state.broadcasts, broadcasts_) != broadcasts_;
+  const std::uint64_t broadcasts = broadcasts_;
+  const bool follows_broadcast = std::exchange(state.broadcasts, broadcasts) != broadcasts;
   if (state.verdict && state.verdict->step <= step) {
     const std::string drift = std::move(state.verdict->drift);
     state.verdict.reset();
@@ -102,6 +103,15 @@ void Monitor::conclude() {
     if (model.verdict) found = std::exchange(model.verdict, std::nullopt);
   }
   if (found) throw_drift(found->drift);
+}
+
+std::map<std::uint64_t, std::int64_t> Monitor::steps() {
+  const std::scoped_lock lock(mutex_);
+  std::map<std::uint64_t, std::int64_t> steps;
+  for (const auto& [number, model] : models_) {
+    if (model.next_step > first_step_) steps[number] = model.next_step - first_step_;
+  }
+  return steps;
 }
 
 void Monitor::send(std::string& message) {
@@ -156,13 +166,10 @@ void Monitor::receive(std::span<std::string> messages, std::span<const int> rank
 void Monitor::follow(std::span<const Match> matches) {
   for (const Match& match : matches) {
     const Announcement& announcement = match.first_present();
-    const bool is_join = announcement.is_join();
-    if (!is_join && announcement.collective() != Collective::kBroadcast) continue;
-    const std::scoped_lock lock(mutex_);
-    if (is_join) {
+    if (announcement.collective() == Collective::kBroadcast) ++broadcasts_;
+    if (announcement.is_join()) {
+      const std::scoped_lock lock(mutex_);
       first_step_ += kStepsBetweenJoins;
-    } else {
-      ++broadcasts_;
     }
   }
 }

@@ -31,6 +31,8 @@ class Monitor final : public ReplicaCheck {
   void report(std::uint64_t model, std::int64_t ticket, std::string_view manifest,
               std::span<const float> sketches) override;
   void conclude() override;
+  std::map<std::uint64_t, std::int64_t> steps() override;
+  [[nodiscard]] std::uint64_t broadcasts() const override { return broadcasts_; }
 
   // For the thread that drives the engine.
 
@@ -85,13 +87,13 @@ class Monitor final : public ReplicaCheck {
   Comparison::Finding compare(Model& model, const Reports& reports);
 
   std::atomic<bool> has_reports_ = false;
+  std::atomic<std::uint64_t> broadcasts_ = 0;
   /// Guards all that follows.
   std::mutex mutex_;
   std::string outbox_;
   std::unordered_map<std::uint64_t, Model> models_;
   /// A rank that has joined misses steps, so all count from here after each join.
   std::int64_t first_step_ = 0;
-  std::uint64_t broadcasts_ = 0;
   bool rounds_differently_ = false;
 };
 
