@@ -23,7 +23,7 @@ from driver.contenders import (
 from driver.hosts import FRAMEWORKS, KIB, MIB
 from driver.isolation import die_with_parent
 from driver.jobs import BenchmarkError
-from driver.results import BARE, FLAT, LOCAL_ADD, TRACED, alone
+from driver.results import BARE, CHECKED, FLAT, LOCAL_ADD, TRACED, UNCHECKED, alone
 from driver.session import Entry, Samples, Session
 
 SUITES = ("collectives", "training", "hosts", "recommender")
@@ -153,6 +153,24 @@ def timeline(session: Session, framework: str) -> Samples:
     return session.interleave([entries], rounds=40, block_seconds=0.25)
 
 
+def replicas(session: Session, framework: str, model: str) -> Samples:
+    """What the check adds to a step that computes nothing, beside the time of a real step.
+
+    Two real steps differ by more than that from noise. A block spans many of the check's periods.
+    """
+    trainer = TRAINERS[framework][0]
+    session.jobs([trainer])
+    builders = f"{framework}_training"
+    entries = [
+        Entry(trainer.name, trainer, f"{builders}.step", {"model": model, "together": True}),
+        Entry(CHECKED, trainer, f"{builders}.empty_step", {"model": model, "checked": True}),
+        Entry(UNCHECKED, trainer, f"{builders}.empty_step", {"model": model, "checked": False}),
+    ]
+    for entry in entries:
+        session.prepare(entry)
+    return session.interleave([entries], rounds=12, block_seconds=0.2)
+
+
 def recommender(session: Session) -> Samples:
     """Its contenders are whole programs, so it has a driver and tables of its own."""
     session.close()
@@ -176,6 +194,11 @@ def recommender(session: Session) -> Samples:
     return {}
 
 
+REPLICA_CASES = {
+    f"replicas:{framework}-{model}": partial(replicas, framework=framework, model=model)
+    for framework in FRAMEWORKS
+    for model in MODELS
+}
 CASES: dict[str, Callable[[Session], Samples]] = {
     **{f"allreduce:{name}": partial(allreduce, nbytes=n) for name, n in ALLREDUCE_SIZES.items()},
     "resnet50": resnet50,
@@ -190,6 +213,7 @@ CASES: dict[str, Callable[[Session], Samples]] = {
         for model in MODELS
     },
     **{f"timeline:{name}": partial(timeline, framework=name) for name in FRAMEWORKS},
+    **REPLICA_CASES,
     **hosts.CASES,
     "recommender": recommender,
 }
@@ -208,7 +232,7 @@ def select(words: Sequence[str]) -> list[str]:
         if case in hosts.CASES:
             kind = "overlap" if detail in FRAMEWORKS else detail if detail == "wire" else case
             return {case, family, "hosts", kind}
-        if family == "timeline":
+        if family in ("timeline", "replicas"):
             return {case, family, "training"}
         if family in FRAMEWORKS:
             return {case, family, "training", *({detail} & set(MODELS))}

@@ -3,10 +3,20 @@
 from collections.abc import Callable, Sequence
 
 from driver import hosts
-from driver.cases import CASES, EVERYONE, MODELS, TRAINERS
+from driver.cases import CASES, EVERYONE, MODELS, REPLICA_CASES, TRAINERS
 from driver.contenders import BACK_END, ROUNDEL
 from driver.hosts import FRAMEWORKS, MIB
-from driver.results import BARE, FLAT, LOCAL_ADD, TRACED, Estimate, Results, alone
+from driver.results import (
+    BARE,
+    CHECKED,
+    FLAT,
+    LOCAL_ADD,
+    TRACED,
+    UNCHECKED,
+    Estimate,
+    Results,
+    alone,
+)
 from driver.targets import TARGETS
 
 ABSENT = "-"
@@ -137,7 +147,8 @@ def _across_hosts(results: Results) -> list[str]:
 def markdown(results: Results) -> str:
     idle = [case for case in CASES if case.startswith("idle:")]
     memory = [case for case in CASES if case.startswith("memory:")]
-    calls = [case for case in CASES if case not in [*idle, *memory, *TRAINING_CASES, *hosts.CASES]]
+    others = [*idle, *memory, *TRAINING_CASES, *REPLICA_CASES, *hosts.CASES]
+    calls = [case for case in CASES if case not in others]
     contenders = [each.name for each in EVERYONE]
     trainers = [each.name for each in TRAINERS["torch"]]
     series = [*contenders, BACK_END.name, LOCAL_ADD, FLAT, TRACED]
@@ -192,6 +203,13 @@ def markdown(results: Results) -> str:
             "Medians. Each contender runs on the framework version listed at the top.",
             TRAINING_CASES,
             [*(label for name in trainers for label in (alone(name), name)), BARE],
+            medians("seconds"),
+        ),
+        _grid(
+            "The check of replicas",
+            "Medians. An empty step reduces one number; the check is of the whole model.",
+            list(REPLICA_CASES),
+            [ROUNDEL.name, CHECKED, UNCHECKED],
             medians("seconds"),
         ),
         *_across_hosts(results),

@@ -9,6 +9,8 @@ LOCAL_ADD = "Local a += b"
 FLAT = "Roundel, one flat tensor"
 TRACED = "With the timeline"
 BARE = "Bare allreduce"
+CHECKED = "Empty step, checked"
+UNCHECKED = "Empty step"
 
 
 def alone(name: str) -> str:

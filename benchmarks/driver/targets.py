@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from driver.cases import ALLREDUCE_SIZES, DDP, EXCHANGES, MEMORY_SIZES, OUR_DDP
+from driver.cases import ALLREDUCE_SIZES, DDP, EXCHANGES, MEMORY_SIZES, OUR_DDP, REPLICA_CASES
 from driver.contenders import (
     BACK_END,
     GLOO,
@@ -17,7 +17,17 @@ from driver.contenders import (
     Contender,
 )
 from driver.hosts import FP16, FRAMEWORKS, MIB, ONE_RANK, RAW, TWO_RANKS
-from driver.results import BARE, FLAT, LOCAL_ADD, TRACED, Estimate, Results, alone
+from driver.results import (
+    BARE,
+    CHECKED,
+    FLAT,
+    LOCAL_ADD,
+    TRACED,
+    UNCHECKED,
+    Estimate,
+    Results,
+    alone,
+)
 
 Relation = Literal["at least", "at most", "under"]
 Unit = Literal["times", "plain", "share", "bytes"]
@@ -75,6 +85,13 @@ def _cheap_to_trace(case: str) -> Target:
     return Target(
         case, quantity, "under", 1.02, "plain", lambda r: r.ratio(case, TRACED, ROUNDEL.name)
     )
+
+
+def _cheap_to_check(case: str) -> Target:
+    def measure(results: Results) -> Estimate | None:
+        return results.ratio(case, CHECKED, ROUNDEL.name, less=UNCHECKED)
+
+    return Target(case, "The check of replicas, in a step", "under", 0.01, "share", measure)
 
 
 def _across_hosts(flavour: str) -> list[Target]:
@@ -141,5 +158,6 @@ TARGETS = [
         for name in FRAMEWORKS
     ),
     *(_cheap_to_trace(f"timeline:{name}") for name in FRAMEWORKS),
+    *map(_cheap_to_check, REPLICA_CASES),
     *(target for flavour in MPI_FLAVOURS for target in _across_hosts(flavour)),
 ]

@@ -33,15 +33,35 @@ def _layers(model: str) -> list[Any]:
     return layers
 
 
-def step(library: HorovodApi, model: str, together: bool, rows: int = 64) -> Workload:
-    inputs, targets = map(tf.constant, training.batch(model, library.rank, rows))
-    loss = keras.losses.MeanSquaredError()
+def _network_and_batch(model: str, rank: int, rows: int) -> tuple[Any, Any, Any]:
+    inputs, targets = map(tf.constant, training.batch(model, rank, rows))
     if model == "conv":
         inputs = inputs[..., None]
-        loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-
     keras.utils.set_random_seed(0)
-    network = keras.Sequential([keras.Input(inputs.shape[1:]), *_layers(model)])
+    return keras.Sequential([keras.Input(inputs.shape[1:]), *_layers(model)]), inputs, targets
+
+
+def empty_step(library: HorovodApi, model: str, checked: bool) -> Workload:
+    """An allreduce of one number, with or without the check of the model's replicas."""
+    from roundel.tensorflow._replica_watch import ReplicaWatch
+
+    variables = _network_and_batch(model, library.rank, rows=1)[0].trainable_variables
+
+    def train() -> None:
+        for variable in variables:  # A real step is passed these, checked or not.
+            tf.convert_to_tensor(variable.value.handle)
+        reduced = library.hvd.allreduce(tf.zeros(()))
+        if checked:
+            ReplicaWatch(library.hvd.global_process_set, variables).count_step(1, [reduced])
+
+    return Workload(tf.function(train, autograph=False).get_concrete_function(), payload_bytes=4)
+
+
+def step(library: HorovodApi, model: str, together: bool, rows: int = 64) -> Workload:
+    network, inputs, targets = _network_and_batch(model, library.rank, rows)
+    loss = keras.losses.MeanSquaredError()
+    if model == "conv":
+        loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     variables = network.trainable_variables
     optimizer = keras.optimizers.SGD(training.LEARNING_RATE)
     optimizer.build(variables)

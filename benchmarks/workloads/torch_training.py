@@ -37,6 +37,23 @@ def _layers(model: str) -> list[Any]:
     return layers
 
 
+def empty_step(library: HorovodApi, model: str, checked: bool) -> Workload:
+    """An allreduce of one number, with or without the check of the model's replicas."""
+    from roundel.torch.replica_watch import ReplicaWatch
+
+    torch.manual_seed(0)
+    parameters = list(nn.Sequential(*_layers(model)).parameters())
+    watch = ReplicaWatch(library.hvd.global_process_set)
+    number = torch.zeros(())
+
+    def call() -> None:
+        library.hvd.allreduce_(number)
+        if checked:
+            watch.count_step(parameters, {})
+
+    return Workload(call, payload_bytes=4)
+
+
 def step(library: Library, model: str, together: bool, rows: int = 64) -> Workload:
     torch.manual_seed(0)
     network = nn.Sequential(*_layers(model))
