@@ -1,12 +1,14 @@
 """What the native module asks of PyTorch, beyond reading a row-major tensor in host memory."""
 
 import functools
+import os
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from roundel import runtime
 from roundel._native import cuda_available
 from roundel.errors import UsageError
 from roundel.torch.uncompiled import uncompiled
@@ -63,11 +65,22 @@ def _shares_cuda_driver() -> bool:
     return torch.version.cuda is not None and cuda_available()
 
 
+@functools.cache
+def _keep_nccl_on_this_host() -> None:
+    """Left to itself, NCCL listens at the host's outer address."""
+    if runtime.local_size() == runtime.size():
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+
+
 @uncompiled
 def gpu_of(tensor: Tensor) -> int:
     """The number of the tensor's CUDA GPU, or -1 if it has to go through host memory."""
     device = tensor.device
-    return device.index if device.type == _CUDA and _shares_cuda_driver() else -1
+    if device.type != _CUDA or not _shares_cuda_driver():
+        return -1
+    if runtime.is_initialized():
+        _keep_nccl_on_this_host()
+    return int(device.index)
 
 
 def is_reachable(tensor: Tensor) -> bool:
@@ -110,7 +123,7 @@ def copy_back_on_gpu(tensor: Tensor, copy: Tensor, stream: Any) -> None:
 
 
 @uncompiled
-def follow(stream: Any, results: Any) -> None:
+def follow(stream: Any, results: Any = ()) -> None:
     current = getattr(torch, _CUDA).current_stream(stream.device)
     if current != stream:
         current.wait_stream(stream)

@@ -7,6 +7,7 @@ CUDA driver it has streams as well, and Roundel is told to take it for CUDA.
 import contextlib
 import ctypes
 import os
+import weakref
 
 import torch
 from torch.utils._python_dispatch import return_and_correct_aliasing
@@ -48,26 +49,40 @@ class Stream:
     def freeze(self, frozen):
         double.gpu_double_freeze(ctypes.c_void_p(self.cuda_stream), frozen)
 
-    def wait_stream(self, other):
+    def record_event(self):
         event = ctypes.c_void_p()
         with self.context():
             double.cuEventCreate(ctypes.byref(event), 2)
-            double.cuEventRecord(event, ctypes.c_void_p(other.cuda_stream))
+            double.cuEventRecord(event, ctypes.c_void_p(self.cuda_stream))
+        return event
+
+    def wait_event(self, event):
+        with self.context():
             double.cuStreamWaitEvent(ctypes.c_void_p(self.cuda_stream), event, 0)
-            double.cuEventDestroy_v2(event)
+
+    def wait_stream(self, other):
+        self.wait_event(other.record_event())
+
+    def queue(self, function, memory, *arguments):
+        """Calls one of the driver's functions that write `memory.nbytes` to the device."""
+        with self.context():
+            function(
+                _address(memory),
+                *arguments,
+                ctypes.c_size_t(memory.nbytes),
+                ctypes.c_void_p(self.cuda_stream),
+            )
 
     def write_late(self, memory, values):
         """Leaves poison in `memory` until the stream, after a pause, writes the values."""
         source = torch.empty_like(memory).copy_(values)
         memory.fill_(77)
         double.gpu_double_pause(ctypes.c_void_p(self.cuda_stream), 5)
-        with self.context():
-            double.cuMemcpyHtoDAsync_v2(
-                ctypes.c_void_p(memory.data_ptr() | _GPU_ADDRESS_BIT),
-                ctypes.c_void_p(source.data_ptr()),
-                ctypes.c_size_t(source.nbytes),
-                ctypes.c_void_p(self.cuda_stream),
-            )
+        self.queue(double.cuMemcpyHtoDAsync_v2, memory, ctypes.c_void_p(source.data_ptr()))
+
+
+def _address(memory):
+    return ctypes.c_void_p(memory.data_ptr() | _GPU_ADDRESS_BIT)
 
 
 class Module(BackendModule):
@@ -87,8 +102,39 @@ class Module(BackendModule):
             _current.pop()
 
 
-# A caching allocator would reuse memory in stream order. This one never does.
 _every_allocation = []
+_blocks = weakref.WeakValueDictionary()
+
+
+class Block:
+    """Memory that PyTorch's caching allocator would hand out again once its tensors are gone.
+
+    That may happen as soon as the stream that allocated it, and those that `record_stream` has
+    named, have run what they hold by then. Here it is poisoned at that point, and never reused.
+    """
+
+    def __init__(self, storage):
+        self.streams = {_current[-1]}
+        weakref.finalize(self, Block._poison, storage, self.streams).atexit = False
+
+    @staticmethod
+    def of(memory):
+        storage = memory.untyped_storage()
+        if not _current or storage.nbytes() == 0:
+            return None
+        block = _blocks.get(storage.data_ptr())
+        if block is None:
+            block = _blocks[storage.data_ptr()] = Block(storage)
+        return block
+
+    @staticmethod
+    def _poison(storage, streams):
+        reuser = Stream(torch.device(NAME, 0))
+        for stream in streams:
+            reuser.wait_stream(stream)
+        with reuser.context():
+            handle = ctypes.c_void_p(reuser.cuda_stream)
+            double.cuMemsetD8Async(_address(storage), 77, ctypes.c_size_t(storage.nbytes()), handle)
 
 
 class DeviceTensor(torch.Tensor):
@@ -105,11 +151,16 @@ class DeviceTensor(torch.Tensor):
             device=device,
         )
         tensor.memory = memory
+        tensor.block = Block.of(memory)
         _every_allocation.append(memory)
         return tensor
 
     def data_ptr(self):
         return self.memory.data_ptr() | _GPU_ADDRESS_BIT if self.memory.numel() > 0 else 0
+
+    def record_stream(self, stream):
+        if self.block:
+            self.block.streams.add(stream)
 
     def tolist(self):
         return self.cpu().tolist()
@@ -156,6 +207,15 @@ def send(tensor, device):
     sent = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
     _current[-1].write_late(sent.memory, tensor)
     return sent
+
+
+def copy_late(tensor):
+    """Like `tensor.clone()` on a busy stream: it reads the tensor only in stream order."""
+    copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    if tensor.numel() > 0:
+        double.gpu_double_pause(ctypes.c_void_p(_current[-1].cuda_stream), 5)
+        _current[-1].queue(double.cuMemcpyDtoDAsync_v2, copy.memory, _address(tensor.memory))
+    return copy
 
 
 def _copy_from(source, destination, non_blocking=False):

@@ -1,54 +1,83 @@
 """JAX's route for accelerators: on a GPU if there is one, and compiled for the CPU in any case."""
 
+import numpy as np
 import pytest
 
+import roundel
+from devices import routes
+from devices.references import check_keras_fit
 from harness import Job
 
+on_jax = routes.applies_to("cpu", "staged", framework="jax")
 
-def check_collectives(platform):
+
+def check_collectives(device):
     import jax
     import jax.numpy as jnp
-    from jax.interpreters import mlir
 
     import roundel.jax as hvd
-    from roundel.jax import _primitive
 
-    if jax.default_backend() != platform:
-        return False
-    if platform == "cpu":
-        lowering = _primitive._lower_to_callback
-        mlir.register_lowering(_primitive._primitive, lowering, platform="cpu", cacheable=False)
+    rank, size = hvd.rank(), hvd.size()
 
     def step(x):
         mean = hvd.allreduce(x.astype(jnp.bfloat16))
-        gradient = jax.grad(lambda y: (hvd.broadcast(y, 1) * x).sum())(x)
+        gradient = jax.grad(lambda y: (hvd.broadcast(y, size - 1) * x).sum())(x)
         return [mean, hvd.allgather(x), hvd.alltoall(x), hvd.reducescatter(x), gradient]
 
-    rank = hvd.rank()
-    x = jax.device_put(jnp.array([rank, 4.0]), jax.devices()[-1])
-    expected = [
-        [0.5, 4],
-        [0, 4, 1, 4],
-        [[0, 1], [4, 4]][rank],
-        [[0.5], [4]][rank],
-        [[0, 0], [0.5, 4]][rank],
-    ]
-    assert "callback" in jax.jit(step).lower(x).as_text()
+    rows = np.arange(size * size, dtype=np.float32).reshape(size, size)
+    mean = rows.mean(0)
+    x = jax.device_put(rows[rank], device)
+    expected = [mean, rows.ravel(), rows[:, rank], mean[rank, None], mean * (rank == size - 1)]
     for results in (step(x), jax.jit(step)(x)):
-        assert [each.tolist() for each in results] == expected
-        assert all(each.devices() == x.devices() for each in results)
-    with pytest.raises(Exception, match="disagree on the shape"):
-        jax.jit(hvd.allreduce)(jnp.ones(rank + 1)).block_until_ready()
-    return True
+        assert [each.tolist() for each in results] == [each.tolist() for each in expected]
+        assert all(each.devices() == {device} for each in results)
+    if size > 1:
+        with pytest.raises(Exception, match="disagree on the shape"):
+            jax.jit(hvd.allreduce)(jnp.ones(rank + 1)).block_until_ready()
+    return jax.jit(step).lower(x).as_text()
+
+
+def check_the_callback():
+    import jax
+    from jax.interpreters import mlir
+
+    from roundel.jax import _primitive
+
+    lowering = _primitive._lower_to_callback
+    mlir.register_lowering(_primitive._primitive, lowering, platform="cpu", cacheable=False)
+    assert "callback" in check_collectives(jax.devices()[-1])
 
 
 def test_the_route_for_accelerators_compiled_for_the_cpu():
     with Job(2, env={"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}) as job:
-        assert job.run(check_collectives, "cpu") == [True, True]
+        job.run(check_the_callback)
 
 
-def test_on_a_gpu():
-    pytest.importorskip("jax_plugins", reason="JAX has no plug-in for a GPU")
-    with Job(2, env={"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}) as job:
-        if not all(job.run(check_collectives, "gpu")):
-            pytest.skip("JAX sees no GPU")
+def run_on_own_device(setup, job, check):
+    platform = "cpu" if setup.route == "cpu" else "gpu"
+
+    def on_rank():
+        import jax
+
+        if jax.default_backend() != platform:
+            return False
+        device = jax.devices()[roundel.local_rank() % jax.device_count()]
+        with jax.default_device(device):
+            check(device)
+        return True
+
+    if not all(job.run(on_rank)):
+        pytest.skip("JAX sees no GPU; it needs its CUDA plug-in")
+
+
+@on_jax
+def test_keras_on_jax(setup, job):
+    def check(device):
+        assert check_keras_fit().devices() == {device}
+
+    run_on_own_device(setup, job, check)
+
+
+@on_jax
+def test_jax_eagerly_and_under_jit(setup, job):
+    run_on_own_device(setup, job, check_collectives)
