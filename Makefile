@@ -12,6 +12,12 @@ DEMO_ENV := $(call stamp,demo)
 DEV_ENV := $(call stamp,dev)
 OLDEST := $(CACHE)/oldest
 OLDEST_ENV := $(OLDEST)/installed-$(firstword $(shell cksum requirements/oldest.txt))
+KIT := build/gpu-kit
+KIT_BUILDER := $(CACHE)/gpu-kit-builder
+KIT_USER := $(CACHE)/gpu-kit-user
+# All that the kit may find on a machine. Add versions to match the one that it will go to.
+KIT_USER_PACKAGES ?= torch jax pytest
+NEW_PYTHON = $$(scripts/find-python $(PYTHON) $(CACHE)/python3.12)
 PY := $(ENV)/bin/python
 
 export ROUNDEL_DEV_CACHE := $(CACHE)
@@ -34,8 +40,8 @@ CPP_FILES := git ls-files -co --exclude-standard '*.cc' '*.h'
 COMMA := ,
 
 .NOTPARALLEL:
-.PHONY: acceptance bench bench-peers build clean cluster-packages dataset demo format lint packages test \
-	test-cpp test-hosts test-long test-oldest test-python test-sanitizers wheel
+.PHONY: acceptance bench bench-peers build clean cluster-packages dataset demo format gpu-kit lint \
+	packages test test-cpp test-gpu-kit test-hosts test-long test-oldest test-python test-sanitizers wheel
 .DEFAULT_GOAL := build
 
 packages:
@@ -73,12 +79,34 @@ dataset:
 demo: build dataset
 	$(PY) -m roundel run -np 2 $(PY) examples/fashion_mnist.py
 
-# A self-contained wheel, in dist/. It compiles exactly as `build` does, so the cache serves it.
+# A self-contained wheel. It compiles exactly as `build` does, so the cache serves it.
+# $(1): an environment; $(2): a build folder; $(3): the folder for the wheel.
+define wheel
+rm -rf build/unrepaired $(3)
+CXX="$${CXX:-c++}" $(1)/bin/python -m pip wheel --quiet --no-deps --no-build-isolation \
+	-w build/unrepaired -Cbuild-dir=$(2) -Ccmake.define.ROUNDEL_WERROR=$(WERROR) .
+PATH="$(1)/bin:$$PATH" auditwheel repair -w $(3) build/unrepaired/*.whl
+endef
+
 wheel: packages $(DEV_ENV)
-	rm -rf build/unrepaired dist
-	CXX="$${CXX:-c++}" $(PY) -m pip wheel --quiet --no-deps --no-build-isolation -w build/unrepaired \
-		-Cbuild-dir=build/wheel -Ccmake.define.ROUNDEL_WERROR=$(WERROR) .
-	PATH="$(ENV)/bin:$$PATH" auditwheel repair -w dist build/unrepaired/*.whl
+	$(call wheel,$(ENV),build/wheel,dist)
+
+$(KIT_BUILDER)/installed: | packages
+	python=$(NEW_PYTHON) && $$python -m venv $(KIT_BUILDER)
+	$(KIT_BUILDER)/bin/python -m pip install --quiet auditwheel nanobind patchelf scikit-build-core
+	touch $@
+
+# All that a machine with a GPU and no network needs to check Roundel; see docs/devices.md.
+gpu-kit: packages dataset $(KIT_BUILDER)/installed
+	rm -rf $(KIT)
+	$(call wheel,$(KIT_BUILDER),build/stable-wheel,$(KIT)/wheels)
+	$(KIT_BUILDER)/bin/python scripts/gpu-kit/assemble $(KIT)
+
+# The kit on the CPU, in an environment that has nothing but what the kit asks for.
+test-gpu-kit: gpu-kit
+	python=$(NEW_PYTHON) && $$python -m venv $(KIT_USER)
+	PYTHONPATH= $(KIT_USER)/bin/python -m pip install --quiet $(KIT_USER_PACKAGES)
+	PYTHONPATH= $(KIT_USER)/bin/python -B $(KIT)/check --device cpu --output build/gpu-kit-results
 
 test: test-cpp test-sanitizers test-python
 
@@ -111,7 +139,7 @@ test-hosts: build cluster-packages dataset $(DEV_ENV)
 	for mpi in openmpi mpich; do $(PY) -m pytest --across-hosts $$mpi $(PYTEST_FLAGS) \
 		$(wildcard tests/python/*_adapter) tests/python/devices/test_torch_devices.py || exit; done
 
-test-long: build cluster-packages dataset wheel test-hosts
+test-long: build cluster-packages dataset wheel test-gpu-kit test-hosts
 	@scripts/install-packages slurm-wlm
 	$(PY) -m pytest -m long $(PYTEST_FLAGS)
 

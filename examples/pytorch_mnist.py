@@ -98,6 +98,9 @@ def main() -> None:
     device = torch.device("cpu")
     if torch.cuda.is_available() and not args.no_cuda:
         device = torch.device("cuda", hvd.local_rank() % torch.cuda.device_count())
+        torch.cuda.set_device(device)
+    if hvd.rank() == 0:
+        print(f"Training on {device}")
 
     train_set = read_split(args.data_dir, "train", args.samples)
     sampler = DistributedSampler(train_set, hvd.size(), hvd.rank(), seed=args.seed)
