@@ -22,7 +22,8 @@ class Attribute(NamedTuple):
 
 def _is_dataset(value: Any) -> bool:
     is_collection = hasattr(type(value), "__getitem__") or hasattr(type(value), "__iter__")
-    return is_collection and hasattr(value, "__dict__") and not is_sequence(value)
+    has_state = is_collection and isinstance(getattr(value, "__dict__", None), dict)
+    return has_state and not is_sequence(value)
 
 
 def _parts_of(whole: Attribute) -> Iterator[Attribute]:

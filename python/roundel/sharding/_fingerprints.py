@@ -5,7 +5,7 @@ import os
 import re
 import sys
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,7 +23,8 @@ def is_sequence(value: Any) -> bool:
     """A list, or an array of any library with samples along its first axis."""
     if isinstance(value, list | range):
         return True
-    return hasattr(value, "shape") and (hasattr(value, "dtype") or hasattr(value, "iloc"))
+    has_axes = isinstance(getattr(value, "shape", None), Sized)
+    return has_axes and (hasattr(value, "dtype") or hasattr(value, "__array__"))
 
 
 def length_of(sequence: Any) -> int:

@@ -22,11 +22,12 @@ _PROBES = 16
 
 def _lists_of(dataset: Any) -> dict[str, Attribute]:
     """The attributes that may list the samples, or their order."""
-    return {
-        each.path: each
-        for each in attributes_of(dataset)
-        if is_sequence(each.value) and length_of(each.value) > 1
-    }
+    lists = {}
+    for each in attributes_of(dataset):
+        with contextlib.suppress(TypeError, ValueError):  # Such as a spec of an unknown shape.
+            if is_sequence(each.value) and length_of(each.value) > 1:
+                lists[each.path] = each
+    return lists
 
 
 def _fingerprints_of(lists: dict[str, Attribute]) -> dict[str, Fingerprint]:

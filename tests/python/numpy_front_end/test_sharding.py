@@ -1,4 +1,5 @@
 import collections
+import http
 import itertools
 import os
 import random
@@ -171,6 +172,7 @@ class Shuffled:
     def __init__(self):
         self.order = np.random.default_rng().permutation(40)
         self.file = None
+        self.settings = {"type": np.float32, "library": np, "kinds": http.HTTPStatus, "me": self}
 
     def __len__(self):
         return 40
