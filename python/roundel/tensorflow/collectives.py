@@ -9,9 +9,11 @@ import tensorflow as tf
 from roundel import allreduce_watchers
 from roundel.basics import Average, ProcessSet, Sum, global_process_set, size
 from roundel.options import resolve_op
+from roundel.sharded_tables import refuse_to_broadcast_shards
 from roundel.tensorflow import _derivatives  # noqa: F401 (registers the gradients)
 from roundel.tensorflow._backward_order import in_order
 from roundel.tensorflow._compiled import is_compiling, refusal
+from roundel.tensorflow._missed_steps import level_after
 from roundel.tensorflow._ops import Address, issue, no_autograph, size_op
 from roundel.tensorflow.compression import Compression, wire_format
 
@@ -189,6 +191,7 @@ def broadcast_(
 ) -> list[tf.Tensor]:
     """Overwrites variables with those of `root_rank`, as one operation, and returns the values."""
     variables = list(variables)
+    refuse_to_broadcast_shards(variables)
     for variable in variables:
         if not hasattr(variable, "assign"):
             raise ValueError(f"only variables can be overwritten, not a {type(variable).__name__}")
@@ -268,4 +271,5 @@ def join(*, process_set: ProcessSet = global_process_set) -> tf.Tensor:
     their op into the others' allreduces. Returns the rank that joined last."""
     if is_compiling():
         raise refusal("join", "it has no custom call")
-    return issue("join", Address.of(process_set))
+    address = Address.of(process_set)
+    return level_after(lambda: issue("join", address), process_set)
