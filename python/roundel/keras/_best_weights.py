@@ -8,6 +8,9 @@ from roundel.keras._backend import dialect
 from roundel.keras._replicas import Replica
 from roundel.keras._version import keras
 
+#: That of Keras 2.15 restores as it stops training, and not at all if the epochs run out.
+RESTORES_AT_END = "set_weights" in keras.callbacks.EarlyStopping.on_train_end.__code__.co_names
+
 
 class BestWeights:
     def __init__(self, replica: Replica, callbacks: Sequence[Any]) -> None:
@@ -24,6 +27,13 @@ class BestWeights:
         before, self._noticed = self._noticed, getattr(self._stopper, "best_weights", None)
         return self._noticed is not None and self._noticed is not before
 
+    def will_restore(self) -> bool:
+        """Or has restored."""
+        stopper = self._stopper
+        if stopper is None or stopper.best_weights is None:
+            return False
+        return RESTORES_AT_END or stopper.stopped_epoch > 0
+
     def keep(self, has_improved: Mapping[int, bool]) -> None:
         if not any(has_improved.values()):
             return
@@ -38,14 +48,11 @@ class BestWeights:
             values = [dialect.read(each).copy() for each in own]
         self._kept |= {member: values for member, improved in has_improved.items() if improved}
 
-    def follow_one(self, preference: Sequence[int]) -> int | None:
-        """Before the callbacks restore anything, makes all go by the first rank that will."""
-        leader = next((each for each in preference if each in self._kept), None)
-        if leader is not None and self._kept[leader] is not self._kept.get(rank()):
-            for variable, value in zip(
-                self._replica.own_weights(), self._kept[leader], strict=True
-            ):
+    def follow(self, leader: int) -> None:
+        """Before the callbacks restore anything, makes this rank go by the leader's choice."""
+        kept = self._kept[leader]
+        if kept is not self._kept.get(rank()) or not self.will_restore():
+            for variable, value in zip(self._replica.own_weights(), kept, strict=True):
                 dialect.write(variable, value)
             if self._stopper:
                 self._stopper.best_weights = None
-        return leader

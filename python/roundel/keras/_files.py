@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from roundel.basics import cross_rank, rank
+from roundel.basics import local_size, rank, size
 from roundel.keras._checkpoint_parts import path_of_part
 from roundel.keras._meetings import Meetings
 from roundel.keras._version import keras
@@ -68,10 +68,9 @@ class Writers:
         self._meetings = meetings
         self._callbacks = list(callbacks)
         self._own = list(map(_describe, callbacks))
-        reports = meetings.gather((cross_rank(), in_parts, list(filter(None, self._own))))
-        self._hosts = {member: each[0] for member, each in reports.items()}
-        self.in_parts = any(each[1] for each in reports.values())
-        self._writers: dict[int, list[_Writer]] = {m: each[2] for m, each in reports.items()}
+        reports = meetings.gather((in_parts, list(filter(None, self._own))))
+        self.in_parts = any(each[0] for each in reports.values())
+        self._writers: dict[int, list[_Writer]] = {m: each[1] for m, each in reports.items()}
 
     def _holders(self, path: str) -> list[int]:
         return [m for m, writers in self._writers.items() if any(w.path == path for w in writers)]
@@ -84,18 +83,13 @@ class Writers:
         paths = sorted({each.path for writers in self._writers.values() for each in writers})
         holders = {path: self._holders(path) for path in paths}
         first = {path: members[0] for path, members in holders.items()}
-        doubtful = [
-            path
-            for path, members in holders.items()
-            if "://" not in path and len({self._hosts[each] for each in members}) > 1
-        ]
-        if not doubtful:
+        doubtful = [path for path in paths if "://" not in path and len(holders[path]) > 1]
+        if not doubtful or local_size() == size():
             return first
         with contextlib.ExitStack() as probes:
             made = {}
             for path in doubtful:
-                here = [each for each in holders[path] if self._hosts[each] == cross_rank()]
-                if here[:1] == [rank()]:
+                if rank() in holders[path]:
                     folder = next(each for each in Path(path).parents if each.is_dir())
                     with contextlib.suppress(OSError):  # The callback will say so itself.
                         probe = tempfile.NamedTemporaryFile(prefix=".roundel", dir=folder)  # noqa: SIM115

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from roundel._native import checks_replicas
 from roundel.basics import global_process_set, is_initialized, size
 from roundel.keras._backend import backend, dialect
 from roundel.keras._callback_kinds import is_ours
@@ -30,6 +31,8 @@ def concerns_us(model: Any, callbacks: Any) -> bool:
 
 def _distribute(model: Any, local: Sequence[Any]) -> None:
     """Averaging does no harm where the model's own step has reduced the gradients already."""
+    if not checks_replicas():  # The ranks train apart on purpose.
+        return
     shards = [each for each in weights_of(model) if is_shard(each)]
     for optimizer in optimizers_of(model):
         DistributedOptimizer(
@@ -112,7 +115,7 @@ def fit_in_graph(model: Any, fit: Callable[..., Any], arguments: dict[str, Any])
         broadcasts = [x for x in callbacks if isinstance(x, BroadcastGlobalVariablesCallback)]
         if not reductions_of(model):
             _distribute(model, [variable for each in broadcasts for variable in each._local])
-        if all(each.reducer.member_count() == size() for each in reductions_of(model)):
+        if {each.reducer.member_count() for each in reductions_of(model)} == {size()}:
             averages = [each for each in callbacks if isinstance(each, MetricAverageCallback)]
             local = Replica(model, global_process_set).own_weights()
             first = broadcasts or [BroadcastGlobalVariablesCallback(0, local_variables=local)]

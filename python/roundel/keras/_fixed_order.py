@@ -22,6 +22,8 @@ def _is_fixed_tf_dataset(dataset: Any) -> bool:
 def has_fixed_order(data: Any) -> bool:
     """For what `fit` takes in batches."""
     if isinstance(data, keras.utils.Sequence):
+        if type(data).__module__.startswith("roundel.") and hasattr(data, "dataset"):
+            return has_fixed_order(data.dataset)  # A shard only passes the hooks on.
         hooks = [name for name in ("on_epoch_begin", "on_epoch_end") if hasattr(data, name)]
         base = keras.utils.Sequence
         return all(getattr(type(data), name) is getattr(base, name, None) for name in hooks)

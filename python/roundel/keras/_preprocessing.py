@@ -92,6 +92,12 @@ def broadcast_learnt(model: Any, root_rank: int, process_set: ProcessSet) -> Non
             f"the models differ: rank {root_rank}'s has {len(roots)} preprocessing layers that "
             f"adapt, and rank {rank()}'s has {len(own)}"
         )
+    for layer, ours, theirs in zip(layers, own, roots, strict=True):
+        if _has_adapted(ours) and not theirs:
+            raise MismatchError(
+                f"{layer.name!r} is adapted on rank {rank()} but not on rank {root_rank}, whose "
+                "state all ranks start from: adapt it there"
+            )
     differing = [
         (layer, theirs)
         for layer, ours, theirs in zip(layers, own, roots, strict=True)
@@ -106,6 +112,12 @@ def broadcast_learnt(model: Any, root_rank: int, process_set: ProcessSet) -> Non
             layer.bin_boundaries = arrays["bin_boundaries"].tolist()
     if differing:
         _forget_traces(model)
+
+
+def _has_adapted(arrays: _Arrays) -> bool:
+    if "mean" in arrays:
+        return bool(arrays["mean"].any() or (arrays["variance"] != 1).any())
+    return bool(arrays)
 
 
 def _are_equal(ours: _Arrays, theirs: _Arrays) -> bool:

@@ -50,6 +50,7 @@ class Reduction:
     def __init__(self, reducer: backend.Reducer, passes_per_step: int, average_passes: bool):
         check_passes(passes_per_step)
         self.reducer = reducer
+        reducer.passes_per_step = passes_per_step
         self._passes = passes_per_step, average_passes
         self.accumulator = Accumulator(*self._passes) if passes_per_step > 1 else None
         self._sum_guard = SumGuard(reducer) if reducer.op == Sum else None
@@ -117,11 +118,12 @@ class Reduction:
         _check_counts(gradients, variables)
         accumulator = self.accumulator
         as_given, gradients = gradients, self._ready_to_sum(gradients, variables)
+        values = [each.value for each in variables] if _HAS_STATELESS_APPLY else variables
         if accumulator is None:
-            return self._update(optimizer, gradients, as_given, variables, apply)
+            return self._update(optimizer, gradients, as_given, variables, values, apply)
 
         def update() -> None:
-            self._update(optimizer, accumulator.take(variables), as_given, variables, apply)
+            self._update(optimizer, accumulator.take(variables), as_given, variables, values, apply)
 
         with backend.outside_trace():
             dialect.build(optimizer, variables)
@@ -143,7 +145,8 @@ class Reduction:
         gradients = self._ready_to_sum(gradients, variables)
 
         def update(state: Sequence[Any], sums: Sequence[Any]) -> Any:
-            return self._update(optimizer, sums, sums, variables, functools.partial(apply, state))
+            apply_to_state = functools.partial(apply, state)
+            return self._update(optimizer, sums, sums, variables, weights, apply_to_state)
 
         def run(state: Sequence[Any], function: Callable[[], Any]) -> tuple[list[Any], Any]:
             with keras.StatelessScope(list(zip(optimizer.variables, state, strict=True))) as scope:
@@ -168,10 +171,11 @@ class Reduction:
         gradients: Sequence[Any],
         as_given: Sequence[Any],
         variables: list[Any],
+        values: Sequence[Any],
         apply: Callable[[list[Any]], Any],
     ) -> Any:
         with unwatched:
-            reduced = self.reducer.reduce_for_update(gradients, variables, as_given)
+            reduced = self.reducer.reduce_for_update(gradients, variables, as_given, values)
             if isinstance(optimizer, dialect.LOSS_SCALERS):
                 reduced = self.reducer.spread_overflow(reduced, variables)
         self.is_applying = True

@@ -99,14 +99,17 @@ def write_flattened(variables: Sequence[Any], values: Any) -> None:
 
 
 def broadcast_variables(
-    variables: Sequence[Any], root_rank: int, process_set: ProcessSet = global_process_set
+    variables: Sequence[Any],
+    root_rank: int,
+    process_set: ProcessSet = global_process_set,
+    keeps_own: bool = False,
 ) -> None:
     if not variables:
         return
     arrays = [dialect.read(variable) for variable in variables]
     raw = list(map(_bytes_of, arrays))
     received = roundel.grouped_broadcast(raw, root_rank, "roundel.keras.variables", process_set)
-    if rank() != root_rank:
+    if rank() != root_rank and not keeps_own:
         for variable, array, data in zip(variables, arrays, received, strict=True):
             dialect.write(variable, data.view(array.dtype).reshape(array.shape))
 
@@ -155,6 +158,15 @@ class Replica:
 
     def is_built(self) -> bool:
         return bool(self.model.built) and all(map(dialect.is_built, self.optimizers))
+
+    def compare(self) -> None:
+        """Raises on all members if the replicas have drifted apart."""
+        weights = self.weights()
+        shared = without(weights, without(weights, self.model.trainable_weights))
+        for optimizer in self.optimizers:
+            trained = [each for each in shared if dialect.trains(optimizer, each)]
+            if reduction := Reduction.of(optimizer):
+                reduction.reducer.compare_replicas(trained)
 
     def progress(self) -> tuple[int, int]:
         """The number of updates, and of passes towards the next."""

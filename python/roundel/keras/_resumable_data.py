@@ -9,9 +9,9 @@ import numpy as np
 import roundel
 from roundel.basics import rank
 from roundel.errors import UsageError
-from roundel.keras._backend import dialect
+from roundel.keras._backend import backend, dialect
 from roundel.keras._sample_order import Indices, Span, remaining_batches
-from roundel.keras._version import IS_KERAS_3, keras
+from roundel.keras._version import BACKEND, IS_KERAS_3, keras
 
 __all__ = ["ResumableData", "Span", "take_over"]
 
@@ -78,14 +78,13 @@ def _sliceable(column: Any) -> Any:
         return column.tocsr()
     if hasattr(column, "iloc"):
         return np.asarray(column).reshape(len(column), -1)
-    return dialect.read(column) if hasattr(column, "numpy") else column
+    return dialect.read(column) if hasattr(column, "numpy") else np.asarray(column)
 
 
 def _rows(column: Any, indices: Any) -> Any:
-    if hasattr(column, "tocsr") or isinstance(column, np.ndarray):
-        rows = column[indices]
-    else:
-        rows = np.asarray(column)[indices]
+    rows = column[indices]
+    if rows.dtype.kind in "OSU" and BACKEND == "tensorflow":
+        return backend.dense(rows)  # Keras takes text only as a tensor.
     return rows.astype(keras.backend.floatx()) if rows.dtype == np.float64 else rows
 
 

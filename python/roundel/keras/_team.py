@@ -7,7 +7,7 @@ import roundel
 from roundel.basics import Sum, rank
 from roundel.errors import MismatchError
 from roundel.keras._backend import dialect
-from roundel.keras._best_weights import BestWeights
+from roundel.keras._best_weights import RESTORES_AT_END, BestWeights
 from roundel.keras._meetings import Meetings, Reports
 from roundel.keras._metrics import (
     JobResults,
@@ -94,7 +94,9 @@ class Team:
             )
             write_flattened(shared, means)
         if len(ahead) < len(replica.process_set.ranks):  # The others have missed updates.
-            self._broadcast(without(weights, shared) + replica.state(), min(ahead))
+            variables = without(weights, shared) + replica.state()
+            # Those that have missed none keep their values, lest that hide a drift among them.
+            broadcast_variables(variables, min(ahead), replica.process_set, rank() in ahead)
         return self._pool({m: each.tally for m, each in reports.items()}, is_validation=False)
 
     def _pool(self, tallies: dict[int, Tally], is_validation: bool) -> JobResults:
@@ -144,7 +146,8 @@ class Team:
             changed = [new != old for new, old in zip(digests, self._digests, strict=True)]
         else:
             changed = [True] * len(digests)
-        own_have_changed = own != self._own_digests if own else None
+        has_restored = not RESTORES_AT_END and self._best.will_restore()
+        own_have_changed = own != self._own_digests if own and not has_restored else None
         self._digests, self._own_digests = digests, own
         has_new_best = self._best.has_improved()
         report = _Changes(digests, changed, self._is_thorough, has_new_best, own_have_changed)
@@ -182,11 +185,18 @@ class Team:
             )
 
     def end_epochs(self) -> None:
-        """Waits for the ranks that have more epochs, and prepares for the last callbacks."""
+        """Waits for the ranks that have more epochs."""
         model = self.replica.model
         if self.meetings.attend_remaining(self):
             # `fit` did this too early, before those epochs' weights arrived.
             finalize = getattr(model.optimizer, "finalize_variable_values", None)
             if finalize and dialect.is_built(model.optimizer):
                 finalize(model.trainable_weights)
-        self._best_rank = self._best.follow_one(self._preference)
+
+    def choose_best_weights(self) -> None:
+        restores = self.meetings.gather(self._best.will_restore())
+        self._best_rank = next((each for each in self._preference if restores[each]), None)
+        if self._best_rank is not None:
+            self._best.follow(self._best_rank)
+            if not RESTORES_AT_END:
+                self._broadcast(self.replica.weights(), self._best_rank)

@@ -274,6 +274,23 @@ def test_replacing_one_ranks_own_weights_is_refused():
         fit_shard(model, callbacks=[undo] if hvd.rank() == 0 else [])
 
 
+@on_ranks()
+def test_a_short_fit_ends_with_a_comparison_that_best_weights_do_not_hide():
+    model = distributed()
+
+    def disturb(batch, logs):
+        if hvd.rank() == 1:
+            bias = current(model).layers[-1].bias
+            bias.assign(bias + 1)
+
+    callbacks = [
+        keras.callbacks.LambdaCallback(on_train_batch_end=disturb),
+        keras.callbacks.EarlyStopping("loss", restore_best_weights=True),
+    ]
+    with pytest.raises(MismatchError, match="the replicas differ"):
+        fit_shard(model, epochs=2, callbacks=callbacks)
+
+
 @on_ranks(*ON_TENSORFLOW)
 def test_synchronized_batch_normalization():
     def model_with(optimizer):
@@ -283,3 +300,44 @@ def test_synchronized_batch_normalization():
 
     expected = fit(model_with(sgd()), batch=BATCH)
     assert_replicas_match(fit_shard(model_with(hvd.DistributedOptimizer(sgd()))), expected, 1e-4)
+
+
+@on_ranks(*ON_TENSORFLOW)
+def test_best_weights_and_backups_of_sharded_tables(tmp_path):
+    import roundel.tensorflow.embedding as dmp
+
+    def train(*more):
+        tables = dmp.DistributedEmbedding([dmp.Embedding(10, 2, combiner="sum") for _ in range(2)])
+        ids = keras.Input((3,), dtype="int64")
+        model = keras.Model(ids, keras.layers.Dense(1)(keras.layers.add(tables([ids, ids]))))
+        compiled(model, dmp.DistributedOptimizer(sgd()))
+
+        def everything():
+            parts = [*tables.get_weights(all_ranks=True), *model.layers[-1].get_weights()]
+            return np.concatenate([each.ravel() for each in parts])
+
+        def score(epoch, logs):
+            by_epoch[epoch], logs["score"] = everything(), epoch
+
+        callbacks = [*more, keras.callbacks.LambdaCallback(on_epoch_end=score)]
+        if hvd.rank() == 0:
+            callbacks += [
+                keras.callbacks.EarlyStopping("score", 0, 1, mode="min", restore_best_weights=True),
+                keras.callbacks.BackupAndRestore(str(tmp_path / "backup")),
+            ]
+        fit_shard(model, epochs=9, callbacks=callbacks)
+        return everything()
+
+    by_epoch = {}
+    with pytest.raises(Interrupted):
+        train(interrupt_at(1))
+    resumed_from = []
+    watcher = keras.callbacks.LambdaCallback(
+        on_epoch_begin=lambda epoch, logs: resumed_from.append(watcher.model.get_weights())
+    )
+    weights = train(watcher)
+    assert_replicas_match(weights, by_epoch[1], atol=0)
+    assert np.abs(by_epoch[2] - by_epoch[1]).max() > 1e-3
+    own = np.concatenate([each.ravel() for each in resumed_from[0]])
+    assert len(own) == 23
+    assert np.isin(own, by_epoch[0]).all()

@@ -21,6 +21,7 @@ from keras_adapter.toolkit import (
     one_process_with_adam,
     sgd,
     shard,
+    tf,
 )
 from roundel.errors import MismatchError
 
@@ -107,7 +108,8 @@ def test_the_words_of_a_text_layer():
     model.compile(hvd.DistributedOptimizer(sgd()), "mse")
     with pytest.raises(MismatchError, match="vocabulary"):
         hvd.check_replicas(model)
-    model.fit(np.array([["a c"]], object), np.ones((1, 2)), verbose=0)
+    elastic = hvd.elastic.UpdateBatchStateCallback(hvd.elastic.KerasState(model, batch=0))
+    model.fit(tf.constant([["a c"]]), np.ones((1, 2)), verbose=0, callbacks=[elastic])
     assert text.get_vocabulary() == ["", "[UNK]", "a", "b"]
     hvd.check_replicas(model)
 

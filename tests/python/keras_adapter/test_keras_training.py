@@ -120,7 +120,7 @@ def test_accumulated_adam_and_its_schedule_equal_those_on_the_large_batch():
     assert array(model.optimizer.iterations) == 2
 
 
-@on_ranks("torch", *ON_TENSORFLOW)
+@on_ranks()
 def test_gradients_that_the_script_has_summed_are_not_summed_again():
     new = keras.Variable if is_keras_3() else keras.backend.variable
     variables = [new(np.zeros(size, np.float32)) for size in (2, 2, 3)]
