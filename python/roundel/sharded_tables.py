@@ -17,6 +17,9 @@ from roundel.errors import MismatchError, UsageError
 from roundel.objects import allgather_object
 from roundel.process_sets import global_process_set
 from roundel.runtime import init, is_initialized, rank, size
+from roundel.shard_loads import Loads, Read
+from roundel.vocabulary import Vocabulary as Vocabulary  # Where earlier pickles look for it.
+from roundel.vocabulary import surroundings
 
 #: In the name of each variable that belongs to one rank, and so in those of its optimizer's state.
 SHARD_MARK = "roundel_shard"
@@ -29,7 +32,7 @@ def is_shard(variable: Any) -> bool:
 
 
 def refuse_to_broadcast_shards(variables: Sequence[Any]) -> None:
-    if size() > 1 and any(map(is_shard, variables)):
+    if any(map(is_shard, variables)) and size() > 1:
         raise UsageError(
             "this would overwrite each rank's embedding shards; use the broadcast function or "
             "callback of roundel.tensorflow.embedding"
@@ -181,6 +184,22 @@ class ShardedTables:
         layout = [[each._replace(offloaded=False) for each in own] for own in strategy.shards]
         facts = layout, strategy.input_table_map, self.combiners, self.dp_input
         self._fingerprint = zlib.crc32(repr(facts).encode())
+        self.loads = self._new_loads()
+        self._enter_process()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "loads" not in state:  # An earlier release has pickled it.
+            self.loads = self._new_loads()
+            self.loads.after_unknown_file()
+        self._enter_process()
+
+    def _new_loads(self) -> Loads:
+        return Loads({s.table: (s.rows, s.columns) for s in self.shards if not s.replicated})
+
+    def _enter_process(self) -> None:
+        surroundings.note_layer(self)
+        self._unshared_calls = surroundings.unshared_calls
 
     def is_cut(self, table: int) -> bool:
         shapes = (
@@ -222,15 +241,29 @@ class ShardedTables:
                 f"but one would give outputs for the shape {list(axes)}"
             )
 
-    def route(self, bags: Sequence[tuple[Any, Any]]) -> tuple[Array, list[ShardBags]]:
+    def _refuse_unshared_keys(self) -> None:
+        if self.dp_input and self._unshared_calls != surroundings.unshared_calls:
+            self._unshared_calls = surroundings.unshared_calls
+            raise UsageError(
+                "there are layers with and without dp_input, so tell each IntegerLookup which it "
+                "feeds: shared=True where ranks pass their own samples, and else shared=False"
+            )
+
+    def route(self, bags: Sequence[tuple[Any, Any]], read: Read) -> tuple[Array, list[ShardBags]]:
         """Takes (ids, offsets) for each of `inputs`. Returns the counts, as [rank, input], of the
         outputs, and what to pool from each of `shards`."""
         given: list[tuple[Array, Array] | None] = [None] * len(self.widths)
         for position, (ids, offsets) in zip(self.inputs, bags, strict=True):
             given[position] = _flat(ids, np.int64), _flat(offsets, np.int64)
-        counts, tables = _native.route_ids(
-            *self._on_plan(), given, self.dp_input, self._fingerprint
-        )
+        with self.reading_ids():
+            self._refuse_unshared_keys()
+        send = functools.partial(_native.route_ids, *self._on_plan(), given, self.dp_input)
+        # With the fingerprint, the news of a load costs a step nothing.
+        has_loaded = self.loads.is_pending
+        counts, tables = send(self._fingerprint + (has_loaded << 32))
+        if has_loaded or len(counts) == 0:
+            self._agree("the layer", read=read)
+            counts, tables = send(self._fingerprint)
         return counts.reshape(size(), -1), [ShardBags(*each) for each in tables]
 
     def output_sizes(self, counts: Array) -> Array:
@@ -247,15 +280,14 @@ class ShardedTables:
         """The reverse. It multiplies those of all but replicas by `scale`."""
         flat = _flat(counts, np.int64), _flat(gradients, np.float32)
         pooled: Array = _native.return_gradients(*self._on_plan(), *flat, scale)
+        self.loads.updates += 1
         return pooled
 
-    def get_weights(self, read: Callable[[int, int, int], Any], all_ranks: bool) -> list[Array]:
-        """`read(table, start, stop)` gives rows of this rank's shard."""
-
+    def get_weights(self, read: Read, all_ranks: bool) -> list[Array]:
         def load(shard: Shard, first: int, elements: int) -> Array:
             return _flat(read(shard.table, first, first + elements // shard.columns), np.float32)
 
-        self._agree(f"get_weights(all_ranks={bool(all_ranks)})")
+        self._agree(f"get_weights(all_ranks={bool(all_ranks)})", read=read)
         tables = []
         for shard, shape in zip(self.shards, self.strategy.shapes, strict=True):
             whole = _native.gather_table(
@@ -290,6 +322,8 @@ class ShardedTables:
         for shard, whole in zip(self.shards, tables, strict=True):
             callbacks = functools.partial(produce, whole), functools.partial(store, shard)
             _native.scatter_table(*self._on_plan(), shard.table, chunk, *callbacks)
+        self.loads.forget()
+        self.loads.updates = 0
 
     def _open(self, weights: Any) -> list[Array]:
         shapes = self.strategy.shapes
@@ -310,42 +344,22 @@ class ShardedTables:
             tables.append(whole)
         return tables
 
-    def _agree(self, call: str, fault: str | None = None) -> None:
-        everyone = allgather_object((self._fingerprint, call, fault), "roundel.embedding.weights")
-        for peer, (_, _, their_fault) in enumerate(everyone):
+    def _agree(self, call: str, fault: str | None = None, read: Read | None = None) -> None:
+        """With `read`, the call needs the tables to be whole."""
+        report = self.loads.report(read) if read else None
+        own = self._fingerprint, call, fault, report
+        everyone = allgather_object(own, "roundel.embedding.weights")
+        for peer, (_, _, their_fault, _) in enumerate(everyone):
             if their_fault is not None:
                 raise UsageError(f"on rank {peer}, {their_fault}")
-        for peer, (fingerprint, their_call, _) in enumerate(everyone):
+        for peer, (fingerprint, their_call, _, _) in enumerate(everyone):
             if fingerprint != everyone[0][0]:
                 raise MismatchError(f"the layers of ranks 0 and {peer} differ in tables or options")
             if their_call != everyone[0][1]:
                 raise MismatchError(f"rank 0 called {everyone[0][1]}, and rank {peer} {their_call}")
+        if report is not None:
+            self.loads.settle([each[-1] for each in everyone])
 
 
 def _flat(values: Any, dtype: type) -> Array:
     return np.ascontiguousarray(values, dtype).reshape(-1)
-
-
-class Vocabulary:
-    """Numbers keys from 1 to `max_tokens` as they first appear. Later ones get 0."""
-
-    def __init__(self, max_tokens: int, keys: Any = ()) -> None:
-        self.max_tokens = whole_number("max_tokens", max_tokens, 1)
-        self.restore(keys)
-
-    def look_up(self, keys: Any) -> Array:
-        indices: Array = self._known.look_up(_flat(keys, np.int64))
-        return indices.reshape(np.shape(keys))
-
-    def keys(self) -> Array:
-        keys: Array = self._known.keys()
-        return keys
-
-    def restore(self, keys: Any) -> None:
-        if len(keys) > self.max_tokens:
-            raise UsageError(f"{len(keys)} keys do not fit max_tokens={self.max_tokens}")
-        self._known = _native.Vocabulary(self.max_tokens)
-        self.look_up(keys)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Vocabulary, (self.max_tokens, self.keys())

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <memory>
 #include <unordered_map>
+#include <unordered_set>
 #include <utility>
 
 #include <nanobind/ndarray.h>
@@ -166,6 +167,16 @@ class Vocabulary {
                            [this](std::int64_t key) { return index_of(key); });
     return to_numpy(std::move(indices));
   }
+  /// The keys that `look_up` would add, in its order.
+  [[nodiscard]] nb::object unseen(const Ids& keys) const {
+    std::vector<std::int64_t> found;
+    std::unordered_set<std::int64_t> listed;
+    for (const std::int64_t key : view(keys)) {
+      if (keys_.size() + found.size() == capacity_) break;
+      if (!indices_.contains(key) && listed.insert(key).second) found.push_back(key);
+    }
+    return to_numpy(std::move(found));
+  }
   [[nodiscard]] nb::object keys() const { return to_numpy(keys_); }
 
  private:
@@ -210,6 +221,7 @@ void bind_embedding(nb::module_& module) {
   nb::class_<Vocabulary>(module, "Vocabulary")
       .def(nb::init<std::size_t>())
       .def("look_up", &Vocabulary::look_up)
+      .def("unseen", &Vocabulary::unseen)
       .def("keys", &Vocabulary::keys);
 }
 

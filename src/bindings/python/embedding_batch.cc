@@ -146,7 +146,7 @@ CheckedBags check(const GivenBags& given, std::size_t input, const Plan& plan) {
   return {.ids = {ids.begin(), ids.end()}, .offsets = {offsets.begin(), offsets.end()}};
 }
 
-/// As [rank][input]. `own` ends with the fingerprint.
+/// As [rank][input]. `own` ends with the fingerprint. Empty if those differ.
 std::vector<std::int64_t> gather_counts(const Group& group, const std::vector<std::int64_t>& own) {
   std::vector<std::int64_t> all(own.size() * static_cast<std::size_t>(group.size()));
   Request request{.collective = Collective::kAllgather, .name = kCountsName};
@@ -158,11 +158,7 @@ std::vector<std::int64_t> gather_counts(const Group& group, const std::vector<st
   std::vector<std::int64_t> counts;
   for (std::size_t first = 0; first < all.size(); first += own.size()) {
     const std::span theirs = std::span(all).subspan(first, own.size());
-    if (theirs.back() != all[own.size() - 1]) {
-      throw MismatchError(fmt::format(
-          "ranks 0 and {} called embedding layers that differ in their tables or options",
-          first / own.size()));
-    }
+    if (theirs.back() != own.back()) return {};
     counts.insert(counts.end(), theirs.begin(), theirs.end() - 1);
   }
   return counts;
@@ -230,6 +226,7 @@ Routed route(const Group& group, const Plan& plan, std::span<const std::optional
   own.push_back(fingerprint);
   Routed routed{.counts = gather_counts(group, own),
                 .tables = std::vector<ShardBags>(plan.tables.size())};
+  if (routed.counts.empty()) return routed;
   if (!data_parallel) share_evenly(routed.counts, group.size());
 
   Exchanges exchanges(group, plan, routed.counts);

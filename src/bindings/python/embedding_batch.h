@@ -42,8 +42,9 @@ struct Routed {
 };
 
 /// Takes bags by input. With `data_parallel` all hold this rank's samples. Without it, those of its
-/// lookups hold the samples of all ranks, and the rest are absent. Ranks whose `fingerprint`
-/// differs get a MismatchError, as do the peers of one that gets a UsageError for its ids.
+/// lookups hold the samples of all ranks, and the rest are absent. If the ranks'
+/// `fingerprint` differs, nothing is routed and all get no counts. The peers of a rank that gets a
+/// UsageError for its ids get a MismatchError.
 Routed route(const Group& group, const embedding::Plan& plan,
              std::span<const std::optional<GivenBags>> inputs, bool data_parallel,
              std::int64_t fingerprint);

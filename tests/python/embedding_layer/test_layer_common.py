@@ -240,6 +240,52 @@ def test_integer_lookup_numbers_keys_as_they_come(run):
     assert run(check)[0] == ([[[1, 2], [2, 1]], [[3, 0], [2, 3]]], [-1, 2**40, -1, 7])
 
 
+def numbers_of(framework, lookup, keys):
+    return framework.call(lambda each: [*map(lookup, each)], [np.array(keys, np.int64)])[0].tolist()
+
+
+def test_integer_lookup_numbers_keys_as_one_process_does_the_joined_batch(run):
+    batches = np.random.default_rng(0).integers(-9, 9, (4, 5)) << 40
+
+    def check(framework):
+        lookup = framework.dmp.IntegerLookup(9)
+        layer = framework.dmp.DistributedEmbedding([framework.table(10, 1)])
+        layer.set_weights([np.arange(10)[:, None]])
+        own = [batch[kit.own_samples(5)][: 2 * roundel.rank()] for batch in batches]
+        rows = [
+            framework.call(layer, [np.array(numbers_of(framework, lookup, k), int)]) for k in own
+        ]
+        return own, [each[0].ravel().tolist() for each in rows], lookup.get_vocabulary()
+
+    keys, rows, vocabularies = zip(*run(check), strict=True)
+    joined = [key for step in zip(*keys, strict=True) for own in step for key in own]
+    expected = [-1, *dict.fromkeys(joined)][:10]
+    assert vocabularies == (expected,) * 3
+    for own_keys, own_rows in zip(keys, rows, strict=True):
+        assert own_rows == [
+            [(key in expected) and expected.index(key) for key in k] for k in own_keys
+        ]
+
+
+def test_without_dp_input_each_rank_numbers_the_keys_of_its_own_inputs(run):
+    def check(framework):
+        dmp, rank = framework.dmp, roundel.rank()
+        by_samples = dmp.DistributedEmbedding([framework.table(4, 1)])
+        lookups = [dmp.IntegerLookup(3) for _ in range(4)]
+        layer = dmp.DistributedEmbedding([framework.table(4, 1) for _ in lookups], dp_input=False)
+        inputs = layer.strategy.input_ids_list[rank]
+        ids = [numbers_of(framework, lookups[i], [10 * i, 7, 10 * i]) for i in inputs]
+        assert ids == [[1, 2, 1]] * len(inputs)
+        framework.call(layer, ids)
+        with pytest.raises(Exception, match="tell each IntegerLookup which it feeds"):
+            framework.call(by_samples, ids[:1])
+        told = numbers_of(framework, dmp.IntegerLookup(3, shared=True), [rank])
+        framework.call(by_samples, [told])
+        return told
+
+    assert run(check) == [[1], [2], [3]]
+
+
 def test_the_example_learns(run):
     examples = ROOT / "examples"
 

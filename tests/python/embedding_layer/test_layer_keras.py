@@ -213,6 +213,8 @@ def test_what_sharding_would_change_is_refused(tf, dmp):
     with pytest.raises(roundel.UsageError, match="global_clipnorm"):
         dmp.DistributedOptimizer(keras.optimizers.SGD(global_clipnorm=1.0))
     layer = dmp.DistributedEmbedding([dmp.Embedding(4, 3)])
+    with pytest.raises(ValueError, match="call it in the model"):
+        tf.data.Dataset.range(3).map(dmp.IntegerLookup(3))
 
     def embed(ids):
         return layer([ids])
@@ -229,6 +231,24 @@ def test_what_sharding_would_change_is_refused(tf, dmp):
         tf.saved_model.save(module, folder)
     with pytest.raises(tf.errors.OpError, match="input 0 has the id 4"):
         tf.function(embed, autograph=False)(tf.constant([4 * (roundel.rank() == 2)]))
+
+
+@on_ranks
+def test_a_step_that_needs_a_whole_table_is_refused_for_slices(tf, dmp):
+    def step(optimizer, tables):
+        layer = dmp.DistributedEmbedding([dmp.Embedding(2, 4, "zeros") for _ in range(tables)])
+        with tf.GradientTape() as tape:
+            total = sum(map(tf.reduce_sum, layer([tf.constant([1])] * tables)))
+        gradients = tape.gradient(total, layer.trainable_weights)
+        pairs = zip(gradients, layer.trainable_weights, strict=True)
+        dmp.DistributedOptimizer(optimizer).apply_gradients(pairs)
+        return layer.get_weights(all_ranks=True)
+
+    optimizers = tf.keras.optimizers
+    for optimizer in (optimizers.SGD(clipnorm=1.0), optimizers.Adafactor()):
+        with pytest.raises(roundel.UsageError, match="works on whole tables"):
+            step(optimizer, tables=1)
+    kit.assert_close(step(optimizers.SGD(1.0, clipnorm=1.0), 3), [[[0] * 4, [-0.5] * 4]] * 3)
 
 
 @on_ranks

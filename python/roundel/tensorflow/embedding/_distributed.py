@@ -1,6 +1,7 @@
 """The layer whose tables are sharded over the ranks."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,8 +11,9 @@ import tensorflow as tf
 
 from roundel.collectives import Array
 from roundel.errors import UsageError
-from roundel.keras._version import keras
+from roundel.keras._version import IS_KERAS_3, keras
 from roundel.runtime import size
+from roundel.shard_loads import REMEDY
 from roundel.sharded_tables import DEFAULT_CHUNK, Shard, ShardedTables
 from roundel.tensorflow._backward_order import in_order
 from roundel.tensorflow.embedding._initializers import initializer_of
@@ -27,6 +29,8 @@ from roundel.tensorflow.embedding._layers import (
 )
 from roundel.tensorflow.reducer import embedding_shards
 
+#: The attribute of a shard that says whether other ranks hold parts of its table.
+IS_CUT = "_roundel_is_cut"
 _ADDITIVE = keras.regularizers.L1, keras.regularizers.L2, keras.regularizers.L1L2
 
 
@@ -131,6 +135,9 @@ class DistributedEmbedding(Layer):
             if tables.is_cut(table):
                 _check_can_be_cut(table, layer)
         self._table_variables = list(map(self._add_shard, layers, tables.shards))
+        if IS_KERAS_3:  # It keeps the variables in a list from a tf.train.Checkpoint.
+            for shard, held in self._held():
+                setattr(self, f"{shard.name}_of_{shard.rows}_{shard.columns}", held)
         # Keras itself applies these, as it would for the layers that they stand in for.
         self._regularizing = {
             str(table): keras.layers.Activation(
@@ -152,6 +159,36 @@ class DistributedEmbedding(Layer):
         for shard, held in self._held():
             if not shard.replicated:
                 embedding_shards[id(held)] = held
+                vars(held)[IS_CUT] = self._tables.is_cut(shard.table)
+                vars(held)["assign"] = functools.partial(self._assign, shard.table)
+        vars(self)["_restorations"] = self._latest_restorations()
+
+    def _assign(self, table: int, value: Any, *args: Any, **kwargs: Any) -> Any:
+        """Keras loads arrays through this, past the layer, in `Model.set_weights` and from .h5."""
+        if isinstance(value, np.ndarray):
+            self._note_restoration()
+            self._tables.loads.before_assignment(table, self._read)
+        held = self._table_variables[table]
+        return type(held).assign(held, value, *args, **kwargs)
+
+    def _latest_restorations(self) -> list[int]:
+        """A `tf.train.Checkpoint` calls nothing, but leaves a rising number on what it restores."""
+        return [getattr(each, "_self_update_uid", -1) for each in (self, *self._table_variables)]
+
+    def _note_restoration(self) -> None:
+        latest = self._latest_restorations()
+        if latest == self._restorations:
+            return
+        vars(self)["_restorations"] = latest
+        tables = zip(self._tables.shards, latest[1:], strict=True)
+        if all(number == max(latest) for shard, number in tables if shard.rows > 0):
+            self._tables.loads.after_unknown_file()
+        else:
+            self._tables.loads.after_file_without_them()
+
+    def _read(self, table: int, start: int, stop: int) -> Any:
+        with tf.init_scope():
+            return tf.gather(backing(self._table_variables[table]), tf.range(start, stop)).numpy()
 
     def _add_shard(self, embedding: Any, shard: Shard) -> Any:
         with _device_of(shard):
@@ -204,7 +241,9 @@ class DistributedEmbedding(Layer):
         tables = self._tables
 
         def route(*arrays: Array) -> list[Array]:
-            counts, work = tables.route(list(zip(arrays[::2], arrays[1::2], strict=True)))
+            self._note_restoration()
+            bags = list(zip(arrays[::2], arrays[1::2], strict=True))
+            counts, work = tables.route(bags, self._read)
             results = [counts, tables.output_sizes(counts)]
             for rows, offsets, sizes in work:
                 results += [rows, np.repeat(np.arange(len(sizes)), np.diff(offsets)), sizes]
@@ -238,11 +277,8 @@ class DistributedEmbedding(Layer):
 
     def get_weights(self, all_ranks: bool = False) -> list[Array]:
         """The whole tables on rank 0, and on the others too if `all_ranks`. All ranks call it."""
-
-        def read(table: int, start: int, stop: int) -> Any:
-            return tf.gather(backing(self._table_variables[table]), tf.range(start, stop)).numpy()
-
-        return self._tables.get_weights(read, all_ranks)
+        self._note_restoration()
+        return self._tables.get_weights(self._read, all_ranks)
 
     def set_weights(self, weights: Any, chunk: int = DEFAULT_CHUNK, use_lock: bool = False) -> None:
         """Shards rank 0's whole tables: arrays or paths of .npy files. All ranks call it.
@@ -254,22 +290,27 @@ class DistributedEmbedding(Layer):
             slices = tf.IndexedSlices(tf.constant(rows), tf.range(start, start + len(rows)))
             backing(self._table_variables[table]).scatter_update(slices)
 
+        self._note_restoration()
         self._tables.set_weights(weights, chunk, write)
 
     def save_own_variables(self, store: Any) -> None:
         for shard, held in self._held():
             store[shard.name] = held.numpy()
+        store["updates"] = np.array([self._tables.loads.updates])
 
     def load_own_variables(self, store: Any) -> None:
         names = set(store.keys())
         for shard, held in self._held():
             if shard.name not in names or tuple(store[shard.name].shape) != tuple(held.shape):
                 raise UsageError(
-                    f"the file holds another shard of table {shard.table} than this rank's: move "
-                    "tables between ranks with get_weights and set_weights"
+                    f"the file holds another shard of table {shard.table} than this rank's: "
+                    + REMEDY
                 )
+        self._note_restoration()
+        updates = int(np.asarray(store["updates"])[0]) if "updates" in names else None
+        self._tables.loads.before_own_file(self._read, updates)
         for shard, held in self._held():
-            held.assign(np.asarray(store[shard.name]))
+            type(held).assign(held, np.asarray(store[shard.name]))
 
     def get_config(self) -> dict[str, Any]:
         layers = [keras.layers.serialize(layer) for layer in self._arguments.embeddings]

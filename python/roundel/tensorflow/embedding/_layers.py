@@ -10,9 +10,10 @@ from tensorflow.python.saved_model.save_context import in_save_context
 
 from roundel.errors import UsageError
 from roundel.keras._version import BACKEND, IS_KERAS_3, keras
-from roundel.sharded_tables import Vocabulary, check_axes, check_combiner, whole_number
+from roundel.sharded_tables import check_axes, check_combiner, whole_number
 from roundel.tensorflow._compiled import is_compiling, refusal
 from roundel.tensorflow._ops import no_autograph
+from roundel.vocabulary import Vocabulary
 
 if BACKEND != "tensorflow":
     raise ImportError(f"these layers need Keras' TensorFlow back end, not {BACKEND}")
@@ -194,15 +195,25 @@ class _Checkpointed(tf.train.experimental.PythonState):  # type: ignore[misc]
         self.vocabulary.restore(np.frombuffer(string_value, "<i8"))
 
 
-class IntegerLookup(Layer):
-    """Numbers keys from 1 to `max_tokens` as this rank first meets them. Later ones get 0.
+def _is_in_input_pipeline() -> bool:
+    graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+    while graph is not None and not getattr(graph, "name", "").startswith("Dataset_"):
+        graph = getattr(graph, "outer_graph", None)
+    return graph is not None
 
-    The vocabulary is in host memory, whatever `use_gpu`.
+
+class IntegerLookup(Layer):
+    """Numbers keys from 1 to `max_tokens` as the job first meets them. Later ones get 0.
+
+    All ranks call it together, unless it is not `shared`. That is the default only beside a
+    layer with `dp_input=False`. The vocabulary is in host memory, whatever `use_gpu`.
     """
 
-    def __init__(self, max_tokens: int, use_gpu: bool = True, **kwargs: Any) -> None:
+    def __init__(
+        self, max_tokens: int, use_gpu: bool = True, *, shared: bool | None = None, **kwargs: Any
+    ) -> None:
         super().__init__(**kwargs)
-        self._vocabulary = Vocabulary(max_tokens)
+        self._vocabulary = Vocabulary(whole_number("max_tokens", max_tokens, 1), shared=shared)
         self._checkpointed = _Checkpointed(self._vocabulary)
         self.built = True
 
@@ -210,6 +221,11 @@ class IntegerLookup(Layer):
     def call(self, inputs: Any) -> Any:
         if isinstance(inputs, tf.RaggedTensor | tf.SparseTensor):
             return inputs.with_values(self.call(inputs.values))
+        if _is_in_input_pipeline() and self._vocabulary.is_shared():
+            raise UsageError(
+                "the ranks share an IntegerLookup's keys in each call, which the threads of "
+                "tf.data cannot keep in step: call it in the model"
+            )
         keys = _integers(inputs)
         (indices,) = run_on_host(self, self._vocabulary.look_up, [keys], [tf.int64])
         return tf.ensure_shape(indices, keys.shape)
@@ -219,7 +235,8 @@ class IntegerLookup(Layer):
         return [-1, *self._vocabulary.keys().tolist()]
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "max_tokens": self._vocabulary.max_tokens}
+        own = {"max_tokens": self._vocabulary.max_tokens, "shared": self._vocabulary.shared}
+        return {**super().get_config(), **own}
 
     def save_own_variables(self, store: Any) -> None:
         store["keys"] = self._vocabulary.keys()

@@ -1,6 +1,6 @@
 """The tape, optimizer and broadcasts for a model in which some variables are shards."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -13,8 +13,12 @@ from roundel.options import Average
 from roundel.runtime import size
 from roundel.sharded_tables import is_shard
 from roundel.tensorflow._ops import no_autograph
+from roundel.tensorflow.embedding._distributed import IS_CUT
 from roundel.tensorflow.keras import optimizer as replicated_keras
 from roundel.tensorflow.reducer import GradientReducer, embedding_shards
+
+#: Optimizers whose step for one element depends on others of its variable.
+_ON_WHOLE_VARIABLES = {"adafactor", "lamb", "lars"}
 
 
 class _Shards:
@@ -32,6 +36,21 @@ def _keep_shards(reducer: GradientReducer) -> None:
         raise UsageError("sharded tables need op=Average, or else scale_local_gradients=False")
     reducer.add_local_layers(_Shards())
     reducer.sparse_as_dense = True
+
+
+def _refuse_cut_tables(reducer: GradientReducer, culprit: str) -> None:
+    """Which tables an optimizer trains is known only when it gets their gradients."""
+    which_are_local = reducer.which_are_local
+
+    def checking(sources: Sequence[Any]) -> list[bool]:
+        if any(getattr(each, IS_CUT, False) for each in sources):
+            raise UsageError(
+                f"{culprit} works on whole tables, but one is cut into slices: train the tables "
+                "with an optimizer that works element by element, and clip with clipvalue"
+            )
+        return which_are_local(sources)
+
+    vars(reducer)["which_are_local"] = checking
 
 
 def _without_shards(variables: Iterable[Any]) -> list[Any]:
@@ -55,6 +74,11 @@ def DistributedOptimizer(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
     reduction = Reduction.of(replicated_keras.DistributedOptimizer(optimizer, *args, **kwargs))
     assert reduction is not None
     _keep_shards(reduction.reducer)
+    inner = unscaled(optimizer)
+    if getattr(inner, "clipnorm", None):
+        _refuse_cut_tables(reduction.reducer, "clipnorm")
+    elif any(kind.__name__.lower() in _ON_WHOLE_VARIABLES for kind in type(inner).__mro__):
+        _refuse_cut_tables(reduction.reducer, type(inner).__name__)
     return optimizer
 
 

@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from roundel.collectives import Array
-from roundel.errors import UsageError
+from roundel.errors import MismatchError, UsageError
 from roundel.runtime import size
-from roundel.sharded_tables import DEFAULT_CHUNK, Shard, ShardBags, ShardedTables
+from roundel.shard_loads import REMEDY
+from roundel.sharded_tables import DEFAULT_CHUNK, SHARD_MARK, Shard, ShardBags, ShardedTables
 from roundel.torch.embedding._layers import UNIFORM_BOUND, Embedding, bags_of, pool
 from roundel.torch.shards import all_shards
 from roundel.torch.shards import layers as _layers
@@ -93,6 +94,10 @@ class _SendOutputs(torch.autograd.Function):  # type: ignore[misc]
         return None, None, torch.from_numpy(pooled), *[None] * ctx.anchors
 
 
+def _record_updates(layer: Any, state: Any, prefix: str, metadata: dict[str, Any]) -> None:
+    metadata["updates"] = layer._tables.loads.updates
+
+
 class DistributedEmbedding(torch.nn.Module):  # type: ignore[misc]
     """Shards `embeddings`, which must not have allocated their tables, over all ranks.
 
@@ -138,6 +143,7 @@ class DistributedEmbedding(torch.nn.Module):  # type: ignore[misc]
             self.register_parameter(
                 shard.name, torch.nn.Parameter(values, layer.weight.requires_grad)
             )
+        self._register_state_dict_hook(_record_updates)
         _layers.add(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -146,6 +152,30 @@ class DistributedEmbedding(torch.nn.Module):  # type: ignore[misc]
 
     def _held(self) -> list[tuple[Shard, Tensor]]:
         return [(shard, getattr(self, shard.name)) for shard in self._tables.shards]
+
+    def _read(self, table: int, start: int, stop: int) -> Any:
+        held = getattr(self, self._tables.shards[table].name)
+        return held.detach()[start:stop].float().cpu().numpy()
+
+    def _load_from_state_dict(
+        self, state: Any, prefix: str, metadata: dict[str, Any], *args: Any, **kwargs: Any
+    ) -> None:
+        """It refuses another rank's shards also with `strict=False`, which would skip them."""
+        stored = [key for key in state if key.startswith(prefix + SHARD_MARK)]
+        for shard, held in self._held():
+            key, table = prefix + shard.name, f"{prefix}{SHARD_MARK}_{shard.table}_"
+            if key in state and state[key].shape == held.shape:
+                continue
+            if not shard.replicated and any(each.startswith(table) for each in stored):
+                raise MismatchError(
+                    f"Missing key '{key}' of shape {list(held.shape)}: the state dict holds "
+                    f"another shard of table {shard.table} than this rank's; {REMEDY}"
+                )
+        if stored and any(held.is_meta for _, held in self._held()):
+            self._tables.loads.after_unknown_file()
+        elif stored:
+            self._tables.loads.before_own_file(self._read, metadata.get("updates"))
+        super()._load_from_state_dict(state, prefix, metadata, *args, **kwargs)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
         """`to` and its kin leave offloaded tables on the host."""
@@ -165,7 +195,7 @@ class DistributedEmbedding(torch.nn.Module):  # type: ignore[misc]
             for bags in given:
                 tables.check_output_axes(bags.axes)
             arrays = [(bags.ids.cpu().numpy(), bags.offsets.cpu().numpy()) for bags in given]
-        counts, work = tables.route(arrays)
+        counts, work = tables.route(arrays, self._read)
 
         pooled, anchors = [torch.empty(0, dtype=torch.float32, device="cpu")], []
         for (shard, held), to_pool in zip(self._held(), work, strict=True):
@@ -189,10 +219,7 @@ class DistributedEmbedding(torch.nn.Module):  # type: ignore[misc]
 
     def get_weights(self, all_ranks: bool = False) -> list[Array]:
         """The whole tables on rank 0, and on the others too if `all_ranks`. All ranks call it."""
-        held = [parameter.detach() for _, parameter in self._held()]
-        return self._tables.get_weights(
-            lambda table, start, stop: held[table][start:stop].float().cpu().numpy(), all_ranks
-        )
+        return self._tables.get_weights(self._read, all_ranks)
 
     def set_weights(self, weights: Any, chunk: int = DEFAULT_CHUNK, use_lock: bool = False) -> None:
         """Shards rank 0's whole tables: arrays or paths of .npy files. All ranks call it.

@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from roundel.errors import UsageError
-from roundel.sharded_tables import Vocabulary, check_axes, check_combiner, whole_number
+from roundel.sharded_tables import check_axes, check_combiner, whole_number
 from roundel.torch.uncompiled import uncompiled
+from roundel.vocabulary import Vocabulary
 
 UNIFORM_BOUND = 0.05
 
@@ -120,14 +121,17 @@ class Embedding(LazyModuleMixin, torch.nn.Module):  # type: ignore[misc]
 
 
 class IntegerLookup(torch.nn.Module):  # type: ignore[misc]
-    """Numbers keys from 1 to `max_tokens` as this rank first meets them. Later ones get 0.
+    """Numbers keys from 1 to `max_tokens` as the job first meets them. Later ones get 0.
 
-    The vocabulary is in host memory, whatever `use_gpu`.
+    All ranks call it together, unless it is not `shared`. That is the default only beside a
+    layer with `dp_input=False`. The vocabulary is in host memory, whatever `use_gpu`.
     """
 
-    def __init__(self, max_tokens: int, use_gpu: bool = True) -> None:
+    def __init__(
+        self, max_tokens: int, use_gpu: bool = True, *, shared: bool | None = None
+    ) -> None:
         super().__init__()
-        self._vocabulary = Vocabulary(max_tokens)
+        self._vocabulary = Vocabulary(whole_number("max_tokens", max_tokens, 1), shared=shared)
 
     @uncompiled
     def forward(self, keys: Tensor) -> Tensor:
