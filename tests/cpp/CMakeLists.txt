@@ -13,6 +13,7 @@ add_executable(engine_tests
   engine/kernels_test.cc
   engine/lifecycle_test.cc
   engine/property_test.cc
+  engine/replicas_test.cc
   engine/scheduling_test.cc
   engine/timeline_test.cc
   engine/watchdog_test.cc)

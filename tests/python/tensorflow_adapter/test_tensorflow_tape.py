@@ -200,7 +200,9 @@ def test_a_steps_gradients_are_one_op_that_reuses_their_memory(job):
         traced = tf.function(step, autograph=False).get_concrete_function()
         ops = [op for op in traced.graph.get_operations() if op.type.startswith("Roundel")]
         if hvd.local_size() == hvd.size():  # Between hosts they travel in buckets.
-            assert [len(op.outputs) for op in ops] == [len(variables)]
+            reduction, replica_check = ops
+            assert len(reduction.outputs) == len(variables)
+            assert replica_check.type == "RoundelCountStep"
 
         # The executor reports the address of every output of every node.
         graph = tf.Graph()
