@@ -27,17 +27,41 @@ class Watch:
     ) -> None:
         self.arrivals = arrivals
         self.streams = GradientStreams()
-        self.end = weakref.finalize(self, _remove, handles)
         self._parameters = parameters
         self._handles = handles
         self._with_streams: set[int] = set()
+        self._early_handles: list[RemovableHandle] = []
+        self.end = weakref.finalize(self, _remove, handles, self._early_handles)
         self.follow_devices()
+
+    def call_before_accumulation(self, method: Callable[[], None]) -> None:
+        """Has it called before a pass adds to any of the gradients, until further notice."""
+        if self._early_handles:
+            return
+        reference = weakref.WeakMethod(method)
+
+        @torch.utils.hooks.unserializable_hook  # type: ignore[untyped-decorator]
+        @uncompiled
+        def hook(_: Tensor) -> None:
+            if alive := reference():
+                alive()
+
+        for parameter in self._parameters:
+            self._early_handles += _hook(parameter, hook, Tensor.register_hook)
+
+    def end_before_accumulation(self) -> None:
+        _remove(self._early_handles)
+
+    def has_other_hooks(self, parameter: Tensor) -> bool:
+        """Whether the script can have had its gradient in hand as it was accumulated."""
+        hooks = parameter._post_accumulate_grad_hooks or ()
+        return len(hooks) > 1 + (id(parameter) in self._with_streams)
 
     def follow_devices(self) -> None:
         """Has the streams noted for parameters that have moved to a GPU."""
         for position, parameter in enumerate(self._parameters):
-            if position not in self._with_streams and any_on_gpu([parameter]):
-                self._with_streams.add(position)
+            if id(parameter) not in self._with_streams and any_on_gpu([parameter]):
+                self._with_streams.add(id(parameter))
                 self._handles[:0] = _hook(parameter, self.streams.hook(position))
         self.follow_other_hooks()
 
@@ -104,18 +128,23 @@ class BackwardPasses(Generic[Watcher]):
         handles = [each.register_prehook(resume) for each, _ in node.next_functions if each]
 
 
-def _hook(parameter: Tensor, hook: Callable[[Tensor], None]) -> list[RemovableHandle]:
-    """Has `hook` run after each accumulation, if the parameter can have a gradient at all."""
+def _hook(
+    parameter: Tensor,
+    hook: Callable[[Tensor], None],
+    register: Callable[..., RemovableHandle] = Tensor.register_post_accumulate_grad_hook,
+) -> list[RemovableHandle]:
+    """Does nothing if the parameter cannot have a gradient."""
     if not (parameter.is_leaf and (parameter.is_floating_point() or parameter.is_complex())):
         return []
     # A frozen parameter takes no hook, but keeps one for when it is thawed.
     trainable = parameter.requires_grad
     parameter.requires_grad_(True)
-    handle = parameter.register_post_accumulate_grad_hook(hook)
+    handle = register(parameter, hook)
     parameter.requires_grad_(trainable)
     return [handle]
 
 
-def _remove(handles: list[RemovableHandle]) -> None:
-    for handle in handles:
-        handle.remove()
+def _remove(*lists: list[RemovableHandle]) -> None:
+    for handles in lists:
+        while handles:
+            handles.pop().remove()

@@ -14,6 +14,7 @@ from roundel.options import Max
 from roundel.process_sets import ProcessSet
 from roundel.torch.complex_pairs import from_pairs
 from roundel.torch.flights import key_of
+from roundel.torch.interception import has_aliases, unobserved
 
 _NEVER = np.iinfo(np.int32).max
 
@@ -23,9 +24,15 @@ class Bucket(NamedTuple):
     positions: list[int]
 
 
-def can_send_early(gradient: Tensor | None) -> bool:
-    """Views of one buffer share a version, so each would seem to change with every other."""
-    return gradient is not None and gradient.layout is torch.strided and gradient._base is None
+def can_send_early(gradient: Tensor | None, is_unseen: bool = False) -> bool:
+    """A change through another tensor of the same memory could go unnoticed.
+
+    Autograd itself still has one of a new gradient that no hook of the script's has seen.
+    """
+    with unobserved():
+        if gradient is None or gradient.layout is not torch.strided:
+            return False
+        return (is_unseen and gradient._version == 0) or not has_aliases(gradient)
 
 
 class BucketPlan:
@@ -79,10 +86,10 @@ def store_gradient(parameter: Tensor, reduced: Tensor) -> Tensor:
     """Returns the parameter's gradient, which then has the values of `reduced`."""
     gradient = parameter.grad
     reduced = from_pairs(reduced, gradient)
-    # One that nothing was ever added to is this pass's own, and so nobody else refers to it.
-    if gradient._version == 0 and not gradient.requires_grad:
-        same_layout = gradient.stride() == reduced.stride()
-        parameter.grad = reduced if same_layout else torch.empty_like(gradient).copy_(reduced)
+    # One that nothing was ever added to is this pass's own, and so nobody relies on its address.
+    is_new = gradient._version == 0 and not gradient.requires_grad and type(gradient) is Tensor
+    if is_new and gradient.stride() == reduced.stride():
+        gradient.data = reduced
     else:
         gradient.data.copy_(reduced)
-    return parameter.grad
+    return gradient

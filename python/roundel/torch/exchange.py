@@ -10,8 +10,9 @@ from torch import Tensor
 from roundel import collectives
 from roundel._native import Form, Handle, call
 from roundel.errors import MismatchError, UsageError
-from roundel.options import Max, Min, Product
+from roundel.options import Average, Max, Min, Product, Sum
 from roundel.process_sets import ProcessSet
+from roundel.runtime import rank
 from roundel.torch import forms
 from roundel.torch.complex_pairs import as_pairs
 from roundel.torch.compression import UNCOMPRESSED, reduce_compressed, wire_of
@@ -32,11 +33,13 @@ class GradientExchange:
     predivide_factor: float
     sparse_as_dense: bool
 
-    def run(self, parameters: list[Tensor], gradients: list[Tensor | None]) -> list[Tensor | None]:
+    def run(
+        self, parameters: list[Tensor], gradients: list[Tensor | None], keeps: bool = True
+    ) -> tuple[list[Tensor | None], int]:
         """Leaves in each `parameter.grad` the reduction of the ranks' `gradients`.
 
         None counts as zeros, but a parameter for which every rank has None is left alone.
-        Returns the `grad` of each parameter.
+        Returns the `grad` of each parameter, and the number of ranks that say that they keep them.
         """
         own = bytearray(
             [
@@ -44,18 +47,21 @@ class GradientExchange:
                 for each in gradients
             ]
         )
-        agreed = bytearray(own)
+        ranks = self.process_set.group.ranks
+        agreed = own + bytes(len(ranks))
+        agreed[len(own) + ranks.index(rank())] = keeps
         collectives.allreduce_(
             np.frombuffer(agreed, np.uint8),
             name="roundel.gradients.used",
             op=Max,
             process_set=self.process_set,
         )
+        holders = agreed.count(True, len(own))
         if own.count(_DENSE) == len(own):
-            return self._reduce_dense(parameters, gradients)
+            return self._reduce_dense(parameters, gradients), holders
 
         dense, sparse = [], []
-        for parameter, mine, kind in zip(parameters, own, agreed, strict=True):
+        for parameter, mine, kind in zip(parameters, own, agreed, strict=False):
             if kind == _DENSE:
                 if mine != _DENSE:
                     parameter.grad = _dense_gradient(parameter)
@@ -66,7 +72,17 @@ class GradientExchange:
             self._reduce_dense(dense, [parameter.grad for parameter in dense])
         if sparse:
             self._reduce_sparse(sparse)
-        return [parameter.grad for parameter in parameters]
+        return [parameter.grad for parameter in parameters], holders
+
+    def share_of(self, holders: int) -> float | None:
+        """The factor by which each holder of a result makes a reduction give that result again.
+
+        It is None if the result serves as it is, or if there is no such factor.
+        """
+        members = len(self.process_set.group.ranks)
+        if self.op == Average and holders < members:
+            return members / holders
+        return 1 / holders if self.op == Sum else None
 
     def _reduce_dense(self, parameters: list[Tensor], gradients: list[Tensor]) -> list[Tensor]:
         try:

@@ -18,11 +18,13 @@ from roundel._native import Collective, Handle, call
 from roundel.errors import CollectiveError, MismatchError, UsageError
 from roundel.process_sets import ProcessSet
 from roundel.torch import forms
+from roundel.torch.interception import Observer, Use, is_observed_by, release
 
 #: The reduced gradients of buckets, by key.
 Landed = dict[int, list[Tensor]]
 
 _DIGEST_BYTES = 8
+SUMMARY_BYTES = 2 * _DIGEST_BYTES
 _ROLL_CALL = -1  # Not a key. Every rank that has not joined lists it.
 
 
@@ -45,21 +47,42 @@ def _summary(key: int) -> bytes:
 _NO_FLIGHTS = _summary(0)
 
 
-def _state(gradient: Tensor) -> tuple[int, int]:
-    """Changes with every write, except one in place through `.data`."""
-    return gradient._version, gradient.data_ptr()
+class _Flight(Observer):
+    """A gradient's version shows what autograd adds to it, but not a write through `.data`. So any
+    use by the script counts as a change."""
 
-
-class _Flight:
-    def __init__(self, parameters: list[Tensor]) -> None:
+    def __init__(self, parameters: list[Tensor], send: Callable[[list[Tensor]], Handle]) -> None:
+        super().__init__()
         self.handle: Handle | None = None
-        self._sent = [(each, each.grad, _state(each.grad)) for each in parameters]
+        self._was_used = False
+        gradients = [each.grad for each in parameters]
+        for gradient in gradients:
+            release(gradient)
+        self._sent = [(each, each.grad, each.grad._version) for each in parameters]
+        # A call that fails has declined, which counts as a start. The step reports the fault.
+        with suppress(CollectiveError, UsageError):
+            self.handle = send(gradients)
+        for gradient in gradients:
+            self.observe(gradient)
+
+    def notice(self, use: Use) -> bool:
+        self._was_used = True
+        return False
 
     def is_current(self) -> bool:
-        """Whether what was sent is still the parameters' gradients."""
-        return self.handle is not None and all(
-            parameter.grad is gradient and _state(gradient) == state
-            for parameter, gradient, state in self._sent
+        """Whether what was sent is still the parameters' gradients. It ends the observation."""
+        # Another observer may have taken them over, and then this one has missed their uses.
+        is_unused = not self._was_used and all(
+            is_observed_by(gradient, self) for _, gradient, _ in self._sent
+        )
+        self.end()
+        return (
+            is_unused
+            and self.handle is not None
+            and all(
+                parameter.grad is gradient and gradient._version == version
+                for parameter, gradient, version in self._sent
+            )
         )
 
     def wait(self) -> list[Tensor] | None:
@@ -90,12 +113,8 @@ class Flights:
         self, key: int, parameters: list[Tensor], send: Callable[[list[Tensor], str], Handle]
     ) -> None:
         """Does nothing if a pass that raised has left this bucket in flight."""
-        if key in self._flights:
-            return
-        flight = self._flights[key] = _Flight(parameters)
-        # A call that fails has declined, which counts as a start. The step reports the fault.
-        with suppress(CollectiveError, UsageError):
-            flight.handle = send([each.grad for each in parameters], _name(key))
+        if key not in self._flights:
+            self._flights[key] = _Flight(parameters, lambda gradients: send(gradients, _name(key)))
 
     def summarize(self) -> bytes:
         """This rank's part of a vote, whose maximum over the ranks goes to `land`."""

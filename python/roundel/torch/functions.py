@@ -1,7 +1,7 @@
 """Makes the ranks' models and optimizers equal, and checks that they are."""
 
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,10 +11,10 @@ from roundel._native import Collective, call
 from roundel.errors import UsageError
 from roundel.objects import allgather_object, broadcast_object
 from roundel.process_sets import ProcessSet, global_process_set
-from roundel.runtime import rank
 from roundel.torch import forms, staging
 from roundel.torch.complex_pairs import as_pairs
 from roundel.torch.fsdp import refuse_fsdp
+from roundel.torch.optimizer_state import copy_state
 from roundel.torch.shards import shard_test
 
 __all__ = [
@@ -68,22 +68,6 @@ def broadcast_parameters(
     )
 
 
-class _Blank(NamedTuple):
-    """Stands for a tensor while the structure around it travels as an object."""
-
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    on_host: bool
-
-
-def _map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
-    if type(value) is dict:
-        return {key: _map_leaves(function, item) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(_map_leaves(function, item) for item in value)
-    return function(value)
-
-
 def broadcast_optimizer_state(
     optimizer: torch.optim.Optimizer,
     root_rank: int,
@@ -98,60 +82,11 @@ def broadcast_optimizer_state(
     """
     if isinstance(optimizer, torch.optim.LBFGS):
         raise UsageError("the state of torch.optim.LBFGS cannot be broadcast")
-    name = "roundel.optimizer_state"
-    groups = optimizer.param_groups
-    parameters = [parameter for group in groups for parameter in group["params"]]
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     if any(map(shard_test(), parameters)):
         raise UsageError("this would overwrite the state of each rank's embedding shards")
     refuse_fsdp(parameters, "load each rank's state with torch.distributed.checkpoint")
-    shapes = [[tuple(parameter.shape) for parameter in group["params"]] for group in groups]
-    tensors: list[Tensor] = []
-
-    def take_out(value: Any) -> Any:
-        if not isinstance(value, Tensor) or value.layout is not torch.strided:
-            return value
-        tensors.append(value)
-        return _Blank(tuple(value.shape), value.dtype, value.is_cpu)
-
-    def filled(value: Any, device: torch.device) -> Any:
-        def fill(leaf: Any) -> Any:
-            if not isinstance(leaf, _Blank):
-                return leaf
-            place = "cpu" if leaf.on_host else device
-            tensors.append(torch.empty(leaf.shape, dtype=leaf.dtype, device=place))
-            return tensors[-1]
-
-        return _map_leaves(fill, value)
-
-    # `load_state_dict` is avoided: it casts the state, and would leave the root with other bits.
-    is_root = rank() == root_rank
-    outline = None
-    if is_root:
-        options = [{key: group[key] for key in group if key != "params"} for group in groups]
-        states = [optimizer.state.get(parameter) for parameter in parameters]
-        outline = shapes, _map_leaves(take_out, options), _map_leaves(take_out, states)
-    root_shapes, options, states = broadcast_object(outline, root_rank, name, process_set)
-    if root_shapes != shapes:
-        fault = f"the optimizer's parameters or groups differ from those of rank {root_rank}"
-        process_set.group.decline(Collective.BROADCAST, name, fault)
-        raise UsageError(fault)
-    if not is_root:
-        options = filled(options, parameters[0].device)
-        states = [
-            filled(state, each.device) for state, each in zip(states, parameters, strict=True)
-        ]
-    call(
-        process_set.group, forms.GROUPED_BROADCAST_IN_PLACE, as_pairs(tensors), name, root=root_rank
-    )
-    if is_root:
-        return
-    for group, group_options in zip(groups, options, strict=True):
-        group.update(group_options)
-    for parameter, state in zip(parameters, states, strict=True):
-        if state is None:
-            optimizer.state.pop(parameter, None)
-        else:
-            optimizer.state[parameter] = state
+    copy_state(optimizer, parameters, root_rank, process_set)
 
 
 def _as_array(value: object) -> Any:

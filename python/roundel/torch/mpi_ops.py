@@ -24,11 +24,13 @@ from roundel.collectives import barrier
 from roundel.errors import CollectiveError, UsageError
 from roundel.options import Average, Sum, resolve_op
 from roundel.process_sets import ProcessSet, global_process_set
-from roundel.torch import differentiable, forms
+from roundel.torch import differentiable, forms, handover
 from roundel.torch.ballot import settle_buckets
 from roundel.torch.compression import UNCOMPRESSED, NoneCompressor, reduce_compressed, wire_of
 from roundel.torch.differentiable import Reduction
 from roundel.torch.handles import poll, register, synchronize
+from roundel.torch.levelling import level
+from roundel.torch.reducer import reducers_in
 from roundel.torch.sparse import start_sparse_allreduce
 from roundel.torch.uncompiled import uncompiled
 
@@ -481,7 +483,12 @@ def join(device: int = -1, *, process_set: ProcessSet = global_process_set) -> i
 
     Meanwhile it stands in for the others' allreduces, with zeros, or for Min, Max and Product with
     what changes nothing. It does so from the GPU that it has used with them before, so `device`
-    makes no difference. Returns the rank that joined last.
+    makes no difference. Then all take the parameters and the state of their distributed optimizers
+    from the rank that joined last, which it returns.
     """
     settle_buckets(process_set)
-    return collectives.join(process_set=process_set)
+    end_offer = handover.offer([*reducers_in(process_set)], process_set)
+    last_joined = collectives.join(process_set=process_set)
+    end_offer()
+    level(process_set, last_joined)
+    return last_joined

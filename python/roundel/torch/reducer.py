@@ -1,11 +1,17 @@
 """Decides when an optimizer's gradients are reduced.
 
-That is normally as the backward pass ends, so that whatever reads them before the step (clipping, a
-loss scaler) finds the same values on every rank. But ranks may differ in how many passes they run
-and in which optimizers those reach, and must not then wait for each other in different places. So
-they vote, under one name for all optimizers. A rank whose pass has ended votes once, and reduces
-for those optimizers that are due on every rank. A rank that is about to step votes until all are,
-and then all reduce whatever is left.
+That is normally as the backward pass ends, so that whatever reads them before the step finds the
+same values on every rank. But ranks may differ in how many passes they run and in which optimizers
+those reach, and must not then wait for each other in different places. So they vote, under one name
+for all optimizers:
+
+- A rank whose pass has ended votes once, and reduces for the optimizers that no rank refuses.
+- One that is about to edit gradients votes until no rank is in a pass, and has them reduced.
+- One that is about to step votes until all are, and then all reduce whatever is left.
+
+A rank that waits with no gradients *stands in*, as one that has joined does: it adds zeros and
+keeps nothing, since it cannot know what the others go on to do with the result. The ranks that keep
+it are its *holders*, and the others get it from them as their wait ends.
 
 Where that pays, a pass that is going to vote sends buckets of gradients ahead. Their results are
 used only if the vote then calls for a reduction, so the outcome is the same without them.
@@ -14,30 +20,42 @@ used only if the vote then calls for a reduction, so the outcome is the same wit
 import itertools
 import operator
 import weakref
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
-from typing import NamedTuple
+from contextlib import contextmanager, suppress
 
+import torch
 from torch import Tensor
 
-from roundel.errors import CollectiveError, UsageError
-from roundel.options import Average
+from roundel.errors import (
+    CollectiveError,
+    NotInitializedError,
+    PeerLostError,
+    ShutdownError,
+    UsageError,
+)
+from roundel.options import Average, Sum
+from roundel.process_sets import ProcessSet
+from roundel.torch import ballot, handover, shards
 from roundel.torch.backward import BackwardPasses, Watch
-from roundel.torch.ballot import NOT_DUE, NOT_REDUCED, NOT_STEPPING, OVERLAPS, flights_of, vote
+from roundel.torch.ballot import COMPARES, EDITING, IN_PASS, NOT_REDUCED, STEPPING, WANTS, WILLING
 from roundel.torch.buckets import BucketPlan, can_send_early, store_gradient
 from roundel.torch.exchange import GradientExchange
 from roundel.torch.flights import Landed
+from roundel.torch.gradient_check import (
+    ABSENT,
+    IN_PLACE,
+    NO_PROBE,
+    REPLACED,
+    compare_gradients,
+    probe_of,
+    probes_agree,
+)
+from roundel.torch.interception import can_observe, unobserved
+from roundel.torch.local_gradients import LocalGradients, refusal
+from roundel.torch.pass_count import PassCount
 
 _gradient_of = operator.attrgetter("grad")
-
-
-class _Witness(NamedTuple):
-    """One gradient as a pass left it. It shows whether `model.zero_grad()` was called since."""
-
-    position: int
-    gradient: Tensor
-    version: int
-
 
 _serials: defaultdict[tuple[int, ...], Iterator[int]] = defaultdict(itertools.count)
 _reducers: weakref.WeakSet["Reducer"] = weakref.WeakSet()
@@ -46,144 +64,374 @@ _reducers: weakref.WeakSet["Reducer"] = weakref.WeakSet()
 class Reducer:
     """Follows the gradients of one optimizer from the first backward pass to the step."""
 
-    def __init__(self, exchange: GradientExchange, passes_per_step: int) -> None:
+    def __init__(
+        self, exchange: GradientExchange, passes_per_step: int, names: dict[int, str] | None = None
+    ) -> None:
         self.exchange = exchange
         self.passes_per_step = passes_per_step
         self.parameters: list[Tensor] = []
+        #: The `id` of each.
+        self.held: set[int] = set()
+        self.passes = PassCount([])
+        self.reductions = 0
         #: Whether the user has called `synchronize` since the last pass or step.
         self.synchronized = False
-        #: Whether `finish` has run for a loss scaler since then, and so for the step too.
-        self.finished_for_scaler = False
-        #: Whether passes may be added or thrown away without it being a mistake.
-        self.lenient = False
         #: Whether passes go unnoticed.
         self.paused = False
+        self._names = names or {}
         self._serial = next(_serials[tuple(exchange.process_set.ranks)])
-        self._seat = NOT_DUE[self._serial % len(NOT_DUE)]
+        self._seat = ballot.SEATS[self._serial % len(ballot.SEATS)]
         self._superseded = False
         #: The reducers with which this one has parameters in common.
         self._rivals: weakref.WeakSet[Reducer] = weakref.WeakSet()
         self._watch: Watch = _backward_passes.watch(self, [])
         self._plan = BucketPlan(self._serial, [])
-        self._passes: list[set[int]] = []
-        self._witness: _Witness | None = None
-        #: By parameter, the gradient that is known to be reduced.
-        self._reduced: list[Tensor | None] = []
+        self._smallest_first: list[int] = []
+        self._local: LocalGradients | None = None
+        #: How often the gradients were cleared since the ranks last met to step or join.
+        self._clearings = 0
+        self.reset()
 
     def follow(self, parameters: list[Tensor]) -> None:
         """Sets the parameters, in an order that all ranks share."""
+        self.stop_guarding()
         known = dict(zip(map(id, self.parameters), self._reduced, strict=True))
         self.parameters = parameters
+        self.held = set(map(id, parameters))
+        self.passes, self._settled = PassCount(parameters), None
         self._reduced = [known.get(id(parameter)) for parameter in parameters]
-        self._restart_count()
         self._watch.end()
         self._watch = _backward_passes.watch(self, parameters)
         self._plan = BucketPlan(self._serial, parameters)
+        self._smallest_first = sorted(range(len(parameters)), key=lambda i: parameters[i].numel())
+        self._set_share(self._share)
         # An optimizer that was replaced may linger, and must not reduce by its own settings.
-        own = set(map(id, parameters))
         for other in _reducers:
-            if other._serial < self._serial and own.issuperset(map(id, other.parameters)):
+            if other._serial < self._serial and self.held >= other.held:
                 other._superseded = True
-            if other is not self and not own.isdisjoint(map(id, other.parameters)):
+                other.stop_guarding()
+            if other is not self and not self.held.isdisjoint(other.held):
                 self._rivals.add(other)
                 other._rivals.add(self)
         _reducers.add(self)
 
-    @property
-    def is_accumulating(self) -> bool:
-        """Whether there has been a pass that no reduction has followed."""
-        return bool(self._passes) and any(each is not None for each in self._unreduced())
+    def reset(self) -> None:
+        """Begins a new step, in which every gradient counts as this rank's own."""
+        self._clearings += 1
+        self._forget()
+
+    def _forget(self) -> None:
+        self.stop_guarding()
+        self.passes.restart()
+        self.synchronized = False
+        #: By parameter, the gradient that is known to be reduced.
+        self._reduced: list[Tensor | None] = [None] * len(self.parameters)
+        #: The factor that makes those this rank's part of another reduction, if they need one.
+        self._share: float | None = None
+        #: The position of a gradient that `settle` has left ready.
+        self._settled: int | None = None
+        self._has_stood_in = self._is_in_doubt = self._is_spoilt = False
+        if self.exchange.op != Sum:
+            self._watch.end_before_accumulation()
 
     def finish(self) -> None:
         """Waits until every rank is here, and reduces what any has not."""
-        if self.lenient and self.passes_per_step == 1 and self.exchange.op != Average:
-            # The extra passes were not thrown away after all, so the first has been summed twice.
-            self._check_count()
-        process_set = self.exchange.process_set
-        reduced = all(map(operator.is_, map(_gradient_of, self.parameters), self._reduced))
-        votes, _ = vote(process_set, stepping=True, reduced=reduced)
-        while votes[NOT_STEPPING]:
-            votes, _ = vote(process_set, stepping=True, reduced=reduced)
-        if votes[NOT_REDUCED]:
-            self._reduce()
-        self._restart_count()
+        self._wait(STEPPING)
+        self.passes.restart()
+        self._clearings = 0
 
-    def reset(self) -> None:
-        """Begins a new step, in which every gradient counts as this rank's own."""
-        self._reduced = [None] * len(self.parameters)
-        self.synchronized = self.finished_for_scaler = False
-        self._restart_count()
+    def finish_again(self) -> None:
+        """`finish`, after a `finish` whose gradients each rank may have added to in its own way."""
+        for position, gradient in enumerate(self._reduced):
+            if gradient is not None:
+                self._reduced[position] = gradient.detach()  # As if it had been replaced.
+        self.finish()
 
-    def check_discard(self) -> None:
-        """Raises if the gradients of a whole step are about to be thrown away for no reason."""
-        if self.lenient or self._was_cleared(set()) or self._most_passes() < self.passes_per_step:
-            return
-        gradients = (each for each in map(_gradient_of, self.parameters) if each is not None)
-        if all(is_finite(gradient) for gradient in gradients):
-            raise AssertionError(
-                "optimizer.zero_grad() was called after loss.backward() but before "
-                "optimizer.step() or optimizer.synchronize(), which would lose the gradients"
-            )
+    def confirm(self) -> None:
+        """Waits until every rank is here, and takes the gradients for reduced if they agree."""
+        self._reduced = list(map(_gradient_of, self.parameters))
+        self.finish()
 
-    def _restart_count(self) -> None:
-        self._passes = []
-        self._witness = None
-        self.lenient = False
+    def settle(self) -> None:
+        """Has the gradients reduced, so that the caller can edit them. Every rank calls it."""
+        settled = self._settled
+        if settled is None or self.parameters[settled].grad is not self._reduced[settled]:
+            # A script may go on alone once the job is over. A distributed step would report it.
+            with suppress(NotInitializedError, PeerLostError, ShutdownError):
+                self._wait(EDITING)
 
-    def _most_passes(self) -> int:
-        return max(Counter(itertools.chain.from_iterable(self._passes)).values(), default=0)
+    @contextmanager
+    def measuring(self) -> Iterator[None]:
+        """For code that only reads the gradients, though it writes to them too."""
+        was_guarding = self._local is not None
+        self._check_replacements(after_pass=False)
+        self.stop_guarding()
+        try:
+            with self.passes.tolerating_writes():
+                yield
+        finally:
+            if was_guarding:
+                self._guard().were_measured = True
 
-    def _was_cleared(self, reached: set[int]) -> bool:
-        if self._witness is None:
-            return False
-        position, gradient, version = self._witness
-        expected = version + (position in reached)
-        return self.parameters[position].grad is not gradient or gradient._version != expected
+    # Waiting for the other ranks.
 
-    def _note_witness(self, reached: set[int]) -> None:
-        self._witness = None
-        for position in reached:
-            gradient = self.parameters[position].grad
-            # Only a dense gradient is always accumulated in place.
-            if gradient is not None and not gradient.is_sparse:
-                self._witness = _Witness(position, gradient, gradient._version)
-                return
-
-    def _count_pass(self, reached: set[int], shared: bool) -> None:
-        if self._was_cleared(reached):
-            self._restart_count()
-        self._passes.append(reached)
-        self.synchronized = self.finished_for_scaler = False
-        # In a GAN, the pass that trains one network leaves unwanted gradients in the other.
-        self.lenient |= shared
-        for position in reached:
-            self._reduced[position] = None
-
-    def _check_count(self) -> None:
-        limit = self.passes_per_step
-        if len(self._passes) > limit and self._most_passes() > limit:
+    def _wait(self, stage: int) -> None:
+        self._check_replacements(after_pass=False)
+        self.stop_guarding()
+        if self._is_spoilt:
             raise AssertionError(
                 "Gradients were computed more than backward_passes_per_step times before call to "
-                f"step(). It is {limit}; increase it to accumulate gradients locally"
+                f"step(). It is {self.passes_per_step}; increase it to accumulate gradients locally"
             )
+        while not self._vote_while_waiting(stage):
+            pass
+        self._settled = next((i for i, each in enumerate(self._reduced) if each is not None), None)
 
-    def _is_due_after(self, n_passes: int) -> bool:
-        if self._superseded or n_passes % self.passes_per_step != 0:
+    def _vote_while_waiting(self, stage: int) -> bool:
+        """Returns whether the wait is over."""
+        process_set = self.exchange.process_set
+        seated = {each._seat: each for each in reducers_in(process_set)}
+        offered = {seat: each for seat, each in seated.items() if each._can_stand_in()}
+        stands_in = set(offered.values())
+        offered[self._seat] = self
+        flags, seats = [stage], dict.fromkeys(offered, WILLING)
+        if self._has_stood_in or not self._holds_reduced():
+            flags.append(NOT_REDUCED)
+            seats[self._seat] = WANTS
+            # What has replaced a sum may be made from it, or be this rank's own.
+            if self._share is not None and REPLACED in self._fates():
+                flags.append(COMPARES)
+        if self._is_in_doubt and stage == STEPPING:
+            flags.append(COMPARES)
+        probe = self._probe() if stage == STEPPING or NOT_REDUCED in flags else NO_PROBE
+        votes, landed = ballot.vote(process_set, flags, seats, probe)
+
+        if votes[ballot.HANDS_OVER]:
+            handover.receive([*reducers_in(process_set)], self not in stands_in, process_set)
             return False
-        # Passes may reach different parameters, and then more are to come. An average can be taken
-        # again after those, but a sum cannot.
-        return self.passes_per_step == 1 or self.exchange.op == Average
+        if not votes[IN_PASS] and not votes[EDITING]:
+            self._compare_if_in_doubt(votes)
+            if votes[NOT_REDUCED]:
+                self._reduce()
+            return True
+        is_over = stage == EDITING and not votes[IN_PASS]
+        self._is_in_doubt |= bool(votes[STEPPING])
+        for each in sorted(offered.values(), key=lambda each: -each._serial):
+            if votes[each._seat] == WANTS:
+                keeps = each not in stands_in or (is_over and each is self)
+                (each._take_part if keeps else each._stand_in)(votes, landed, [])
+        if is_over and NOT_REDUCED in flags and votes[self._seat] != WANTS:
+            raise UsageError(
+                "the ranks are at the gradients of different optimizers; wrap the optimizers, and "
+                "clip or unscale their gradients, in the same order on every rank"
+            )
+        return is_over
 
-    def _unreduced(self) -> list[Tensor | None]:
-        gradients = map(_gradient_of, self.parameters)
+    def _can_stand_in(self) -> bool:
+        if self.passes.value:
+            return False
+        # Looking for zeros on a device would make the host wait.
+        gradients = (self.parameters[position].grad for position in self._smallest_first)
+        return all(
+            each is None or (each.is_cpu and not each.is_sparse and not each.any())
+            for each in gradients
+        )
+
+    def _stand_in(self, votes: bytearray, landed: Landed, order: list[int]) -> None:
+        own = list(map(_gradient_of, self.parameters))
+        self._forget()
+        for parameter in self.parameters:
+            parameter.grad = None
+        try:
+            self._take_part(votes, landed, order, keeps=False)
+        finally:
+            for parameter, gradient in zip(self.parameters, own, strict=True):
+                parameter.grad = gradient
+        self._forget()
+        self._has_stood_in = True
+
+    # Joining.
+
+    def handover_key(self) -> handover.Key:
+        return self._serial, self._clearings + self.passes.were_cleared()
+
+    def own_part(self) -> dict[int, Tensor]:
+        if not self.passes.value or self.passes.were_cleared():
+            return {}
+        self._check_replacements(after_pass=False)
+        self.stop_guarding()
+        self._watch.streams.wait_for()
+        self._take_share()
+        gradients = enumerate(map(_gradient_of, self.parameters))
+        return {position: each for position, each in gradients if each is not None}
+
+    def add_to_own_part(self, position: int, gradient: Tensor) -> None:
+        self._watch.streams.wait_for([position])
+        self._take_share()
+        parameter = self.parameters[position]
+        with unobserved():
+            if parameter.grad is None:
+                same_layout = torch.empty_like(parameter)
+                parameter.grad = gradient if gradient.is_sparse else same_layout.copy_(gradient)
+            elif parameter.grad.is_sparse:
+                parameter.grad = gradient + parameter.grad
+            else:
+                parameter.grad.data.add_(gradient)
+        self._reduced[position] = self._settled = None
+
+    def end_offer(self, was_taken: bool) -> None:
+        if was_taken:
+            for parameter in self.parameters:
+                parameter.grad = None
+            self._forget()
+        elif not self._holds_reduced():
+            self._guard()
+
+    def count_from(self, passes: int | None) -> None:
+        """After a `join`, all must find the same pass to be the last of the next step."""
+        self.reductions = self._clearings = 0
+        if passes is not None:
+            self.passes.restart(passes)
+
+    # Gradients that are not reduced yet.
+
+    def _guard(self) -> LocalGradients:
+        self.stop_guarding()
+        averages = self.exchange.op == Average
+        pairs = zip(self.parameters, self._reduced, strict=True)
+        unreduced = [parameter for parameter, reduced in pairs if parameter.grad is not reduced]
+        self._local = LocalGradients(unreduced, self._before_write, averages)
+        return self._local
+
+    def stop_guarding(self) -> None:
+        if self._local is not None:
+            self._local.end()
+            self._local = None
+
+    def _check_replacements(self, after_pass: bool) -> None:
+        if self._local is not None:
+            self._local.check_replacements(after_pass)
+
+    def _before_write(self) -> None:
+        """The script holds the gradients already, so they have to stay the same objects."""
+        were_measured = self._local is not None and self._local.were_measured
+        held = list(map(_gradient_of, self.parameters))
+        self._wait(EDITING)
+        # What is written may follow from a measure of this rank's own part. Only an average that
+        # all ranks hold will show that, by differing between them.
+        self._is_in_doubt = True
+        if were_measured and (self._share is not None or not self._is_linear()):
+            raise refusal("gradients were to be changed after a look at")
+        for position, (parameter, gradient) in enumerate(zip(self.parameters, held, strict=True)):
+            if gradient is not None and parameter.grad is not gradient:
+                if not (gradient.is_sparse and parameter.grad.is_sparse):
+                    raise refusal("a change was to be made to")
+                gradient.copy_(parameter.grad)
+                parameter.grad = self._reduced[position] = gradient
+
+    # Gradients that are.
+
+    def _is_linear(self) -> bool:
+        return self.exchange.op in (Average, Sum)
+
+    def _holds_reduced(self) -> bool:
+        return all(map(operator.is_, map(_gradient_of, self.parameters), self._reduced))
+
+    def _probe(self) -> bytes:
+        """Reading a device makes the host wait, which with shards it does in any case."""
+        if not self.parameters:
+            return NO_PROBE
+        if not (self.parameters[0].is_cpu or shards.layers):
+            return NO_PROBE
+        reduced = (i for i in self._smallest_first if self._reduced[i] is not None)
+        return probe_of(self.parameters[position].grad for position in reduced)
+
+    def _fates(self) -> list[int]:
         return [
-            None if gradient is reduced else gradient
-            for gradient, reduced in zip(gradients, self._reduced, strict=True)
+            ABSENT if own is None or reduced is None else IN_PLACE if own is reduced else REPLACED
+            for own, reduced in zip(map(_gradient_of, self.parameters), self._reduced, strict=True)
         ]
 
-    def _reduce(self) -> None:
+    def _compare_if_in_doubt(self, votes: bytearray) -> None:
+        if not votes[COMPARES] and probes_agree(votes[ballot.PROBE]):
+            return
+        process_set = self.exchange.process_set
+        for position in compare_gradients(self.parameters, self._fates(), self._names, process_set):
+            if not self.synchronized:
+                self._reduced[position] = None
+        self._is_in_doubt = False
+
+    def _set_share(self, share: float | None) -> None:
+        self._share = share
+        if share is not None:
+            self._watch.call_before_accumulation(self._before_accumulation)
+
+    def _before_accumulation(self) -> None:
+        if self._share is not None:
+            self._take_share()
+
+    def _take_share(self) -> None:
+        """Turns reduced gradients into this rank's part of them, to which more can be added."""
+        share, self._share, self._settled = self._share, None, None
+        if share is None:
+            return
+        self.stop_guarding()
+        with unobserved():
+            for parameter, reduced in zip(self.parameters, self._reduced, strict=True):
+                if reduced is not None and parameter.grad is not None:
+                    parameter.grad.data.mul_(share)
+        self._reduced = [None] * len(self.parameters)
+        self._tell_rivals()
+
+    def _tell_rivals(self) -> None:
+        """Has those of the same ranks take note of what is reduced now."""
+        for rival in self._rivals:
+            theirs, own = rival.exchange, self.exchange
+            rival.stop_guarding()
+            if rival.paused or theirs.process_set.ranks != own.process_set.ranks:
+                continue
+            known = dict(zip(map(id, self.parameters), self._reduced, strict=True))
+            rival._reduced = list(map(known.get, map(id, rival.parameters), rival._reduced))
+            if rival._superseded:
+                continue
+            if self._share is not None:
+                rival._set_share(self._share)
+            if rival.passes.value and not rival._holds_reduced():
+                rival._guard()
+
+    # Reducing.
+
+    def _take_part(
+        self, votes: bytearray, landed: Landed, order: list[int], keeps: bool = True
+    ) -> None:
+        self._compare_if_in_doubt(votes)
+        self._is_in_doubt |= bool(votes[STEPPING])
+        if votes[ballot.OVERLAPS] or landed:
+            self._reduce_with_buckets(landed, order, keeps)
+        else:
+            self._reduce(keeps=keeps)
+
+    def _reduce(self, early: dict[int, Tensor] | None = None, keeps: bool = True) -> None:
+        """Reduces all but the gradients that were reduced `early`, and stores those."""
+        self.stop_guarding()
         self._watch.streams.wait_for()
-        self._reduced = self.exchange.run(self.parameters, self._unreduced())
+        self._take_share()
+        gradients = [
+            None if gradient is reduced else gradient
+            for gradient, reduced in zip(
+                map(_gradient_of, self.parameters), self._reduced, strict=True
+            )
+        ]
+        for position in early or ():
+            gradients[position] = None
+        self._reduced, holders = self.exchange.run(self.parameters, gradients, keeps)
+        for position, values in (early or {}).items():
+            self._reduced[position] = store_gradient(self.parameters[position], values)
+        self._has_stood_in = False
+        self.reductions += 1
+        if keeps:
+            self._set_share(self.exchange.share_of(holders))
+            self._tell_rivals()
 
     def _overlaps(self) -> bool:
         # A rival's reduction would change the gradients after they were sent, and leave no trace.
@@ -191,89 +439,113 @@ class Reducer:
             rival._superseded for rival in self._rivals
         )
 
-    def _send_ahead(self, index: int) -> None:
-        """Runs within a pass, which has just filled the bucket."""
-        if self.paused or not self._overlaps():
-            return
-        counts_on = self._passes and not self._was_cleared(set(self._watch.arrivals.order))
-        bucket = self._plan.buckets[index]
-        parameters = [self.parameters[position] for position in bucket.positions]
-        if self._is_due_after(len(self._passes) + 1 if counts_on else 1) and all(
-            map(can_send_early, map(_gradient_of, parameters))
-        ):
-            self._watch.streams.wait_for(bucket.positions)
-            flights_of(self.exchange.process_set).start(bucket.key, parameters, self.exchange.start)
-
-    def _reduce_with_buckets(self, landed: Landed, order: list[int]) -> None:
+    def _reduce_with_buckets(self, landed: Landed, order: list[int], keeps: bool) -> None:
         """Reduces what has not `landed`, and plans the buckets of the next pass."""
-        self._watch.streams.wait_for()
         early: dict[int, Tensor] = {}
         for key, positions in self._plan.buckets:
             if key in landed:
                 early.update(zip(positions, landed[key], strict=True))
         process_set = self.exchange.process_set
         finish_revising = self._plan.start_revising(process_set, order if self._overlaps() else [])
-        late = [None if i in early else each for i, each in enumerate(self._unreduced())]
         try:
-            self._reduced = self.exchange.run(self.parameters, late)
+            self._reduce(early, keeps)
         finally:
             if finish_revising():
                 self._watch.follow_devices()
                 self._watch.arrivals.expect([bucket.positions for bucket in self._plan.buckets])
-        for position, reduced in early.items():
-            self._reduced[position] = store_gradient(self.parameters[position], reduced)
         self._watch.follow_other_hooks()
 
-    def _learn_from(self, other: "Reducer") -> None:
-        """Takes note of the shared parameters that `other` has just reduced."""
-        if other.exchange.process_set.ranks == self.exchange.process_set.ranks:
-            known = dict(zip(map(id, other.parameters), other._reduced, strict=True))
-            self._reduced = list(map(known.get, map(id, self.parameters), self._reduced))
+    # Backward passes.
+
+    def _is_due_after(self, n_passes: int) -> bool:
+        # More may follow, and then only a mean or a sum can be taken again.
+        can_repeat = self._is_linear() or self.passes_per_step == 1
+        return can_repeat and n_passes >= self.passes_per_step and not self._superseded
+
+    def _send_ahead(self, index: int) -> None:
+        """Runs within a pass, which has just filled the bucket."""
+        if self.paused or not self._overlaps() or not can_observe():
+            return
+        order = self._watch.arrivals.order
+        if not self._is_due_after(self.passes.with_pass(order)):
+            return
+        key, positions = self._plan.buckets[index]
+        parameters = [self.parameters[position] for position in positions]
+        newest = self.parameters[order[-1]]
+        unseen = None if self._watch.has_other_hooks(newest) else newest
+        if all(can_send_early(each.grad, is_unseen=each is unseen) for each in parameters):
+            self._watch.streams.wait_for(positions)
+            ballot.flights_of(self.exchange.process_set).start(key, parameters, self.exchange.start)
+
+    def _count_pass(self, reached: list[int]) -> None:
+        self._check_replacements(after_pass=True)
+        self.stop_guarding()
+        self._clearings += self.passes.were_cleared(reached)
+        self.passes.value = self.passes.with_pass(reached)
+        self.passes.note_witness(reached)
+        self.synchronized, self._settled = False, None
+        if not self._is_linear():
+            self._is_spoilt = self.passes.value > 1 and (
+                self._is_spoilt or any(self._reduced[each] is not None for each in reached)
+            )
+        for position in reached:
+            self._reduced[position] = None
 
 
-def is_finite(gradient: Tensor) -> bool:
-    return bool((gradient._values() if gradient.is_sparse else gradient).isfinite().all())
+def reducers_in(process_set: ProcessSet) -> list[Reducer]:
+    """Those in use whose reductions a rank's part can be added to later, the oldest first."""
+    current = [
+        each
+        for each in _reducers
+        if each.exchange.process_set is process_set and each._is_linear()
+        if not (each.paused or each._superseded)
+    ]
+    return sorted(current, key=lambda each: each._serial)
 
 
-def _reduce_those_due(reducers: list[Reducer], orders: dict[Reducer, list[int]]) -> None:
-    """Takes reducers of one process set."""
-    due = [reducer for reducer in reducers if reducer._is_due_after(len(reducer._passes))]
+def reducers_of(parameters: list[Tensor]) -> list[Reducer]:
+    """Those in use that hold any of the parameters, in an order that all ranks share."""
+    current = [
+        each
+        for each in _reducers
+        if not (each.paused or each._superseded or each.held.isdisjoint(map(id, parameters)))
+    ]
+    return sorted(current, key=lambda each: (each.exchange.process_set.ranks, -each._serial))
+
+
+def _reduce_those_due(reducers: list[Reducer], orders: dict[Reducer, list[int]]) -> list[Reducer]:
+    """Takes reducers of one process set, and returns those that have reduced."""
+    due = [reducer for reducer in reducers if reducer._is_due_after(reducer.passes.value)]
     if not due:
-        return
+        return []
+    flags = [IN_PASS, ballot.OVERLAPS] if any(map(Reducer._overlaps, due)) else [IN_PASS]
+    process_set, seats = due[0].exchange.process_set, {reducer._seat: WANTS for reducer in due}
     try:
-        votes, landed = vote(
-            due[0].exchange.process_set,
-            stepping=False,
-            overlaps=any(map(Reducer._overlaps, due)),
-            due=(reducer._seat for reducer in due),
-        )
+        votes, landed = ballot.vote(process_set, flags, seats)
+        while votes[ballot.HANDS_OVER]:
+            handover.receive([*reducers_in(process_set)], True, process_set)
+            votes, landed = ballot.vote(process_set, flags, seats)
     except (CollectiveError, UsageError):
         # The job is over. That is no fault of a backward pass, and a step would report it.
-        return
-    for reducer in due:
-        if votes[reducer._seat]:
-            continue
-        if votes[OVERLAPS] or landed:
-            reducer._reduce_with_buckets(landed, orders[reducer])
-        else:
-            reducer._reduce()
-        for other in reducers:
-            if other is not reducer:
-                other._learn_from(reducer)
+        return due
+    agreed = [reducer for reducer in due if votes[reducer._seat] == WANTS]
+    for reducer in agreed:
+        reducer._take_part(votes, landed, orders[reducer])
+    return agreed
 
 
 def _end_pass(orders: dict[Reducer, list[int]]) -> None:
-    reached = {reducer: set(order) for reducer, order in orders.items() if not reducer.paused}
+    reached = sorted((each for each in orders if not each.paused), key=lambda each: -each._serial)
     by_set = defaultdict(list)
-    for reducer in sorted(reached, key=lambda each: -each._serial):
-        reducer._count_pass(reached[reducer], shared=len(reached) > 1)
-        if not reducer.lenient:
-            reducer._check_count()
+    for reducer in reached:
+        reducer._count_pass(orders[reducer])
         by_set[tuple(reducer.exchange.process_set.ranks)].append(reducer)
-    for ranks in sorted(by_set):
-        _reduce_those_due(by_set[ranks], orders)
-    for reducer, positions in reached.items():
-        reducer._note_witness(positions)
+    done = [each for ranks in sorted(by_set) for each in _reduce_those_due(by_set[ranks], orders)]
+    for reducer in reached:
+        reducer.passes.note_witness(orders[reducer])  # A reduction may have replaced it.
+    for reducer in reached:
+        if reducer not in done and not reducer._superseded and not reducer._holds_reduced():
+            reducer._guard()
 
 
 _backward_passes = BackwardPasses(Reducer._send_ahead, _end_pass)

@@ -10,11 +10,16 @@ from torch import Tensor
 
 from roundel.errors import UsageError
 from roundel.gradient_plan import check_passes
+from roundel.objects import broadcast_object
 from roundel.options import Max
+from roundel.torch import clipping, levelling
 from roundel.torch.exchange import GradientExchange
 from roundel.torch.fsdp import refuse_fsdp
+from roundel.torch.functions import broadcast_parameters
+from roundel.torch.levelling import Progress
 from roundel.torch.mpi_ops import allreduce, allreduce_
-from roundel.torch.reducer import Reducer, is_finite
+from roundel.torch.optimizer_state import copy_state
+from roundel.torch.reducer import Reducer
 from roundel.torch.shards import shard_test
 from roundel.torch.uncompiled import uncompiled
 
@@ -33,7 +38,12 @@ class Wrapper(torch.optim.Optimizer):  # type: ignore[misc]
         self._roundel_names = names
         self._roundel_alone = not process_set.included() or process_set.size() == 1
         self.backward_passes_per_step = passes_per_step
+        self._roundel_steps = 0
+        self._roundel_is_scaled = False
         self._roundel_refuse_shards()
+        if not self._roundel_alone:
+            clipping.install()
+            levelling.enlist(self, process_set)
 
     def _roundel_parameters(self) -> list[Tensor]:
         """Each once, in the order of their names, so that ranks may list them differently."""
@@ -54,28 +64,48 @@ class Wrapper(torch.optim.Optimizer):  # type: ignore[misc]
                 "the DistributedOptimizer of roundel.torch.embedding"
             )
 
+    def _roundel_progress(self) -> Progress:
+        return Progress(self._roundel_steps)
+
+    def _roundel_count_from(self, passes: int | None) -> None:
+        self._roundel_steps = 0
+
+    def _roundel_copy_from(self, root: int) -> None:
+        process_set = self._roundel_exchange.process_set
+        parameters = self._roundel_parameters()
+        is_scaled = broadcast_object(self._roundel_is_scaled, root, None, process_set)
+        scalers = clipping.scaler_class() if is_scaled else None
+        levelling.level_companions(self.param_groups, scalers, root, process_set)
+        broadcast_parameters(parameters, root, process_set=process_set)
+        # With Adasum each rank has a state of its own.
+        copy_state(self, [] if isinstance(self, AdasumWrapper) else parameters, root, process_set)
+
+    @uncompiled
     def _roundel_before_scaler(self) -> None:
+        """Runs before a GradScaler looks for an overflow, so that all ranks find the same."""
+        if not self._roundel_alone:
+            self._roundel_is_scaled = True
+            self._roundel_share_overflow()
+
+    def _roundel_share_overflow(self) -> None:
         raise NotImplementedError
 
-    def _roundel_spread_overflow(self, parameters: list[Tensor]) -> bool:
+    def _roundel_spread_overflow(self, parameters: list[Tensor]) -> None:
         """If any rank's gradients have overflowed, makes this rank's do so too."""
         gradients = [each.grad for each in parameters if each.grad is not None]
-        overflowed = torch.tensor(not all(map(is_finite, gradients)), device="cpu")
+        overflowed = torch.tensor(not all(map(_is_finite, gradients)), device="cpu")
         process_set = self._roundel_exchange.process_set
         if allreduce_(overflowed, name="roundel.overflow", op=Max, process_set=process_set):
             for gradient in gradients:
                 gradient.detach().mul_(torch.inf)
-        return bool(overflowed)
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
-        """A GradScaler reads this just before it decides whether to call `step` at all.
-
-        It gives no other sign, and every rank has to reach the same decision.
-        """
-        if not self._roundel_alone:
+        """If it does, a GradScaler's next act is to look for an overflow, without `unscale_`."""
+        supports = bool(self.__dict__.get(_SCALER_QUERY, getattr(super(), _SCALER_QUERY, False)))
+        if supports:
             self._roundel_before_scaler()
-        return bool(self.__dict__.get(_SCALER_QUERY, getattr(super(), _SCALER_QUERY, False)))
+        return supports
 
     @_step_supports_amp_scaling.setter
     def _step_supports_amp_scaling(self, value: bool) -> None:
@@ -98,7 +128,7 @@ class ReducingWrapper(Wrapper):
         self, exchange: GradientExchange, names: dict[int, str], passes_per_step: int
     ) -> None:
         super()._roundel_start(exchange, names, passes_per_step)
-        self._roundel_reducer = Reducer(exchange, passes_per_step)
+        self._roundel_reducer = Reducer(exchange, passes_per_step, names)
         self._roundel_skipping = False
         self._roundel_listed: list[int] = []
         self._roundel_follow()
@@ -118,26 +148,23 @@ class ReducingWrapper(Wrapper):
             return
         self._roundel_follow()
         if self._roundel_reducer.synchronized:
-            self._roundel_reducer.reset()
-        self._roundel_reducer.finish()
+            self._roundel_reducer.finish_again()
+        else:
+            self._roundel_reducer.finish()
 
-    def _roundel_before_scaler(self) -> None:
+    def _roundel_share_overflow(self) -> None:
+        if not self._roundel_skipping:
+            self._roundel_follow()
+            self._roundel_reducer.settle()
+
+    def _roundel_progress(self) -> Progress:
         reducer = self._roundel_reducer
-        if reducer.is_accumulating and not self._roundel_skipping:
-            self._roundel_finish()
-            reducer.finished_for_scaler = True
-        reducer.lenient = True
+        passes = 0 if reducer.passes.were_cleared() else reducer.passes.value
+        return Progress(self._roundel_steps + reducer.reductions, passes)
 
-    def _roundel_check_scaler_verdict(self) -> None:
-        """After `unscale_`, a scaler goes by what it saw then, which was this rank's own values."""
-        gradients = (each.grad for each in self._roundel_parameters() if each.grad is not None)
-        # A fused optimizer is stepped in any case, and skips by this flag.
-        if getattr(self, "found_inf", False) or all(map(is_finite, gradients)):
-            return
-        raise UsageError(
-            "another rank's gradients overflowed after the scaler had checked this one's; when "
-            "micro-batches are left over, call optimizer.synchronize() before scaler.unscale_()"
-        )
+    def _roundel_count_from(self, passes: int | None) -> None:
+        super()._roundel_count_from(passes)
+        self._roundel_reducer.count_from(passes)
 
     def _roundel_reducing(self, closure: Closure) -> Closure:
         def reducing() -> Any:
@@ -177,10 +204,12 @@ class ReducingWrapper(Wrapper):
 
     @uncompiled
     def _roundel_before_step(self, closure: Closure | None) -> Closure | None:
-        if self._roundel_reducer.finished_for_scaler:
-            self._roundel_check_scaler_verdict()
-            return closure
+        if self._roundel_steps == 0:
+            self._roundel_refuse_shards()  # FSDP may have taken the parameters over since.
         if self._roundel_skipping:
+            if self._roundel_reducer.synchronized and not self._roundel_alone:
+                self._roundel_reducer.confirm()
+            self._roundel_reducer.stop_guarding()
             return closure
         if closure is not None:
             return self._roundel_reducing(closure)
@@ -195,6 +224,7 @@ class ReducingWrapper(Wrapper):
 
     @uncompiled
     def _roundel_after_step(self) -> None:
+        self._roundel_steps += 1
         self._roundel_reducer.reset()
 
     def step(self, closure: Closure | None = None, *args: Any, **kwargs: Any) -> Any:
@@ -205,7 +235,6 @@ class ReducingWrapper(Wrapper):
 
     @uncompiled
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
-        self._roundel_reducer.check_discard()
         self._roundel_reducer.reset()
         super().zero_grad(*args, **kwargs)
 
@@ -213,7 +242,7 @@ class ReducingWrapper(Wrapper):
 class AdasumWrapper(Wrapper):
     """Each rank steps by itself, and Adasum merges the changes."""
 
-    def _roundel_before_scaler(self) -> None:
+    def _roundel_share_overflow(self) -> None:
         """Gradients stay local, so an overflow on one rank is copied into those of the others."""
         self._roundel_spread_overflow(self._roundel_parameters())
 
@@ -226,6 +255,7 @@ class AdasumWrapper(Wrapper):
     @uncompiled
     def step(self, closure: Closure | None = None, *args: Any, **kwargs: Any) -> Any:
         weights = [each.detach() for each in self._roundel_parameters() if each.requires_grad]
+        self._roundel_steps += 1
         starts = [weight.clone() for weight in weights]
         loss = super().step(*_unless_absent(closure, args), **kwargs)
         changes = [weight - start for weight, start in zip(weights, starts, strict=True)]
@@ -237,6 +267,10 @@ class AdasumWrapper(Wrapper):
             for weight, start in zip(weights, starts, strict=True):
                 weight.copy_(start)
         return loss
+
+
+def _is_finite(gradient: Tensor) -> bool:
+    return bool((gradient._values() if gradient.is_sparse else gradient).isfinite().all())
 
 
 def _unless_absent(closure: Closure | None, args: tuple[Any, ...]) -> tuple[Any, ...]:

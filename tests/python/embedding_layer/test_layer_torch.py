@@ -1,4 +1,5 @@
 import copy
+import functools
 from importlib.metadata import version
 
 import numpy as np
@@ -83,6 +84,47 @@ def test_an_overflow_in_one_shard_makes_all_ranks_skip_the_step(torch, dmp):
         scaler.step(optimizer)
         scaler.update()
         assert (bias.item(), scaler.get_scale()) == expected
+
+
+@on_ranks
+def test_a_clip_takes_in_the_shards_of_all_ranks(torch, dmp):
+    nn = torch.nn
+    torch.manual_seed(0)
+    ids = torch.randint(5, (4, 2, 6))
+
+    def train(clip, sharded, passes=1):
+        torch.manual_seed(1)
+        whole, top = nn.ModuleList(nn.Embedding(5, 2) for _ in range(2)), nn.Linear(4, 1)
+        layer = dmp.DistributedEmbedding([dmp.Embedding(5, 2) for _ in whole])
+        layer.set_weights([each.weight.detach() for each in whole])
+        model = nn.ModuleList([layer if sharded else whole, top])
+        optimizer = torch.optim.SGD(model.parameters(), 1.0)
+        if sharded:
+            optimizer = dmp.DistributedOptimizer(optimizer, backward_passes_per_step=passes)
+        norms = []
+        for batch in ids:
+            optimizer.zero_grad()
+            plain = [table(each) for table, each in zip(whole, batch, strict=True)]
+            outputs = layer(list(batch[:, kit.own_samples()])) if sharded else plain
+            (top(torch.cat(outputs, 1)) - 3).square().mean().backward()
+            norms.append(clip(list(model.parameters())))
+            optimizer.step()
+        tables = layer.get_weights(True) if sharded else [each.weight.detach() for each in whole]
+        return [*tables, top.weight.detach(), torch.stack(norms)]
+
+    for kind, passes in [(2, 1), (2, 2), (1, 1), ("inf", 1)]:
+        clip = functools.partial(nn.utils.clip_grad_norm_, max_norm=0.1, norm_type=kind)
+        kit.assert_close(train(clip, True, passes), train(clip, False))
+
+    def by_hand(parameters):
+        gradients = [each.grad for each in parameters if each.grad is not None]
+        norm = torch.cat([each.flatten() for each in gradients]).norm()
+        for gradient in gradients:
+            gradient.data.mul_(0.1 / norm)
+        return norm
+
+    with pytest.raises(roundel.MismatchError, match=r"clip_grad_norm_.*embedding shards"):
+        train(by_hand, True)
 
 
 @on_ranks
@@ -174,6 +216,10 @@ def test_what_sharding_would_change_is_refused(torch, dmp):
             layer([ids])
     with pytest.raises(roundel.UsageError, match="op=Average"):
         dmp.DistributedOptimizer(torch.optim.SGD(layer.parameters(), 1.0), op=roundel.Sum)
+    lars = type("LARS", (torch.optim.SGD,), {})
+    cut = dmp.DistributedEmbedding([dmp.Embedding(6, 2)], row_slice_threshold=1)
+    with pytest.raises(roundel.UsageError, match="LARS works on whole tables"):
+        dmp.DistributedOptimizer(lars(cut.parameters(), 1.0))
 
 
 @on_ranks
@@ -198,16 +244,6 @@ def test_what_would_mix_shards_of_equal_shape_is_refused(torch, dmp):
     with pytest.raises(roundel.UsageError, match="cannot hold sharded"):
         TorchState(layer)
     np.testing.assert_array_equal(layer.get_weights(all_ranks=True), before)
-
-
-@on_ranks
-def test_a_broadcast_leaves_each_rank_its_vocabulary(torch, dmp):
-    model = torch.nn.ModuleList([dmp.IntegerLookup(5), torch.nn.Linear(1, 1)])
-    keys = list(range(10, 11 + roundel.rank()))
-    model[0](torch.tensor(keys))
-    torch.nn.init.constant_(model[1].weight, roundel.rank())
-    dmp.broadcast_variables(model.state_dict(), root_rank=1)
-    assert (model[0].get_vocabulary(), model[1].weight.item()) == ([-1, *keys], 1)
 
 
 @on_ranks

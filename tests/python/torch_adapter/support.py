@@ -2,12 +2,17 @@
 
 import inspect
 
+import pytest
 import torch
 from torch import nn
 
 import roundel.torch as hvd
 
 RANKS = (0, 1)
+
+needs_cpu_scaler = pytest.mark.skipif(
+    not hasattr(torch.amp, "GradScaler"), reason="this PyTorch scales losses on CUDA only"
+)
 
 
 def on_ranks(body):
@@ -38,6 +43,12 @@ def network(seed=0, dtype=torch.float64):
 def loss_of(model, step, ranks):
     inputs = batch(step, ranks, dtype=next(model.parameters()).dtype)
     return (model(inputs) - inputs.sin()).square().mean()
+
+
+def joined_loss(model, step, ranks, active):
+    """The mean over `ranks`, of which only the `active` have a batch. It may reach no parameter."""
+    losses = [loss_of(model, step, [rank]) for rank in ranks if rank in active]
+    return sum(losses, torch.zeros((), requires_grad=True)) / len(ranks)
 
 
 def take_steps(model, optimizer, ranks, steps=range(4), loss=loss_of):

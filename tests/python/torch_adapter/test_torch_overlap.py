@@ -165,9 +165,53 @@ def test_a_gradient_changes_after_its_bucket_has_left(in_place):
         optimizer.step()
 
 
+@pytest.mark.parametrize(
+    "way", ["data", "numpy", "view", "kept from the hook", "kept from a step", "after the pass"]
+)
+@pytest.mark.parametrize("passes", [1, 2])
+@pytest.mark.parametrize("loss_class", [torch.Tensor, type("Loss", (torch.Tensor,), {})])
+@on_ranks
+def test_a_write_through_data_is_never_lost(way, passes, loss_class):
+    def train(ranks, wrap):
+        model = network()
+        weight, kept = model[2].weight, []
+        optimizer = wrap(SGD(model.parameters(), 0.1), model, backward_passes_per_step=passes)
+        if way == "kept from the hook":
+            weight.register_post_accumulate_grad_hook(lambda _: kept.append(weight.grad.data))
+
+        def mask(_):
+            if way == "kept from the hook":
+                kept.pop()[0] = 0
+            elif way == "kept from a step" and kept:
+                kept[0][0] = 0
+            elif way == "numpy":
+                weight.grad.numpy()[0] = 0
+            elif way == "view":
+                weight.grad[0].data.zero_()
+            elif way == "data":
+                weight.grad.data[0] = 0
+
+        for step in range(4 * passes):
+            inputs = batch(step, ranks).requires_grad_()
+            hidden = model[0](inputs)
+            hidden.register_hook(mask)
+            if way == "after the pass":
+                hidden.register_hook(lambda _: kept.append(weight.grad))
+            model[1:](hidden).square().mean().as_subclass(loss_class).backward()
+            if (step + 1) % passes == 0:
+                if way == "after the pass":
+                    kept.pop().data[0] = 0
+                optimizer.step()
+                optimizer.zero_grad(set_to_none=way != "kept from a step")
+                kept[:] = [weight.grad.data] if way == "kept from a step" else []
+        return model
+
+    assert_trains_like_one_process(train)
+
+
 @on_ranks
 def test_a_vote_fits_in_an_announcement_among_any_number_of_ranks():
-    votes, _ = vote(hvd.global_process_set, stepping=True)
+    votes, _ = vote(hvd.global_process_set, [], {})
     assert len(votes) <= 64
 
 

@@ -34,6 +34,7 @@ if __name__ == "__main__":
 LIFE_CYCLE = """
 import pytest
 import torch
+from torch.nn.utils import clip_grad_norm_
 import horovod.torch as hvd
 from horovod.common.exceptions import HorovodInternalError
 from horovod.torch.compression import Compression
@@ -47,6 +48,14 @@ with pytest.raises(ValueError, match="not been initialized"):
     hvd.rank()
 
 hvd.init()
+# The function was imported before Roundel, and has a left-over micro-batch to clip.
+clipped = torch.zeros(1, requires_grad=True)
+optimizer = hvd.DistributedOptimizer(torch.optim.SGD([clipped], 1.0), backward_passes_per_step=2)
+(clipped * (-2, 8)[hvd.rank()]).backward()
+assert clip_grad_norm_(clipped, 1.0) == 3
+optimizer.step()
+assert clipped.item() == pytest.approx(-1)
+
 weight = torch.zeros(1, requires_grad=True)
 optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], 1.0))
 for step in (1, 2):
@@ -61,7 +70,7 @@ if hvd.rank() == 0:
     # The other rank has left, which is no obstacle to taking a gradient.
     optimizer.zero_grad()
     (3 * weight).backward()
-    assert weight.grad.item() == 3
+    assert weight.grad.item() == clip_grad_norm_(weight, 5.0) == 3
     with pytest.raises(hvd.HorovodInternalError, match="rank 1"):
         optimizer.step()
 print("finished")

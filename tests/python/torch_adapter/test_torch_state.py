@@ -141,42 +141,35 @@ def test_optimizer_arguments_are_checked():
         copy.deepcopy(wrapped)
 
 
+@pytest.mark.parametrize("op", [hvd.Average, hvd.Sum])
 @on_ranks
-def test_calls_out_of_order():
-    model = network()
-    optimizer = distribute(SGD(model.parameters(), 0.1), model)
-
-    def backward():
-        loss_of(model, 0, [hvd.rank()]).backward()
-
-    backward()
-    with pytest.raises(AssertionError, match=r"zero_grad\(\) was called after"):
-        optimizer.zero_grad()
-    with pytest.raises(AssertionError, match="more than backward_passes_per_step"):
-        backward()
-    optimizer.step()
-
-    optimizer.set_backward_passes_per_step(2)
-    backward()
-    backward()
-    with pytest.raises(AssertionError, match="It is 2"):
-        backward()
+def test_a_step_after_synchronize_warns_and_counts_each_gradient_once(op):
+    weight = nn.Parameter(torch.zeros(2))
+    optimizer = hvd.DistributedOptimizer(SGD([weight], 1.0), op=op)
+    (weight.sum() * (1, 3)[hvd.rank()]).backward()
     optimizer.synchronize()
+    optimizer.synchronize()
+    weight.grad[0] += (1, -1)[hvd.rank()]
     with pytest.warns(UserWarning, match="skip_synchronize"):
         optimizer.step()
-    hvd.check_replicas(model)
+    assert weight.tolist() == [-4 if op == hvd.Sum else -2] * 2
 
 
 @on_ranks
-def test_a_step_refuses_a_gradient_that_was_summed_twice():
-    model = network()
-    first, _second = (
-        distribute(SGD(layer.parameters(), 0.1), model, op=hvd.Sum) for layer in model[::2]
-    )
-    for step in range(2):
-        loss_of(model, step, [hvd.rank()]).backward()
-    with pytest.raises(AssertionError, match="more than backward_passes_per_step"):
-        first.step()
+def test_a_step_refuses_a_gradient_that_has_been_in_a_product_twice():
+    weight = nn.Parameter(torch.zeros(1))
+    optimizer = hvd.DistributedOptimizer(SGD([weight], 1.0), op=hvd.Product)
+    for _ in range(2):
+        (weight * (2, 3)[hvd.rank()]).backward()
+    with pytest.raises(AssertionError, match=r"more than backward_passes_per_step.*It is 1"):
+        optimizer.step()
+
+    optimizer.zero_grad()
+    optimizer.set_backward_passes_per_step(2)
+    for _ in range(3):
+        (weight * (2, 3)[hvd.rank()]).backward()
+    optimizer.step()
+    assert weight.item() == -6 * 9
 
 
 @on_ranks

@@ -15,7 +15,9 @@ from torch_adapter.support import (
     assert_trains_like_one_process,
     batch,
     distribute,
+    joined_loss,
     loss_of,
+    needs_cpu_scaler,
     network,
     noise,
     on_ranks,
@@ -334,27 +336,24 @@ def test_clipping(explicit, passes):
     assert_trains_like_one_process(train)
 
 
-needs_cpu_scaler = pytest.mark.skipif(
-    not hasattr(torch.amp, "GradScaler"), reason="this PyTorch scales losses on CUDA only"
-)
-
-
 @needs_cpu_scaler
-@pytest.mark.parametrize("style", ["plain", "unscaled", "horovod", "leftover", "fused"])
+@pytest.mark.parametrize("style", ["plain", "unscaled", "horovod", "fused"])
+@pytest.mark.parametrize("batches", ["whole", "left over", "empty on one rank"])
 @on_ranks
-def test_all_skip_the_step_in_which_one_rank_overflows(style):
+def test_all_skip_the_step_in_which_one_rank_overflows(style, batches):
     def train(ranks, wrap):
         model = network(dtype=torch.float32)
         optimizer = wrap(
             Adam(model.parameters(), 0.01, fused=style == "fused"),
             model,
-            backward_passes_per_step=2 if style == "leftover" else 1,
+            backward_passes_per_step=2 if batches == "left over" else 1,
         )
         scaler = torch.amp.GradScaler("cpu", init_scale=1024.0)
         for step in range(4):
             optimizer.zero_grad()
             blow_up = 1e38 if step == 1 and 1 in ranks else 1.0
-            scaler.scale(loss_of(model, step, ranks) * blow_up).backward()
+            active = [rank for rank in ranks if rank == 1 or batches != "empty on one rank"]
+            scaler.scale(joined_loss(model, step, ranks, active) * blow_up).backward()
             if style == "horovod" and ranks != RANKS:
                 optimizer.synchronize()
                 scaler.unscale_(optimizer)
@@ -371,22 +370,6 @@ def test_all_skip_the_step_in_which_one_rank_overflows(style):
         return model
 
     assert_trains_like_one_process(train, 1e-5)
-
-
-@needs_cpu_scaler
-@on_ranks
-def test_an_overflow_that_the_scaler_saw_on_one_rank_only_spoils_no_replica():
-    weight = nn.Parameter(torch.zeros(1))
-    optimizer = hvd.DistributedOptimizer(SGD([weight], 0.1), backward_passes_per_step=2)
-    scaler = torch.amp.GradScaler("cpu")
-    scaler.scale(weight.sum() * (1e38 if hvd.rank() == 1 else 1.0)).backward()
-    scaler.unscale_(optimizer)
-    if hvd.rank() == 1:
-        scaler.step(optimizer)
-    else:
-        with pytest.raises(ValueError, match=r"synchronize\(\) before scaler.unscale_"):
-            scaler.step(optimizer)
-    assert weight.item() == 0
 
 
 @on_ranks
@@ -537,7 +520,6 @@ def test_join_with_sparse_and_dense_gradients():
             optimizer.step()
         if ranks != RANKS:
             assert hvd.join() == 1
-            hvd.broadcast_parameters(model.state_dict(), 1)
         return model
 
     assert_trains_like_one_process(train)
@@ -567,12 +549,15 @@ def test_adasum_merges_the_changes_of_local_steps():
 
 
 @needs_cpu_scaler
+@pytest.mark.parametrize("unscales", [False, True])
 @on_ranks
-def test_adasum_skips_the_step_in_which_one_rank_overflows():
+def test_adasum_skips_the_step_in_which_one_rank_overflows(unscales):
     model = network(dtype=torch.float32)
     optimizer = distribute(SGD(model.parameters(), 0.1), model, op=hvd.Adasum)
     scaler = torch.amp.GradScaler("cpu", init_scale=1024.0)
     scaler.scale(loss_of(model, 0, [hvd.rank()]) * (1, 1e38)[hvd.rank()]).backward()
+    if unscales:
+        scaler.unscale_(optimizer)
     scaler.step(optimizer)
     scaler.update()
     assert scaler.get_scale() == 512

@@ -1,0 +1,127 @@
+"""Passes on the gradients with which a rank joins, as micro-batches that no step has used.
+
+One process would have them in its next step, which the other ranks now take without this one. A
+rank in `join` can start nothing, so it starts everything beforehand: a ballot that raises a flag in
+the others' next vote, a description of its offer, and a sum for each dense gradient. The others
+complete those operations, and one of them adds the results to its own gradients. If all join
+without another vote, the operations end by themselves and the rank keeps what it has.
+"""
+
+import pickle
+from collections.abc import Callable
+from itertools import chain
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from roundel._native import Handle, call
+from roundel.options import Sum
+from roundel.process_sets import ProcessSet
+from roundel.runtime import rank
+from roundel.torch import forms
+from roundel.torch.ballot import start_handing_over
+from roundel.torch.complex_pairs import as_pairs, from_pairs
+from roundel.torch.compression import UNCOMPRESSED
+
+#: An optimizer's serial number, and how often its gradients were cleared since its last step. What
+#: is offered under another key than the receiver's is what the script has thrown away since.
+Key = tuple[int, int]
+
+
+class Accumulator(Protocol):
+    parameters: list[Tensor]
+
+    def handover_key(self) -> Key: ...
+
+    def own_part(self) -> dict[int, Tensor]:
+        """What this rank would add to a reduction, by position. Empty if no pass has left it."""
+
+    def add_to_own_part(self, position: int, gradient: Tensor) -> None: ...
+
+    def end_offer(self, was_taken: bool) -> None: ...
+
+
+class _Notice(NamedTuple):
+    rank: int
+    #: By position, a sparse gradient itself, or None for a dense one.
+    offers: dict[Key, dict[int, Tensor | None]]
+    #: Of a rank that has not joined.
+    accepts: list[Key] | None = None
+    has_gradients: bool = False
+
+
+def _exchange(notice: _Notice, process_set: ProcessSet) -> Callable[[], list[_Notice]]:
+    payload = torch.frombuffer(bytearray(pickle.dumps(notice)), dtype=torch.uint8)
+    parts = [torch.tensor([len(payload)], device="cpu"), payload]
+    form = forms.GROUPED_ALLGATHER_FROM_ACTIVE_ASYNC
+    handle = call(process_set.group, form, parts, "roundel.handover")
+
+    def wait() -> list[_Notice]:
+        sizes, payloads = handle.wait()
+        return [pickle.loads(each.numpy().data) for each in payloads.split(sizes.tolist())]
+
+    return wait
+
+
+def _start_sum(gradient: Tensor, key: Key, position: int, process_set: ProcessSet) -> Handle:
+    name = f"roundel.handover.{key[0]}.{key[1]}.{position}"
+    (values,) = as_pairs([gradient])
+    handle: Handle = call(
+        process_set.group, forms.ALLREDUCE_ASYNC, values, name, Sum, 1.0, 1.0, UNCOMPRESSED
+    )
+    return handle
+
+
+def _receiver(notices: list[_Notice]) -> _Notice | None:
+    """One with gradients of its own is sure to do to them what the script does before a step."""
+    active = (each for each in notices if each.accepts is not None)
+    return max(active, key=lambda each: each.has_gradients, default=None)
+
+
+def offer(accumulators: list[Accumulator], process_set: ProcessSet) -> Callable[[], None]:
+    """Runs before a `join`, and returns what to run after it."""
+    parts = {each.handover_key(): (each, own) for each in accumulators if (own := each.own_part())}
+    if not parts:
+        return lambda: None
+    handles = [start_handing_over(process_set)]
+    offers: dict[Key, dict[int, Tensor | None]] = {key: {} for key in parts}
+    for key, (_, gradients) in parts.items():
+        for position, gradient in gradients.items():
+            offers[key][position] = gradient.detach().cpu() if gradient.is_sparse else None
+            if not gradient.is_sparse:
+                handles.append(_start_sum(gradient, key, position, process_set))
+    wait_for_notices = _exchange(_Notice(rank(), offers), process_set)
+
+    def finish() -> None:
+        for handle in handles:
+            handle.wait()
+        receiver = _receiver(wait_for_notices())
+        taken = [] if receiver is None else receiver.accepts or []
+        for key, (accumulator, _) in parts.items():
+            accumulator.end_offer(key in taken)
+
+    return finish
+
+
+def receive(accumulators: list[Accumulator], has_gradients: bool, process_set: ProcessSet) -> None:
+    """Every rank that has not joined calls it after a vote with the flag."""
+    by_key = {each.handover_key(): each for each in accumulators}
+    by_serial = {serial: each for (serial, _), each in by_key.items()}
+    notices = _exchange(_Notice(rank(), {}, list(by_key), has_gradients), process_set)()
+    receiver = _receiver(notices)
+    assert receiver is not None
+    sums: dict[tuple[Key, int], Handle] = {}
+    for key, gradients in chain.from_iterable(each.offers.items() for each in notices):
+        for position, sparse in gradients.items() if key in (receiver.accepts or ()) else ():
+            parameter = by_serial[key[0]].parameters[position]
+            if sparse is None and (key, position) not in sums:
+                zeros = torch.zeros_like(parameter)
+                sums[key, position] = _start_sum(zeros, key, position, process_set)
+            elif sparse is not None and receiver.rank == rank():
+                by_key[key].add_to_own_part(position, sparse.to(parameter.device))
+    for (key, position), handle in sums.items():
+        total = handle.wait()
+        if receiver.rank == rank():
+            parameter = by_key[key].parameters[position]
+            by_key[key].add_to_own_part(position, from_pairs(total, parameter))

@@ -1,0 +1,148 @@
+"""Lets an observer see what a script does with a gradient.
+
+A tensor's version misses writes through `.data`, and tells of others only once it is too late. So
+an observed tensor takes a subclass of its class for a while. Autograd's own accumulation does not
+go through Python, and so neither shows nor slows down.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from roundel.torch.uncompiled import uncompiled
+
+_ALIASES = frozenset({"data", "T", "mT", "H", "mH", "real", "imag"})
+_QUERIES = frozenset(
+    {
+        *("dim", "ndimension", "size", "numel", "nelement", "stride", "element_size", "sparse_dim"),
+        *("get_device", "is_complex", "is_conj", "is_contiguous", "is_floating_point", "__len__"),
+        *("detach_", "requires_grad_", "__hash__"),
+    }
+)
+_AUGMENTED = frozenset({"iadd", "isub", "imul", "idiv", "itruediv", "ipow", "setitem"})
+
+#: Within this context, observers see nothing.
+unobserved = torch._C.DisableTorchFunctionSubclass
+#: Not so there, nor in the backward pass of a loss that is a subclass of Tensor.
+can_observe = torch._C._is_torch_function_enabled
+
+
+class Use(NamedTuple):
+    #: The operation's name, without underscores or a prefix for lists. Assigning `.data` is "copy".
+    operation: str
+    #: The observed tensors among its arguments.
+    operands: list[Tensor]
+    #: The tensors that it overwrites, observed or not.
+    targets: list[Tensor]
+
+
+class Observer:
+    def __init__(self) -> None:
+        self.is_active = True
+        self._tensors: list[Tensor] = []
+
+    def observe(self, tensor: Tensor) -> None:
+        """A tensor has one observer, the latest."""
+        self._tensors.append(tensor)
+        _attach(tensor, self)
+
+    def end(self) -> None:
+        """Views and other results get their class back when they are next used."""
+        self.is_active = False
+        while self._tensors:
+            tensor = self._tensors.pop()
+            if _observer_of(tensor) is self:
+                release(tensor)
+
+    def notice(self, use: Use) -> bool:
+        """Runs before the operation. Returns whether to observe its results too."""
+        raise NotImplementedError
+
+
+def release(tensor: Tensor) -> None:
+    if vars(tensor).pop("_roundel_observer", None) is not None:
+        tensor.__class__ = type(tensor).__base__
+
+
+def is_observed_by(tensor: Tensor, observer: Observer) -> bool:
+    return _observer_of(tensor) is observer
+
+
+def memory_of(tensor: Tensor) -> int:
+    """A number that a tensor has in common with its views."""
+    return int(tensor.untyped_storage()._cdata) if tensor.layout is torch.strided else id(tensor)
+
+
+def has_aliases(tensor: Tensor) -> bool:
+    """Whether it can be written through another tensor, which no observer would see."""
+    storage = tensor.untyped_storage()
+    return bool(torch._C._storage_Use_Count(storage._cdata) > 2)  # The tensor and `storage`.
+
+
+def _observer_of(tensor: Tensor) -> Observer | None:
+    return vars(tensor).get("_roundel_observer")
+
+
+def _attach(tensor: Tensor, observer: Observer) -> None:
+    if _observer_of(tensor) is None:
+        tensor.__class__ = _observed_kind(type(tensor))
+    vars(tensor)["_roundel_observer"] = observer
+
+
+@functools.cache
+def _observed_kind(kind: type[Tensor]) -> type[Tensor]:
+    def dispatch(_: type, function: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(function, "__name__", "")
+        is_attribute, is_assignment = name in ("__get__", "__set__"), name == "__set__"
+        if is_attribute:
+            name = function.__self__.__name__
+        if name in _QUERIES or (is_attribute and name not in _ALIASES):
+            with unobserved():
+                return function(*args, **kwargs or {})
+        name = "copy_" if is_assignment else name
+        return _run(name, function, args, kwargs or {})
+
+    members = {"__slots__": (), "__torch_function__": classmethod(uncompiled(dispatch))}
+    return type(kind.__name__, (kind,), members)
+
+
+def _tensors_in(*values: object) -> list[Tensor]:
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += _tensors_in(*value)
+    return found
+
+
+def _run(name: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    operation = name.removeprefix("_foreach_").strip("_")
+    in_place = operation in _AUGMENTED if name.endswith("__") else name.endswith("_")
+    targets = _tensors_in(args[:1] if in_place else kwargs.get("out"))
+    given = _tensors_in(args, *kwargs.values())
+    operands: dict[Observer, list[Tensor]] = {}
+    for tensor in given:
+        if observer := _observer_of(tensor):
+            operands.setdefault(observer, []).append(tensor)
+    for tensor in given:
+        release(tensor)
+    try:
+        heirs = [
+            observer
+            for observer, own in operands.items()
+            if observer.is_active and observer.notice(Use(operation, own, targets))
+        ]
+        result = function(*args, **kwargs)
+    finally:
+        for observer, own in operands.items():
+            for tensor in own if observer.is_active else ():
+                _attach(tensor, observer)
+    if heirs:
+        for tensor in _tensors_in(result):
+            if not any(tensor is each for each in given):
+                _attach(tensor, heirs[0])
+    return result

@@ -1,0 +1,102 @@
+"""Guards gradients that a backward pass has left unreduced, as with left-over micro-batches.
+
+Reading one communicates nothing, since a rank may log by itself. The first write in place has them
+reduced before it takes effect, which makes scaling, masking and clamping right. What is computed
+from a measure of the unreduced values, such as their norm, cannot be put right, and is refused.
+"""
+
+import weakref
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from roundel.errors import UsageError
+from roundel.torch.interception import Observer, Use, is_observed_by, memory_of, unobserved
+
+_VIEWS = frozenset(
+    {
+        *("data", "detach", "view", "view_as", "reshape", "flatten", "squeeze", "unsqueeze", "t"),
+        *("T", "mT", "transpose", "permute", "narrow", "select", "getitem", "real", "imag"),
+    }
+)
+# With one gradient for an operand, these give the same before an average as after it.
+_LINEAR = _VIEWS | {
+    *("mul", "rmul", "imul", "div", "idiv", "truediv", "itruediv", "true_divide", "neg", "copy"),
+    *("clone", "to", "float", "double", "contiguous", "coalesce", "to_dense", "zero"),
+}
+_ADDITIONS = frozenset({"add", "radd", "iadd", "sub", "isub"})
+_TESTS = frozenset({"isfinite", "isinf", "isnan"})
+
+
+def refusal(what: str) -> UsageError:
+    return UsageError(
+        f"{what} this rank's own gradients, which were not reduced yet, as after fewer backward "
+        "passes than backward_passes_per_step; call optimizer.synchronize() before you read them, "
+        "or clip with torch.nn.utils.clip_grad_norm_ or clip_grad_value_"
+    )
+
+
+class LocalGradients(Observer):
+    def __init__(
+        self, parameters: list[Tensor], before_write: Callable[[], None], averages: bool
+    ) -> None:
+        super().__init__()
+        #: Whether the script has computed something from them that does not commute with a mean.
+        self.were_measured = False
+        self._parameters = parameters
+        self._before_write = weakref.WeakMethod(before_write)
+        self._averages = averages
+        self._gradients = [each.grad for each in parameters]
+        self._were_overwritten = False
+        for gradient in self._gradients:
+            if gradient is not None:
+                self.observe(gradient)
+
+    def end(self) -> None:
+        super().end()
+        self._gradients = []
+
+    def check_replacements(self, after_pass: bool) -> None:
+        """A pass makes new gradients too, where the old ones were cleared."""
+        if not self.were_measured:
+            return
+        replaced = [
+            parameter.grad
+            for parameter, gradient in zip(self._parameters, self._gradients, strict=True)
+            if gradient is not None and parameter.grad is not None
+            if parameter.grad is not gradient
+        ]
+        if self._were_overwritten or any(
+            not after_pass or is_observed_by(each, self) for each in replaced
+        ):
+            raise refusal("gradients were replaced by values that were computed from")
+
+    def notice(self, use: Use) -> bool:
+        # A hook acts on this rank's part on purpose.
+        if torch._C._current_graph_task_id() != -1 or use.operation in _TESTS:
+            return False
+        is_linear = use.operation in _ADDITIONS or (
+            use.operation in _LINEAR and (len(use.operands) == 1 or use.operation == "copy")
+        )
+        if use.targets and use.operation != "zero" and self._notice_write(use):
+            return False
+        self.were_measured |= not is_linear and use.operation != "zero"
+        # A view of a sparse gradient would not follow its reduction.
+        return not use.targets and not use.operands[0].is_sparse
+
+    def _notice_write(self, use: Use) -> bool:
+        """Returns whether it is one to a gradient."""
+        with unobserved():
+            written = set(map(memory_of, use.targets))
+            gradients = {memory_of(each.grad) for each in self._parameters if each.grad is not None}
+        if written.isdisjoint(gradients):
+            if not written.isdisjoint(map(memory_of, self._parameters)):
+                raise refusal("a parameter was to be changed by")
+            return False
+        can_wait = self._averages and use.operation in _ADDITIONS
+        if use.operation == "copy":
+            self._were_overwritten = True
+        elif not can_wait and (before_write := self._before_write()):
+            before_write()
+        return True
