@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 from torch.optim import lr_scheduler
 
+from roundel._native import checks_replicas
 from roundel.objects import allgather_object, broadcast_object
 from roundel.process_sets import ProcessSet
 from roundel.runtime import rank
@@ -46,8 +47,11 @@ def enlist(replica: Replica, process_set: ProcessSet) -> None:
 
 
 def level(process_set: ProcessSet, last_joined: int) -> None:
-    """Every member calls it after a `join`. The last to have joined has missed nothing."""
-    if len(process_set.ranks) == 1:
+    """Every member calls it after a `join`. The last to have joined has missed nothing.
+
+    With the check of replicas switched off, they are meant to differ.
+    """
+    if len(process_set.ranks) == 1 or not checks_replicas():
         return
     replicas = dict(_replicas[tuple(process_set.ranks)])
     own = {serial: replica._roundel_progress() for serial, replica in replicas.items()}

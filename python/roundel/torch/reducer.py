@@ -27,6 +27,7 @@ from contextlib import contextmanager, suppress
 import torch
 from torch import Tensor
 
+from roundel._native import checks_replicas
 from roundel.errors import (
     CollectiveError,
     NotInitializedError,
@@ -339,7 +340,7 @@ class Reducer:
 
     def _probe(self) -> bytes:
         """Reading a device makes the host wait, which with shards it does in any case."""
-        if not self.parameters:
+        if not self.parameters or not checks_replicas():
             return NO_PROBE
         if not (self.parameters[0].is_cpu or shards.layers):
             return NO_PROBE

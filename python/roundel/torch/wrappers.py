@@ -20,6 +20,7 @@ from roundel.torch.levelling import Progress
 from roundel.torch.mpi_ops import allreduce, allreduce_
 from roundel.torch.optimizer_state import copy_state
 from roundel.torch.reducer import Reducer
+from roundel.torch.replica_watch import ReplicaWatch
 from roundel.torch.shards import shard_test
 from roundel.torch.uncompiled import uncompiled
 
@@ -38,6 +39,7 @@ class Wrapper(torch.optim.Optimizer):  # type: ignore[misc]
         self._roundel_names = names
         self._roundel_alone = not process_set.included() or process_set.size() == 1
         self.backward_passes_per_step = passes_per_step
+        self._roundel_watch = ReplicaWatch(process_set)
         self._roundel_steps = 0
         self._roundel_is_scaled = False
         self._roundel_refuse_shards()
@@ -63,6 +65,13 @@ class Wrapper(torch.optim.Optimizer):  # type: ignore[misc]
                 "this would average different ranks' embedding shards; wrap the optimizer with "
                 "the DistributedOptimizer of roundel.torch.embedding"
             )
+
+    @uncompiled
+    def _roundel_count_step(self, parameters: list[Tensor]) -> None:
+        self._roundel_steps += 1
+        if not self._roundel_alone:
+            passes = self.backward_passes_per_step
+            self._roundel_watch.count_step(parameters, self._roundel_names, passes)
 
     def _roundel_progress(self) -> Progress:
         return Progress(self._roundel_steps)
@@ -224,11 +233,11 @@ class ReducingWrapper(Wrapper):
 
     @uncompiled
     def _roundel_after_step(self) -> None:
-        self._roundel_steps += 1
         self._roundel_reducer.reset()
 
     def step(self, closure: Closure | None = None, *args: Any, **kwargs: Any) -> Any:
         closure = self._roundel_before_step(closure)
+        self._roundel_count_step(self._roundel_reducer.parameters)
         result = super().step(*_unless_absent(closure, args), **kwargs)
         self._roundel_after_step()
         return result
@@ -254,8 +263,9 @@ class AdasumWrapper(Wrapper):
 
     @uncompiled
     def step(self, closure: Closure | None = None, *args: Any, **kwargs: Any) -> Any:
-        weights = [each.detach() for each in self._roundel_parameters() if each.requires_grad]
-        self._roundel_steps += 1
+        parameters = self._roundel_parameters()
+        self._roundel_count_step(parameters)
+        weights = [each.detach() for each in parameters if each.requires_grad]
         starts = [weight.clone() for weight in weights]
         loss = super().step(*_unless_absent(closure, args), **kwargs)
         changes = [weight - start for weight, start in zip(weights, starts, strict=True)]
