@@ -100,6 +100,19 @@ def _split_off_validation(arguments: dict[str, Any], columns: Any, count: int) -
     return kept
 
 
+def _with_shapes(data: ResumableData) -> Any:
+    """Keras 2 takes no axis of a `Sequence`'s batches to be fixed, which some layers need."""
+    import tensorflow as tf
+
+    def spec_of(rows: Any) -> Any:
+        return tf.TensorSpec([None, *rows.shape[1:]], tf.as_dtype(rows.dtype))
+
+    batches = tf.data.Dataset.from_generator(
+        lambda: map(data.__getitem__, range(len(data))), output_signature=_mapped(spec_of, data[0])
+    )
+    return batches.apply(tf.data.experimental.assert_cardinality(len(data))).prefetch(2)
+
+
 def take_over(model: Any, arguments: dict[str, Any]) -> ResumableData | None:
     """Changes the arguments of `fit`, if the data can be indexed. Every rank calls it."""
     x, shuffle, limit = arguments["x"], arguments["shuffle"], arguments["steps_per_epoch"]
@@ -131,6 +144,8 @@ def take_over(model: Any, arguments: dict[str, Any]) -> ResumableData | None:
     counts, steps = zip(*roundel.allgather_object(own, "roundel.keras.data"), strict=True)
     at_once = int(getattr(model, "steps_per_execution", None) or 1)
     data = ResumableData(load, Span(counts, steps, batch_size, at_once, bool(shuffle)), source)
-    arguments.update(x=data, y=None, sample_weight=None, batch_size=None, shuffle=False)
+    has_dense_arrays = source is None and not any(hasattr(each, "tocsr") for each in leaves)
+    x = _with_shapes(data) if has_dense_arrays and not IS_KERAS_3 else data
+    arguments.update(x=x, y=None, sample_weight=None, batch_size=None, shuffle=False)
     arguments.update(steps_per_epoch=None, validation_split=0.0)
     return data

@@ -236,8 +236,6 @@ class Run:
     def _end_epochs(self, logs: Any = None) -> None:
         self._team.end_epochs()
         self._team.choose_best_weights()
-        if not self._is_pending:  # Before the callbacks restore weights, which would hide a drift.
-            self._team.replica.compare()
         self._team.watch(self._powers.writes_at_end and not self._is_pending)
 
     def _close_training(self, logs: Any = None) -> None:

@@ -97,6 +97,7 @@ class Team:
             variables = without(weights, shared) + replica.state()
             # Those that have missed none keep their values, lest that hide a drift among them.
             broadcast_variables(variables, min(ahead), replica.process_set, rank() in ahead)
+        replica.compare()  # Before callbacks save a drift, or hide it under restored weights.
         return self._pool({m: each.tally for m, each in reports.items()}, is_validation=False)
 
     def _pool(self, tallies: dict[int, Tally], is_validation: bool) -> JobResults:
