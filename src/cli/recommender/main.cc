@@ -76,13 +76,16 @@ int run_trainer(std::span<const std::string> arguments) {
   }
   const Config config = Config::from_environment();
   // The ranks that -np starts see it again.
-  if (const std::int64_t ranks = flags.ranks().value_or(config.placement.size);
-      ranks != config.placement.size) {
-    if (config.placement.size == 1) start_ranks(ranks, arguments);
-    throw UsageError(fmt::format("-np is {}, but a launcher has started {} ranks already", ranks,
-                                 config.placement.size));
+  if (const std::int64_t ranks = flags.ranks().value_or(1);
+      ranks != 1 && config.placement.size == 1) {
+    start_ranks(ranks, arguments);
   }
+  // Under some launchers only the runtime learns the size.
   const Runtime runtime(config);
+  if (const int size = runtime.placement().size; flags.ranks().value_or(size) != size) {
+    throw UsageError(fmt::format("-np is {}, but a launcher has started {} ranks already",
+                                 flags.ranks().value_or(size), size));
+  }
   flush_subnormals();
   allow_many_files();
   // A limit on the size of files is then an error that names the file, as a full disk is.

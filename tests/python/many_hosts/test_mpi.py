@@ -26,8 +26,8 @@ def flavour(request):
 
 @pytest.fixture
 def run(cluster, flavour):
-    def run_script(slots, script, env=None):
-        return run_under(cluster.mpirun(flavour, slots), f"{PRELUDE}if True:{script}", env, 30)
+    def run_script(slots, script, env=None, timeout=30):
+        return run_under(cluster.mpirun(flavour, slots), f"{PRELUDE}if True:{script}", env, timeout)
 
     return run_script
 
@@ -288,7 +288,8 @@ def test_a_receiver_keeps_no_second_copy_of_what_comes_one_way(run):
         check("alltoall", 384)
     """
     names = ["allgather", "alltoall", "broadcast", "many"]
-    assert lines_of(run({"a": 1, "b": 1}, script)) == sorted(f"{name} True 1" for name in names * 2)
+    result = run({"a": 1, "b": 1}, script, timeout=180)  # It moves 1.5 GiB.
+    assert lines_of(result) == sorted(f"{name} True 1" for name in names * 2)
 
 
 IMPORT_ORDERS = {
