@@ -130,3 +130,25 @@ def hidden(cluster, host, path):
 
 # Each rank prints the ids of itself, of a child, and of a daemon that has left its session.
 FAMILY = "sleep 300 & echo $$ $! $(setsid sh -c 'sleep 300 >&2 & echo $!')\n"
+
+# What PyTorch's store does. Every rank prints the variables, and rank 0 who has come.
+MEET = """
+import socket
+place = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+print(*place)
+if os.environ["RANK"] == "0":
+    server = socket.create_server(place)
+    others = range(1, int(os.environ["WORLD_SIZE"]))
+    print(sorted(int(server.accept()[0].recv(9)) for _ in others))
+else:
+    while (client := socket.socket()).connect_ex(place):
+        time.sleep(0.01)
+    client.send(os.environ["RANK"].encode())
+"""
+
+
+def meeting_place(out, ranks):
+    (place,) = {lines_of(rank, out)[0] for rank in range(ranks)}
+    assert lines_of(0, out)[1] == str(list(range(1, ranks)))
+    address, port = place.split()
+    return address, int(port)

@@ -4,32 +4,10 @@ import sys
 
 import pytest
 
-from launching import PACKAGE, ROUNDEL, lines_of, python, variables_of
+from launching import MEET, PACKAGE, ROUNDEL, lines_of, meeting_place, python, variables_of
 from namespaces import Cluster
 
 pytestmark = pytest.mark.timeout(180)
-
-# What PyTorch's store does. Every rank prints the variables, and rank 0 who has come.
-MEET = """
-import socket
-place = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-print(*place)
-if os.environ["RANK"] == "0":
-    server = socket.create_server(place)
-    others = range(1, int(os.environ["WORLD_SIZE"]))
-    print(sorted(int(server.accept()[0].recv(9)) for _ in others))
-else:
-    while (client := socket.socket()).connect_ex(place):
-        time.sleep(0.01)
-    client.send(os.environ["RANK"].encode())
-"""
-
-
-def meeting_place(out, ranks):
-    (place,) = {lines_of(rank, out)[0] for rank in range(ranks)}
-    assert lines_of(0, out)[1] == str(list(range(1, ranks)))
-    address, port = place.split()
-    return address, int(port)
 
 
 def test_one_host_meets_on_loopback(run):

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from launching import PACKAGE, ROUNDEL, TIMEOUT, eventually
+from launching import MEET, PACKAGE, ROUNDEL, TIMEOUT, eventually, meeting_place, python
 from namespaces import Cluster
 
 pytestmark = pytest.mark.long
@@ -92,6 +92,13 @@ def test_batch_script_on_one_node(run, slurm, tmp_path):
     script = f"{shlex.join(PYTHON)}\n{ROUNDEL} run --no-prefix {shlex.join(PYTHON)}"
     run("sbatch", "--wait", "-n", 2, "-w", "b", "-o", "log", "--wrap", script, launcher=slurm)
     assert reports((tmp_path / "log").read_bytes()) == ["0/1 on b: 1", "0/2 on b: 3", "1/2 on b: 3"]
+
+
+@pytest.mark.parametrize("nodes", ["a,b", "b"])
+def test_ranks_of_an_allocation_meet_at_its_first_node(run, slurm, mpirun, nodes):
+    command = [ROUNDEL, "run", "-np", 3, *python(MEET)]
+    out, _ = run("salloc", "-w", nodes, *command, launcher=slurm, env={"ROUNDEL_MPIRUN": mpirun})
+    assert meeting_place(out, 3)[0] == ("127.0.0.1" if nodes == "b" else "a")
 
 
 @pytest.mark.parametrize("allocator", ["salloc", "sbatch"])
