@@ -99,7 +99,7 @@ RemoteRank describe_ranks(const Job& job, const std::vector<Host>& hosts,
 
 /// A host that is listed under two names gets the sum of their slots, in its first place.
 std::vector<Host> without_aliases(const std::vector<Host>& hosts, const Words& identities) {
-  if (identities.size() != hosts.size()) return hosts;
+  if (identities.size() != hosts.size() || std::ranges::count(identities, "") > 0) return hosts;
   std::vector<Host> distinct;
   std::map<std::string, std::size_t> places;
   for (std::size_t i = 0; i < hosts.size(); ++i) {
@@ -133,7 +133,7 @@ std::string working_directory(const Environment& environment) {
   return holds ? logical->value : fs::current_path().string();
 }
 
-Outcome run_with_mpirun(const Job& job, const std::vector<Host>& hosts, const Environment& given) {
+Outcome run_with_mpirun(const Job& job, const std::vector<Host>& listed, const Environment& given) {
   const Environment environment = for_chosen_route(job.mpi.ssh, given);
   Variables added = job.settings;
   added.merge(ssh_agent_variables(job.mpi.ssh));
@@ -142,42 +142,38 @@ Outcome run_with_mpirun(const Job& job, const std::vector<Host>& hosts, const En
   const auto timeout = settings.start_timeout;
   const Mpirun mpirun = require_mpirun(inherited);
 
-  RemoteRank rank = describe_ranks(job, hosts, inherited);
-  MpirunRequest request{.hosts = hosts};
+  MpirunRequest request;
   request.mpi_arguments = job.mpi.arguments;
   request.binding_arguments = job.mpi.binding_arguments;
-  if (uses_our_ssh(job, hosts, inherited)) request.ssh_agent = ssh_agent();
+  if (uses_our_ssh(job, listed, inherited)) request.ssh_agent = ssh_agent();
+  // Without our ssh, only this host can be checked.
+  std::vector<Host> asked = listed;
+  std::erase_if(asked, [&](const Host& host) {
+    return job.dry_run || (request.ssh_agent.empty() && host.name != own_host_name());
+  });
+  const Survey survey =
+      check_hosts(asked, describe_ranks(job, asked, inherited), mpirun.path, inherited, timeout);
+  if (!survey.problems.empty()) return give_up(survey.problems);
+  const bool has_asked_all = asked.size() == listed.size();
+
+  const std::vector<Host> hosts = without_aliases(listed, survey.identities);
+  RemoteRank rank = describe_ranks(job, hosts, inherited);
+  if (has_asked_all) rank.threads = survey.threads;
+  request.hosts = hosts;
   if (request.ssh_agent.empty()) use_slurms_name(request.hosts, inherited);
-  Rendezvous rendezvous{.address = request.hosts.front().name};
-  if (!job.dry_run) {
-    // Without our ssh, only this host can be checked.
-    std::vector<Host> reachable = hosts;
-    std::erase_if(reachable, [&](const Host& host) {
-      return request.ssh_agent.empty() && host.name != own_host_name();
-    });
-    const Survey survey = check_hosts(reachable, rank, mpirun.path, inherited, timeout);
-    if (!survey.problems.empty()) return give_up(survey.problems);
-    if (const auto distinct = without_aliases(hosts, survey.identities);
-        distinct.size() < hosts.size()) {
-      return run_with_mpirun(job, distinct, given);
-    }
-    const bool has_asked_all = reachable.size() == hosts.size();
-    if (has_asked_all) rank.threads = survey.threads;
-    if (has_asked_all || hosts.front().name == own_host_name()) {
-      rendezvous.port = survey.rendezvous.port;
-      // One host's addresses alone do not tell which of them the others can reach.
-      if ((has_asked_all || !rank.interfaces.empty()) && !survey.rendezvous.address.empty()) {
-        rendezvous.address = survey.rendezvous.address;
-      }
-    }
-    request.own_interface = survey.own_interface;
-    if (rank.interfaces.empty()) request.unusable_subnets = survey.unusable_subnets;
-  }
+  request.own_interface = survey.own_interface;
+  if (rank.interfaces.empty()) request.unusable_subnets = survey.unusable_subnets;
   if (const auto own = select_interfaces(local_interfaces(), rank.interfaces); !own.empty()) {
     request.own_interface = own.front();
     request.interfaces = rank.interfaces;
   }
-  if (hosts.size() == 1) rendezvous.address = "127.0.0.1";
+  Rendezvous rendezvous;
+  if (has_asked_all || hosts.front().name == own_host_name()) rendezvous = survey.rendezvous;
+  // One host's addresses alone do not tell which of them the others can reach.
+  if (rendezvous.address.empty() || (!has_asked_all && rank.interfaces.empty())) {
+    rendezvous.address = request.hosts.front().name;
+  }
+  if (hosts.size() == 1) rendezvous.address = kLoopback;
   added.merge(rendezvous_variables(rendezvous, inherited));
   const Environment sent = with(added, environment);
   for (const auto& [name, value] : sent.variables()) {

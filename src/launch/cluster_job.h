@@ -10,6 +10,6 @@ namespace roundel::launch {
 std::string working_directory(const Environment& environment);
 
 /// Checks the hosts, then has mpirun start as many ranks on each as it has slots.
-Outcome run_with_mpirun(const Job& job, const std::vector<Host>& hosts, const Environment& given);
+Outcome run_with_mpirun(const Job& job, const std::vector<Host>& listed, const Environment& given);
 
 }  // namespace roundel::launch

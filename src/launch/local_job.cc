@@ -46,7 +46,7 @@ Outcome run_locally(const Job& job, const Environment& given) {
   const std::string job_id = random_token();
   Environment::Variables settings = job.settings;
   settings.merge(python_variables(environment));
-  settings.merge(rendezvous_variables({.address = "127.0.0.1", .port = free_port()}, environment));
+  settings.merge(rendezvous_variables({.address = kLoopback, .port = free_port()}, environment));
 
   std::vector<ProcessSpec> ranks;
   for (int rank = 0; rank < job.ranks; ++rank) {

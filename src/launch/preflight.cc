@@ -112,23 +112,48 @@ std::optional<HostProblem> diagnose(const std::string& host, const Captured& ans
            reinstall, true}};
 }
 
-/// The best of the first host's addresses: one that the user chose, then one in a subnet that all
-/// hosts are in, then the one at which ssh reached it. Empty if none is any of these.
-std::string first_address(const std::vector<Words>& facts,
-                          const std::set<std::string>& shared_subnets, std::string reached_at) {
-  for (const Words& fact : facts) {
-    if (fact[0] == "chosen") return fact[1];
-    if (fact[0] == "called") reached_at = fact[1];
-  }
+/// Empty if the host has not told that fact.
+std::string fact_in(const Captured& answer, std::string_view name) {
+  const std::vector<Words> facts = facts_in(answer);
+  const auto found =
+      std::ranges::find_if(facts, [&](const Words& fact) { return fact[0] == name; });
+  return found == facts.end() ? "" : (*found)[1];
+}
+
+/// The best of the host's addresses is one that the user chose, then one in a subnet that all hosts
+/// are in, then the one at which ssh reached it, or at which `own` is reached.
+Rendezvous rendezvous_at(const Captured& answer, const std::set<std::string>& shared_subnets,
+                         const std::optional<Interface>& own) {
+  Rendezvous rendezvous{.address = fact_in(answer, "chosen"),
+                        .port = whole_number(fact_in(answer, "port")).value_or(0)};
+  if (!rendezvous.address.empty()) return rendezvous;
+  std::string reached_at = fact_in(answer, "called");
+  if (reached_at.empty() && own) reached_at = own->address;
   std::pair<bool, bool> best{};
-  std::string address;
-  for (const Words& fact : facts) {
+  for (const Words& fact : facts_in(answer)) {
     const std::pair merit(shared_subnets.contains(fact[2]), fact[1] == reached_at);
     if (fact[0] != "address" || merit <= best) continue;
     best = merit;
-    address = fact[1];
+    rendezvous.address = fact[1];
   }
-  return address;
+  return rendezvous;
+}
+
+/// `owners` has a host's name for each address. The caller is somebody else behind a jump host, and
+/// of no use to Hydra over IPv6.
+std::optional<Interface> find_own_interface(const std::set<std::string>& callers,
+                                            const std::set<std::string>& shared_subnets,
+                                            const std::map<std::string, std::string>& owners) {
+  std::optional<Interface> found;
+  for (const Interface& each : local_interfaces()) {
+    if (each.subnet.empty() || callers.empty()) continue;
+    const bool is_caller = callers.size() == 1 && callers.contains(each.address);
+    const bool is_shared =
+        shared_subnets.contains(each.subnet) &&
+        (!owners.contains(each.address) || owners.at(each.address) == own_host_name());
+    if (is_caller || (is_shared && !found)) found = each;
+  }
+  return found;
 }
 
 Survey summarize(const std::vector<Captured>& answers) {
@@ -139,15 +164,12 @@ Survey summarize(const std::vector<Captured>& answers) {
   std::map<std::string, std::string> owners;
   std::map<std::string, std::set<const Captured*>> members;
   for (const Captured& answer : answers) {
+    survey.identities.push_back(fact_in(answer, "identity"));
     std::string host;
     for (const Words& fact : facts_in(answer)) {
       if (fact[0] == "host") {
         host = fact[1];
         threads.insert(whole_number(fact[2]).value_or(1));
-      } else if (fact[0] == "identity") {
-        survey.identities.push_back(fact[1]);
-      } else if (fact[0] == "port" && &answer == &answers.front()) {
-        survey.rendezvous.port = whole_number(fact[1]).value_or(0);
       } else if (fact[0] == "caller") {
         callers.insert(fact[1]);
       } else if (fact[0] == "address") {
@@ -162,18 +184,8 @@ Survey summarize(const std::vector<Captured>& answers) {
   for (const auto& [subnet, hosts] : members) {
     if (hosts.size() == answers.size() && !unusable.contains(subnet)) shared.insert(subnet);
   }
-  // The caller is somebody else behind a jump host, and of no use to Hydra over IPv6.
-  for (const Interface& each : local_interfaces()) {
-    if (each.subnet.empty() || callers.empty()) continue;
-    const bool is_caller = callers.size() == 1 && callers.contains(each.address);
-    const bool is_shared =
-        shared.contains(each.subnet) &&
-        (!owners.contains(each.address) || owners[each.address] == own_host_name());
-    if (is_caller || (is_shared && !survey.own_interface)) survey.own_interface = each;
-  }
-  if (answers.empty()) return survey;
-  survey.rendezvous.address = first_address(
-      facts_in(answers.front()), shared, survey.own_interface ? survey.own_interface->address : "");
+  survey.own_interface = find_own_interface(callers, shared, owners);
+  survey.rendezvous = rendezvous_at(answers.front(), shared, survey.own_interface);
   return survey;
 }
 
@@ -194,6 +206,7 @@ Words on_host(const std::string& host, const Words& command, const Environment& 
 Survey check_hosts(const std::vector<Host>& hosts, const RemoteRank& rank,
                    const std::string& mpirun, const Environment& environment,
                    std::chrono::milliseconds timeout) {
+  if (hosts.empty()) return {};
   std::vector<Words> commands;
   commands.reserve(hosts.size());
   for (const Host& host : hosts) commands.push_back(probe_command(host, rank, mpirun, environment));

@@ -8,6 +8,8 @@
 
 namespace roundel::launch {
 
+inline constexpr const char* kLoopback = "127.0.0.1";
+
 struct Rendezvous {
   std::string address;
   /// 0 if rank 0's host could not be asked for a free one.
