@@ -15,8 +15,8 @@ OLDEST_ENV := $(OLDEST)/installed-$(firstword $(shell cksum requirements/oldest.
 KIT := build/gpu-kit
 KIT_BUILDER := $(CACHE)/gpu-kit-builder
 KIT_USER := $(CACHE)/gpu-kit-user
-# All that the kit may find on a machine. Add versions to match the one that it will go to.
-KIT_USER_PACKAGES ?= torch jax pytest
+# All that the kit may find on a machine; SciPy came with JAX before 0.12. Add versions to match one.
+KIT_USER_PACKAGES ?= torch jax scipy pytest
 NEW_PYTHON = $$(scripts/find-python $(PYTHON) $(CACHE)/python3.12)
 PY := $(ENV)/bin/python
 

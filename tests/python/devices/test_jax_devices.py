@@ -1,5 +1,7 @@
 """JAX's route for accelerators: on a GPU if there is one, and compiled for the CPU in any case."""
 
+import importlib.util
+
 import numpy as np
 import pytest
 
@@ -72,6 +74,9 @@ def run_on_own_device(setup, job, check):
 
 @on_jax
 def test_keras_on_jax(setup, job):
+    if not importlib.util.find_spec("scipy"):
+        pytest.skip("Keras' JAX back end needs SciPy, which JAX brought before 0.12")
+
     def check(device):
         assert check_keras_fit().devices() == {device}
 
