@@ -48,6 +48,8 @@ class Vocabulary:
     the ranks' joined batches.
     """
 
+    _history: int
+
     def __init__(self, max_tokens: int, keys: Any = (), shared: bool | None = None) -> None:
         if shared not in (None, True, False):
             raise UsageError(f"shared must be True, False or None, not {shared!r}")

@@ -161,7 +161,7 @@ class DistributedEmbedding(Layer):
                 embedding_shards[id(held)] = held
                 vars(held)[IS_CUT] = self._tables.is_cut(shard.table)
                 vars(held)["assign"] = functools.partial(self._assign, shard.table)
-        vars(self)["_restorations"] = self._latest_restorations()
+        self.__dict__["_restorations"] = self._latest_restorations()
 
     def _assign(self, table: int, value: Any, *args: Any, **kwargs: Any) -> Any:
         """Keras loads arrays through this, past the layer, in `Model.set_weights` and from .h5."""
@@ -179,7 +179,7 @@ class DistributedEmbedding(Layer):
         latest = self._latest_restorations()
         if latest == self._restorations:
             return
-        vars(self)["_restorations"] = latest
+        self.__dict__["_restorations"] = latest
         tables = zip(self._tables.shards, latest[1:], strict=True)
         if all(number == max(latest) for shard, number in tables if shard.rows > 0):
             self._tables.loads.after_unknown_file()
