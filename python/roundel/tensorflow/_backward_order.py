@@ -3,8 +3,12 @@
 A tape takes independent branches in an order that depends on the ids of their tensors, which differ
 between ranks. Gradients of collectives are collectives, and would meet the wrong counterparts. So
 the tape is told that each collective depends on the one before, by an edge that carries nothing.
+
+It cannot see such edges inside a function, conditional or loop that it has recorded as one op. But
+only its start is arbitrary: from a single target its order is fixed, and so it is given one.
 """
 
+import functools
 import threading
 import weakref
 from collections.abc import Callable
@@ -25,8 +29,39 @@ def _depending_on(tensor: tf.Tensor, previous: tf.Tensor) -> tf.Tensor:
     return same
 
 
+@functools.cache
+def _start_tapes_from_one_target() -> None:
+    differentiate = tf.GradientTape.gradient
+
+    @functools.wraps(differentiate)
+    def gradient(
+        tape: Any,
+        target: Any,
+        sources: Any,
+        output_gradients: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        targets = tf.nest.flatten(target)
+        are_dense = all(isinstance(each, tf.Tensor) and each.dtype.is_floating for each in targets)
+        if len(targets) > 1 and are_dense and tape._tape is not None:
+            given = tf.nest.flatten(output_gradients) if output_gradients is not None else None
+            starts = [
+                tf.ones_like(each) if start is None else tf.convert_to_tensor(start)
+                for each, start in zip(targets, given or [None] * len(targets), strict=True)
+            ]
+            target, output_gradients = tf.identity(tf.zeros(())), None
+            with tape._ensure_recording():
+                record.record_operation("RoundelTargets", [target], targets, lambda _: starts)
+        return differentiate(tape, target, sources, output_gradients, *args, **kwargs)
+
+    tf.GradientTape.gradient = tf.autograph.experimental.do_not_convert(gradient)
+
+
 def in_order(collective: Callable[[list[tf.Tensor]], Any], tensors: list[tf.Tensor]) -> Any:
     """Returns `collective(tensors)`, whose output i belongs to tensor i."""
+    if tf.inside_function():
+        _start_tapes_from_one_target()
     if not record.could_possibly_record():
         return collective(tensors)
     recorded = [

@@ -18,6 +18,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.ops.cond_v2 import _CondGradFuncGraph
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 from tensorflow.python.saved_model.save_context import in_save_context
 
@@ -53,7 +54,7 @@ class Address:
     name: str = ""
     #: The name holds even in a graph whose ops pair by node.
     exact: bool = False
-    #: Set for gradients: the backward graph of a loop or conditional can capture nothing new.
+    #: Set for gradients: the backward graph of a loop or conditional can capture no variable.
     token: tf.Tensor | None = field(default=None, compare=False)
     #: The members, which decide the shapes of compiled results.
     ranks: Sequence[int] = field(default=(), compare=False)
@@ -77,6 +78,13 @@ class Address:
     def of_op(cls, op: tf.Operation) -> "Address":
         name = tf.get_static_value(op.inputs[-2]).tobytes().decode()
         token = None if op.get_attr("pair_by_node") else op.inputs[-1]
+        is_in_graph = tf.inside_function() and not in_save_context()
+        if (
+            token is not None
+            and is_in_graph
+            and getattr(op, "graph", None) is not tf.compat.v1.get_default_graph()
+        ):
+            _order_backward_graph(cls(op.get_attr("process_set"), name))
         return cls(op.get_attr("process_set"), name, token=token)
 
     def part(self, suffix: str) -> "Address":
@@ -118,12 +126,33 @@ def _unordered_token() -> tf.Tensor:
     return tf.raw_ops.VarHandleOp(dtype=tf.int32, shape=[], shared_name="roundel_token")
 
 
+def _open_graphs() -> list[tf.Graph]:
+    """From the function being built to the innermost of its branches and loop bodies."""
+    graphs = [tf.compat.v1.get_default_graph()]
+    while getattr(graphs[0], "is_control_flow_graph", False):
+        graphs.insert(0, graphs[0].outer_graph)
+    return graphs
+
+
+def _order_backward_graph(address: Address) -> None:
+    """The gradient of a loop or nested `tf.function` gets the token as an output of the forward op,
+    in which the graph around it sees no resource that it knows. So it also writes to the token."""
+    function, *inner_graphs = _open_graphs()
+    token = of_forward = function.capture(_ordering_token(address))
+    for graph in inner_graphs:  # A backward graph captures only from the one right around it.
+        forward: Any = getattr(graph, "_forward_graph", None)
+        is_branch = isinstance(graph, _CondGradFuncGraph)
+        if is_branch and forward.outer_graph is of_forward.graph:
+            # A branch has the token through its forward graph, and must not get it twice.
+            token = of_forward = forward.capture(of_forward)
+        token = graph.capture(token)
+    with tf.device("CPU:0"):
+        tf.raw_ops.AssignAddVariableOp(resource=token, value=0)
+
+
 def _graph_keeps_program_order() -> bool:
-    graph = tf.compat.v1.get_default_graph()
-    while getattr(graph, "is_control_flow_graph", False):
-        graph = graph.outer_graph
     return (
-        graph.experimental_acd_manager is not None
+        _open_graphs()[0].experimental_acd_manager is not None
         and tf.compat.v1.executing_eagerly_outside_functions()
         and not in_save_context()
     )

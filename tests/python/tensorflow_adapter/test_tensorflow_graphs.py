@@ -165,6 +165,39 @@ def test_gradients_of_independent_unnamed_ops_do_not_cross(job, graph):
     job.run(check)
 
 
+def in_a_branch(x, body=total):
+    return tf.cond(x > 0, lambda: body(x), lambda: x)
+
+
+def in_a_loop(x):
+    return tf.while_loop(lambda i, _: i < 1, lambda i, y: (i + 1, total(y)), (0, x))[1]
+
+
+@pytest.mark.parametrize("graph", [False, True])
+def test_gradients_of_ops_in_nested_functions_do_not_cross(job, graph):
+    def check(nested, persistent=False):
+        def gradients():
+            xs = [tf.constant(1.0) for _ in range(9)]
+            with tf.GradientTape(persistent) as tape:
+                tape.watch(xs)
+                ys = [nested(slowly(x, (i + hvd.rank()) % 3)) * i for i, x in enumerate(xs)]
+            return tape.gradient(ys[:4] + ys[5:], xs, [None] * 7 + [tf.constant(2.0)])
+
+        step = tf.function(gradients, autograph=False) if graph else gradients
+        for _ in range(5):
+            assert step() == [0, 3, 6, 9, None, 15, 18, 21, 48]
+
+    def check_all():
+        for body in (total, in_a_branch, in_a_loop, lambda x: total(x, "named")):
+            check(tf.function(body, autograph=False))
+        check(tf.function(total, autograph=False), persistent=True)
+        check(in_a_branch)
+        check(in_a_loop)
+        check(lambda x: in_a_branch(x, lambda y: in_a_branch(y, in_a_loop)))
+
+    job.run(check_all)
+
+
 def test_name_scopes(job):
     def check():
         @tf.function
