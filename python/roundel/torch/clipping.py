@@ -52,6 +52,8 @@ def _divert(function: Function, replacement: Function) -> None:
     `replacement` gets the original, and then the caller's arguments.
     """
     inner = inspect.unwrap(function)
+    if not isinstance(inner, types.FunctionType) or inner.__closure__:
+        return  # Another library's, which is then guarded as a clip by hand is.
     original = types.FunctionType(inner.__code__, inner.__globals__, None, inner.__defaults__)
     original.__kwdefaults__ = inner.__kwdefaults__
 

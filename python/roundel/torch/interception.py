@@ -83,17 +83,19 @@ def has_aliases(tensor: Tensor) -> bool:
 
 
 def _observer_of(tensor: Tensor) -> Observer | None:
-    return vars(tensor).get("_roundel_observer")
+    observer: Observer | None = vars(tensor).get("_roundel_observer")
+    return observer
 
 
 def _attach(tensor: Tensor, observer: Observer) -> None:
     if _observer_of(tensor) is None:
-        tensor.__class__ = _observed_kind(type(tensor))
+        kind: type = type(tensor)
+        tensor.__class__ = _observed_kind(kind)
     vars(tensor)["_roundel_observer"] = observer
 
 
 @functools.cache
-def _observed_kind(kind: type[Tensor]) -> type[Tensor]:
+def _observed_kind(kind: type) -> type:
     def dispatch(_: type, function: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(function, "__name__", "")
         is_attribute, is_assignment = name in ("__get__", "__set__"), name == "__set__"

@@ -91,7 +91,18 @@ class Reducer:
         self._local: LocalGradients | None = None
         #: How often the gradients were cleared since the ranks last met to step or join.
         self._clearings = 0
-        self.reset()
+        #: By parameter, the gradient that is known to be reduced.
+        self._reduced: list[Tensor | None] = []
+        #: The factor that makes those this rank's part of another reduction, if they need one.
+        self._share: float | None = None
+        #: The position of a gradient that a wait has left ready, so that `settle` need not vote.
+        self._settled: int | None = None
+        #: Whether the others hold a result that this rank has not kept.
+        self._has_stood_in = False
+        #: Whether the ranks may have changed the reduced gradients in different ways.
+        self._is_in_doubt = False
+        #: Whether a pass has added to a minimum, maximum or product, which cannot be taken again.
+        self._is_spoilt = False
 
     def follow(self, parameters: list[Tensor]) -> None:
         """Sets the parameters, in an order that all ranks share."""
@@ -125,12 +136,8 @@ class Reducer:
         self.stop_guarding()
         self.passes.restart()
         self.synchronized = False
-        #: By parameter, the gradient that is known to be reduced.
-        self._reduced: list[Tensor | None] = [None] * len(self.parameters)
-        #: The factor that makes those this rank's part of another reduction, if they need one.
-        self._share: float | None = None
-        #: The position of a gradient that `settle` has left ready.
-        self._settled: int | None = None
+        self._reduced = [None] * len(self.parameters)
+        self._share = self._settled = None
         self._has_stood_in = self._is_in_doubt = self._is_spoilt = False
         if self.exchange.op != Sum:
             self._watch.end_before_accumulation()
