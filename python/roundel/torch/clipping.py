@@ -68,7 +68,7 @@ def _divert(function: Function, replacement: Function) -> None:
     def entry(*args: Any, _roundel: Any = None, **kwargs: Any) -> Any:
         return _roundel(*args, **kwargs)
 
-    inner.__signature__ = inspect.signature(inner)
+    vars(inner)["__signature__"] = inspect.signature(inner)
     inner.__code__, inner.__defaults__ = entry.__code__, None
     inner.__kwdefaults__ = {"_roundel": divert}
 
