@@ -26,7 +26,7 @@ def test_cannot_run():
 class TestHangs:
     def test_once(self, setup):
         with Job(2) as job:
-            job.run(time.sleep, 600)
+            job.run(lambda: time.sleep(600))
 
     def test_twice(self, setup):
         time.sleep(600)

@@ -107,9 +107,9 @@ def without_nccl(body):
 class Device:
     """A rank's device."""
 
-    # About 5 ms and half a second.
+    # About 5 ms and 1 s.
     _DELAY_CYCLES = 10_000_000
-    _STALL_CYCLES = 1_000_000_000
+    _STALL_CYCLES = 2_000_000_000
 
     def __init__(self, route):
         self.route = route
