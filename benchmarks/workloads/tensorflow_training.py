@@ -49,7 +49,7 @@ def empty_step(library: HorovodApi, model: str, checked: bool) -> Workload:
 
     def train() -> None:
         for variable in variables:  # A real step is passed these, checked or not.
-            tf.convert_to_tensor(variable.value.handle)
+            tf.raw_ops.VarIsInitializedOp(resource=variable.value.handle)
         reduced = library.hvd.allreduce(tf.zeros(()))
         if checked:
             ReplicaWatch(library.hvd.global_process_set, variables).count_step(1, [reduced])

@@ -35,7 +35,7 @@ class DenseReducer(GradientPlan):
         gradients: Sequence[Any],
         sources: Sequence[Any],
         as_given: Sequence[Any],
-        values: Sequence[Any] | None = None,
+        values: Sequence[Any],
     ) -> list[Any]:
         """`values` are those of the `sources`, which hold none while an update is stateless."""
         results = list(gradients)
@@ -49,9 +49,8 @@ class DenseReducer(GradientPlan):
                 shared.append(index)
             elif self.scale_local_gradients and results[index] is not None:
                 results[index] = results[index] / members
-        if values is not None:
-            # First, because XLA would copy the weights unless their update depends on this.
-            self._watch.count_step(*self._named(sources, values), self.passes_per_step)
+        # First, because XLA would copy the weights unless their update depends on this.
+        self._watch.count_step(*self._named(sources, values), self.passes_per_step)
         reduced = self._reduce_shared([results[i] for i in shared], [sources[i] for i in shared])
         for index, gradient in zip(shared, reduced, strict=True):
             results[index] = gradient

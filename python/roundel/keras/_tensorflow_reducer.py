@@ -32,7 +32,7 @@ class Reducer(GradientReducer):
         gradients: Sequence[Any],
         sources: Sequence[Any],
         as_given: Sequence[Any],
-        values: Sequence[Any] | None = None,
+        values: Sequence[Any] | None,
     ) -> list[Any]:
         """`gradients` are the ones `as_given` to the optimizer, or sums that end with them.
 
@@ -61,13 +61,4 @@ class Reducer(GradientReducer):
 
     def compare_replicas(self, sources: Sequence[Any]) -> None:
         """Raises on all members if the variables that the optimizer trains have drifted apart."""
-
-        def is_kept_by_a_tape(source: Any) -> bool:
-            receipt = receipt_on(source)
-            return receipt is not None and (
-                receipt.reducer.process_set.ranks != self.process_set.ranks
-                or receipt.reducer.which_are_local([source])[0]
-            )
-
-        shared = [each for each in sources if not is_kept_by_a_tape(each)]
-        ReplicaWatch(self.process_set, self.replicated(shared, shared)).compare()
+        ReplicaWatch(self.process_set, self.replicated(sources, sources)).compare()

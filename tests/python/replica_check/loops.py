@@ -1,8 +1,10 @@
 """What the tests of all frameworks share. It runs on the ranks."""
 
+import contextlib
 import functools
 import inspect
 import os
+import sys
 
 import roundel
 
@@ -49,6 +51,9 @@ def expect_drift(step, *words, since=0, process_set=roundel.global_process_set):
             step(index)
     except Exception as error:
         message = str(error)
+    if jax := sys.modules.get("roundel.jax"):
+        with contextlib.suppress(RuntimeError):  # Compiled code hands its error on until then.
+            jax.synchronize()
     for word in ("the replicas differ", "Likely causes", "ROUNDEL_CHECK_REPLICAS=0", *words):
         assert word in message, message
     assert index > since

@@ -112,6 +112,22 @@ def test_a_gpus_sketches_are_those_of_the_host(mode):
         expect_drift(model.step, "'table' on rank 1", "elements 19456 to 19999")
 
 
+@in_every_mode
+@on_ranks
+def test_a_rank_that_joined_gets_the_steps_that_it_missed(mode):
+    import roundel.tensorflow as hvd
+
+    model = Model(mode)
+    train(model.step, 2 + 3 * hvd.rank())
+    before = [each.numpy() for each in (model.table, model.kernel, model.local)]
+    hvd.join()
+    behind, ahead = roundel.allgather_object(before)
+    assert not np.array_equal(behind[1], ahead[1])
+    np.testing.assert_array_equal(model.table, ahead[0])
+    np.testing.assert_array_equal(model.kernel, ahead[1])
+    assert model.local.numpy() == before[2]
+
+
 @on_ranks
 def test_a_graph_works_on_after_a_join_and_a_restart():
     import roundel.tensorflow as hvd
