@@ -3,6 +3,7 @@
 So a job that cannot have one still runs, until something needs it.
 """
 
+import ctypes
 import os
 from collections.abc import Callable
 from datetime import timedelta
@@ -16,6 +17,7 @@ from roundel.errors import UsageError
 from roundel.objects import allgather_object, broadcast_object
 
 _NAME = "torch.distributed.store"
+_MFD_CLOEXEC = 1
 # The ranks have just met, so none is late.
 _TIME_TO_CONNECT = timedelta(seconds=20)
 
@@ -48,7 +50,8 @@ def in_shared_memory() -> dist.Store:
     """
     source = None
     if runtime.rank() == 0:
-        memory = os.memfd_create(_NAME)
+        # conda's Python is built without `os.memfd_create`.
+        memory = ctypes.CDLL(None).memfd_create(_NAME.encode(), _MFD_CLOEXEC)
         source = (f"/proc/{os.getpid()}/fd/{memory}", os.fstat(memory))
     path, status = broadcast_object(source, root_rank=0, name=_NAME)
 
