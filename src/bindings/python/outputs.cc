@@ -67,8 +67,8 @@ std::vector<nb::object> offer_outputs(Library& library, const Group& group, cons
     const LentArray lent = library.lend(output, lending);
     const Operand& room = offered.operands.back();
     const auto is_in_the_way = [&](const Operand& each) {
-      return overlap(room, each) &&
-             !(&each == &input && gathers_in_place(request, input, room, group));
+      if (&each == &input && gathers_in_place(request, input, room, group)) return false;
+      return overlap(room, each);
     };
     if (!lent.array.is(lent.original) || room.memory != input.memory || room.dtype != input.dtype ||
         room.output == nullptr || std::ranges::any_of(request.operands, is_in_the_way)) {
