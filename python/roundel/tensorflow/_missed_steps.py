@@ -51,7 +51,7 @@ def level_after(join: Callable[[], tf.Tensor], process_set: ProcessSet) -> tf.Te
         return join()
     check = _native.replica_check(process_set.group)
     steps = check.steps() if check else {}
-    held = {
+    held: dict[_Model, list[tf.Variable]] = {
         model: [reference() for reference in references]
         for model, references in list(_trained[tuple(process_set.ranks)].items())
     }

@@ -27,7 +27,7 @@ from roundel.sketches import (
     sketch_on_device,
 )
 from roundel.tensorflow import _compiled, _library, _missed_steps, _ops
-from roundel.tensorflow._stablehlo import reading_module
+from roundel.tensorflow._stablehlo import Attribute, reading_module
 
 _ARRAY_FUNCTIONS = SimpleNamespace(
     reshape=tf.reshape, sum=tf.reduce_sum, sqrt=tf.sqrt, concatenate=tf.concat
@@ -110,7 +110,7 @@ class ReplicaWatch:
         operands = [tf.raw_ops.ReadVariableOp(resource=handles[0], dtype=tf.int32)]
         operands[0].set_shape([])
         operands += map(_read, self._variables)
-        attributes = {
+        attributes: dict[str, Attribute] = {
             "process_set": site.process_set,
             "model": self._manifest.model,
             "passes": passes,

@@ -162,7 +162,7 @@ def _sketch_on(device: torch.device, weights: list[Tensor], manifest: Manifest) 
 
 
 def _download(sketches: Tensor) -> _Download:
-    module = getattr(torch, sketches.device.type, None)
+    module: Any = getattr(torch, sketches.device.type, None)
     if not (hasattr(module, "Event") and hasattr(module, "current_stream")):
         return _Download(sketches.to("cpu"), None)
     download = _Download(sketches.to("cpu", non_blocking=True), module.Event())
