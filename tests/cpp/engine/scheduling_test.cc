@@ -1,5 +1,6 @@
 // Who makes progress, and in what order: threads, process sets, barriers and joins.
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <future>
@@ -186,7 +187,8 @@ void expect_result_of_the_two_active(const Group& world, Request request, DType 
   for (std::size_t i = 0; i < count; ++i) {
     for (std::size_t member = 0; member < 2; ++member) {
       const auto whole = static_cast<Number>((i + member * (i / 5 + 1)) % 5);
-      inputs[member][i] = dtype == DType::kBool ? whole > 1 : whole - (has_negatives ? 2 : 0);
+      inputs[member][i] =
+          dtype == DType::kBool ? std::min(whole, 1.0L) : whole - (has_negatives ? 2 : 0);
     }
   }
   Bytes values = encode(dtype, inputs[world.rank() - 1]);
