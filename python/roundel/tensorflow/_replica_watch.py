@@ -34,6 +34,8 @@ _ARRAY_FUNCTIONS = SimpleNamespace(
 )
 # The devices that are known to have those kernels. Any other's weights are copied to the host.
 _SKETCHING_DEVICES = ("GPU",)
+# Up to so many elements, a copy costs no more than the op that avoids it.
+_CHEAP_TO_COPY = 1 << 14
 
 
 class ReplicaWatch:
@@ -131,11 +133,8 @@ class ReplicaWatch:
     def _sketches(self) -> tf.Tensor:
         parts: list[tf.Tensor] = []
         for variable in self._variables:
-            # Reading a variable that has had a sparse update would otherwise copy it.
             with tf.device(variable.device):
-                sharing = tf.raw_ops.DisableCopyOnRead(resource=variable.handle)
-                with tf.control_dependencies([] if sharing is None else [sharing]):
-                    value = _read(variable)
+                value = _read_in_place(variable)
                 if tf.DeviceSpec.from_string(variable.device).device_type in _SKETCHING_DEVICES:
                     self._sketch_on_device(value, parts)
                     continue
@@ -160,3 +159,12 @@ def _read(variable: tf.Variable) -> tf.Tensor:
     value = tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=variable.dtype)
     value.set_shape(variable.shape)
     return value
+
+
+def _read_in_place(variable: tf.Variable) -> tf.Tensor:
+    """Plain reading copies a variable that has had a sparse update."""
+    if variable.shape.num_elements() <= _CHEAP_TO_COPY:
+        return _read(variable)
+    sharing = tf.raw_ops.DisableCopyOnRead(resource=variable.handle)
+    with tf.control_dependencies([] if sharing is None else [sharing]):
+        return _read(variable)
