@@ -1,7 +1,5 @@
 """The check of replicas, for weights on a device."""
 
-import sys
-from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -9,13 +7,11 @@ import pytest
 import torch
 
 import roundel.torch as hvd
-from devices.test_torch_devices import needs_python_backend
+from devices.routes import needs_python_backend
 from harness import Job
 from replica_check.loops import expect_drift, on_ranks, train
 from roundel import sketches
 from roundel.torch.replica_watch import ReplicaWatch
-
-HERE = str(Path(__file__).parent)
 
 
 @pytest.fixture(scope="module")
@@ -25,8 +21,7 @@ def job():
 
 
 def fake_device():
-    sys.path.append(HERE)
-    import fake_torch
+    from devices import fake_torch
 
     return fake_torch, fake_torch.install(as_cuda=False)
 
