@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
 #include <optional>
 
 #include "core/text.h"
@@ -213,12 +214,27 @@ class CriteoRun {
   Shuffle shuffle_;
 };
 
+/// A shell expands `day_*` so that day_9 follows day_23, and would become the test split.
+void refuse_alphabetical_order(const std::vector<std::filesystem::path>& files) {
+  if (files.size() < 3 || !std::ranges::is_sorted(files)) return;
+  const auto latest = std::ranges::max_element(files, [](const auto& left, const auto& right) {
+    return strverscmp(left.c_str(), right.c_str()) < 0;
+  });
+  if (*latest == files.back()) return;
+  refuse(
+      "the files are in alphabetical order, so the test split would come from {} and not from {}; "
+      "list them by number, as in day_{{0..23}}, or to test on that file all the same, list the "
+      "others in another order",
+      quote_path(files.back()), quote_path(*latest));
+}
+
 }  // namespace
 
 void prepare_criteo(const Job& job, const CriteoOptions& options) {
   if (options.files.size() < 2) {
     refuse("give at least two files: the last supplies the test split, and the others training");
   }
+  refuse_alphabetical_order(options.files);
   const Thresholds thresholds = parse_thresholds(options.frequency_threshold);
   Recipe recipe{
       .command = "criteo",
@@ -226,7 +242,6 @@ void prepare_criteo(const Job& job, const CriteoOptions& options) {
       .inputs = options.files};
   for (const std::uint64_t threshold : thresholds) recipe.options += fmt::format(" {}", threshold);
   prepare(job, recipe, [&](const Workspace& workspace) {
-    // A shell lists day_9 last, so the choice is worth a line.
     job.report(fmt::format("The test split comes from {}.", quote_path(options.files.back())));
     return CriteoRun(workspace, options, thresholds).run();
   });

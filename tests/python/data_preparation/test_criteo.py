@@ -123,3 +123,15 @@ def test_bad_usage_is_refused(tmp_path, days):
     assert "from 14 to 39" in refusal(*start, "--frequency_threshold=13:1", *days)
     assert "--output is required" in refusal("criteo", *days)
     assert not (tmp_path / "out").exists()
+
+
+def test_days_in_a_shells_order_are_refused(tmp_path, days):
+    start = ["criteo", "--output", tmp_path / "out"]
+    first, ninth, tenth = days[0], days[1].with_name("day_9"), days[2].with_name("day_10")
+    days[1].rename(ninth)
+    days[2].rename(tenth)
+    message = refusal(*start, first, tenth, ninth)
+    assert f"would come from '{ninth}' and not from '{tenth}'" in message
+    for order, tested in [((first, ninth, tenth), DAYS[2]), ((tenth, first, ninth), DAYS[1])]:
+        run(*start, *order)
+        assert abs((tmp_path / "out/test/label.bin").stat().st_size - len(tested) / 2) < 1
