@@ -179,7 +179,7 @@ class Ledger:
             return
         wants_resize, self._wants_resize = self._wants_resize, None
         if wants_resize is None:
-            _, wants_resize = self._call_roll()
+            _, wants_resize = self._call_roll(not self._state._roundel_has_summed_gradients())
             if wants_resize:
                 self._state._roundel_save()
                 self._store()
@@ -205,10 +205,10 @@ class Ledger:
         timer.start()
         raise SystemExit(StateStore.HAND_OVER_STATUS)
 
-    def _call_roll(self) -> tuple[bool, bool]:
-        """Whether no rank has joined, and if so whether the hosts are to change."""
+    def _call_roll(self, is_ready: bool = True) -> tuple[bool, bool]:
+        """Whether all are ready and none has joined, and if so whether the hosts are to change."""
         store = self.session.store
-        own = np.array([1, bool(store and store.is_asked_to_resize())], np.int32)
+        own = np.array([is_ready, bool(store and store.is_asked_to_resize())], np.int32)
         present, asked = allreduce(own, op=Sum, name="roundel.elastic.commit").tolist()
         return present == size(), present == size() and asked > 0
 

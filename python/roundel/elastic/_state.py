@@ -62,6 +62,8 @@ class State:
 
         Every rank calls it.
         """
+        if self._roundel_ledger and self._roundel_ledger.depth:
+            self._roundel_check_complete()
         self._roundel_save()
         if self._roundel_ledger:
             self._roundel_ledger.commit()
@@ -90,6 +92,18 @@ class State:
     @property
     def _roundel_is_subclassed(self) -> bool:
         return not type(self).save.__module__.startswith("roundel.")
+
+    def _roundel_has_summed_gradients(self) -> bool:
+        """Whether an optimizer has some of the backward passes of its next update."""
+        return False
+
+    def _roundel_check_complete(self) -> None:
+        """Raises UsageError if a restart from a commit that is made now would lose something."""
+        if self._roundel_has_summed_gradients():
+            raise UsageError(
+                "commit() was called between the backward passes of one update, whose gradients a "
+                "restart would lose; commit right after the optimizer has applied them"
+            )
 
     def _roundel_save(self) -> None:
         before = dict(vars(self))

@@ -31,6 +31,9 @@ class TensorFlowKerasState(VariablesState):
     The optimizer is by default the one that the model was compiled with. `backend` has no effect.
     """
 
+    #: `fit` may end each epoch amid an update, and then no commit could wait for one.
+    _roundel_is_ending_epoch = False
+
     def __init__(
         self, model: Any, optimizer: Any = None, backend: Any = None, **kwargs: Any
     ) -> None:
@@ -81,6 +84,10 @@ class TensorFlowKerasState(VariablesState):
         if counts:
             backend.update_variables(self.model)
         return any(dialect.read(each) > 0 for each in counts)
+
+    def _roundel_check_complete(self) -> None:
+        if not self._roundel_is_ending_epoch:
+            super()._roundel_check_complete()
 
     def _roundel_randomness(self) -> Mapping[str, Source]:
         if not IS_KERAS_3:

@@ -67,6 +67,11 @@ class _StateCallback(keras.callbacks.Callback):  # type: ignore[misc]
         found: dict[str, Any] = vars(self.state).setdefault("_roundel_counters", {})
         return found
 
+    @property
+    def _notes(self) -> dict[str, Any]:
+        notes: dict[str, Any] = vars(self.state).setdefault("_roundel_notes", {})
+        return notes
+
     def on_train_begin(self, logs: _Logs = None) -> None:
         if self._counter:
             self._counters[self._counter] = self
@@ -115,7 +120,11 @@ class CommitStateCallback(_StateCallback):
     def on_epoch_end(self, epoch: int, logs: _Logs = None) -> None:
         for counter in self._counters.values():
             counter.on_epoch_end(epoch, logs)
-        self.state.commit()
+        self.state._roundel_is_ending_epoch = True
+        try:
+            self.state.commit()
+        finally:
+            self.state._roundel_is_ending_epoch = False
 
 
 class UpdateBatchStateCallback(_StateCallback):
@@ -166,11 +175,6 @@ class UpdateBatchStateCallback(_StateCallback):
 
     def passes_over(self, batch: int) -> bool:
         return batch < self._passed
-
-    @property
-    def _notes(self) -> dict[str, Any]:
-        notes: dict[str, Any] = vars(self.state).setdefault("_roundel_notes", {})
-        return notes
 
     def set_params(self, params: dict[str, Any]) -> None:
         super().set_params(params)
@@ -266,9 +270,26 @@ class UpdateEpochStateCallback(_StateCallback):
         self._is_first = True
 
     def on_epoch_begin(self, epoch: int, logs: _Logs = None) -> None:
+        if self._is_first and epoch == 0:
+            self._check_epochs((self.params or {}).get("epochs"))
         if self._is_first and epoch == self.initial_epoch:
             self.initial_epoch = 0  # Keras counts from there already.
         self._is_first = False
 
     def on_epoch_end(self, epoch: int, logs: _Logs = None) -> None:
         self.state.epoch = self.initial_epoch + epoch + 1
+
+    def on_train_end(self, logs: _Logs = None) -> None:
+        super().on_train_end(logs)
+        self._notes.pop("total epochs", None)
+
+    def _check_epochs(self, epochs: int | None) -> None:
+        """For a `fit` that counts from 0. Only one that was interrupted leaves its total behind."""
+        done = self.state.epoch
+        if done == 0:
+            self._notes["total epochs"] = epochs
+        elif epochs and done < epochs == self._notes.get("total epochs"):
+            raise UsageError(
+                f"{done} of the {epochs} epochs were done before the restart, and fit would train "
+                f"{epochs} more; give it initial_epoch=state.epoch"
+            )

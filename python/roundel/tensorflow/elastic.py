@@ -1,5 +1,6 @@
 """Elastic training for TensorFlow. See docs/elastic.md."""
 
+import gc
 import importlib
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
@@ -37,6 +38,26 @@ def _write_generator(state: Any) -> None:
 _randomness.SOURCES["tensorflow"] = _randomness.Source(_read_generator, _write_generator)
 
 
+def _optimizers_among(variables: list[Any]) -> list[Any]:
+    """Keras' optimizers whose count of steps is listed. No variable knows its optimizer."""
+    counts = {id(each) for each in variables if "iteration" in getattr(each, "name", "")}
+    if not counts:
+        return []
+    objects = gc.get_objects()
+    kinds = {
+        kind
+        for kind in set(map(type, objects))
+        if any("apply_gradients" in vars(base) for base in kind.__mro__)
+    }
+    optimizers = (each for each in objects if type(each) in kinds)
+    return [each for each in optimizers if id(vars(each).get("_iterations")) in counts]
+
+
+def _variables_of(optimizer: Any) -> list[Any]:
+    listed = optimizer.variables
+    return list(listed() if callable(listed) else listed)
+
+
 class TensorFlowState(VariablesState):
     """Variables, and an attribute for each keyword.
 
@@ -55,7 +76,21 @@ class TensorFlowState(VariablesState):
         self.variables = list(() if variables is None else variables)
         if any(map(is_shard, self.variables)):
             raise UsageError("an elastic state cannot hold sharded embedding tables")
+        #: Each with the number of variables that it has so far.
+        self._roundel_optimizers = [
+            (each, len(_variables_of(each))) for each in _optimizers_among(self.variables)
+        ]
         super().__init__(**kwargs)
+
+    def _roundel_check_complete(self) -> None:
+        held = set(map(id, self.variables))
+        for optimizer, count in self._roundel_optimizers:
+            if not held.issuperset(map(id, _variables_of(optimizer)[count:])):
+                raise UsageError(
+                    f"{type(optimizer).__name__} has made variables that the state lacks, and that "
+                    "a restart would lose; call optimizer.build(model.trainable_variables) before "
+                    "listing its variables for TensorFlowState"
+                )
 
     def _roundel_read(self) -> list[Any]:
         if self.session is not None:

@@ -92,3 +92,10 @@ def test_the_examples_learn_and_go_on_with_fewer_ranks(start, name):
     epochs = re.findall(pattern, first) + re.findall(pattern, second)
     assert [each[:2] for each in epochs] == [("1", "2"), ("2", "1")]
     assert float(epochs[1][2]) > 0.6
+
+
+@pytest.mark.parametrize("arguments", [("torch", "incomplete"), ("late_variables",)], ids=str)
+def test_a_commit_that_a_restart_could_not_go_on_from_is_refused(start, arguments):
+    job = start(*STORING, 0, *script(*arguments))
+    job.end()
+    assert len(job.events("result")) == 2

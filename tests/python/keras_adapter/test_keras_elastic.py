@@ -166,6 +166,40 @@ def test_restarts_with_other_numbers_of_ranks_use_each_sample_once(job):
     job.run(check)
 
 
+def test_a_fit_that_would_repeat_its_epochs_is_refused(job):
+    def check():
+        import horovod.keras as hvd
+        from horovod.common.exceptions import HorovodInternalError
+
+        from roundel.keras._version import keras
+
+        model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+        model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD()), "mse")
+        state, pending, x = hvd.elastic.KerasState(model, epoch=0), [1], np.ones((2, 1))
+
+        def interrupt(epoch, logs):
+            if epoch in pending:
+                pending.clear()
+                raise HorovodInternalError
+
+        callbacks = [
+            keras.callbacks.LambdaCallback(on_epoch_begin=interrupt),
+            hvd.elastic.CommitStateCallback(state),
+            hvd.elastic.UpdateEpochStateCallback(state),
+        ]
+
+        @hvd.elastic.run
+        def fit(state, **options):
+            model.fit(x, x, epochs=3, callbacks=callbacks, verbose=0, **options)
+            return state.epoch
+
+        with pytest.raises(ValueError, match=r"1 of the 3 epochs .* initial_epoch=state\.epoch"):
+            fit(state)
+        return fit(state, initial_epoch=state.epoch), fit(state)
+
+    assert job.run(check) == [(3, 6)] * 2
+
+
 def test_bad_arguments(job):
     def check():
         import horovod.keras as hvd

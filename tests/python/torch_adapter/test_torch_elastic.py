@@ -94,3 +94,18 @@ def test_the_sampler_deals_what_is_left(job, samples, processed):
     left = order[processed:]
     left += order[: len(left) % 2]
     assert job.run(deal) == [left[0::2], left[1::2]]
+
+
+@pytest.mark.parametrize("samples", [1, 8, 9, 11])
+def test_an_epoch_without_set_epoch_is_refused(job, samples):
+    def check():
+        sampler = hvd.elastic.ElasticSampler(range(samples))
+        for number, _ in enumerate(torch.utils.data.DataLoader(range(samples), 2, sampler=sampler)):
+            sampler.record_batch(number, 2)
+        with pytest.raises(ValueError, match="call its set_epoch between epochs"):
+            sampler.record_batch(0, 2)
+        sampler.set_epoch(1)
+        sampler.record_batch(0, 2)
+        return sampler.processed_num
+
+    assert job.run(check) == [4, 4]

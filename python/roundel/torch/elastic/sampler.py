@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sized
 
 import torch
 
+from roundel.errors import UsageError
 from roundel.runtime import rank, size
 
 __all__ = ["ElasticSampler"]
@@ -28,6 +29,8 @@ class ElasticSampler(torch.utils.data.Sampler):  # type: ignore[misc]
         self._has_begun = False
         self._is_resuming = False
         self._generator_state: torch.Tensor | None = None
+        #: The samples that the pass under way has given, and how many of them before a commit.
+        self._drawn = self._drawn_at_commit = 0
         self.reset()
 
     def set_epoch(self, epoch: int) -> None:
@@ -42,6 +45,11 @@ class ElasticSampler(torch.utils.data.Sampler):  # type: ignore[misc]
 
     def record_batch(self, batch_idx: int, batch_size: int) -> None:
         """Notes that every rank has trained on its next `batch_size` samples."""
+        if batch_size and self.processed_num >= len(self.dataset):
+            raise UsageError(
+                f"the ElasticSampler has recorded all of epoch {self.epoch} already; call its "
+                "set_epoch between epochs, and give record_batch the batch size of one rank"
+            )
         self.processed_num += batch_size * self.num_replicas
 
     def state_dict(self) -> dict[str, int]:
@@ -73,10 +81,25 @@ class ElasticSampler(torch.utils.data.Sampler):  # type: ignore[misc]
         self._has_begun, self._is_resuming = True, False
         padded = itertools.chain(self.remaining_indices, itertools.cycle(self._padding))
         self.indices = list(itertools.islice(padded, self.rank, self.total_size, self.num_replicas))
-        yield from self.indices
+        self._drawn = self._drawn_at_commit = 0
+        try:
+            for index in self.indices:
+                self._drawn += 1
+                yield index
+        finally:
+            self._drawn = self._drawn_at_commit = 0
 
     def __len__(self) -> int:
         return self.num_samples
+
+    def _note_commit(self) -> None:
+        """One commit may come before the first batch is trained on. A later one must record it."""
+        if self.processed_num == 0 and 0 < self._drawn_at_commit < self._drawn:
+            raise UsageError(
+                "the ElasticSampler has recorded no batch of this epoch, so a restart would repeat "
+                "them; call its record_batch after each batch"
+            )
+        self._drawn_at_commit = self._drawn
 
     def _resume(self) -> None:
         self._is_resuming = True

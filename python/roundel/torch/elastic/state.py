@@ -219,6 +219,20 @@ class TorchState(ObjectState):
             handler.sync()
         super().sync()
 
+    def _roundel_has_summed_gradients(self) -> bool:
+        values = (handler.value for handler in self._roundel_handlers.values())
+        reducers = filter(None, (getattr(each, "_roundel_reducer", None) for each in values))
+        return any(
+            0 < each.passes.value < each.passes_per_step and not each.passes.were_cleared()
+            for each in reducers
+        )
+
+    def _roundel_check_complete(self) -> None:
+        super()._roundel_check_complete()
+        for handler in self._roundel_handlers.values():
+            if isinstance(handler.value, ElasticSampler):
+                handler.value._note_commit()
+
     def _roundel_sections(self) -> Sections:
         sections = super()._roundel_sections()
         for name, handler in self._roundel_handlers.items():

@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 import horovod.torch as hvd
+import pytest
 import torch
 from events import RESTART, die_after_commit, tell
 from torch import nn
@@ -97,5 +98,36 @@ def fixture():
     report(hvd.elastic.TorchState(model, optimizer, sampler=sampler))
 
 
+def incomplete():
+    """Commits where a restart would lose gradients, and where it would repeat samples."""
+    model = nn.Linear(1, 1)
+    sgd = torch.optim.SGD(model.parameters(), 0.5)
+    optimizer = hvd.DistributedOptimizer(sgd, backward_passes_per_step=2)
+
+    @hvd.elastic.run
+    def commit(state):
+        for finish in (optimizer.step, optimizer.zero_grad, model.zero_grad):
+            optimizer.zero_grad()
+            model(torch.ones(1)).backward()
+            with pytest.raises(ValueError, match="between the backward passes of one update"):
+                state.commit()
+            finish()
+            state.commit()
+
+        for number, _ in enumerate(state.sampler):
+            state.commit()
+            state.sampler.record_batch(number, 1)
+        state.sampler.set_epoch(1)
+        samples = iter(state.sampler)
+        next(samples)
+        state.commit()
+        next(samples)
+        with pytest.raises(ValueError, match="call its record_batch"):
+            state.commit()
+        tell("result")
+
+    commit(hvd.elastic.TorchState(model, optimizer, sampler=hvd.elastic.ElasticSampler(range(8))))
+
+
 hvd.init()
-{"resume": resume, "resize": resize, "fixture": fixture}[sys.argv[1]]()
+{"resume": resume, "resize": resize, "fixture": fixture, "incomplete": incomplete}[sys.argv[1]]()
