@@ -1,7 +1,7 @@
 """The collectives on PyTorch tensors, under the module name that Horovod gives them.
 
     grouped_<name>   takes a list, and is one operation over all of it;
-    <name>_async     returns a handle for `synchronize`; until then, leave the tensors alone;
+    <name>_async     returns a handle for `synchronize`, which raises if the tensors were changed;
     <name>_          overwrites its input, and returns it.
 
 Only the blocking forms that do not overwrite their input are differentiable. Operations of one kind
@@ -182,7 +182,9 @@ def allreduce_async(
         allreduce_watchers.tell([tensor])
     reduction = resolve_op(average, op), prescale_factor, postscale_factor, UNCOMPRESSED
     name = _named("allreduce", name)
-    return register(call(process_set.group, forms.ALLREDUCE_ASYNC, tensor, name, *reduction))
+    return register(
+        call(process_set.group, forms.ALLREDUCE_ASYNC, tensor, name, *reduction), [tensor]
+    )
 
 
 @uncompiled
@@ -201,7 +203,7 @@ def allreduce_async_(
     reduction = resolve_op(average, op), prescale_factor, postscale_factor, UNCOMPRESSED
     name = _named("allreduce", name)
     return register(
-        call(process_set.group, forms.ALLREDUCE_ASYNC_IN_PLACE, tensor, name, *reduction)
+        call(process_set.group, forms.ALLREDUCE_ASYNC_IN_PLACE, tensor, name, *reduction), [tensor]
     )
 
 
@@ -262,7 +264,7 @@ def grouped_allreduce_async(
     reduction = resolve_op(average, op), prescale_factor, postscale_factor, UNCOMPRESSED
     name = _named("allreduce", name)
     return register(
-        call(process_set.group, forms.GROUPED_ALLREDUCE_ASYNC, tensors, name, *reduction)
+        call(process_set.group, forms.GROUPED_ALLREDUCE_ASYNC, tensors, name, *reduction), tensors
     )
 
 
@@ -282,7 +284,8 @@ def grouped_allreduce_async_(
     reduction = resolve_op(average, op), prescale_factor, postscale_factor, UNCOMPRESSED
     name = _named("allreduce", name)
     return register(
-        call(process_set.group, forms.GROUPED_ALLREDUCE_ASYNC_IN_PLACE, tensors, name, *reduction)
+        call(process_set.group, forms.GROUPED_ALLREDUCE_ASYNC_IN_PLACE, tensors, name, *reduction),
+        tensors,
     )
 
 
@@ -310,7 +313,7 @@ def allgather_async(
     """Starts `allgather`."""
     name = _named("allgather", name)
     with _refusing_scalars([tensor]):
-        return register(call(process_set.group, forms.ALLGATHER_ASYNC, tensor, name))
+        return register(call(process_set.group, forms.ALLGATHER_ASYNC, tensor, name), [tensor])
 
 
 @uncompiled
@@ -330,7 +333,9 @@ def grouped_allgather_async(
     """Starts `allgather` of a list."""
     name = _named("allgather", name)
     with _refusing_scalars(tensors):
-        return register(call(process_set.group, forms.GROUPED_ALLGATHER_ASYNC, tensors, name))
+        return register(
+            call(process_set.group, forms.GROUPED_ALLGATHER_ASYNC, tensors, name), tensors
+        )
 
 
 @uncompiled
@@ -365,7 +370,9 @@ def broadcast_async(
 ) -> int:
     """Starts `broadcast`."""
     name = _named("broadcast", name)
-    return register(call(process_set.group, forms.BROADCAST_ASYNC, tensor, name, root=root_rank))
+    return register(
+        call(process_set.group, forms.BROADCAST_ASYNC, tensor, name, root=root_rank), [tensor]
+    )
 
 
 @uncompiled
@@ -378,7 +385,8 @@ def broadcast_async_(
     """Starts `broadcast`, in place."""
     name = _named("broadcast", name)
     return register(
-        call(process_set.group, forms.BROADCAST_ASYNC_IN_PLACE, tensor, name, root=root_rank)
+        call(process_set.group, forms.BROADCAST_ASYNC_IN_PLACE, tensor, name, root=root_rank),
+        [tensor],
     )
 
 
@@ -408,7 +416,8 @@ def alltoall_async(
     """Starts `alltoall`. Its result always includes the received splits."""
     name = _named("alltoall", name)
     return register(
-        call(process_set.group, forms.ALLTOALL_ASYNC, tensor, name, splits=_listed(splits))
+        call(process_set.group, forms.ALLTOALL_ASYNC, tensor, name, splits=_listed(splits)),
+        [tensor],
     )
 
 
@@ -441,7 +450,7 @@ def reducescatter_async(
     group = process_set.group
     name = _scattering(op, name, group)
     reduction = Reduction(op, prescale_factor, postscale_factor)
-    return register(call(group, forms.REDUCESCATTER_ASYNC, tensor, name, *reduction))
+    return register(call(group, forms.REDUCESCATTER_ASYNC, tensor, name, *reduction), [tensor])
 
 
 @uncompiled
@@ -474,7 +483,9 @@ def grouped_reducescatter_async(
     group = process_set.group
     name = _scattering(op, name, group)
     reduction = Reduction(op, prescale_factor, postscale_factor)
-    return register(call(group, forms.GROUPED_REDUCESCATTER_ASYNC, tensors, name, *reduction))
+    return register(
+        call(group, forms.GROUPED_REDUCESCATTER_ASYNC, tensors, name, *reduction), tensors
+    )
 
 
 @uncompiled

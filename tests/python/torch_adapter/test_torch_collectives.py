@@ -310,3 +310,42 @@ def test_second_derivative():
     first.sum().backward()
     assert_equal(tensor.grad, 3 * (values(0) + values(1)))
     assert not hvd.synchronize(hvd.allreduce_async(tensor)).requires_grad
+
+
+@on_ranks
+def test_a_write_during_an_asynchronous_operation_is_refused():
+    for start in [
+        hvd.allreduce_async,
+        hvd.allreduce_async_,
+        hvd.allgather_async,
+        hvd.alltoall_async,
+        hvd.reducescatter_async,
+        lambda tensor: hvd.broadcast_async(tensor, 0),
+        lambda tensor: hvd.grouped_allreduce_async([own(), tensor]),
+    ]:
+        tensor = own(shape=(4, 3))
+        handle = start(tensor)
+        tensor[0] += 1
+        while hvd.rank() == 0 and not hvd.poll(handle):
+            pass
+        with pytest.raises(ValueError, match="changed while an asynchronous operation"):
+            hvd.synchronize(handle)
+
+
+@on_ranks
+def test_writes_that_an_asynchronous_operation_cannot_see_are_allowed():
+    total = values(0) + values(1)
+    buffer = own()
+    handle = hvd.allreduce_async(buffer[:2], op=hvd.Sum)
+    buffer[2:] = 0
+    assert_equal(hvd.synchronize(handle), total[:2])
+
+    transposed = own().T
+    handle = hvd.allreduce_async_(transposed, op=hvd.Sum)
+    while not hvd.poll(handle):
+        pass
+    transposed += 1
+    assert_equal(hvd.synchronize(handle), total.T + 1)
+
+    with torch.inference_mode():
+        assert_equal(hvd.synchronize(hvd.allreduce_async(own(), op=hvd.Sum)), total)
