@@ -28,7 +28,8 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("setup", every_setup, ids=str, scope="session")
     if "timed_setup" in metafunc.fixturenames:
         timed = [each for each in every_setup if each.framework == "torch"]
-        timed = [each for each in timed if each.route in routes.REAL]
+        # Staging among four ranks would take longest, and say least.
+        timed = [each for each in timed if each.route in routes.REAL and each[1:] != ("staged", 4)]
         metafunc.parametrize("timed_setup", timed, ids=str)
 
 

@@ -44,8 +44,10 @@ class Setup(NamedTuple):
             variables |= {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
         elif self.route == "staged":
             variables["ROUNDEL_NCCL_LIBRARY"] = "none"
-        elif self.route == "nccl" and self.ranks > torch.cuda.device_count():
-            variables["ROUNDEL_NCCL_SHARE_GPU"] = "1"
+        elif self.route == "nccl":
+            variables["NCCL_DEBUG"] = "WARN"  # So that a failure needs no second run to explain it.
+            if self.ranks > torch.cuda.device_count():
+                variables["ROUNDEL_NCCL_SHARE_GPU"] = "1"
         elif self.route in ON_THE_DOUBLE:
             variables |= on_the_double(gpu_double, has_nccl=self.route == "double")
             if self.ranks > 2:

@@ -46,7 +46,7 @@ def test_a_killed_rank_ends_the_others_and_frees_the_gpu(setup, variables, job, 
     program = [sys.executable, "-c", PROGRAM, setup.route, 64 if setup.route == "double" else 2**24]
     result = launch(setup.ranks, *shell, *program, env=variables | {"TMPDIR": str(tmp_path)})
     for rank in range(setup.ranks - 1):
-        lines = re.findall(rf"\[{rank}\]<stdout>:(.*)", result.stdout)
+        lines = re.findall(rf"\[{rank}\]<stdout>:(Its? .*)", result.stdout)
         assert lines[1:] == ["Its device says 2.0", "Its status is 0"], result
         assert re.match(rf"It was told: .*(rank {setup.ranks - 1}|NCCL error)", lines[0])
 

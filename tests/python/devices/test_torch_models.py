@@ -15,9 +15,9 @@ from roundel.torch import embedding
 on_real_devices = on_routes(*routes.REAL)
 
 
-def build(seed, normalization=nn.Identity):
+def build(seed, normalization=nn.Identity, dtype=torch.float64):
     torch.manual_seed(seed)
-    return nn.Sequential(nn.Linear(3, 5), normalization(5), nn.Tanh(), nn.Linear(5, 1)).double()
+    return nn.Sequential(nn.Linear(3, 5), normalization(5), nn.Tanh(), nn.Linear(5, 1)).to(dtype)
 
 
 def adam(model):
@@ -25,8 +25,10 @@ def adam(model):
 
 
 def train(model, optimizer, device, ranks):
+    dtype = next(model.parameters()).dtype
     for step in range(STEPS):
-        inputs, targets = (torch.from_numpy(each).to(device) for each in batch_of(step, ranks))
+        batch = batch_of(step, ranks)
+        inputs, targets = (torch.from_numpy(each).to(device, dtype) for each in batch)
         optimizer.zero_grad()
         (model(inputs) - targets).square().mean().backward()
         optimizer.step()
@@ -35,7 +37,10 @@ def train(model, optimizer, device, ranks):
 def check_state(state, normalization=nn.Identity):
     expected = build(0, normalization)
     train(expected, adam(expected), "cpu", range(hvd.size()))
-    assert_close({name: value.cpu() for name, value in state.items()}, dict(expected.state_dict()))
+    actual = {name: value.cpu() for name, value in state.items()}
+    # Adam magnifies float32's rounding of a small gradient.
+    limits = {"rtol": 1e-4, "atol": 1e-4} if actual["0.weight"].dtype == torch.float32 else {}
+    assert_close(actual, dict(expected.state_dict()), check_dtype=False, **limits)
 
 
 def train_distributed(gpu, model):
@@ -61,6 +66,25 @@ def test_sync_batch_norm(gpu, rank):
     check_state(state, nn.BatchNorm1d)
 
 
+@on_routes(*routes.ON_CUDA)
+def test_a_model_whose_layers_run_on_two_streams(gpu, rank):
+    class TwoStreams(nn.Sequential):
+        def forward(self, inputs):
+            main = torch.cuda.current_stream()
+            side.wait_stream(main)
+            with torch.cuda.stream(side):
+                hidden = self[0](inputs)
+            # Autograd makes the first layer's gradients on `side` too, and this makes them late.
+            hidden.register_hook(gpu.copy_late)
+            main.wait_stream(side)
+            inputs.record_stream(side)
+            hidden.record_stream(main)
+            return self[3](self[2](hidden))
+
+    side = torch.cuda.Stream()
+    check_state(train_distributed(gpu, TwoStreams(*build(rank)).to(gpu.device)))
+
+
 @on_real_devices
 def test_distributed_data_parallel(gpu, rank):
     dist.init_process_group("roundel")
@@ -79,7 +103,7 @@ def test_fsdp2(gpu, rank):
 
     dist.init_process_group("roundel")
     mesh = init_device_mesh(gpu.device.type, (hvd.size(),))
-    model = build(0).to(gpu.device)
+    model = build(0, dtype=torch.float32).to(gpu.device)  # For which FSDP averages by our AVG.
     for module in model[0], model[3], model:
         fully_shard(module, mesh=mesh)
     train(model, adam(model), gpu.device, [rank])
