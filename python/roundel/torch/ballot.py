@@ -20,8 +20,10 @@ STEPPING = 2  # is about to step;
 NOT_REDUCED = 3  # lacks the reduced gradients for that;
 OVERLAPS = 4  # sends buckets ahead;
 COMPARES = 5  # has reason to doubt that the reduced gradients are still alike;
-HANDS_OVER = 6  # has joined with gradients that no step has used.
-PROBE = slice(7, 7 + PROBE_BYTES)
+HANDS_OVER = 6  # has joined with gradients that no step has used;
+HAS_DISCARDED = 7  # has cleared reduced gradients since the last step;
+HAS_KEPT_ALL = 8  # holds all that were reduced since then.
+PROBE = slice(9, 9 + PROBE_BYTES)
 # One for each optimizer, given out in turn. With the flights' summary that makes 64 bytes, the most
 # that an announcement carries among any number of ranks.
 SEATS = range(PROBE.stop, 48)

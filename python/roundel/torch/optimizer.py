@@ -4,7 +4,8 @@ import warnings
 import weakref
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any
+from types import MethodType
+from typing import Any, NoReturn
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -67,7 +68,23 @@ def DistributedOptimizer(
         backward_passes_per_step,
     )
     _keep_together(optimizer, wrapper)
+    if not wrapper._roundel_alone:
+        wrapper._roundel_if_unused = weakref.finalize(wrapper, _disable, weakref.ref(optimizer))
+        wrapper._roundel_if_unused.atexit = False
     return wrapper
+
+
+def _disable(original: weakref.ref[Optimizer]) -> None:
+    """For an optimizer whose distributed one is gone without having stepped."""
+
+    def step(*args: object, **kwargs: object) -> NoReturn:
+        raise UsageError(
+            "the result of DistributedOptimizer was dropped, so each rank would train alone; "
+            "write `optimizer = hvd.DistributedOptimizer(optimizer, ...)`"
+        )
+
+    if (optimizer := original()) is not None:
+        optimizer.step = MethodType(step, optimizer)  # A scheduler expects a method.
 
 
 def _keep_together(original: Optimizer, wrapper: Optimizer) -> None:

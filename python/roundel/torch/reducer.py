@@ -41,6 +41,7 @@ from roundel.torch import ballot, handover, shards
 from roundel.torch.backward import BackwardPasses, Watch
 from roundel.torch.ballot import COMPARES, EDITING, IN_PASS, NOT_REDUCED, STEPPING, WANTS, WILLING
 from roundel.torch.buckets import BucketPlan, can_send_early, store_gradient
+from roundel.torch.discards import Discards
 from roundel.torch.exchange import GradientExchange
 from roundel.torch.flights import Landed
 from roundel.torch.gradient_check import (
@@ -89,6 +90,7 @@ class Reducer:
         self._plan = BucketPlan(self._serial, [])
         self._smallest_first: list[int] = []
         self._local: LocalGradients | None = None
+        self._discards = Discards()
         #: How often the gradients were cleared since the ranks last met to step or join.
         self._clearings = 0
         #: By parameter, the gradient that is known to be reduced.
@@ -130,6 +132,7 @@ class Reducer:
     def reset(self) -> None:
         """Begins a new step, in which every gradient counts as this rank's own."""
         self._clearings += 1
+        self._discards.note_cleared()
         self._forget()
 
     def _forget(self) -> None:
@@ -147,6 +150,7 @@ class Reducer:
         self._wait(STEPPING)
         self.passes.restart()
         self._clearings = 0
+        self._discards.restart()
 
     def finish_again(self) -> None:
         """`finish`, after a `finish` whose gradients each rank may have added to in its own way."""
@@ -191,6 +195,7 @@ class Reducer:
                 "Gradients were computed more than backward_passes_per_step times before call to "
                 f"step(). It is {self.passes_per_step}; increase it to accumulate gradients locally"
             )
+        self._discards.look(after_pass=False)
         while not self._vote_while_waiting(stage):
             pass
         self._settled = next((i for i, each in enumerate(self._reduced) if each is not None), None)
@@ -211,6 +216,9 @@ class Reducer:
                 flags.append(COMPARES)
         if self._is_in_doubt and stage == STEPPING:
             flags.append(COMPARES)
+        # Without the check of replicas, a `join` does not bring the ranks' records level.
+        if stage == STEPPING and not self._rivals and checks_replicas():
+            flags += self._discards.flags()
         probe = self._probe() if stage == STEPPING or NOT_REDUCED in flags else NO_PROBE
         votes, landed = ballot.vote(process_set, flags, seats, probe)
 
@@ -218,6 +226,7 @@ class Reducer:
             handover.receive([*reducers_in(process_set)], self not in stands_in, process_set)
             return False
         if not votes[IN_PASS] and not votes[EDITING]:
+            self._discards.judge(votes)
             self._compare_if_in_doubt(votes)
             if votes[NOT_REDUCED]:
                 self._reduce()
@@ -257,6 +266,7 @@ class Reducer:
                 parameter.grad = gradient
         self._forget()
         self._has_stood_in = True
+        self._discards.abstain()
 
     # Joining.
 
@@ -298,6 +308,7 @@ class Reducer:
     def count_from(self, passes: int | None) -> None:
         """After a `join`, all must find the same pass to be the last of the next step."""
         self.reductions = self._clearings = 0
+        self._discards.restart()
         if passes is not None:
             self.passes.restart(passes)
 
@@ -336,6 +347,7 @@ class Reducer:
                     raise refusal("a change was to be made to")
                 gradient.copy_(parameter.grad)
                 parameter.grad = self._reduced[position] = gradient
+        self._discards.note_kept(self.parameters, self._reduced)
 
     # Gradients that are.
 
@@ -438,6 +450,7 @@ class Reducer:
         self._has_stood_in = False
         self.reductions += 1
         if keeps:
+            self._discards.note_kept(self.parameters, self._reduced)
             self._set_share(self.exchange.share_of(holders))
             self._tell_rivals()
 
@@ -488,6 +501,7 @@ class Reducer:
     def _count_pass(self, reached: list[int]) -> None:
         self._check_replacements(after_pass=True)
         self.stop_guarding()
+        self._discards.look(after_pass=True)
         self._clearings += self.passes.were_cleared(reached)
         self.passes.value = self.passes.with_pass(reached)
         self.passes.note_witness(reached)

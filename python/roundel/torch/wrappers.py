@@ -1,6 +1,7 @@
 """The methods that `DistributedOptimizer` puts in front of those of an optimizer's own class."""
 
 import warnings
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
@@ -42,6 +43,8 @@ class Wrapper(torch.optim.Optimizer):  # type: ignore[misc]
         self._roundel_watch = ReplicaWatch(process_set)
         self._roundel_steps = 0
         self._roundel_is_scaled = False
+        #: Runs if this object is dropped before its first step.
+        self._roundel_if_unused: weakref.finalize[..., Any] | None = None
         self._roundel_refuse_shards()
         if not self._roundel_alone:
             clipping.install()
@@ -69,6 +72,9 @@ class Wrapper(torch.optim.Optimizer):  # type: ignore[misc]
     @uncompiled
     def _roundel_count_step(self, parameters: list[Tensor]) -> None:
         self._roundel_steps += 1
+        if self._roundel_if_unused is not None:
+            self._roundel_if_unused.detach()
+            self._roundel_if_unused = None
         if not self._roundel_alone:
             passes = self.backward_passes_per_step
             self._roundel_watch.count_step(parameters, self._roundel_names, passes)

@@ -1,12 +1,14 @@
 """Loops that take more passes than expected, throw some away, or end in `join`."""
 
+import gc
+
 import pytest
 import torch
 from torch import nn
 from torch.optim import SGD, Adam, lr_scheduler
 
 import roundel.torch as hvd
-from roundel.errors import UsageError
+from roundel.errors import MismatchError, UsageError
 from torch_adapter.support import (
     RANKS,
     assert_trains_like_one_process,
@@ -205,3 +207,63 @@ def test_join_levels_the_parameters_of_adasum():
     hvd.join()
     hvd.check_replicas(model)
     assert hvd.broadcast_object(trained, 1) == loss_of(model, 0, RANKS).item()
+
+
+@pytest.mark.parametrize(("micro_batches", "clips"), [(1, False), (1, True), (2, False)])
+@on_ranks
+def test_a_pass_that_one_rank_clears_is_refused(micro_batches, clips):
+    for clearer in 0, 1:
+        model, ranks = network(), [hvd.rank()]
+        optimizer = distribute(SGD(model.parameters(), 0.1), model)
+        take_steps(model, optimizer, ranks)
+        if hvd.rank() == 0:
+            model(torch.ones(4, dtype=torch.float64, requires_grad=True)).sum().backward()
+        (model, optimizer)[clearer].zero_grad()
+        for step in range(micro_batches):
+            backward(model, step, ranks)
+        if clips:
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        culprit = ["this", "another"][hvd.rank()]
+        with pytest.raises(MismatchError, match=f"{culprit} rank has cleared.*autograd.grad"):
+            optimizer.step()
+        hvd.check_replicas(take_steps(model, optimizer, ranks))
+
+
+@on_ranks
+def test_passes_that_all_clear_may_have_missed_a_rank():
+    """A generator's pass reaches the critic, except on a rank that has no batch for it."""
+
+    def train(ranks, wrap):
+        both = nn.Sequential(network(0), network(1))
+        optimizers = [wrap(SGD(each.parameters(), 0.1), each) for each in both]
+        for step, active in enumerate([RANKS, (1,), (0,), RANKS]):
+            both.zero_grad()
+            backward(both[1], step, ranks)
+            optimizers[1].step()
+            both.zero_grad()
+            backward(both, step, ranks, active)
+            optimizers[0].step()
+        return both
+
+    assert_trains_like_one_process(train)
+
+
+@on_ranks
+def test_an_optimizer_whose_wrapper_was_dropped_does_not_train_alone():
+    model = network()
+    plain = SGD(model.parameters(), 0.1)
+    distribute(plain, model)
+    gc.collect()
+    lr_scheduler.StepLR(plain, 1)
+    with pytest.raises(UsageError, match=r"optimizer = hvd\.DistributedOptimizer"):
+        plain.step()
+
+    def train(ranks, wrap):
+        """One that has been used may be dropped, and the plain one then goes on by itself."""
+        model = network()
+        plain = SGD(model.parameters(), 0.1)
+        take_steps(model, wrap(plain, model), ranks)
+        gc.collect()
+        return take_steps(model, plain, RANKS)
+
+    assert_trains_like_one_process(train)
