@@ -1,6 +1,5 @@
 """Gradient averaging for Optax, which is imported only when one of these is called."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,6 +8,7 @@ import jax.numpy as jnp
 
 from roundel.errors import UsageError
 from roundel.gradient_plan import check_passes, check_predivide_factor
+from roundel.jax._optax_order import require_reduction_first
 from roundel.jax._pytree_watch import PytreeWatch
 from roundel.jax.collectives import allreduce
 from roundel.options import Adasum, Average, Compression, Compressor
@@ -25,7 +25,7 @@ def allreduce_gradients(
     gradient_predivide_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
 ) -> Any:
-    """A stateless Optax transformation that reduces the gradients. Put it first in a chain.
+    """A stateless Optax transformation that reduces the gradients, as a chain's first link.
 
     Gradients are divided by `gradient_predivide_factor` before they are averaged, and multiplied by
     it afterwards.
@@ -54,15 +54,21 @@ def _reduction(
     process_set: ProcessSet,
 ) -> Callable[[Any], Any]:
     check_predivide_factor(predivide_factor, op)
-    return functools.partial(
-        allreduce,
-        name=name,
-        compression=compression,
-        op=op,
-        prescale_factor=1 / predivide_factor,
-        postscale_factor=predivide_factor,
-        process_set=process_set,
-    )
+
+    def reduce(tree: Any) -> Any:
+        if len(process_set.group.ranks) > 1:
+            require_reduction_first(may_clip_first=op == Adasum)
+        return allreduce(
+            tree,
+            name=name,
+            compression=compression,
+            op=op,
+            prescale_factor=1 / predivide_factor,
+            postscale_factor=predivide_factor,
+            process_set=process_set,
+        )
+
+    return reduce
 
 
 class AccumulationState(NamedTuple):

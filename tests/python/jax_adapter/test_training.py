@@ -91,6 +91,30 @@ def test_an_overflow_on_one_rank_skips_the_step_on_all(job):
     job.run(check)
 
 
+def test_decisions_by_one_ranks_gradients_are_refused(job):
+    def check():
+        clip, sgd = optax.clip_by_global_norm(0.5), optax.sgd(0.1)
+        distributed = hvd.DistributedOptimizer(sgd)
+        accumulating = hvd.DistributedOptimizer(sgd, backward_passes_per_step=2)
+        for optimizer, remedy in [
+            (optax.chain(clip, distributed), "chain"),
+            (optax.chain(optax.clip(1), hvd.allreduce_gradients(), sgd), "chain"),
+            (optax.named_chain(("clip", clip), ("step", accumulating)), "chain"),
+            (optax.apply_if_finite(distributed, 5), "apply_if_finite"),
+        ]:
+            for compiled in True, False:
+                with pytest.raises(ValueError, match=rf"DistributedOptimizer\(optax.{remedy}"):
+                    train(optimizer, DATA[:, hvd.rank()], compiled)
+
+        double, reduce = optax.scale(2), hvd.allreduce_gradients()
+        expected = train(optax.chain(double, clip, sgd), DATA.reshape(6, -1, 5))[0]
+        links = {"double": double, "reduce": reduce, "clip": clip, "step": sgd}
+        for optimizer in optax.chain(*links.values()), optax.named_chain(*links.items()):
+            assert_close(train(optimizer, DATA[:, hvd.rank()])[0], expected)
+
+    job.run(check)
+
+
 def test_adasum_combines_the_updates(job):
     def check():
         # Adasum adds orthogonal vectors, and Adam's first update is the gradient's sign.
