@@ -18,7 +18,6 @@ used only if the vote then calls for a reduction, so the outcome is the same wit
 """
 
 import itertools
-import operator
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator
@@ -37,27 +36,19 @@ from roundel.errors import (
 )
 from roundel.options import Average, Sum
 from roundel.process_sets import ProcessSet
-from roundel.torch import ballot, handover, shards
+from roundel.torch import ballot, handover
 from roundel.torch.backward import BackwardPasses, Watch
 from roundel.torch.ballot import COMPARES, EDITING, IN_PASS, NOT_REDUCED, STEPPING, WANTS, WILLING
-from roundel.torch.buckets import BucketPlan, can_send_early, store_gradient
+from roundel.torch.buckets import store_gradient
 from roundel.torch.discards import Discards
 from roundel.torch.exchange import GradientExchange
 from roundel.torch.flights import Landed
-from roundel.torch.gradient_check import (
-    ABSENT,
-    IN_PLACE,
-    NO_PROBE,
-    REPLACED,
-    compare_gradients,
-    probe_of,
-    probes_agree,
-)
+from roundel.torch.gradient_check import NO_PROBE, REPLACED, compare_gradients, probes_agree
 from roundel.torch.interception import can_observe, unobserved
 from roundel.torch.local_gradients import LocalGradients, refusal
+from roundel.torch.overlap import Overlap
 from roundel.torch.pass_count import PassCount
-
-_gradient_of = operator.attrgetter("grad")
+from roundel.torch.reduced_gradients import ReducedGradients
 
 _serials: defaultdict[tuple[int, ...], Iterator[int]] = defaultdict(itertools.count)
 _reducers: weakref.WeakSet["Reducer"] = weakref.WeakSet()
@@ -87,14 +78,12 @@ class Reducer:
         #: The reducers with which this one has parameters in common.
         self._rivals: weakref.WeakSet[Reducer] = weakref.WeakSet()
         self._watch: Watch = _backward_passes.watch(self, [])
-        self._plan = BucketPlan(self._serial, [])
-        self._smallest_first: list[int] = []
+        self._overlap = Overlap(self._serial, [], exchange, self._watch)
         self._local: LocalGradients | None = None
         self._discards = Discards()
         #: How often the gradients were cleared since the ranks last met to step or join.
         self._clearings = 0
-        #: By parameter, the gradient that is known to be reduced.
-        self._reduced: list[Tensor | None] = []
+        self._reduced = ReducedGradients([])
         #: The factor that makes those this rank's part of another reduction, if they need one.
         self._share: float | None = None
         #: The position of a gradient that a wait has left ready, so that `settle` need not vote.
@@ -109,15 +98,14 @@ class Reducer:
     def follow(self, parameters: list[Tensor]) -> None:
         """Sets the parameters, in an order that all ranks share."""
         self.stop_guarding()
-        known = dict(zip(map(id, self.parameters), self._reduced, strict=True))
         self.parameters = parameters
         self.held = set(map(id, parameters))
         self.passes, self._settled = PassCount(parameters), None
-        self._reduced = [known.get(id(parameter)) for parameter in parameters]
+        previous, self._reduced = self._reduced, ReducedGradients(parameters)
+        self._reduced.adopt(previous)
         self._watch.end()
         self._watch = _backward_passes.watch(self, parameters)
-        self._plan = BucketPlan(self._serial, parameters)
-        self._smallest_first = sorted(range(len(parameters)), key=lambda i: parameters[i].numel())
+        self._overlap = Overlap(self._serial, parameters, self.exchange, self._watch)
         self._set_share(self._share)
         # An optimizer that was replaced may linger, and must not reduce by its own settings.
         for other in _reducers:
@@ -139,7 +127,7 @@ class Reducer:
         self.stop_guarding()
         self.passes.restart()
         self.synchronized = False
-        self._reduced = [None] * len(self.parameters)
+        self._reduced.forget()
         self._share = self._settled = None
         self._has_stood_in = self._is_in_doubt = self._is_spoilt = False
         if self.exchange.op != Sum:
@@ -154,20 +142,20 @@ class Reducer:
 
     def finish_again(self) -> None:
         """`finish`, after a `finish` whose gradients each rank may have added to in its own way."""
-        for position, gradient in enumerate(self._reduced):
+        for position, gradient in enumerate(self._reduced.known):
             if gradient is not None:
-                self._reduced[position] = gradient.detach()  # As if it had been replaced.
+                self._reduced.known[position] = gradient.detach()  # As if it had been replaced.
         self.finish()
 
     def confirm(self) -> None:
         """Waits until every rank is here, and takes the gradients for reduced if they agree."""
-        self._reduced = list(map(_gradient_of, self.parameters))
+        self._reduced.known = self._reduced.current()
         self.finish()
 
     def settle(self) -> None:
         """Has the gradients reduced, so that the caller can edit them. Every rank calls it."""
         settled = self._settled
-        if settled is None or self.parameters[settled].grad is not self._reduced[settled]:
+        if settled is None or self.parameters[settled].grad is not self._reduced.known[settled]:
             # A script may go on alone once the job is over. A distributed step would report it.
             with suppress(NotInitializedError, PeerLostError, ShutdownError):
                 self._wait(EDITING)
@@ -198,7 +186,8 @@ class Reducer:
         self._discards.look(after_pass=False)
         while not self._vote_while_waiting(stage):
             pass
-        self._settled = next((i for i, each in enumerate(self._reduced) if each is not None), None)
+        known = enumerate(self._reduced.known)
+        self._settled = next((i for i, each in known if each is not None), None)
 
     def _vote_while_waiting(self, stage: int) -> bool:
         """Returns whether the wait is over."""
@@ -208,18 +197,18 @@ class Reducer:
         stands_in = set(offered.values())
         offered[self._seat] = self
         flags, seats = [stage], dict.fromkeys(offered, WILLING)
-        if self._has_stood_in or not self._holds_reduced():
+        if self._has_stood_in or not self._reduced.are_all():
             flags.append(NOT_REDUCED)
             seats[self._seat] = WANTS
             # What has replaced a sum may be made from it, or be this rank's own.
-            if self._share is not None and REPLACED in self._fates():
+            if self._share is not None and REPLACED in self._reduced.fates():
                 flags.append(COMPARES)
         if self._is_in_doubt and stage == STEPPING:
             flags.append(COMPARES)
         # Without the check of replicas, a `join` does not bring the ranks' records level.
         if stage == STEPPING and not self._rivals and checks_replicas():
             flags += self._discards.flags()
-        probe = self._probe() if stage == STEPPING or NOT_REDUCED in flags else NO_PROBE
+        probe = self._reduced.probe() if stage == STEPPING or NOT_REDUCED in flags else NO_PROBE
         votes, landed = ballot.vote(process_set, flags, seats, probe)
 
         if votes[ballot.HANDS_OVER]:
@@ -245,17 +234,10 @@ class Reducer:
         return is_over
 
     def _can_stand_in(self) -> bool:
-        if self.passes.value:
-            return False
-        # Looking for zeros on a device would make the host wait.
-        gradients = (self.parameters[position].grad for position in self._smallest_first)
-        return all(
-            each is None or (each.is_cpu and not each.is_sparse and not each.any())
-            for each in gradients
-        )
+        return not self.passes.value and self._reduced.are_blank()
 
     def _stand_in(self, votes: bytearray, landed: Landed, order: list[int]) -> None:
-        own = list(map(_gradient_of, self.parameters))
+        own = self._reduced.current()
         self._forget()
         for parameter in self.parameters:
             parameter.grad = None
@@ -280,7 +262,7 @@ class Reducer:
         self.stop_guarding()
         self._watch.streams.wait_for()
         self._take_share()
-        gradients = enumerate(map(_gradient_of, self.parameters))
+        gradients = enumerate(self._reduced.current())
         return {position: each for position, each in gradients if each is not None}
 
     def add_to_own_part(self, position: int, gradient: Tensor) -> None:
@@ -295,14 +277,14 @@ class Reducer:
                 parameter.grad = gradient + parameter.grad
             else:
                 parameter.grad.data.add_(gradient)
-        self._reduced[position] = self._settled = None
+        self._reduced.known[position] = self._settled = None
 
     def end_offer(self, was_taken: bool) -> None:
         if was_taken:
             for parameter in self.parameters:
                 parameter.grad = None
             self._forget()
-        elif not self._holds_reduced():
+        elif not self._reduced.are_all():
             self._guard()
 
     def count_from(self, passes: int | None) -> None:
@@ -317,8 +299,7 @@ class Reducer:
     def _guard(self) -> LocalGradients:
         self.stop_guarding()
         averages = self.exchange.op == Average
-        pairs = zip(self.parameters, self._reduced, strict=True)
-        unreduced = [parameter for parameter, reduced in pairs if parameter.grad is not reduced]
+        unreduced = self._reduced.unreduced_parameters()
         self._local = LocalGradients(unreduced, self._before_write, averages)
         return self._local
 
@@ -334,7 +315,7 @@ class Reducer:
     def _before_write(self) -> None:
         """The script holds the gradients already, so they have to stay the same objects."""
         were_measured = self._local is not None and self._local.were_measured
-        held = list(map(_gradient_of, self.parameters))
+        held = self._reduced.current()
         self._wait(EDITING)
         # What is written may follow from a measure of this rank's own part. Only an average that
         # all ranks hold will show that, by differing between them.
@@ -346,39 +327,21 @@ class Reducer:
                 if not (gradient.is_sparse and parameter.grad.is_sparse):
                     raise refusal("a change was to be made to")
                 gradient.copy_(parameter.grad)
-                parameter.grad = self._reduced[position] = gradient
-        self._discards.note_kept(self.parameters, self._reduced)
+                parameter.grad = self._reduced.known[position] = gradient
+        self._discards.note_kept(self.parameters, self._reduced.known)
 
     # Gradients that are.
 
     def _is_linear(self) -> bool:
         return self.exchange.op in (Average, Sum)
 
-    def _holds_reduced(self) -> bool:
-        return all(map(operator.is_, map(_gradient_of, self.parameters), self._reduced))
-
-    def _probe(self) -> bytes:
-        """Reading a device makes the host wait, which with shards it does in any case."""
-        if not self.parameters or not checks_replicas():
-            return NO_PROBE
-        if not (self.parameters[0].is_cpu or shards.layers):
-            return NO_PROBE
-        reduced = (i for i in self._smallest_first if self._reduced[i] is not None)
-        return probe_of(self.parameters[position].grad for position in reduced)
-
-    def _fates(self) -> list[int]:
-        return [
-            ABSENT if own is None or reduced is None else IN_PLACE if own is reduced else REPLACED
-            for own, reduced in zip(map(_gradient_of, self.parameters), self._reduced, strict=True)
-        ]
-
     def _compare_if_in_doubt(self, votes: bytearray) -> None:
         if not votes[COMPARES] and probes_agree(votes[ballot.PROBE]):
             return
-        process_set = self.exchange.process_set
-        for position in compare_gradients(self.parameters, self._fates(), self._names, process_set):
+        process_set, fates = self.exchange.process_set, self._reduced.fates()
+        for position in compare_gradients(self.parameters, fates, self._names, process_set):
             if not self.synchronized:
-                self._reduced[position] = None
+                self._reduced.known[position] = None
         self._is_in_doubt = False
 
     def _set_share(self, share: float | None) -> None:
@@ -396,11 +359,7 @@ class Reducer:
         if share is None:
             return
         self.stop_guarding()
-        with unobserved():
-            for parameter, reduced in zip(self.parameters, self._reduced, strict=True):
-                if reduced is not None and parameter.grad is not None:
-                    parameter.grad.data.mul_(share)
-        self._reduced = [None] * len(self.parameters)
+        self._reduced.make_own(share)
         self._tell_rivals()
 
     def _tell_rivals(self) -> None:
@@ -410,13 +369,12 @@ class Reducer:
             rival.stop_guarding()
             if rival.paused or theirs.process_set.ranks != own.process_set.ranks:
                 continue
-            known = dict(zip(map(id, self.parameters), self._reduced, strict=True))
-            rival._reduced = list(map(known.get, map(id, rival.parameters), rival._reduced))
+            rival._reduced.adopt(self._reduced)
             if rival._superseded:
                 continue
             if self._share is not None:
                 rival._set_share(self._share)
-            if rival.passes.value and not rival._holds_reduced():
+            if rival.passes.value and not rival._reduced.are_all():
                 rival._guard()
 
     # Reducing.
@@ -427,7 +385,9 @@ class Reducer:
         self._compare_if_in_doubt(votes)
         self._is_in_doubt |= bool(votes[STEPPING])
         if votes[ballot.OVERLAPS] or landed:
-            self._reduce_with_buckets(landed, order, keeps)
+            early = self._overlap.results(landed)
+            with self._overlap.planning(order if self._overlaps() else []):
+                self._reduce(early, keeps)
         else:
             self._reduce(keeps=keeps)
 
@@ -436,21 +396,16 @@ class Reducer:
         self.stop_guarding()
         self._watch.streams.wait_for()
         self._take_share()
-        gradients = [
-            None if gradient is reduced else gradient
-            for gradient, reduced in zip(
-                map(_gradient_of, self.parameters), self._reduced, strict=True
-            )
-        ]
+        gradients = self._reduced.own()
         for position in early or ():
             gradients[position] = None
-        self._reduced, holders = self.exchange.run(self.parameters, gradients, keeps)
+        self._reduced.known, holders = self.exchange.run(self.parameters, gradients, keeps)
         for position, values in (early or {}).items():
-            self._reduced[position] = store_gradient(self.parameters[position], values)
+            self._reduced.known[position] = store_gradient(self.parameters[position], values)
         self._has_stood_in = False
         self.reductions += 1
         if keeps:
-            self._discards.note_kept(self.parameters, self._reduced)
+            self._discards.note_kept(self.parameters, self._reduced.known)
             self._set_share(self.exchange.share_of(holders))
             self._tell_rivals()
 
@@ -459,22 +414,6 @@ class Reducer:
         return self.exchange.gains_from_overlap(self.parameters) and all(
             rival._superseded for rival in self._rivals
         )
-
-    def _reduce_with_buckets(self, landed: Landed, order: list[int], keeps: bool) -> None:
-        """Reduces what has not `landed`, and plans the buckets of the next pass."""
-        early: dict[int, Tensor] = {}
-        for key, positions in self._plan.buckets:
-            if key in landed:
-                early.update(zip(positions, landed[key], strict=True))
-        process_set = self.exchange.process_set
-        finish_revising = self._plan.start_revising(process_set, order if self._overlaps() else [])
-        try:
-            self._reduce(early, keeps)
-        finally:
-            if finish_revising():
-                self._watch.follow_devices()
-                self._watch.arrivals.expect([bucket.positions for bucket in self._plan.buckets])
-        self._watch.follow_other_hooks()
 
     # Backward passes.
 
@@ -487,16 +426,8 @@ class Reducer:
         """Runs within a pass, which has just filled the bucket."""
         if self.paused or not self._overlaps() or not can_observe():
             return
-        order = self._watch.arrivals.order
-        if not self._is_due_after(self.passes.with_pass(order)):
-            return
-        key, positions = self._plan.buckets[index]
-        parameters = [self.parameters[position] for position in positions]
-        newest = self.parameters[order[-1]]
-        unseen = None if self._watch.has_other_hooks(newest) else newest
-        if all(can_send_early(each.grad, is_unseen=each is unseen) for each in parameters):
-            self._watch.streams.wait_for(positions)
-            ballot.flights_of(self.exchange.process_set).start(key, parameters, self.exchange.start)
+        if self._is_due_after(self.passes.with_pass(self._watch.arrivals.order)):
+            self._overlap.send(index)
 
     def _count_pass(self, reached: list[int]) -> None:
         self._check_replacements(after_pass=True)
@@ -508,10 +439,10 @@ class Reducer:
         self.synchronized, self._settled = False, None
         if not self._is_linear():
             self._is_spoilt = self.passes.value > 1 and (
-                self._is_spoilt or any(self._reduced[each] is not None for each in reached)
+                self._is_spoilt or any(self._reduced.known[each] is not None for each in reached)
             )
         for position in reached:
-            self._reduced[position] = None
+            self._reduced.known[position] = None
 
 
 def reducers_in(process_set: ProcessSet) -> list[Reducer]:
@@ -566,7 +497,7 @@ def _end_pass(orders: dict[Reducer, list[int]]) -> None:
     for reducer in reached:
         reducer.passes.note_witness(orders[reducer])  # A reduction may have replaced it.
     for reducer in reached:
-        if reducer not in done and not reducer._superseded and not reducer._holds_reduced():
+        if reducer not in done and not reducer._superseded and not reducer._reduced.are_all():
             reducer._guard()
 
 
