@@ -14,6 +14,8 @@ from roundel.sharding._members import Members
 from roundel.sharding._randomness import SharedRandomness
 
 _PROBES = 16
+#: A program that takes more looks in a row draws its batches that way, and needs new ones.
+_MOST_LOOKS = 8
 
 
 def _detached(item: Any) -> Any:
@@ -69,7 +71,7 @@ class StreamedShard:
     def __init__(self, dataset: Iterable[Any], members: Members, keeps_all: bool = False) -> None:
         self.dataset = dataset
         self._first, self._stride = (0, 1) if keeps_all else (members.index, members.count)
-        self._passes = 0
+        self._passes = self._looks = 0
         #: How many items a look at the shard takes.
         self.look = 1
         self._begun: _BegunPass | None = None
@@ -97,6 +99,10 @@ class StreamedShard:
     def _start_over(self, randomness: SharedRandomness) -> None:
         randomness.start_over(self._passes)
 
+    def _may_look(self) -> bool:
+        self._looks += 1
+        return self._looks <= _MOST_LOOKS
+
     def __iter__(self) -> Generator[Any, None, None]:
         randomness = self._randomness
         if randomness is None:
@@ -107,12 +113,14 @@ class StreamedShard:
             self._drop_begun()
             self._start_over(randomness)
             begun = self._begun = _BegunPass(self.dataset, randomness)
-        begun.read(self._first + 1 + (self.look - 1) * self._stride)
+        look = self.look if self._may_look() else 0
+        begun.read(self._first + 1 + (look - 1) * self._stride)
         ready = begun.items[self._first :: self._stride]
-        yield from ready[: self.look]
+        yield from ready[:look]
         self._begun = None
         self._passes += 1
-        yield from ready[self.look :]
+        self._looks = 0 if look else self._looks
+        yield from ready[look:]
         skipped = (self._first - len(begun.items)) % self._stride
         own = itertools.islice(begun.rest, skipped, None, self._stride)
         del begun, ready

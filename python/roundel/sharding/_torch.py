@@ -5,7 +5,7 @@ import functools
 import itertools
 import numbers
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -34,12 +34,29 @@ class IterableShard(StreamedShard, data.IterableDataset):  # type: ignore[misc]
         if self._randomness is not None:
             self._worker_passes = torch.zeros(_MOST_WORKERS, dtype=torch.int64, device="cpu")
             self._worker_passes.share_memory_()
+            _extend_loaders()
 
-    def tell_workers(self, passes: int) -> None:
-        """For a loader that counts them itself."""
-        self._is_told_the_pass = True
-        if self._worker_passes is not None:
-            self._worker_passes.fill_(passes)
+    def batches_of(self, loader: Any, start: Callable[[Any], Iterator[Any]]) -> Iterator[Any]:
+        """Makes a look one batch of the loader. Workers read ahead, so only their loader can tell
+        that from an epoch."""
+        assert self._worker_passes is not None
+        has_workers = loader.num_workers > 0
+        if has_workers:
+            self._worker_passes.fill_(self._passes)
+        self.look = 1 if has_workers else loader.batch_size or 1
+        self._is_told_the_pass = has_workers
+        try:
+            batches = start(loader)
+            first = list(itertools.islice(batches, 1))
+        finally:
+            self.look, self._is_told_the_pass = 1, False
+        if has_workers:
+            if self._may_look():
+                yield from first
+                first, self._looks = [], 0
+            self._passes += 1
+        yield from first
+        yield from batches
 
     def _start_over(self, randomness: SharedRandomness) -> None:
         worker = data.get_worker_info()
@@ -55,20 +72,18 @@ class IterableShard(StreamedShard, data.IterableDataset):  # type: ignore[misc]
 
 
 @functools.cache
-def _counting_passes(base: type) -> type:
-    """Workers read ahead, so only their loader can tell a look at one batch from an epoch."""
+def _extend_loaders() -> None:
+    """A dataset is not told who reads it, and the program may make the loader itself."""
+    start = data.DataLoader.__iter__
 
-    class Loader(base):  # type: ignore[misc]
-        _passes = 0
+    @functools.wraps(start)
+    def iterate(loader: Any) -> Any:
+        shard = loader.dataset
+        if isinstance(shard, IterableShard) and shard._worker_passes is not None:
+            return shard.batches_of(loader, start)
+        return start(loader)
 
-        def __iter__(self) -> Iterator[Any]:
-            self.dataset.tell_workers(self._passes)
-            batches = super().__iter__()
-            yield from itertools.islice(batches, 1)
-            self._passes += 1
-            yield from batches
-
-    return Loader
+    data.DataLoader.__iter__ = iterate
 
 
 class _SamplerShard(data.Sampler):  # type: ignore[misc]
@@ -155,10 +170,6 @@ def _shard_loader(loader: Any, members: Members) -> Any:
     if isinstance(loader.dataset, data.IterableDataset):
         members.gather(f"a loader of an iterable with {loader.num_workers} workers", None)
         parts["dataset"] = IterableShard(loader.dataset, members)
-        if loader.num_workers > 0:
-            shard.__class__ = _counting_passes(loader.__class__)
-        else:
-            shard.dataset.look = loader.batch_size or 1
         return shard
     if hasattr(loader.dataset, "__len__"):
         agree_on_samples(loader.dataset, members)

@@ -53,7 +53,11 @@ LOADERS = {
     "dataset alone": lambda: loader(hvd.shard(shuffled_subset()), shuffle=True),
     "stream": lambda: hvd.shard(loader(Stream())),
     "stream in workers": lambda: hvd.shard(loader(Stream(), num_workers=2)),
-    "stream alone": lambda: loader(hvd.shard(Stream()), num_workers=2, persistent_workers=True),
+    "stream alone": lambda: loader(hvd.shard(Stream())),
+    "stream alone in workers": lambda: loader(hvd.shard(Stream()), num_workers=2),
+    "stream alone in lasting workers": lambda: loader(
+        hvd.shard(Stream()), num_workers=2, persistent_workers=True
+    ),
 }
 
 
@@ -65,7 +69,7 @@ def test_a_loader_that_shuffles_gives_every_sample_once_in_each_epoch(job, name)
         assert isinstance(own, data.DataLoader)
         epochs = []
         for _ in range(3):
-            if hvd.rank() == 0 or name == "stream alone":
+            if hvd.rank() == 0:
                 next(iter(own))
             batches = [torch.as_tensor(each).reshape(-1) for each in own]
             assert name.startswith("stream") or len(batches) == len(own)
@@ -75,6 +79,19 @@ def test_a_loader_that_shuffles_gives_every_sample_once_in_each_epoch(job, name)
     epochs = list(zip(*job.run(body), strict=True))
     assert [sorted(first + second) for first, second in epochs] == [list(range(SAMPLES))] * 3
     assert len({tuple(first) for first, _ in epochs}) == 3
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_new_loaders_of_one_stream_give_new_orders_and_in_the_end_new_first_batches(job, workers):
+    def body():
+        own = hvd.shard(Stream())
+        epochs = [torch.cat(list(loader(own, num_workers=workers))).tolist() for _ in range(2)]
+        return epochs + [next(iter(loader(own, num_workers=workers))).tolist() for _ in range(11)]
+
+    first, second = job.run(body)
+    assert all(not {*ours} & {*theirs} for ours, theirs in zip(first, second, strict=True))
+    assert first[0] != first[1]
+    assert len({tuple(each) for each in first[-3:]}) == 3
 
 
 def test_a_loader_in_order_gives_every_second_batch_and_loads_no_other(job):
