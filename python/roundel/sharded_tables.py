@@ -19,7 +19,7 @@ from roundel.process_sets import global_process_set
 from roundel.runtime import init, is_initialized, rank, size
 from roundel.shard_loads import Loads, Read
 from roundel.vocabulary import Vocabulary as Vocabulary  # Where earlier pickles look for it.
-from roundel.vocabulary import surroundings
+from roundel.vocabulary import explaining_join, surroundings
 
 #: In the name of each variable that belongs to one rank, and so in those of its optimizer's state.
 SHARD_MARK = "roundel_shard"
@@ -248,6 +248,11 @@ class ShardedTables:
                 "there are layers with and without dp_input, so tell each IntegerLookup which it "
                 "feeds: shared=True where ranks pass their own samples, and else shared=False"
             )
+        if surroundings.take_stray_keys() and size() > 1:
+            raise UsageError(
+                "an IntegerLookup with shared=False has numbered keys on this rank alone, so with "
+                "dp_input=True a key would get another row on each rank: leave out shared=False"
+            )
 
     def route(self, bags: Sequence[tuple[Any, Any]], read: Read) -> tuple[Array, list[ShardBags]]:
         """Takes (ids, offsets) for each of `inputs`. Returns the counts, as [rank, input], of the
@@ -260,7 +265,8 @@ class ShardedTables:
         send = functools.partial(_native.route_ids, *self._on_plan(), given, self.dp_input)
         # With the fingerprint, the news of a load costs a step nothing.
         has_loaded = self.loads.is_pending
-        counts, tables = send(self._fingerprint + (has_loaded << 32))
+        with explaining_join():
+            counts, tables = send(self._fingerprint + (has_loaded << 32))
         if has_loaded or len(counts) == 0:
             self._agree("the layer", read=read)
             counts, tables = send(self._fingerprint)

@@ -1,8 +1,10 @@
 """Numbers keys as they first appear, for the `IntegerLookup` of all frameworks."""
 
+import contextlib
 import gc
 import weakref
 import zlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -23,9 +25,21 @@ class _Surroundings:
         self._latest: weakref.ref[Any] | None = None
         #: Calls of vocabularies that are each rank's own because of `takes_own_samples` alone.
         self.unshared_calls = 0
+        #: Vocabularies with `shared=False` that have numbered new keys since a layer's last call.
+        self.grown: weakref.WeakSet[Vocabulary] = weakref.WeakSet()
+        self._without_dp_input: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def note_layer(self, tables: Any) -> None:
         self._latest = weakref.ref(tables)
+        if not tables.dp_input:
+            self._without_dp_input.add(tables)
+
+    def take_stray_keys(self) -> bool:
+        """Whether this rank has numbered keys by itself, though no layer can take such numbers."""
+        if not self.grown:
+            return False
+        self.grown.clear()
+        return not self._without_dp_input
 
     def takes_own_samples(self) -> bool | None:
         """The `dp_input` of the latest layer, if there is one."""
@@ -35,6 +49,20 @@ class _Surroundings:
 
 
 surroundings = _Surroundings()
+
+
+@contextlib.contextmanager
+def explaining_join() -> Iterator[None]:
+    """In `fit`, a rank joins without the program's knowing."""
+    try:
+        yield
+    except MismatchError as error:
+        if "join()" not in str(error):
+            raise
+        raise MismatchError(
+            f"{error}. It has run out of batches, but all ranks take part in each call of this "
+            "layer: give them equally many, with shard_batches or with fit's steps_per_epoch"
+        ) from None
 
 
 def _as_keys(keys: Any) -> Array:
@@ -49,6 +77,7 @@ class Vocabulary:
     """
 
     _history: int
+    _highest: int
 
     def __init__(self, max_tokens: int, keys: Any = (), shared: bool | None = None) -> None:
         if shared not in (None, True, False):
@@ -77,13 +106,17 @@ class Vocabulary:
         elif self._default is False:
             surroundings.unshared_calls += 1
         indices: Array = self._known.look_up(flat)
+        if self.shared is False and (highest := int(indices.max(initial=0))) > self._highest:
+            self._highest = highest
+            surroundings.grown.add(self)
         return indices.reshape(np.shape(keys))
 
     def _learn_with_all(self, keys: Array) -> None:
         def gather() -> list[Array]:
             return grouped_allgather([np.array([self._history]), self._known.unseen(keys)], _NAME)
 
-        histories, unseen = gather()
+        with explaining_join():
+            histories, unseen = gather()
         if (histories != self._history).any():
             self._take_loaded()
             _, unseen = gather()
@@ -119,6 +152,7 @@ class Vocabulary:
         self._known = _native.Vocabulary(self.max_tokens)
         self._known.look_up(_as_keys(keys))
         self._was_loaded = True
+        self._highest = len(keys)
         #: A checksum of all that it was given. Ranks with the same one have the same vocabulary.
         self._history = zlib.crc32(_as_keys(keys).data, self.max_tokens % 2**32)
 

@@ -1,6 +1,7 @@
 """What holds for the layer of both frameworks."""
 
 import contextlib
+import gc
 import importlib
 import io
 import re
@@ -284,6 +285,38 @@ def test_without_dp_input_each_rank_numbers_the_keys_of_its_own_inputs(run):
         return told
 
     assert run(check) == [[1], [2], [3]]
+
+
+def test_keys_that_each_rank_numbers_by_itself_are_refused_with_dp_input(run):
+    def check(framework):
+        gc.collect()  # The layers of earlier tests.
+        dmp, lookup = framework.dmp, framework.dmp.IntegerLookup(3, shared=False)
+        layer = dmp.DistributedEmbedding([framework.table(4, 1)])
+        with pytest.raises(Exception, match="leave out shared=False"):
+            framework.call(layer, [numbers_of(framework, lookup, [roundel.rank()])])
+
+        own = numbers_of(framework, lookup, [7, 8, 7])
+        by_tables = dmp.DistributedEmbedding([framework.table(4, 1) for _ in own], dp_input=False)
+        framework.call(layer, [[0]])
+        framework.call(by_tables, [own])
+
+    run(check)
+
+
+def test_a_rank_that_runs_out_of_batches_is_an_error_with_a_remedy(run):
+    def check(framework):
+        layer = framework.dmp.DistributedEmbedding([framework.table(4, 1)])
+        lookup = framework.dmp.IntegerLookup(3, shared=True)
+        for call in (
+            lambda: framework.call(layer, [[0]]),
+            lambda: numbers_of(framework, lookup, [5]),
+        ):
+            if roundel.rank() > 0:
+                with pytest.raises(Exception, match="give them equally many"):
+                    call()
+            roundel.join()
+
+    run(check)
 
 
 def test_the_example_learns(run):
