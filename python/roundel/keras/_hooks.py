@@ -13,6 +13,7 @@ from roundel.basics import rank
 from roundel.keras._backend import backend, dialect
 from roundel.keras._checkpoint_parts import load_own_part
 from roundel.keras._fit import concerns_us, fit_in_graph, fit_together
+from roundel.keras._input_layers import exempt_layers_of, note_calls_of_input_layers
 from roundel.keras._reduction import Reduction, optimizers_of, reductions_of, unscaled
 from roundel.keras._replicas import has_own_train_step, layers_of
 from roundel.keras._version import IS_KERAS_3, keras
@@ -88,6 +89,7 @@ def _extend_fit(model_class: Any, extension: Callable[..., Any]) -> None:
         bound = signature.bind(model, *args, **kwargs)
         bound.apply_defaults()
         arguments = dict(list(bound.arguments.items())[1:])
+        exempt_layers_of(model)
         if not concerns_us(model, arguments["callbacks"]):
             return fit(model, *args, **kwargs)
         return extension(model, fit, arguments.pop("kwargs", {}) | arguments)
@@ -117,3 +119,4 @@ def install_hooks() -> None:
         graphs = importlib.import_module(f"{keras.__name__}.src.engine.training_v1")
         _extend_fit(graphs.Model, fit_in_graph)
     _extend_load_weights()
+    note_calls_of_input_layers()

@@ -18,12 +18,12 @@ def _is_lookup(layer: Any) -> bool:
     return hasattr(layer, "lookup_table") and hasattr(layer, "_lookup_table_from_tokens")
 
 
-def _adaptable_layers(model: Any) -> list[Any]:
+def adaptable_layers(model: Any) -> list[Any]:
     kinds = keras.layers.Normalization, keras.layers.Discretization
     return [each for each in layers_of(model) if isinstance(each, kinds) or _is_lookup(each)]
 
 
-def _read(layer: Any) -> _Arrays:
+def read_learnt(layer: Any) -> _Arrays:
     """Nothing, if the layer has yet to be built or adapted."""
     if isinstance(layer, keras.layers.Normalization):
         if not layer.built:
@@ -78,13 +78,15 @@ def _forget_traces(model: Any) -> None:
 
 
 def learnt_arrays(model: Any) -> list[tuple[str, Any]]:
-    layers = _adaptable_layers(model)
-    return [(f"{each.name}/{key}", array) for each in layers for key, array in _read(each).items()]
+    layers = adaptable_layers(model)
+    return [
+        (f"{each.name}/{key}", array) for each in layers for key, array in read_learnt(each).items()
+    ]
 
 
 def broadcast_learnt(model: Any, root_rank: int, process_set: ProcessSet) -> None:
-    layers = _adaptable_layers(model)
-    own = list(map(_read, layers))
+    layers = adaptable_layers(model)
+    own = list(map(read_learnt, layers))
     name = "roundel.keras.preprocessing"
     roots = roundel.broadcast_object(own, root_rank, name, process_set)
     if len(roots) != len(own):
@@ -127,8 +129,8 @@ def _are_equal(ours: _Arrays, theirs: _Arrays) -> bool:
 def apply_statistics(model: Any) -> None:
     """Makes `Normalization` layers compute with what has been written to their variables."""
     layers = [each for each in layers_of(model) if isinstance(each, keras.layers.Normalization)]
-    before = list(map(_read, layers))
+    before = list(map(read_learnt, layers))
     for layer in layers:
         layer.finalize_state()
-    if not all(map(_are_equal, before, map(_read, layers))):
+    if not all(map(_are_equal, before, map(read_learnt, layers))):
         _forget_traces(model)

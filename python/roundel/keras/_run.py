@@ -14,6 +14,7 @@ from roundel.keras._batches import BatchAgreement
 from roundel.keras._callback_kinds import Mark, Powers, common_marks, marks_of
 from roundel.keras._checkpoint_parts import Loaded, check_parts, take_loaded
 from roundel.keras._files import Writers
+from roundel.keras._input_layers import compare_applied, take_applied
 from roundel.keras._metrics import JobResults, Logs, are_equal, numbers_in, samples_seen
 from roundel.keras._replicas import Replica
 from roundel.keras._start import Start
@@ -126,6 +127,7 @@ class Run:
         return self.start is not None and self.start.is_pending
 
     def _open_training(self, logs: Any = None) -> None:
+        compare_applied(self._team.meetings.gather(take_applied(self._model)))
         self._steps = self._opening.params.get("steps")
         self._at_once = int(getattr(self._model, "steps_per_execution", None) or 1)
         lengths = self._team.meetings.gather((self._steps, self._at_once))

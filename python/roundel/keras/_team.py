@@ -8,6 +8,7 @@ from roundel.basics import Sum, rank
 from roundel.errors import MismatchError
 from roundel.keras._backend import dialect
 from roundel.keras._best_weights import RESTORES_AT_END, BestWeights
+from roundel.keras._input_layers import Learnt, compare_applied, take_applied
 from roundel.keras._meetings import Meetings, Reports
 from roundel.keras._metrics import (
     JobResults,
@@ -36,6 +37,8 @@ class _Steps(NamedTuple):
     progress: tuple[int, ...]
     samples: float
     tally: Tally
+    #: A generator may first call a layer during the epoch.
+    applied: list[Learnt]
 
 
 class _Changes(NamedTuple):
@@ -74,11 +77,13 @@ class Team:
     def end_steps(self, executions: int, samples: float) -> JobResults:
         """Levels the replicas, and returns the job's training metrics."""
         self._metric_state = state = MetricState(self.replica.model)
-        own = _Steps((*self.replica.progress(), executions), samples, state.tally)
+        applied = take_applied(self.replica.model)
+        own = _Steps((*self.replica.progress(), executions), samples, state.tally, applied)
         return self.meetings.hold(self.conclude_steps, own)
 
     def conclude_steps(self, reports: Reports) -> JobResults:
         replica = self.replica
+        compare_applied({member: each.applied for member, each in reports.items()})
         furthest = max(each.progress for each in reports.values())
         ahead = {m: each.samples for m, each in reports.items() if each.progress == furthest}
         statistics = batch_statistics(replica.model)

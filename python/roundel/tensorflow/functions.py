@@ -11,6 +11,7 @@ import roundel
 from roundel import replicas
 from roundel.basics import ProcessSet, global_process_set
 from roundel.sharded_tables import refuse_to_broadcast_shards
+from roundel.tensorflow._normalization import applying_statistics
 from roundel.tensorflow._ops import no_autograph
 from roundel.tensorflow.collectives import broadcast_
 
@@ -28,7 +29,8 @@ def broadcast_variables(
     """
     variables = list(variables)
     refuse_to_broadcast_shards(variables)
-    values = broadcast_(variables, root_rank, process_set=process_set)
+    with applying_statistics(variables):
+        values = broadcast_(variables, root_rank, process_set=process_set)
     return None if tf.compat.v1.executing_eagerly_outside_functions() else tf.group(values)
 
 

@@ -114,6 +114,82 @@ def test_the_words_of_a_text_layer():
     hvd.check_replicas(model)
 
 
+def normalizing(x):
+    layer = keras.layers.Normalization()
+    layer.adapt(x)
+    return layer
+
+
+def fit_on(*data, **options):
+    model = compiled(build_model(hvd.rank()), hvd.DistributedOptimizer(sgd()))
+    model.fit(*data, verbose=0, **options)
+
+
+@on_ranks()
+def test_statistics_outside_the_model_are_compared():
+    x, y = shard(*dataset())
+    with pytest.raises(MismatchError, match=r"Normalization layer.*before shard"):
+        fit_on(normalizing(x)(x), y)
+
+    layer = normalizing(dataset()[0]) if hvd.rank() == 0 else keras.layers.Normalization()
+    applying = keras.callbacks.LambdaCallback(on_epoch_begin=lambda *_: layer(x))
+    with pytest.raises(MismatchError, match="outside the model"):
+        fit_on(x, y, callbacks=[applying])
+
+
+@on_ranks()
+def test_layers_outside_the_model_that_do_no_harm():
+    whole, _ = dataset()
+    x, y = shard(*dataset())
+    for_later = behind(normalizing(x))
+    alone = compiled(behind(normalizing(x)), sgd())
+    alone.fit(x, y, verbose=0)
+    if hvd.rank() == 0:
+        normalizing(x * 2)(x)
+    in_own_order = normalizing(np.random.default_rng(hvd.rank()).permutation(whole))
+    fit_on(in_own_order(x), y)
+    compiled(for_later, hvd.DistributedOptimizer(sgd())).fit(x, y, verbose=0)
+    hvd.check_replicas(for_later)
+
+
+@on_ranks(*ON_TENSORFLOW)
+def test_layers_in_a_pipeline_are_compared():
+    x, y = shard(*dataset())
+
+    def fit_behind(layer, inputs):
+        pipeline = tf.data.Dataset.from_tensor_slices((inputs, y)).batch(4)
+        fit_on(pipeline.map(lambda each, label: (tf.cast(layer(each), "float32"), label)))
+
+    def text(words):
+        layer = keras.layers.TextVectorization(output_sequence_length=3)
+        layer.adapt([words])
+        return layer
+
+    unadapted = keras.layers.Normalization()
+    unadapted.build((None, 3))
+    sentences = ["a b c"] * len(y)
+    fit_behind(text("a a b"), sentences)
+    fit_behind(keras.layers.Normalization(mean=1.0, variance=2.0), x)
+    for layer, inputs in [
+        (text(["a a b", "a b b"][hvd.rank()]), sentences),
+        (keras.layers.IntegerLookup(vocabulary=[hvd.rank(), 5]), x.astype("int64")),
+        (keras.layers.Normalization(mean=float(hvd.rank()), variance=2.0), x),
+        (normalizing(x) if hvd.rank() == 0 else unadapted, x),
+    ]:
+        with pytest.raises(MismatchError, match=f"the {type(layer).__name__} layer"):
+            fit_behind(layer, inputs)
+
+
+@on_ranks(*ON_TENSORFLOW)
+def test_statistics_follow_the_broadcast_of_a_custom_loop():
+    import roundel.tensorflow
+
+    x, _ = dataset()
+    model = behind(normalizing(x[hvd.rank() :: 2]))
+    roundel.tensorflow.broadcast_variables(model.variables, root_rank=0)
+    assert_allclose(model.layers[0](x), normalizing(x[::2])(x), atol=1e-6)
+
+
 @on_ranks()
 def test_a_model_reloaded_with_a_plain_optimizer(tmp_path):
     path = str(tmp_path / f"{hvd.rank()}.{'keras' if is_keras_3() else 'h5'}")
