@@ -127,7 +127,7 @@ def fit_on(*data, **options):
 
 @on_ranks()
 def test_statistics_outside_the_model_are_compared():
-    x, y = shard(*dataset())
+    x, y = hvd.shard(dataset())
     with pytest.raises(MismatchError, match=r"Normalization layer.*before shard"):
         fit_on(normalizing(x)(x), y)
 
@@ -140,7 +140,7 @@ def test_statistics_outside_the_model_are_compared():
 @on_ranks()
 def test_layers_outside_the_model_that_do_no_harm():
     whole, _ = dataset()
-    x, y = shard(*dataset())
+    x, y = hvd.shard(dataset())
     for_later = behind(normalizing(x))
     alone = compiled(behind(normalizing(x)), sgd())
     alone.fit(x, y, verbose=0)
@@ -154,7 +154,7 @@ def test_layers_outside_the_model_that_do_no_harm():
 
 @on_ranks(*ON_TENSORFLOW)
 def test_layers_in_a_pipeline_are_compared():
-    x, y = shard(*dataset())
+    x, y = hvd.shard(dataset())
 
     def fit_behind(layer, inputs):
         pipeline = tf.data.Dataset.from_tensor_slices((inputs, y)).batch(4)
