@@ -51,6 +51,10 @@ def _seeds_of(step: Any) -> _Seeds | None:
     return None if any(each is None for each in values) else (int(values[0]), int(values[1]))
 
 
+def _reshuffles(step: Any) -> bool:
+    return bool(getattr(step, "_reshuffle_each_iteration", kind_of(step) in _SEEDED))
+
+
 def _is_random(step: Any) -> bool:
     return any(
         op.startswith(
@@ -120,9 +124,8 @@ class _Agreement:
         """The rest of such a split is another pipeline, which would keep its rank's own order."""
         for split in (step for step in self._steps if kind_of(step) in _SPLITTING | {"Filter"}):
             for step in steps_of(split):
-                is_fixed = not getattr(step, "_reshuffle_each_iteration", kind_of(step) in _SEEDED)
                 by_position = kind_of(split) != "Filter" or "Zip" in map(kind_of, steps_of(split))
-                if id(step) in self._unlike and is_fixed and by_position:
+                if id(step) in self._unlike and not _reshuffles(step) and by_position:
                     raise self._refusal("each rank splits the pipeline after a shuffle of its own")
 
     def _refusal(self, reason: str) -> MismatchError:
@@ -130,8 +133,11 @@ class _Agreement:
 
     def shard(self) -> Any:
         try:
-            if (beneath := self._beneath_shuffles()) is not None:
-                return self._sharded_from(beneath)
+            # A shuffle that is seeded alike falls out of step once one rank has looked into it.
+            changing = {id(step) for step in self._steps if _reshuffles(step)}
+            for shuffles in (self._unlike | changing, self._unlike):
+                if (beneath := self._beneath(shuffles & self._seeds.keys())) is not None:
+                    return self._sharded_from(beneath)
             whole = self._in_order(self._last, {})
         except CannotRebuildError as error:
             if self._unlike or self._has_generators:
@@ -147,11 +153,11 @@ class _Agreement:
             whole = whole.with_options(options)
         return whole.shard(self._members.count, self._members.index)
 
-    def _beneath_shuffles(self) -> Any:
-        """The step before which nothing shuffles differently, if sharding there gives the same
+    def _beneath(self, shuffles: set[int]) -> Any:
+        """The last step with none of those ids before it, if sharding there gives the same
         samples. Ranks then need not shuffle alike, and do not load each other's samples."""
         step = self._last
-        while any(id(each) in self._unlike and id(each) in self._seeds for each in steps_of(step)):
+        while not shuffles.isdisjoint(map(id, steps_of(step))):
             is_endless = kind_of(step) == "Repeat" and int(step._count) < 0
             if kind_of(step) not in _SAMPLE_BY_SAMPLE and not is_endless:
                 return None

@@ -96,6 +96,19 @@ def test_a_pipeline_that_shuffles_gives_every_sample_once_in_each_epoch(job, nam
     assert name == "sampled" or len({tuple(each[0]) for each in epochs[:3]}) > 1
 
 
+@pytest.mark.parametrize("name", ["shuffle", "shared seed"])
+def test_one_rank_may_look_into_its_shard(job, name):
+    def body():
+        tf.random.set_seed(1)
+        own = roundel.shard(PIPELINES[name]())
+        if roundel.rank() == 0:
+            next(iter(own))
+        tf.random.set_seed(None)
+        return flat(own)
+
+    assert sorted(itertools.chain(*job.run(body))) == list(range(SAMPLES))
+
+
 @pytest.mark.parametrize("readers", [None, 2, tf.data.AUTOTUNE])
 def test_files_that_are_listed_in_random_order(job, tmp_path, readers):
     for number in range(6):
