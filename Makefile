@@ -41,7 +41,7 @@ COMMA := ,
 
 .NOTPARALLEL:
 .PHONY: acceptance bench bench-peers build clean cluster-packages dataset demo format gpu-kit lint \
-	packages test test-cpp test-gpu-kit test-hosts test-long test-oldest test-python test-sanitizers wheel
+	lint-inputs packages test test-cpp test-gpu-kit test-hosts test-long test-oldest test-python test-sanitizers wheel
 .DEFAULT_GOAL := build
 
 packages:
@@ -143,9 +143,11 @@ test-long: build cluster-packages dataset wheel test-gpu-kit test-hosts
 	@scripts/install-packages slurm-wlm
 	$(PY) -m pytest -m long $(PYTEST_FLAGS)
 
-lint: build $(DEV_ENV)
-	$(CPP_FILES) | xargs $(ENV)/bin/clang-format --dry-run --Werror
+lint-inputs: build $(DEV_ENV)
 	cmake --build build/release -j $(JOBS)
+
+lint: lint-inputs
+	$(CPP_FILES) | xargs $(ENV)/bin/clang-format --dry-run --Werror
 	$(PY) scripts/clang-tidy-cached $(ENV)/bin/clang-tidy build/release $(CACHE)/clang-tidy
 	$(ENV)/bin/ruff check
 	$(ENV)/bin/ruff format --check
