@@ -74,7 +74,7 @@ def test_reducescatter_of_every_type_and_op(gpu, rank):
     def start(tensor, op):
         # Horovod's own function takes only Sum and Average. torch.distributed's come this way.
         group, form = hvd.global_process_set.group, forms.REDUCESCATTER_ASYNC
-        return handles.register(_native.call(group, form, tensor, None, op, 1.0, 1.0, 0))
+        return handles.register(_native.call(group, form, tensor, None, op, 1.0, 1.0, 0), [tensor])
 
     for index, (dtype, op) in enumerate(types_and_ops()):
         inputs = everyones(dtype, lambda _, even=index % 2: 8 if even else 7)
