@@ -18,6 +18,8 @@ def main() -> NoReturn:
         sys.exit(importlib.import_module("roundel.recipes.cli").main(arguments))
     if first == "resnet":
         sys.exit(importlib.import_module("roundel.recipes.resnet.cli").main(arguments[1:]))
+    if first == "export":
+        sys.exit(importlib.import_module("roundel.export.cli").main(arguments[1:]))
     _become_executable(arguments)
 
 

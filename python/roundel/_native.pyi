@@ -1,5 +1,6 @@
 import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -11,6 +12,10 @@ class Collective(enum.Enum):
     REDUCESCATTER = 4
     BARRIER = 5
     JOIN = 6
+
+class PredictionWriter:
+    def __init__(self, path: Path, input: Path, model_files: Sequence[Path]) -> None: ...
+    def write_all(self, rows: Iterable[tuple[str, str | None, float]]) -> None: ...
 
 class Placement:
     rank: int

@@ -30,6 +30,7 @@ constexpr std::array kSubcommands{
     Subcommand{"eval", "Evaluate a trained model", in_python},
     Subcommand{"predict", "Run a trained model on new data", in_python},
     Subcommand{"benchmark", "Measure a trained model's speed", in_python},
+    Subcommand{"export", "Write a trained model as ONNX, a SavedModel or a Keras file", in_python},
     Subcommand{"list", "List models, data sets and use cases", in_python},
     Subcommand{"resnet", "Train ResNet-50 from scratch", in_python},
     Subcommand{"dlrm", "Train or evaluate a DLRM recommender", dlrm},

@@ -12,6 +12,8 @@ add_library(roundel_data STATIC
   record_files.cc
   split_binary.cc
   synthetic.cc
+  table/row_format.cc
+  table/writer.cc
   tfrecords.cc
   values.cc
   yaml.cc)

@@ -5,6 +5,7 @@ Only a rank imports the code that does the work, so that help and usage errors c
 
 import argparse
 import copy
+import importlib
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
@@ -30,6 +31,7 @@ Roundel's transfer learning, under the name and with the flags of `tlt`.
   eval       Print the loss and accuracy of a trained model
   predict    Write the label and score of each input
   benchmark  Time a model's forward pass
+  export     Write a trained model as ONNX, a SavedModel or a Keras file
   list       List the models, use cases or frameworks
 
 `tlt COMMAND --help` shows the flags of a command."""
@@ -87,13 +89,15 @@ def tlt() -> NoReturn:
     if arguments[0] in ("-h", "--help", "--version"):
         print(f"tlt (Roundel {roundel.__version__})" if arguments[0] == "--version" else _TLT_HELP)
         sys.exit(0)
+    if arguments[0] == "export":
+        sys.exit(importlib.import_module("roundel.export.cli").main(arguments[1:], "tlt"))
     sys.exit(main(arguments, "tlt"))
 
 
 def _parse(arguments: Sequence[str], program: str) -> tuple[_Command, _Flags]:
     if arguments[0] not in _COMMANDS:
         problem = "Roundel does not offer it" if arguments[0] in _NOT_OFFERED else "no such command"
-        raise UsageError(f"{problem}; there are {', '.join(_COMMANDS)} and list")
+        raise UsageError(f"{problem}; there are {', '.join(_COMMANDS)}, export and list")
     command = _COMMANDS[arguments[0]]
     return command, command.parser(program).parse(arguments[1:])
 

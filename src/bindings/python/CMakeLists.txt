@@ -11,8 +11,9 @@ nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
   numpy.cc
   outputs.cc
   replicas.cc
-  torch.cc)
-target_link_libraries(_native PRIVATE roundel roundel_core roundel_embedding roundel_settings roundel_state)
+  torch.cc
+  writer.cc)
+target_link_libraries(_native PRIVATE roundel roundel_core roundel_data roundel_embedding roundel_settings roundel_state)
 set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN/lib")
 
 install(TARGETS _native LIBRARY DESTINATION .)

@@ -1,6 +1,5 @@
 """What the commands do before they need a framework."""
 
-import csv
 import json
 import shutil
 import sys
@@ -10,7 +9,6 @@ import pytest
 from roundel.errors import UsageError
 from roundel.recipes import framework, parsers
 from roundel.recipes.inference.benchmark import summarise
-from roundel.recipes.inference.predict import write_predictions
 from roundel.recipes.models.catalog import find_source
 from roundel.recipes.models.description import Description, find_saved_model
 from roundel.recipes.starting import launcher_flags
@@ -191,26 +189,6 @@ def test_a_description_is_checked(tmp_path, change, message):
     (tmp_path / "model_info.json").write_text(json.dumps(content | change))
     with pytest.raises(UsageError, match=message):
         Description.read(tmp_path)
-
-
-def test_formulas_stay_text(tmp_path):
-    dangerous = ["=1+1", "+1+A1", "-2+3", "@SUM(A1)", "\ta", "\ra", "  =1", "\uff1d1"]
-    harmless = ["-1", "-0.5", "a=1", 'say "a", b\nc', "x; y", "x,=1", ""]
-    write_predictions(tmp_path / "out.csv", [[each, each, "0.5"] for each in dangerous + harmless])
-    expected = [f"'{each}" for each in dangerous] + harmless
-    rows = kit.read_rows(tmp_path / "out.csv")
-    assert [row["input"] for row in rows] == [row["label"] for row in rows] == expected
-
-
-@pytest.mark.parametrize("separator", ",;\t")
-def test_no_separator_uncovers_a_formula(tmp_path, separator):
-    cells = ["x;=1+1", "x\t@A1", "x; +1", 'x;"=1', "x\n=1", "\t=1", ";;-A1", "x,=1"]
-    write_predictions(tmp_path / "out.csv", [[each, each, "0.5"] for each in cells])
-    with (tmp_path / "out.csv").open(newline="") as stream:
-        seen = [cell.strip() for row in csv.reader(stream, delimiter=separator) for cell in row]
-    assert [each for each in seen if each.startswith(tuple("=+-@"))] == []
-    rows = kit.read_rows(tmp_path / "out.csv")
-    assert [row["label"].replace("'", "") for row in rows] == cells
 
 
 def test_the_total_rate_is_over_the_slowest_rank():

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <filesystem>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "core/file_descriptor.h"
+#include "data/table/row_format.h"
+
+namespace roundel::data {
+
+/// The output of `roundel predict`: JSON Lines if its name ends in .jsonl, and otherwise CSV.
+///
+/// What was at the path stays until `commit`. A link is followed. A pipe or a device cannot be
+/// replaced, and gets the rows as they come.
+class PredictionWriter {
+ public:
+  /// Makes the folder if need be. Throws UsageError if `path` cannot be written, or is
+  /// `input` or one of `model_files`.
+  PredictionWriter(std::filesystem::path path, std::span<const std::string> names,
+                   const std::filesystem::path& input,
+                   std::span<const std::filesystem::path> model_files);
+  PredictionWriter(const PredictionWriter&) = delete;
+  PredictionWriter& operator=(const PredictionWriter&) = delete;
+  ~PredictionWriter();
+
+  [[nodiscard]] const RowFormat& format() const { return format_; }
+  [[nodiscard]] bool is_standard_output() const;
+
+  /// Whole rows in that format.
+  void write(std::string_view rows);
+  void commit();
+
+ private:
+  void open_beside_target();
+  [[noreturn]] void fail() const;
+
+  std::filesystem::path path_;
+  RowFormat format_;
+  /// Both are empty for a pipe or a device.
+  std::filesystem::path target_;
+  std::filesystem::path partial_;
+  FileDescriptor file_;
+  /// Where the file system allows, the file has no name until `commit`, so a kill leaves nothing.
+  bool is_named_ = false;
+  bool has_header_ = false;
+};
+
+}  // namespace roundel::data
