@@ -11,7 +11,8 @@ add_library(roundel_core OBJECT
   core/report.cc
   core/settings.cc
   core/tensor.cc
-  core/text.cc)
+  core/text.cc
+  core/threads.cc)
 target_link_libraries(roundel_core PUBLIC roundel_settings)
 
 add_library(roundel_kernels OBJECT

@@ -9,6 +9,8 @@
 #include <mutex>
 #include <vector>
 
+#include "core/threads.h"
+
 namespace roundel {
 namespace {
 
@@ -82,9 +84,7 @@ std::thread start_background_thread(const char* name, std::function<void()> body
     sigset_t previous{};
   };
   const BlockedSignals inherited;
-  std::thread thread(std::move(body));
-  pthread_setname_np(thread.native_handle(), name);
-  return thread;
+  return start_thread(name, std::move(body));
 }
 
 }  // namespace roundel

@@ -76,7 +76,12 @@ Engine::Engine(Config config, std::unique_ptr<Transport> transport)
   open_set(std::move(everybody));
   progress_thread_ = start_background_thread("roundel-engine", [this] { run_progress_thread(); });
   if (!config_.progress_cpus.empty()) pin_progress_thread();
-  watchdog_.start();
+  try {
+    watchdog_.start();
+  } catch (const std::exception& error) {
+    shutdown(error.what());  // No destructor will join the progress thread.
+    throw;
+  }
 }
 
 Engine::~Engine() { shutdown(); }

@@ -6,11 +6,11 @@
 #include <algorithm>
 #include <array>
 #include <cerrno>
-#include <thread>
 
 #include <fmt/format.h>
 
 #include "core/text.h"
+#include "core/threads.h"
 #include "launch/frames.h"
 #include "launch/job_watcher.h"
 #include "launch/rank_relay.h"
@@ -25,11 +25,11 @@ constexpr std::size_t kReadBytes = std::size_t{64} << 10U;
 /// mpirun has no terminal of its own, and Open MPI will not read another's.
 FileDescriptor pipe_from_terminal() {
   Pipe pipe = make_pipe();
-  std::thread([sink = std::move(pipe.write)] {
+  start_thread("roundel-input", [sink = std::make_shared<FileDescriptor>(std::move(pipe.write))] {
     std::array<char, 4096> bytes{};
     while (true) {
       const ssize_t count = read(STDIN_FILENO, bytes.data(), bytes.size());
-      if (count <= 0 || write_all(sink.get(), std::string_view(bytes.data(), count))) return;
+      if (count <= 0 || write_all(sink->get(), std::string_view(bytes.data(), count))) return;
     }
   }).detach();
   return std::move(pipe.read);

@@ -8,12 +8,12 @@
 #include <condition_variable>
 #include <mutex>
 #include <string>
-#include <thread>
 #include <utility>
 
 #include <climits>
 
 #include "core/file_descriptor.h"
+#include "core/threads.h"
 
 namespace roundel::launch {
 namespace {
@@ -77,7 +77,7 @@ struct Writer::State {
 };
 
 Writer::Writer(int descriptor) : state_(std::make_shared<State>()) {
-  std::thread([state = state_, descriptor] { state->run(descriptor); }).detach();
+  start_thread("roundel-output", [state = state_, descriptor] { state->run(descriptor); }).detach();
 }
 
 Writer::~Writer() {
