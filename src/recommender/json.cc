@@ -80,6 +80,12 @@ Architecture architecture_of(const Json& model) {
   return architecture;
 }
 
+std::optional<Search> search_of(const Json& search) {
+  if (search.is_null()) return std::nullopt;
+  return Search{.best_loss = search.at("best_loss").get<double>(),
+                .last_step = count_at(search, "last_step")};
+}
+
 Manifest manifest_of(const Json& root) {
   if (root.at("format") != kFormat) throw UsageError("it is not a checkpoint of this trainer");
   if (const Json& version = root.at("version"); version != kCheckpointVersion) {
@@ -104,7 +110,9 @@ Manifest manifest_of(const Json& root) {
                        .sample = count_at(position, "sample")},
           .dense_moments = adam.at("dense_moments").get<bool>(),
           .table_moments = adam.at("table_moments").get<bool>(),
-          .adam_steps = count_at(adam, "steps")};
+          .adam_steps = count_at(adam, "steps"),
+          .train_data = root.value("train_data", ""),
+          .search = search_of(root.value("search", Json()))};
 }
 
 }  // namespace
@@ -136,6 +144,7 @@ std::string format_manifest(const Manifest& manifest) {
     tables.push_back({{"rows", table.rows}, {"width", table.width}});
   }
   const Sharding& sharding = manifest.sharding;
+  const std::optional<Search>& search = manifest.search;
   const Json root{
       {"format", kFormat},
       {"version", kCheckpointVersion},
@@ -144,6 +153,9 @@ std::string format_manifest(const Manifest& manifest) {
        {{"step", manifest.position.step},
         {"epoch", manifest.position.epoch},
         {"sample", manifest.position.sample}}},
+      {"train_data", manifest.train_data},
+      {"search",
+       search ? Json{{"best_loss", search->best_loss}, {"last_step", search->last_step}} : Json()},
       {"adam",
        {{"steps", manifest.adam_steps},
         {"dense_moments", manifest.dense_moments},

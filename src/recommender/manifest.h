@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <string>
 
 #include "recommender/architecture.h"
@@ -28,6 +29,15 @@ struct Sharding {
   std::int64_t cpu_offloading_threshold_gb = 0;
 };
 
+/// Of a run that watches a validation share. Its checkpoint holds the best state, and the position
+/// is that state's.
+struct Search {
+  /// The validation loss of these weights. Always finite.
+  double best_loss = 0;
+  /// How far the run had come without finding better ones.
+  std::size_t last_step = 0;
+};
+
 /// checkpoint.json: all of a checkpoint but its arrays.
 struct Manifest {
   Architecture architecture{};
@@ -38,6 +48,11 @@ struct Manifest {
   bool dense_moments = false;
   bool table_moments = false;
   std::size_t adam_steps = 0;
+  /// Tells the train split that `position` refers to from other data. Empty if unknown.
+  std::string train_data{};
+  std::optional<Search> search{};
+  /// The fingerprint of the preparation that the checkpoint holds. Empty if it holds none.
+  std::string preparation{};
 };
 
 std::string format_manifest(const Manifest& manifest);
