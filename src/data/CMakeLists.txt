@@ -7,6 +7,8 @@ add_library(roundel_data STATIC
   feature_spec.cc
   file.cc
   prefetcher.cc
+  preparation.cc
+  preparation_file.cc
   random.cc
   real.cc
   record_files.cc
