@@ -13,8 +13,12 @@ AUTOMATIC = {"name": "polynomial", "initial_lr": 0, "warmup_epochs": None}
 @pytest.mark.parametrize(
     ("settings", "batch", "rates"),
     [
-        # Boundaries count epochs of 1281167 // 512 = 2502 steps.
-        ({}, 512, {0: 0, 250: 0.1, 500: 0.2, 75060: 0.2, 75061: 0.02, 150121: 2e-3, 200161: 2e-4}),
+        ({}, 512, {0: 0, 250: 0.1, 500: 0.2, 3000: 0.2, 3001: 0.02, 6001: 2e-3, 8001: 2e-4}),
+        (  # Boundaries count epochs of 1281167 // 512 = 2502 steps.
+            {"examples_per_epoch": 1281167},
+            512,
+            {0: 0, 250: 0.1, 500: 0.2, 75060: 0.2, 75061: 0.02, 150121: 2e-3, 200161: 2e-4},
+        ),
         ({"initial_lr": 1, "scale_by_batch_size": None}, 512, {499: 0.998, 500: 0.2}),
         (
             {"boundaries": 2, "multipliers": [2, 1], "examples_per_epoch": 400, "warmup_epochs": 0},

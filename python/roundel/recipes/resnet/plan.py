@@ -83,12 +83,12 @@ def _plan(config: Config, files: dict[str, list[Piece]], ranks: int, notify: Not
         raise config.error("train_dataset.batch_size", cause)
 
     rate, epochs = config.section("model.learning_rate"), config["train.epochs"]
-    if rate["name"] == "stepwise" and rate["boundaries"]:
+    if rate["name"] == "stepwise" and rate["boundaries"] and rate["examples_per_epoch"]:
         unit = rate["examples_per_epoch"] // global_batch
         if unit != epoch_steps and rate["boundaries"][0] < epochs:
             notify(
                 f"model.learning_rate.boundaries count epochs of {unit} steps, not {epoch_steps}; "
-                f"to match them, set its examples_per_epoch to {epoch_steps * global_batch}"
+                "to match them, leave out its examples_per_epoch"
             )
     if (rate["warmup_epochs"] or 0) > epochs:
         notify(f"the run ends before the {rate['warmup_epochs']:g} epochs of warm-up do")

@@ -34,7 +34,8 @@ def make_schedule(
     remainder = epochs * epoch_steps - warmup
 
     def stepwise(step: int) -> float:
-        unit = settings["examples_per_epoch"] // global_batch
+        examples = settings["examples_per_epoch"]
+        unit = examples // global_batch if examples else epoch_steps
         passed = bisect.bisect_left([each * unit for each in settings["boundaries"]], step)
         return float(global_batch * settings["multipliers"][passed])
 

@@ -110,7 +110,7 @@ _LEARNING_RATE = {
     "warmup_epochs": Setting(number(), 5.0),
     "boundaries": Setting(number(), [30.0, 60.0, 80.0], is_list=True),
     "multipliers": Setting(number(), [each / 256 for each in (0.1, 0.01, 0.001, 0.0001)], True),
-    "examples_per_epoch": Setting(whole(1), IMAGENET_EXAMPLES["train_dataset"]),
+    "examples_per_epoch": Setting(whole(1)),
     "decay_epochs": Setting(number(least=0.001)),
     "decay_rate": Setting(_FRACTION),
     "staircase": Setting(boolean, False),
