@@ -87,9 +87,9 @@ def load_saved(folder: Path, description: Description) -> Network:
     with pretrained.loading(folder / MODEL_FILE):
         whole = keras.saving.load_model(folder / MODEL_FILE, compile=False)
         if description.takes_images:
-            from roundel.recipes.models.images import ImageNetwork
+            from roundel.recipes.models.images import ImageNetwork, from_format_1
 
-            network = ImageNetwork(whole)
+            network = (from_format_1 if description.format_version == 1 else ImageNetwork)(whole)
         else:
             from roundel.recipes.models.text import TextNetwork
 

@@ -11,7 +11,8 @@ from roundel.recipes.models.catalog import IMAGES, USE_CASES
 
 MODEL_FILE = "model.keras"
 DESCRIPTION_FILE = "model_info.json"
-FORMAT_VERSION = 1
+#: In version 1, a call of the model that names no mode may run it in training mode.
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -26,22 +27,23 @@ class Description:
     #: If validation samples were held out of the data: its digest, and the seed that chose them.
     data_digest: str | None = None
     seed: int = 0
+    format_version: int = FORMAT_VERSION
 
     @property
     def takes_images(self) -> bool:
         return self.use_case == IMAGES
 
     def write(self, folder: Path) -> None:
-        content = {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
-        write_json(folder / DESCRIPTION_FILE, content)
+        write_json(folder / DESCRIPTION_FILE, dataclasses.asdict(self))
 
     @classmethod
     def read(cls, folder: Path) -> "Description":
         path = folder / DESCRIPTION_FILE
         content = read_json(path)
-        if (version := content.get("format_version")) != FORMAT_VERSION:
+        if (version := content.get("format_version")) not in range(1, FORMAT_VERSION + 1):
             raise UsageError(
-                f"{path} has format version {version!r}, and this Roundel reads {FORMAT_VERSION}"
+                f"{path} has format version {version!r}, and this Roundel reads 1 to "
+                f"{FORMAT_VERSION}"
             )
         names, size = content.get("class_names"), content.get("input_size", 0)
         checks = {
@@ -55,7 +57,7 @@ class Description:
         }
         if wrong := [key for key, is_right in checks.items() if not is_right]:
             raise UsageError(f"{path} lacks a valid {', '.join(wrong)}")
-        return cls(**{key: content[key] for key in checks})
+        return cls(**{key: content[key] for key in (*checks, "format_version")})
 
 
 def versions_in(folder: Path) -> list[int]:

@@ -27,12 +27,13 @@ class ImageNetwork(Network):
     def __init__(self, whole: Any) -> None:
         features = whole.get_layer("features")
         super().__init__(whole, features, whole.get_layer("probabilities"), features.input.shape[1])
+        #: Whether an image of another shape is cut to its middle, and not padded.
+        self.crops = bool(whole.operations[1].crop_to_aspect_ratio)
 
     def feed(
         self, inputs: Sequence[Input], augmentations: Collection[str] = (), seed: int = 0
     ) -> Feed:
-        crops = self.whole.get_layer("resizing").crop_to_aspect_ratio
-        return ImageFeed(inputs, self.input_size, crops, augmentations, seed)
+        return ImageFeed(inputs, self.input_size, self.crops, augmentations, seed)
 
     def synthetic_batch(self, batch_size: int) -> Any:
         shape = batch_size, self.input_size, self.input_size, 3
@@ -131,11 +132,22 @@ def _preprocessing(folder: Path, config: dict[str, Any]) -> tuple[int, Any, Any]
 
 
 def _assemble(pixels: Any, vector: Any, resize: str, classes: int) -> ImageNetwork:
-    size = pixels.shape[1]
+    features = keras.Model(pixels, vector, name="features")
+    output_layer = keras.layers.Dense(classes, activation="softmax", name="probabilities")
+    return _at_any_size(features, output_layer, resize == "crop")
+
+
+def from_format_1(whole: Any) -> ImageNetwork:
+    """Format 1 starts with Keras' Resizing layer. The layers after it are taken as they are."""
+    crops = whole.get_layer("resizing").crop_to_aspect_ratio
+    return _at_any_size(whole.get_layer("features"), whole.get_layer("probabilities"), crops)
+
+
+def _at_any_size(features: Any, output_layer: Any, crops: bool) -> ImageNetwork:
     images = keras.Input((None, None, 3), name="images")
-    crops = resize == "crop"
     shaping = {"crop_to_aspect_ratio": crops, "pad_to_aspect_ratio": not crops}
-    fitted = keras.layers.Resizing(size, size, **shaping, antialias=True, name="resizing")(images)
-    features = keras.Model(pixels, vector, name="features")(fitted)
-    output = keras.layers.Dense(classes, activation="softmax", name="probabilities")(features)
+    # An operation has no mode. The Resizing layer defaults to training, and Keras 3.15 hands that
+    # on to every later layer, and writes it into the file.
+    fitted = keras.ops.image.resize(images, features.input.shape[1:3], antialias=True, **shaping)
+    output = output_layer(features(fitted))
     return ImageNetwork(keras.Model(images, output, name="image_classifier"))

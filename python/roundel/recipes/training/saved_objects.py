@@ -20,6 +20,7 @@ from roundel.recipes.data.feeds import Batch
 from roundel.recipes.data.samples import Indices
 from roundel.recipes.models.catalog import Source
 from roundel.recipes.models.description import Description
+from roundel.recipes.models.modes import for_inference, for_training
 from roundel.recipes.models.pretrained import loading
 from roundel.recipes.ranks import on_all, on_root, once_per_host, require_same, say, warn
 from roundel.recipes.scores import Scores, score, softmax
@@ -126,7 +127,8 @@ def train_saved(folder: Path, options: TrainOptions, session: Mapping[str, Any])
             return metrics
         state = {"model": model.weights}
         outcome = run_epochs(trainer, average_and_validate, state, run, names, options)
-        return on_root(lambda: export(model, description, outcome, scaling, session, run, versions))
+        saved = for_inference(model)
+        return on_root(lambda: export(saved, description, outcome, scaling, session, run, versions))
 
 
 def _contents(folder: Path) -> tuple[Path, Path, Path]:
@@ -152,7 +154,7 @@ def _contents(folder: Path) -> tuple[Path, Path, Path]:
 
 def _load(file: Path) -> Any:
     with loading(file):
-        model = keras.saving.load_model(file)
+        model = for_training(keras.saving.load_model(file))
     if getattr(model, "optimizer", None) is None or getattr(model, "loss", None) is None:
         raise UsageError(f"{file} was saved without an optimizer and a loss: compile it first")
     return model
@@ -175,8 +177,8 @@ def _write_spool(folder: Path, model: Any) -> _Spool:
     if not isinstance(spec, tuple) or len(spec) != 2 or tf.nest.is_nested(spec[1]):
         raise UsageError(f"{folder} must hold pairs of inputs and labels, and holds {spec}")
     # A model that is a subclass has no declared inputs, and then batches are assumed.
-    declared = tf.nest.flatten(getattr(model, "input", None) or model.inputs)
-    if declared[0] is None or tf.nest.flatten(spec[0])[0].shape.rank == len(declared[0].shape):
+    declared = getattr(model, "inputs", None)
+    if not declared or tf.nest.flatten(spec[0])[0].shape.rank == len(declared[0].shape):
         samples = samples.unbatch()
 
     ends, targets, digest = [0], [], hashlib.sha256()
