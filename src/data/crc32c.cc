@@ -28,8 +28,40 @@ std::uint32_t finish(std::uint32_t crc, std::string_view tail) {
 }
 
 #ifdef __x86_64__
-[[gnu::target("sse4.2")]] std::uint32_t hardware_crc32c(std::string_view bytes) {
-  std::uint64_t crc = 0xffffffff;
+/// The instruction takes three cycles and can start in each, so three lanes of this length run at
+/// once.
+constexpr std::size_t kLane = 1024;
+
+/// Entry [k][b] is what a lane of zero bytes makes of a remainder whose byte k is b.
+constexpr auto kPastLane = [] {
+  std::array<std::array<std::uint32_t, 256>, 4> tables{};
+  for (std::uint32_t bit = 0; bit < 32; ++bit) {
+    std::uint32_t crc = 1U << bit;
+    for (std::size_t i = 0; i < kLane; ++i) crc = (crc >> 8) ^ kRemainders[0][crc & 0xff];
+    for (std::uint32_t byte = 0; byte < 256; ++byte)
+      tables[bit / 8][byte] ^= (byte >> bit % 8) % 2 * crc;
+  }
+  return tables;
+}();
+
+std::uint32_t past_lane(std::uint64_t crc) {
+  return kPastLane[0][crc & 0xff] ^ kPastLane[1][(crc >> 8) & 0xff] ^
+         kPastLane[2][(crc >> 16) & 0xff] ^ kPastLane[3][(crc >> 24) & 0xff];
+}
+
+[[gnu::target("sse4.2")]] std::uint32_t hardware_crc32c(std::string_view bytes,
+                                                        std::uint32_t before) {
+  std::uint64_t crc = ~before;
+  for (; bytes.size() >= 3 * kLane; bytes.remove_prefix(3 * kLane)) {
+    std::uint64_t second = 0;
+    std::uint64_t third = 0;
+    for (std::size_t i = 0; i < kLane; i += 8) {
+      crc = __builtin_ia32_crc32di(crc, load<std::uint64_t>(&bytes[i]));
+      second = __builtin_ia32_crc32di(second, load<std::uint64_t>(&bytes[kLane + i]));
+      third = __builtin_ia32_crc32di(third, load<std::uint64_t>(&bytes[2 * kLane + i]));
+    }
+    crc = past_lane(past_lane(crc) ^ second) ^ third;
+  }
   for (; bytes.size() >= 8; bytes.remove_prefix(8)) {
     crc = __builtin_ia32_crc32di(crc, load<std::uint64_t>(&bytes.front()));
   }
@@ -39,8 +71,8 @@ std::uint32_t finish(std::uint32_t crc, std::string_view tail) {
 
 }  // namespace
 
-std::uint32_t portable_crc32c(std::string_view bytes) {
-  std::uint32_t crc = 0xffffffff;
+std::uint32_t portable_crc32c(std::string_view bytes, std::uint32_t before) {
+  std::uint32_t crc = ~before;
   for (; bytes.size() >= 8; bytes.remove_prefix(8)) {
     const std::uint64_t word = load<std::uint64_t>(&bytes.front()) ^ crc;
     crc = 0;
@@ -49,11 +81,11 @@ std::uint32_t portable_crc32c(std::string_view bytes) {
   return finish(crc, bytes);
 }
 
-std::uint32_t crc32c(std::string_view bytes) {
+std::uint32_t crc32c(std::string_view bytes, std::uint32_t before) {
 #ifdef __x86_64__
-  if (__builtin_cpu_supports("sse4.2")) return hardware_crc32c(bytes);
+  if (__builtin_cpu_supports("sse4.2")) return hardware_crc32c(bytes, before);
 #endif
-  return portable_crc32c(bytes);
+  return portable_crc32c(bytes, before);
 }
 
 }  // namespace roundel::data

@@ -13,7 +13,6 @@
 #include "core/environment.h"
 #include "core/log.h"
 #include "data/file.h"
-#include "recommender/checkpoint.h"
 #include "recommender/checkpoint_store.h"
 #include "recommender/job.h"
 #include "recommender/json.h"
@@ -51,6 +50,11 @@ data::Dataset open_dataset(const Settings& settings, std::int64_t seed) {
         fmt::format("{}; the files beside it are TFRecords, so give --dataset_type split_tfrecords",
                     error.what()));
   }
+}
+
+std::optional<fs::path> data_directory(const Settings& settings) {
+  if (data::parse_format(settings.dataset_type) == data::Format::kSynthetic) return std::nullopt;
+  return (fs::path(settings.dataset_path.value_or(".")) / settings.feature_spec).parent_path();
 }
 
 /// Empty unless `text` is positive numbers between commas.
@@ -195,21 +199,12 @@ bool synthetic_from_spec(const Settings& settings) {
 }
 
 Blueprint::Blueprint(const Group& group, const Settings& settings, Console& console) {
-  std::string text;
+  std::optional<std::string> path;
   agree(group, [&] {
-    if (group.rank() != 0) return;
-    const auto path = path_to_restore(settings, console);
-    if (!path) return;
-    open_checkpoint(*path, [&](const fs::path& folder) {
-      restored_folder = folder;
-      const fs::path file = folder / kManifestName;
-      text = data::read_text_file(file, kMaxJsonBytes);
-      restored_files = open_arrays(folder, parse_manifest(text, data::quote_path(file)));
-    });
+    if (group.rank() == 0) path = path_to_restore(settings, console);
   });
-  text = broadcast_text(group, text);
-  if (!text.empty()) {
-    restored = parse_manifest(text, kManifestName);
+  if (broadcast_text(group, path ? "restore" : "") == "restore") {
+    restored = checkpoint.emplace(group, path.value_or("")).manifest();
     manifest = *restored;
   } else {
     manifest.seed = std::stoll(broadcast_text(group, std::to_string(std::random_device()())));
@@ -229,6 +224,15 @@ Blueprint::Blueprint(const Group& group, const Settings& settings, Console& cons
   agree(group, [&] {
     dataset = std::make_unique<data::Dataset>(open_dataset(settings, manifest.seed));
     const data::FeatureSpec& spec = dataset->spec();
+    if (group.rank() == 0) {
+      kept_preparation =
+          settle_inputs({.spec = spec,
+                         .directory = data_directory(settings),
+                         .model = path.value_or(""),
+                         .is_saved = settings.training() && settings.save_checkpoint_path},
+                        checkpoint ? checkpoint->files() : nullptr, manifest,
+                        [&](const std::string& note) { console.note(note); });
+    }
     if (restored) {
       check_fit(manifest.architecture, spec);
       note_overridden(manifest.architecture, architecture_for(settings, spec), settings, console);
@@ -239,6 +243,7 @@ Blueprint::Blueprint(const Group& group, const Settings& settings, Console& cons
     plan = make_plan(manifest.architecture.tables, static_cast<std::size_t>(group.size()),
                      plan_options(manifest.sharding));
   });
+  share_inputs(group, manifest);
 }
 
 }  // namespace roundel::recommender

@@ -1,15 +1,13 @@
 #pragma once
 
-#include <filesystem>
 #include <memory>
 #include <optional>
-#include <vector>
 
 #include "data/dataset.h"
 #include "embedding/plan.h"
+#include "recommender/checkpoint.h"
 #include "recommender/console.h"
 #include "recommender/manifest.h"
-#include "recommender/npy.h"
 #include "recommender/settings.h"
 #include "roundel/group.h"
 
@@ -20,10 +18,11 @@ struct Blueprint {
   /// Collective. Allocates nothing large.
   Blueprint(const Group& group, const Settings& settings, Console& console);
 
-  /// The checkpoint to restore, if any. Its folder and files are known to rank 0 alone.
+  /// The checkpoint to restore, if any, and its manifest.
+  std::optional<Checkpoint> checkpoint;
   std::optional<Manifest> restored;
-  std::filesystem::path restored_folder;
-  std::vector<NpyReader> restored_files;
+  /// What the run's saves hold of the data's preparation, on rank 0.
+  KeptPreparation kept_preparation;
 
   /// Of this run, as it starts.
   Manifest manifest;

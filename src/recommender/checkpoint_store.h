@@ -8,18 +8,19 @@
 //   sparse  -> current/sparse
 //   earlier -> save-7           only while the last run to start here has not saved, nor resumed
 //
-// A link, unlike a directory, can be replaced atomically on every POSIX file system.
+// A link, unlike a directory, can be replaced atomically on every POSIX file system. In a copy of
+// the directory, the links may be missing, or have become copies of their targets, empty folders,
+// or files that hold the target's name.
 
 #include <cstddef>
 #include <filesystem>
 #include <functional>
 #include <optional>
+#include <string>
 
 #include "core/file_descriptor.h"
 
 namespace roundel::recommender {
-
-inline constexpr const char* kManifestName = "checkpoint.json";
 
 /// Calls `open` with the checkpoint in `path`, which is such a directory or a checkpoint itself,
 /// and again if a running job replaces that one meanwhile. Throws UsageError.
@@ -35,23 +36,34 @@ bool holds_save_of_last_run(const std::filesystem::path& directory);
 /// However they are spelled. They need not exist.
 bool same_directory(const std::filesystem::path& one, const std::filesystem::path& other);
 
+/// Removes nothing but the files of its own saves, and exact duplicates that a copy made.
 class CheckpointStore {
  public:
-  /// Creates and locks the directory, and clears what a killed save left. Throws UsageError if
-  /// saving there could not work, or would replace something that is not ours.
-  explicit CheckpointStore(std::filesystem::path directory);
+  using Note = std::function<void(const std::string&)>;
+
+  /// Creates and locks the directory, gives a copy its links back, and clears what a killed save
+  /// left. Throws UsageError if saving there could not work, or would replace something that is not
+  /// ours. `note` is told where a user's files are if they cannot keep their paths.
+  CheckpointStore(std::filesystem::path directory, Note note);
 
   /// Spares the present save from removal, unless it is `restored`. Returns its folder if so.
   std::optional<std::filesystem::path> spare_unless(const std::filesystem::path& restored);
 
-  /// Has `write` fill a new folder, makes that the current one, and removes the last.
+  /// Has `write` fill a new folder, makes that the current one, and removes the last. Whatever else
+  /// the last one's folder held moves to the new one.
   void replace(const std::function<void(const std::filesystem::path&)>& write);
 
  private:
   [[nodiscard]] std::filesystem::path folder(std::size_t number) const;
+  [[nodiscard]] std::size_t unused_number(std::size_t lowest) const;
   void link(const std::filesystem::path& target, const char* name) const;
+  void link_to_save(std::size_t number) const;
+  void restore_links();
+  void clear_unfinished() const;
+  void retire(const std::filesystem::path& old, const std::filesystem::path& successor) const;
 
   std::filesystem::path directory_;
+  Note note_;
   std::optional<FileDescriptor> lock_;
   /// Of the current save, from 1.
   std::size_t number_ = 0;

@@ -1,10 +1,12 @@
 #include "recommender/json.h"
 
+#include <charconv>
 #include <nlohmann/json.hpp>
 #include <type_traits>
 
 #include <fmt/core.h>
 
+#include "data/crc32c.h"
 #include "recommender/manifest.h"
 #include "roundel/errors.h"
 
@@ -86,12 +88,51 @@ std::optional<Search> search_of(const Json& search) {
                 .last_step = count_at(search, "last_step")};
 }
 
-Manifest manifest_of(const Json& root) {
-  if (root.at("format") != kFormat) throw UsageError("it is not a checkpoint of this trainer");
-  if (const Json& version = root.at("version"); version != kCheckpointVersion) {
-    throw UsageError(fmt::format("it has format version {:.40}, and this Roundel reads version {}",
-                                 dump(version), kCheckpointVersion));
+/// What precedes `rest` in a manifest with checksums.
+std::string head_for(std::string_view rest) {
+  return fmt::format("{{\n  \"checksum\": \"{:08x}\",\n", data::crc32c(rest));
+}
+
+void check_format(const Json& root, std::string_view text) {
+  const std::size_t head = head_for("").size();
+  const bool intact = text.size() > head && text.starts_with(head_for(text.substr(head)));
+  const bool damaged = !intact && (root.contains("checksum") || root.contains("files"));
+  if (!damaged && root.at("format") != kFormat) {
+    throw UsageError("it is not a checkpoint of this trainer");
   }
+  const Json& version = root.at("version");
+  if (!version.is_number_unsigned() || version == 0 || version > kCheckpointVersion) {
+    throw UsageError(
+        fmt::format("it {}has format version {:.40}, and this Roundel reads versions up to {}{}",
+                    intact ? "" : "is damaged: it ", dump(version), kCheckpointVersion,
+                    intact ? "; upgrade Roundel" : ""));
+  }
+  if (damaged) throw UsageError("it is damaged: its checksum is not that of its contents");
+}
+
+/// One line each, as `cksum` has them: the checksum, the size and the name.
+std::string line_of(const FileRecord& file) {
+  return fmt::format("{:08x} {} {}", file.crc32c, file.bytes, file.name);
+}
+
+std::vector<FileRecord> records_of(const Json& lines) {
+  std::vector<FileRecord> files;
+  for (const Json& item : lines) {
+    const auto line = item.get<std::string>();
+    FileRecord file{.name = line.substr(line.rfind(' ') + 1)};
+    const char* end = line.data() + line.size();
+    std::from_chars(line.data(), end, file.crc32c, 16);
+    std::from_chars(line.data() + (line.find(' ') + 1), end, file.bytes);
+    if (line_of(file) != line) {
+      throw UsageError(fmt::format("{:.80} is not a checksum, a size and a name", dump(item)));
+    }
+    files.push_back(std::move(file));
+  }
+  return files;
+}
+
+Manifest manifest_of(const Json& root) {
+  const Json inputs = root.value("inputs", Json::object());
   const Json& sharding = root.at("sharding");
   const auto threshold = [&](const char* key) {
     return static_cast<std::int64_t>(count_at(sharding, key));
@@ -112,7 +153,12 @@ Manifest manifest_of(const Json& root) {
           .table_moments = adam.at("table_moments").get<bool>(),
           .adam_steps = count_at(adam, "steps"),
           .train_data = root.value("train_data", ""),
-          .search = search_of(root.value("search", Json()))};
+          .search = search_of(root.value("search", Json())),
+          .numerical_names = inputs.value("numerical", std::vector<std::string>()),
+          .categorical_names = inputs.value("categorical", std::vector<std::string>()),
+          .holds_preparation = root.value("holds_preparation", false),
+          .preparation = root.value("preparation", ""),
+          .files = records_of(root.value("files", Json::array()))};
 }
 
 }  // namespace
@@ -145,7 +191,7 @@ std::string format_manifest(const Manifest& manifest) {
   }
   const Sharding& sharding = manifest.sharding;
   const std::optional<Search>& search = manifest.search;
-  const Json root{
+  Json root{
       {"format", kFormat},
       {"version", kCheckpointVersion},
       {"seed", manifest.seed},
@@ -173,12 +219,24 @@ std::string format_manifest(const Manifest& manifest) {
         {"num_cross_layers", architecture.cross_layers},
         {"cross_layer_projection_dim", architecture.projection},
         {"top_mlp_dims", architecture.top},
-        {"tables", tables}}}};
-  return root.dump(2) + "\n";
+        {"tables", tables}}},
+      {"inputs",
+       {{"numerical", manifest.numerical_names}, {"categorical", manifest.categorical_names}}},
+      {"holds_preparation", manifest.holds_preparation},
+      {"preparation", manifest.preparation}};
+  for (const FileRecord& file : manifest.files) root["files"].push_back(line_of(file));
+  std::string text =
+      root.dump(2, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace) + "\n";
+  if (manifest.files.empty()) return text;
+  text.erase(0, text.find('\n') + 1);
+  return head_for(text) + text;
 }
 
 Manifest parse_manifest(const std::string& text, const std::string& source) {
-  return read_json(text, source, manifest_of);
+  return read_json(text, source, [&](const Json& root) {
+    check_format(root, text);
+    return manifest_of(root);
+  });
 }
 
 }  // namespace roundel::recommender

@@ -4,12 +4,16 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "recommender/architecture.h"
+#include "recommender/checked_file.h"
 
 namespace roundel::recommender {
 
-inline constexpr int kCheckpointVersion = 1;
+inline constexpr const char* kManifestName = "checkpoint.json";
+/// Version 1 had no checksums and no preparation, and is read too.
+inline constexpr int kCheckpointVersion = 2;
 
 /// How far training has come.
 struct Position {
@@ -51,10 +55,20 @@ struct Manifest {
   /// Tells the train split that `position` refers to from other data. Empty if unknown.
   std::string train_data{};
   std::optional<Search> search{};
-  /// The fingerprint of the preparation that the checkpoint holds. Empty if it holds none.
+  /// The model's inputs in order, as the feature spec names them. Empty if unknown.
+  std::vector<std::string> numerical_names{};
+  std::vector<std::string> categorical_names{};
+  /// Whether preparation.yaml and the vocabularies are there.
+  bool holds_preparation = false;
+  /// Their fingerprint, if they say what the model's inputs are. They do not if an edited feature
+  /// spec left out or moved some of their columns.
   std::string preparation{};
+  /// Every other file of the checkpoint. Empty unless it has checksums.
+  std::vector<FileRecord> files{};
 };
 
+/// If it lists files, the second line is the CRC-32C of all later ones. Every later version must
+/// keep that line, which tells it from a damaged one.
 std::string format_manifest(const Manifest& manifest);
 /// Throws UsageError, which names `source`.
 Manifest parse_manifest(const std::string& text, const std::string& source);

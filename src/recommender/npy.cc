@@ -6,6 +6,7 @@
 #include <cmath>
 #include <string>
 #include <string_view>
+#include <utility>
 
 #include <fmt/core.h>
 
@@ -30,37 +31,45 @@ std::array<std::string, 3> members_for(const ArrayShape& shape) {
 
 bool is_finite(float value) { return std::isfinite(value); }
 
+/// With no early exit, so that it is vectorized.
+bool are_finite(std::span<const float> values) {
+  unsigned faults = 0;
+  for (const float value : values) faults |= is_finite(value) ? 0U : 1U;
+  return faults == 0;
+}
+
 }  // namespace
 
-NpyWriter::NpyWriter(const std::filesystem::path& path, const ArrayShape& shape)
-    : name_(path.stem()), file_(path) {
+NpyWriter::NpyWriter(const std::filesystem::path& folder, const std::string& name,
+                     const ArrayShape& shape)
+    : name_(std::filesystem::path(name).stem()), file_(folder, name) {
   const auto [type, order, extents] = members_for(shape);
   std::string header = fmt::format("{{{}, {}, {}}}", type, order, extents);
   // Some readers of the format look for the space that NumPy puts here.
   for (std::size_t at = 0; (at = header.find(':', at)) != std::string::npos;) {
-    header.insert(++at, " ");
+    header.insert(++at, 1, ' ');
   }
   header.resize(round_up(kPreamble + header.size() + 1, 64) - kPreamble, ' ');
   header.back() = '\n';
-  file_.write(fmt::format("{}{}{}{}", kMagic, static_cast<char>(header.size() & 0xFF),
-                          static_cast<char>(header.size() >> 8), header));
+  header = fmt::format("{}{}{}{}", kMagic, static_cast<char>(header.size() & 0xFF),
+                       static_cast<char>(header.size() >> 8), header);
+  file_.write(std::as_bytes(std::span(header)));
 }
 
 void NpyWriter::write(std::span<const float> values) {
-  if (!std::ranges::all_of(values, is_finite)) {
+  if (!are_finite(values)) {
     throw Error(fmt::format("{} is not finite (try a lower --learning_rate)", name_.string()));
   }
   file_.write(std::as_bytes(values));
 }
 
-NpyReader::NpyReader(const std::filesystem::path& path, const ArrayShape& shape) : file_(path) {
+NpyReader::NpyReader(CheckedReader file, const ArrayShape& shape) : file_(std::move(file)) {
   const auto take = [&](std::size_t bytes) {
     std::string text(bytes, '\0');
-    file_.read_at(offset_, std::as_writable_bytes(std::span(text)));
-    offset_ += bytes;
+    file_.read(std::as_writable_bytes(std::span(text)));
     return text;
   };
-  const std::string name = data::quote_path(path);
+  const std::string name = data::quote_path(file_.path());
   if (file_.size() < kPreamble || take(kMagic.size()) != kMagic) {
     throw UsageError(fmt::format("{} is not a .npy file of version 1", name));
   }
@@ -74,7 +83,7 @@ NpyReader::NpyReader(const std::filesystem::path& path, const ArrayShape& shape)
                                  quote(header.substr(0, 100))));
   }
   const std::uint64_t size =
-      offset_ + shape[0] * (shape.size() == 2 ? shape[1] : 1) * sizeof(float);
+      file_.offset() + shape[0] * (shape.size() == 2 ? shape[1] : 1) * sizeof(float);
   if (file_.size() != size) {
     throw UsageError(
         fmt::format("{} has {} bytes, where its header implies {}", name, file_.size(), size));
@@ -82,12 +91,20 @@ NpyReader::NpyReader(const std::filesystem::path& path, const ArrayShape& shape)
 }
 
 void NpyReader::read(std::span<float> values) {
-  file_.read_at(offset_, std::as_writable_bytes(values));
-  if (const auto bad = std::ranges::find_if_not(values, is_finite); bad != values.end()) {
-    throw UsageError(fmt::format("{} holds {} at byte {}", data::quote_path(file_.path()), *bad,
-                                 offset_ + static_cast<std::size_t>(bad - values.begin()) * 4));
+  const std::uint64_t offset = file_.offset();
+  file_.read(std::as_writable_bytes(values));
+  if (are_finite(values)) return;
+  const auto bad = std::ranges::find_if_not(values, is_finite);
+  throw UsageError(fmt::format("{} holds {} at byte {}", data::quote_path(file_.path()), *bad,
+                               offset + static_cast<std::size_t>(bad - values.begin()) * 4));
+}
+
+void NpyReader::verify_rest() {
+  std::vector<float> values;
+  while (const std::size_t bytes = file_.next_piece()) {
+    values.resize(bytes / sizeof(float));
+    read(values);
   }
-  offset_ += values.size_bytes();
 }
 
 }  // namespace roundel::recommender

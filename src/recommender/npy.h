@@ -3,12 +3,12 @@
 // NumPy's .npy files of row-major float32, streamed. Neither direction lets a NaN or infinity pass.
 
 #include <cstddef>
-#include <cstdint>
 #include <filesystem>
 #include <span>
+#include <string>
 #include <vector>
 
-#include "data/file.h"
+#include "recommender/checked_file.h"
 
 namespace roundel::recommender {
 
@@ -16,26 +16,29 @@ using ArrayShape = std::vector<std::size_t>;
 
 class NpyWriter {
  public:
-  NpyWriter(const std::filesystem::path& path, const ArrayShape& shape);
+  NpyWriter(const std::filesystem::path& folder, const std::string& name, const ArrayShape& shape);
 
   void write(std::span<const float> values);
-  void sync() const { file_.sync(); }
+  [[nodiscard]] FileRecord finish() const { return file_.finish(); }
 
  private:
   std::filesystem::path name_;
-  data::OutputFile file_;
+  CheckedWriter file_;
 };
 
+/// Every method throws UsageError, which names the file.
 class NpyReader {
  public:
-  /// Throws UsageError unless the file holds a whole array of this shape.
-  NpyReader(const std::filesystem::path& path, const ArrayShape& shape);
+  /// The file must hold a whole array of this shape.
+  NpyReader(CheckedReader file, const ArrayShape& shape);
 
+  /// A wrong checksum shows when the last values are read.
   void read(std::span<float> values);
+  /// Reads what is left, for its faults alone.
+  void verify_rest();
 
  private:
-  data::InputFile file_;
-  std::uint64_t offset_ = 0;
+  CheckedReader file_;
 };
 
 }  // namespace roundel::recommender

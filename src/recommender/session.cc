@@ -57,8 +57,8 @@ Session::Session(const Runtime& runtime, const Settings& settings,
     model_ =
         std::make_unique<Model>(group_, manifest_.architecture, blueprint_.plan, options, trace_);
   });
-  if (blueprint_.restored) {
-    read_checkpoint(std::move(blueprint_.restored_files), *blueprint_.restored, *model_);
+  if (blueprint_.checkpoint) {
+    blueprint_.checkpoint->load(*model_);
     console_.print(fmt::format("Restored step {}", manifest_.position.step));
   } else {
     if (!settings.seed) console_.print(fmt::format("Using --seed {}", manifest_.seed));
@@ -102,16 +102,18 @@ void Session::require_same_data(data::Split split, const Feed& feed) {
 
 std::optional<std::string> Session::lack_of_room(const fs::path& directory, double saves) const {
   const Limit disk = disk_limit(directory);
-  const double bytes = checkpoint_bytes(manifest_);
+  const double bytes = checkpoint_bytes(manifest_) + blueprint_.kept_preparation.unsaved_bytes();
   if (saves * bytes <= disk.bytes) return std::nullopt;
   return fmt::format("a checkpoint takes {}, and {} only {} free", format_bytes(bytes),
                      disk.description, format_bytes(disk.bytes));
 }
 
 void Session::open_store(const fs::path& directory) {
-  store_ = std::make_unique<CheckpointStore>(directory);
+  store_ = std::make_unique<CheckpointStore>(
+      directory, [this](const std::string& note) { console_.note(note); });
   const bool first_save = holds_no_save(directory);
-  const auto spared = store_->spare_unless(blueprint_.restored_folder);
+  const auto spared =
+      store_->spare_unless(blueprint_.checkpoint ? blueprint_.checkpoint->folder() : "");
   if (spared) {
     console_.note(fmt::format("this run does not resume from {}, which is kept until you remove it",
                               data::quote_path(*spared)));

@@ -69,10 +69,10 @@ void Session::save(const Input* last_input) {
     if (!store_) return;
     if (const auto lack = lack_of_room(directory, 1)) throw failure(*lack);
   });
-  if (!store_) return write_checkpoint({}, manifest_, *model_);
+  if (!store_) return write_checkpoint({}, manifest_, *model_, blueprint_.kept_preparation);
   store_->replace([&](const std::filesystem::path& folder) {
     try {
-      write_checkpoint(folder, manifest_, *model_);
+      write_checkpoint(folder, manifest_, *model_, blueprint_.kept_preparation);
     } catch (const Error& error) {
       throw failure(error.what());
     }

@@ -265,8 +265,8 @@ def test_room_is_checked_before_each_save(ranks):
     flags = {"max_steps": 2, "checkpoint_freq": 1, "save_checkpoint_path": "out", "np": ranks}
     with small_disk(7):
         # What a killed save left does not count.
-        Path("out/save.partial").mkdir()
-        Path("out/save.partial/left").write_bytes(bytes(4 << 20))
+        Path("out/save.partial/sparse").mkdir(parents=True)
+        Path("out/save.partial/sparse/feature_0.npy").write_bytes(bytes(4 << 20))
         result = run(None, status=1, **flags, **SYNTHETIC)
         assert manifest("out")["position"]["step"] == 1
     assert "a second save, which needs room beside the first, will fail" in result.stderr
@@ -340,12 +340,18 @@ def edit_manifest(**changes):
     return edit
 
 
+def drop_checksums(folder):
+    members = json.loads((folder / "checkpoint.json").read_text())
+    del members["checksum"], members["files"]
+    (folder / "checkpoint.json").write_text(json.dumps(members, indent=2))
+
+
 def replace_table(values):
     return lambda folder: np.save(folder / "sparse/feature_1.npy", values)
 
 
 DAMAGE = {
-    "format version 2, and this Roundel reads version 1": edit_manifest(version=2),
+    "format version 3, and this Roundel reads versions up to 2": edit_manifest(version=3),
     "'step' must be a whole number, not -1": edit_manifest(position={"step": -1}),
     "key 'dist_strategy' not found": edit_manifest(sharding={}),
     "nests more than 8 deep": lambda folder: (folder / "checkpoint.json").write_text("[" * 10**5),
@@ -362,9 +368,10 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("message", DAMAGE)
-def test_a_damaged_checkpoint_is_refused(one_hot, message):
+def test_a_damaged_checkpoint_without_checksums_is_refused(one_hot, message):
     run(one_hot, max_steps=0, save_checkpoint_path="out")
     shutil.copytree("out/current", "copy")
+    drop_checksums(Path("copy"))
     DAMAGE[message](Path("copy"))
     assert message in run(one_hot, np=2, status=2, restore_checkpoint_path="copy").stderr
 
