@@ -15,6 +15,8 @@ add_library(roundel_core OBJECT
   core/threads.cc)
 target_link_libraries(roundel_core PUBLIC roundel_settings)
 
+add_subdirectory(os)
+
 add_library(roundel_kernels OBJECT
   kernels/convert.cc
   kernels/copy.cc

@@ -8,6 +8,7 @@
 #include "cli/knobs.h"
 #include "core/text.h"
 #include "launch/words.h"
+#include "os/text_input.h"
 #include "roundel/errors.h"
 
 namespace roundel::cli {
@@ -39,7 +40,7 @@ class ConfigReader {
 
  private:
   [[nodiscard]] std::vector<YAML::Node> parse() const {
-    const std::string text = launch::read_text_file(path_);
+    const std::string text = read_text_file(path_, launch::kMaxTextBytes);
     int number = 0;
     for (const std::string& line : launch::split(text, '\n')) {
       ++number;

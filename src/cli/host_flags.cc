@@ -10,6 +10,8 @@
 #include "cli/arguments.h"
 #include "core/text.h"
 #include "launch/network.h"
+#include "launch/words.h"
+#include "os/text_input.h"
 #include "roundel/errors.h"
 
 namespace roundel::cli {
@@ -47,7 +49,7 @@ void add_reach_flags(CLI::App& app, std::optional<launch::HostList>& hosts,
   add_option(
       "--hostfile", "FILE",
       [&hosts](const std::string& path) {
-        hosts = launch::parse_hostfile(launch::read_text_file(path), path);
+        hosts = launch::parse_hostfile(read_text_file(path, launch::kMaxTextBytes), path);
       },
       "The same as lines of the form `a slots=4`")
       ->excludes(inline_hosts);

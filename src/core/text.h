@@ -11,17 +11,7 @@
 
 namespace roundel {
 
-enum class Encoding : std::uint8_t { kBytes, kUtf16Little, kUtf16Big };
-
-/// Tells the encoding from the start of a file, and removes the byte-order mark if it has one.
-Encoding take_byte_order_mark(std::string_view& start);
-
-/// Appends the UTF-8 of as many whole characters as `bytes` holds. Returns how many bytes that was.
-std::size_t append_utf16(std::string_view bytes, Encoding encoding, std::string& utf8);
-
 bool is_utf8(std::string_view text);
-/// Text that is not valid UTF-8 is taken for Windows-1252.
-std::string to_utf8(std::string_view text);
 
 /// Without white space at either end, no-break spaces included.
 std::string_view trim(std::string_view text);

@@ -19,7 +19,7 @@ add_library(roundel_data STATIC
   tfrecords.cc
   values.cc
   yaml.cc)
-target_link_libraries(roundel_data PUBLIC roundel_settings
+target_link_libraries(roundel_data PUBLIC roundel_os
                       PRIVATE hwy::hwy yaml-cpp FastFloat::fast_float)
 # Synthetic ids must not depend on whether the processor has a fused multiply-add.
 set_source_files_properties(random.cc PROPERTIES
@@ -29,4 +29,5 @@ set_source_files_properties(random.cc PROPERTIES
 set_source_files_properties(dataset.cc example.cc feature_spec.cc file.cc prefetcher.cc
   record_files.cc split_binary.cc yaml.cc PROPERTIES COMPILE_OPTIONS -O0)
 
+add_subdirectory(table)
 add_subdirectory(prepare)

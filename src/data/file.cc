@@ -5,13 +5,11 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include <array>
 #include <cerrno>
 #include <cstdio>
 #include <system_error>
 #include <utility>
 
-#include "core/text.h"
 #include "data/refuse.h"
 
 namespace roundel::data {
@@ -142,29 +140,6 @@ void sync_directory(const std::filesystem::path& path) {
   if (!directory.is_open() || (::fsync(directory.get()) != 0 && errno != EINVAL)) {
     fail_to("write the directory", path);
   }
-}
-
-std::string read_text_file(const std::filesystem::path& path, std::size_t max_bytes) {
-  struct stat status{};
-  const FileDescriptor descriptor = open_input(path, 0, status);
-  std::string bytes;
-  std::array<char, 16384> block{};
-  while (const ssize_t count = ::read(descriptor.get(), block.data(), block.size())) {
-    if (count < 0 && errno == EINTR) continue;
-    if (count < 0) fail_to("read", path);
-    bytes.append(block.data(), static_cast<std::size_t>(count));
-    if (bytes.size() > max_bytes) {
-      refuse("{} is larger than the limit of {} bytes", quote_path(path), max_bytes);
-    }
-  }
-  std::string_view text = bytes;
-  const Encoding encoding = take_byte_order_mark(text);
-  if (encoding == Encoding::kBytes) return std::string(text);
-  std::string utf8;
-  if (append_utf16(text, encoding, utf8) != text.size()) {
-    refuse("{}, byte {}: the file is truncated within a character", quote_path(path), bytes.size());
-  }
-  return utf8;
 }
 
 }  // namespace roundel::data

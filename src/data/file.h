@@ -12,6 +12,7 @@
 #include <string_view>
 
 #include "core/file_descriptor.h"
+#include "os/text_input.h"
 
 namespace roundel::data {
 
@@ -93,9 +94,5 @@ void make_directories(const std::filesystem::path& path);
 void rename_durably(const std::filesystem::path& from, const std::filesystem::path& to);
 /// Makes the names in a directory survive a power cut.
 void sync_directory(const std::filesystem::path& path);
-
-/// A small file (or pipe) that people edit, as UTF-8 without a byte-order mark; UTF-16 is
-/// converted. One of more than `max_bytes` is refused.
-std::string read_text_file(const std::filesystem::path& path, std::size_t max_bytes);
 
 }  // namespace roundel::data

@@ -176,7 +176,7 @@ std::string prepare_text(const std::string& text, const std::filesystem::path& f
     }
     result += letter;
   }
-  return to_utf8(result) + "\n";
+  return result + "\n";
 }
 
 }  // namespace
@@ -266,7 +266,8 @@ std::string yaml_string(std::string_view text) {
     return std::string(text);
   }
   std::string result = "\"";
-  const std::string utf8 = to_utf8(text);
+  if (!is_utf8(text)) refuse("{} is not UTF-8, so YAML cannot hold it", excerpt(text));
+  const std::string utf8(text);
   for (std::size_t i = 0; i < utf8.size(); ++i) {
     const auto code = static_cast<unsigned char>(utf8[i]);
     if (code == 0xc2 && static_cast<unsigned char>(utf8[i + 1]) < 0xa0) {

@@ -1,17 +1,12 @@
 #include "launch/words.h"
 
-#include <fcntl.h>
-#include <unistd.h>
-
 #include <algorithm>
 #include <cctype>
-#include <cerrno>
 #include <charconv>
 #include <system_error>
 
 #include <fmt/core.h>
 
-#include "core/file_descriptor.h"
 #include "core/text.h"
 #include "roundel/errors.h"
 
@@ -136,36 +131,6 @@ std::optional<int> whole_number(std::string_view text) {
     return std::nullopt;
   }
   return value;
-}
-
-std::string read_text_file(const std::filesystem::path& path) {
-  const auto refusal = [&](std::string_view reason) {
-    return UsageError(fmt::format("cannot read '{}': {}", path.string(), reason));
-  };
-  const FileDescriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
-  if (!file.is_open()) throw refusal(std::generic_category().message(errno));
-  std::string bytes(kMaxTextBytes + 1, '\0');
-  std::size_t size = 0;
-  while (const ssize_t count = read(file.get(), bytes.data() + size, bytes.size() - size)) {
-    if (count < 0) throw refusal(std::generic_category().message(errno));
-    size += count;
-  }
-  if (size > kMaxTextBytes) throw refusal("it is above the limit of 1 MiB");
-  bytes.resize(size);
-
-  std::string_view content = bytes;
-  std::string narrow;
-  if (const Encoding encoding = take_byte_order_mark(content); encoding != Encoding::kBytes) {
-    if (append_utf16(content, encoding, narrow) != content.size()) {
-      throw refusal("it is not valid UTF-16; save it as UTF-8");
-    }
-    content = narrow;
-  }
-  std::string text;
-  for (std::size_t at = 0; at < content.size(); ++at) {
-    if (content.compare(at, 2, "\r\n") != 0) text += content[at] == '\r' ? '\n' : content[at];
-  }
-  return text;
 }
 
 }  // namespace roundel::launch

@@ -37,9 +37,7 @@ std::string one_line(std::string_view text);
 /// The value of decimal digits, if that is all there is and it fits.
 std::optional<int> whole_number(std::string_view text);
 
-/// Reads a file, or a pipe, that someone wrote by hand. Drops a byte-order mark, narrows UTF-16 to
-/// UTF-8, and ends lines with \n. Throws UsageError if it is unreadable or above `kMaxTextBytes`.
+/// Of a file that someone wrote by hand, or of what a script prints.
 inline constexpr std::size_t kMaxTextBytes = std::size_t{1} << 20U;
-std::string read_text_file(const std::filesystem::path& path);
 
 }  // namespace roundel::launch

@@ -76,7 +76,7 @@ std::vector<std::size_t> table_widths(const std::string& flag, std::size_t table
   if (std::error_code error; widths.size() == 1) {
     widths.resize(tables, widths.front());
   } else if (fs::exists(flag, error)) {
-    widths = parse_json_widths(data::read_text_file(flag, kMaxJsonBytes), quote(flag));
+    widths = parse_json_widths(read_text_file(flag, kMaxJsonBytes), quote(flag));
   } else if (widths.empty()) {
     throw UsageError(fmt::format(
         "--embedding_dim {} is not a positive width, a list of them, or a file", quote(flag)));

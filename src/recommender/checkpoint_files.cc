@@ -21,7 +21,7 @@ constexpr std::size_t kMaxManifestBytes = std::size_t{16} << 20;
 
 Manifest read_manifest(const fs::path& folder) {
   const fs::path file = folder / kManifestName;
-  return parse_manifest(data::read_text_file(file, kMaxManifestBytes), quote_path(file));
+  return parse_manifest(read_text_file(file, kMaxManifestBytes), quote_path(file));
 }
 
 }  // namespace

@@ -8,7 +8,7 @@ import roundel
 from harness import ROOT
 
 LAYERS = [
-    *("roundel", "core", "kernels", "transport", "engine", "launch"),
+    *("roundel", "core", "os", "kernels", "transport", "engine", "launch"),
     *("embedding", "data", "recommender", "bindings", "cli"),
 ]
 LIBRARIES = sorted((Path(roundel.__file__).parent / "lib").glob("*.so"))

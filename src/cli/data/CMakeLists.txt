@@ -1,6 +1,6 @@
-add_library(roundel_absl_flags STATIC absl_flags.cc absl_values.cc)
+add_library(roundel_absl_flags STATIC absl_flags.cc absl_values.cc table_flags.cc)
 target_compile_options(roundel_absl_flags PRIVATE -O0)
-target_link_libraries(roundel_absl_flags PUBLIC roundel_data)
+target_link_libraries(roundel_absl_flags PUBLIC roundel_table)
 
 if(NOT ROUNDEL_SANITIZE)
   add_executable(roundel-data command.cc criteo.cc csv.cc main.cc synthetic.cc transcode.cc

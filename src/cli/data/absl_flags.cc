@@ -111,7 +111,7 @@ class FlagSet::Expansion {
     std::vector<std::filesystem::path> files = parent.files;
     files.emplace_back(path);
 
-    const std::string contents = data::read_text_file(path, kMaxFlagFileBytes);
+    const std::string contents = read_text_file(path, kMaxFlagFileBytes);
     std::vector<Argument> lines;
     std::string_view rest = contents;
     for (std::size_t number = 1; !rest.empty(); ++number) {

@@ -1,24 +1,9 @@
 #include "data/prepare/csv.h"
 
 #include "cli/data/command.h"
-#include "data/refuse.h"
+#include "cli/data/table_flags.h"
 
 namespace roundel::cli {
-namespace {
-
-std::optional<char> parse_separator(const std::string& text) {
-  if (text == "auto") return std::nullopt;
-  if (text == "tab" || text == "\\t") return '\t';
-  if (text == "space") return ' ';
-  if (text.size() != 1 || text.find_first_of("\"\r\n") == 0) {
-    data::refuse(
-        "--separator must be auto, tab, space, or one character other than a quote, but is {}",
-        data::excerpt(text));
-  }
-  return text[0];
-}
-
-}  // namespace
 
 void csv(DataArguments arguments) {
   DataCommand command("csv",
@@ -29,9 +14,7 @@ void csv(DataArguments arguments) {
   std::string train;
   std::string test;
   std::string output;
-  std::string separator = "auto";
   std::string decimal = "auto";
-  std::string header = "auto";
   std::int64_t threshold = 1;
   bool shuffle = false;
   std::int64_t seed = 0;
@@ -51,18 +34,15 @@ void csv(DataArguments arguments) {
   flags.add("frequency_threshold", &threshold, "Categories seen fewer times share id 0.").within(0);
   flags.add("shuffle", &shuffle, "Shuffle the training rows. The trainer reads them in order.");
   flags.add("seed", &seed, "Decides the order under --shuffle.").within(0);
-  flags.add("separator", &separator, "One character, tab or space.");
+  TableFlags table(flags);
   flags.add("decimal", &decimal, "The decimal mark.").one_of({"auto", "point", "comma"});
-  flags.add("header", &header, "Whether the files name their columns.")
-      .one_of({"auto", "yes", "no"});
   if (!command.parse(arguments)) return;
   if (!shuffle) command.forbid("seed", "without --shuffle");
 
   options.train = train;
   options.test = test;
-  options.separator = parse_separator(separator);
+  options.format = table.format();
   if (decimal != "auto") options.decimal = decimal == "point" ? '.' : ',';
-  if (header != "auto") options.has_header = header == "yes";
   options.frequency_threshold = static_cast<std::uint64_t>(threshold);
   if (shuffle) options.shuffle_seed = seed;
   data::prepare_csv(command.job(output), options);

@@ -15,9 +15,9 @@ namespace {
 /// Replaces only a spec like itself, never one that real data depends on.
 void write_spec(const std::filesystem::path& file, const data::FeatureSpec& spec) {
   if (std::filesystem::exists(file)) {
-    const bool is_alike = !std::filesystem::exists(file.parent_path() / "train") &&
-                          data::read_text_file(file, data::kMaxYamlBytes)
-                              .ends_with("source_spec: null\nmetadata: {}\n");
+    const bool is_alike =
+        !std::filesystem::exists(file.parent_path() / "train") &&
+        read_text_file(file, data::kMaxYamlBytes).ends_with("source_spec: null\nmetadata: {}\n");
     if (!is_alike) {
       data::refuse("{} exists, and is not merely a synthetic spec; move it, or choose another name",
                    data::quote_path(file));

@@ -55,8 +55,7 @@ std::vector<SpoolInput> spool_inputs(const CriteoOptions& options) {
   inputs.reserve(options.files.size());
   for (const std::filesystem::path& path : options.files) {
     inputs.push_back(
-        {.path = path,
-         .cut = cut_at_last_line,
+        {.source = {.path = path},
          .parse = [&path, scale = scale_of(options)](const TextChunk& chunk, Block& block) {
            parse_criteo_lines(path, scale, chunk, block);
          }});

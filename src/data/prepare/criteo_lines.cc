@@ -184,10 +184,9 @@ class LineParser {
     if (is_unterminated_ && at > line_.size() && field.size() < kKeyDigits && only_keys_so_far()) {
       fail(fmt::format("the file is truncated within its last value, {}", excerpt(field)));
     }
-    const std::string text = to_utf8(field);
     const std::array header{static_cast<std::uint32_t>(block_.rows),
-                            static_cast<std::uint32_t>(text.size())};
-    texts_[feature].append(reinterpret_cast<const char*>(header.data()), sizeof(header)) += text;
+                            static_cast<std::uint32_t>(field.size())};
+    texts_[feature].append(reinterpret_cast<const char*>(header.data()), sizeof(header)) += field;
     return 0;
   }
 

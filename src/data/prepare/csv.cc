@@ -4,12 +4,12 @@
 #include <set>
 #include <utility>
 
-#include "data/prepare/cells.h"
 #include "data/prepare/csv_columns.h"
 #include "data/prepare/csv_schema.h"
 #include "data/prepare/vocabulary.h"
 #include "data/refuse.h"
 #include "data/split_binary.h"
+#include "data/table/cells.h"
 #include "data/values.h"
 #include "data/yaml.h"
 
@@ -296,12 +296,10 @@ class CsvRun {
 };
 
 std::string describe(const CsvOptions& options) {
-  std::string text =
-      fmt::format("{} {} {} {} {} {} {} {} {}", quote(options.label),
-                  quote(options.positive.value_or("")), options.separator.value_or('?'),
-                  options.decimal.value_or('?'), options.has_header.has_value(),
-                  options.has_header.value_or(false), options.frequency_threshold,
-                  options.shuffle_seed.has_value(), options.shuffle_seed.value_or(0));
+  std::string text = fmt::format(
+      "{} {} {} {} {} {} {}", quote(options.label), quote(options.positive.value_or("")),
+      options.format.identity(), options.decimal.value_or('?'), options.frequency_threshold,
+      options.shuffle_seed.has_value(), options.shuffle_seed.value_or(0));
   for (const auto* list : {&options.categorical, &options.ignore, &options.missing}) {
     text += '\n';
     for (const std::string& item : *list) text += quote(item);

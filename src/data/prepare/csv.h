@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "data/prepare/job.h"
+#include "data/table/hints.h"
 
 namespace roundel::data {
 
@@ -20,9 +21,8 @@ struct CsvOptions {
   std::vector<std::string> ignore{};
   /// More marks of a missing value.
   std::vector<std::string> missing{};
-  std::optional<char> separator{};
+  TableFormat format{};
   std::optional<char> decimal{};
-  std::optional<bool> has_header{};
   std::uint64_t frequency_threshold = 1;
   /// If set, the training rows are shuffled.
   std::optional<std::uint64_t> shuffle_seed{};

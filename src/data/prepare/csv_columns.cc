@@ -8,9 +8,9 @@
 
 #include "core/arithmetic.h"
 #include "core/text.h"
-#include "data/prepare/cells.h"
 #include "data/real.h"
 #include "data/refuse.h"
+#include "data/table/cells.h"
 #include "data/values.h"
 
 namespace roundel::data {

@@ -23,7 +23,7 @@ std::optional<std::size_t> parse_position(std::string_view text) {
 }
 
 /// A name wins over a position.
-std::size_t resolve(const CsvLayout& layout, const std::string& column, std::string_view flag) {
+std::size_t resolve(const TableLayout& layout, const std::string& column, std::string_view flag) {
   if (const std::optional<std::size_t> named = layout.find(column)) {
     if (std::ranges::count(layout.header, layout.header[*named]) == 1) return *named;
     refuse("--{}: {} has several columns named {}; give a position", flag, quote_path(layout.path),
@@ -40,20 +40,18 @@ std::size_t resolve(const CsvLayout& layout, const std::string& column, std::str
          layout.header.size() > 30 ? ", ..." : "");
 }
 
-CsvLayout detect_train_layout(const CsvOptions& options) {
-  CsvHints hints{.separator = options.separator,
-                 .has_header = options.has_header,
-                 .label_column = parse_position(options.label)};
+TableLayout detect_train_layout(const CsvOptions& options) {
+  TableHints hints{.format = options.format, .label_column = parse_position(options.label)};
   if (hints.label_column) {
-    CsvLayout layout = detect_layout(options.train, hints);
+    TableLayout layout = detect_layout(options.train, hints);
     if (*hints.label_column < layout.width) return layout;
   }
-  hints.label_name = options.label;
+  hints.names = {options.label};
   hints.label_column.reset();
   return detect_layout(options.train, hints);
 }
 
-std::vector<SchemaColumn> name_columns(const CsvLayout& train) {
+std::vector<SchemaColumn> name_columns(const TableLayout& train) {
   std::vector<SchemaColumn> columns;
   std::set<std::string> taken;
   for (std::size_t i = 0; i < train.width; ++i) {
@@ -66,7 +64,7 @@ std::vector<SchemaColumn> name_columns(const CsvLayout& train) {
 }
 
 /// By name if both files have a header, and otherwise by position.
-void match_test_columns(const CsvLayout& train, const CsvLayout& test,
+void match_test_columns(const TableLayout& train, const TableLayout& test,
                         std::vector<SchemaColumn>& columns) {
   const bool by_name = !train.header.empty() && !test.header.empty() && train.header != test.header;
   if (!by_name && (test.filled_width > train.width || test.width < train.filled_width)) {
@@ -96,7 +94,7 @@ void match_test_columns(const CsvLayout& train, const CsvLayout& test,
 }  // namespace
 
 CsvSchema::CsvSchema(const CsvOptions& options) {
-  const CsvLayout train = detect_train_layout(options);
+  const TableLayout train = detect_train_layout(options);
   columns = name_columns(train);
   const auto assign = [&](const std::string& name, std::string_view flag, Role role) {
     SchemaColumn& column = columns[resolve(train, name, flag)];
@@ -116,10 +114,8 @@ CsvSchema::CsvSchema(const CsvOptions& options) {
     columns[0].remark = "a first column without a name is taken for row numbers";
   }
 
-  CsvHints hints{
-      .separator = options.separator, .has_header = options.has_header, .label_column = label};
-  if (!train.header.empty()) hints.label_name = train.header[label];
-  const CsvLayout test = detect_layout(options.test, hints);
+  const TableHints hints{.format = options.format, .names = train.header, .label_column = label};
+  const TableLayout test = detect_layout(options.test, hints);
   match_test_columns(train, test, columns);
   layouts = {train, test};
 }

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "data/prepare/csv.h"
-#include "data/prepare/csv_layout.h"
+#include "data/table/layout.h"
 
 namespace roundel::data {
 
@@ -30,7 +30,7 @@ struct CsvSchema {
   explicit CsvSchema(const CsvOptions& options);
 
   /// By split.
-  std::vector<CsvLayout> layouts;
+  std::vector<TableLayout> layouts;
   std::vector<SchemaColumn> columns;
 };
 

@@ -4,9 +4,8 @@
 #include <cstdint>
 #include <utility>
 
-#include "core/text.h"
-#include "data/prepare/csv_records.h"
 #include "data/refuse.h"
+#include "data/table/rows.h"
 #include "data/values.h"
 
 namespace roundel::data {
@@ -27,56 +26,25 @@ void append_cell(std::string_view cell, std::string& bytes) {
   bytes += cell;
 }
 
-void check_width(const CsvLayout& layout, const CsvRecords& records) {
-  const std::span<const std::string_view> fields = records.fields();
-  if (fields.size() >= layout.width &&
-      std::ranges::all_of(fields.subspan(layout.width), &std::string_view::empty)) {
-    return;
-  }
-  const bool is_cut_off = records.is_unterminated() && fields.size() < layout.width;
-  refuse("{}, line {}: expected {} fields, but found {}{}", quote_path(layout.path), records.line(),
-         layout.width, fields.size(), is_cut_off ? "; the file is truncated" : "");
-}
-
-/// Files that were joined repeat their header, and perhaps their byte-order mark.
-bool repeats_header(const CsvLayout& layout, std::span<const std::string_view> fields) {
-  if (layout.header.empty() || !std::ranges::equal(fields.subspan(1, layout.width - 1),
-                                                   std::span(layout.header).subspan(1))) {
-    return false;
-  }
-  return fields[0] == layout.header[0] || fields[0].starts_with("\xef\xbb\xbf");
-}
-
-void parse_rows(const CsvLayout& layout, const TextChunk& chunk, Block& block) {
+void parse_rows(const TableLayout& layout, const TextChunk& chunk, Block& block) {
   block.rows = 0;
   block.columns.resize(layout.width + 1);
   for (std::string& column : block.columns) column.clear();
-  const bool needs_no_conversion = is_utf8(chunk.text);
-  CsvRecords records(chunk.text, layout.separator, layout.path, chunk.first_line);
-  while (records.next()) {
-    if (records.line() < layout.first_line) continue;
-    check_width(layout, records);
-    if (repeats_header(layout, records.fields())) continue;
+  for (TableRows rows(layout, chunk); rows.next();) {
     for (std::size_t column = 0; column < layout.width; ++column) {
-      const std::string_view cell = records.fields()[column];
-      if (needs_no_conversion) {
-        append_cell(cell, block.columns[column]);
-      } else {
-        append_cell(trim(to_utf8(cell)), block.columns[column]);
-      }
+      append_cell(rows.cells()[column], block.columns[column]);
     }
-    append_integer<std::uint64_t>(records.line(), block.columns.back());
+    append_integer<std::uint64_t>(rows.line(), block.columns.back());
     ++block.rows;
   }
 }
 
-std::vector<SpoolInput> spool_inputs(const std::vector<CsvLayout>& layouts) {
+std::vector<SpoolInput> spool_inputs(const std::vector<TableLayout>& layouts) {
   std::vector<SpoolInput> inputs;
   inputs.reserve(layouts.size());
-  for (const CsvLayout& layout : layouts) {
+  for (const TableLayout& layout : layouts) {
     inputs.push_back(
-        {.path = layout.path,
-         .cut = [&](std::string_view text) { return cut_at_last_record(text, layout.separator); },
+        {.source = text_of(layout),
          .parse = [&](const TextChunk& chunk, Block& block) { parse_rows(layout, chunk, block); }});
   }
   return inputs;
@@ -84,7 +52,7 @@ std::vector<SpoolInput> spool_inputs(const std::vector<CsvLayout>& layouts) {
 
 }  // namespace
 
-CsvTables::CsvTables(const Workspace& workspace, std::vector<CsvLayout> layouts)
+CsvTables::CsvTables(const Workspace& workspace, std::vector<TableLayout> layouts)
     : layouts_(std::move(layouts)), spool_(workspace, spool_inputs(layouts_)) {
   for (std::size_t file = 0; file < layouts_.size(); ++file) {
     if (rows(file) == 0) refuse("{} has no rows of data", quote_path(layouts_[file].path));

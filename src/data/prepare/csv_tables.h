@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "data/prepare/column_writer.h"
-#include "data/prepare/csv_layout.h"
 #include "data/prepare/spool.h"
+#include "data/table/layout.h"
 
 namespace roundel::data {
 
@@ -23,9 +23,9 @@ struct CsvColumn {
 class CsvTables {
  public:
   /// Refuses a file without rows.
-  CsvTables(const Workspace& workspace, std::vector<CsvLayout> layouts);
+  CsvTables(const Workspace& workspace, std::vector<TableLayout> layouts);
 
-  [[nodiscard]] const CsvLayout& layout(std::size_t file) const { return layouts_[file]; }
+  [[nodiscard]] const TableLayout& layout(std::size_t file) const { return layouts_[file]; }
   [[nodiscard]] std::size_t rows(std::size_t file) const { return spool_.rows(file); }
 
   using Cells = std::span<const std::string_view>;
@@ -62,7 +62,7 @@ class CsvTables {
   [[nodiscard]] std::string locate(std::size_t file, std::size_t row) const;
 
  private:
-  std::vector<CsvLayout> layouts_;
+  std::vector<TableLayout> layouts_;
   Spool spool_;
 };
 

@@ -107,10 +107,9 @@ class Spool::Filler {
 
   TextChunk read_chunk(std::size_t input, std::string& text) {
     Stream& stream = streams_[input];
-    ChunkReader& reader =
-        stream.reader
-            ? *stream.reader
-            : stream.reader.emplace(inputs_[input].path, inputs_[input].cut, job_.chunk_bytes);
+    ChunkReader& reader = stream.reader
+                              ? *stream.reader
+                              : stream.reader.emplace(inputs_[input].source, job_.chunk_bytes);
     const TextChunk chunk = reader.next(text);
     if (chunk.is_last) {
       stream.exhausted = true;

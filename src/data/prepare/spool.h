@@ -13,8 +13,8 @@
 #include <vector>
 
 #include "data/file.h"
-#include "data/prepare/text_input.h"
 #include "data/prepare/workspace.h"
+#include "data/table/chunks.h"
 
 namespace roundel::data {
 
@@ -25,8 +25,7 @@ struct Block {
 };
 
 struct SpoolInput {
-  std::filesystem::path path;
-  RecordCutter cut;
+  TextSource source;
   /// Called on several threads at once, with a block that may have been used before.
   std::function<void(const TextChunk&, Block&)> parse;
 };

@@ -4,11 +4,11 @@
 #include <cmath>
 #include <map>
 
-#include "data/prepare/cells.h"
 #include "data/prepare/csv_tables.h"
 #include "data/real.h"
 #include "data/refuse.h"
 #include "data/split_binary.h"
+#include "data/table/cells.h"
 #include "data/values.h"
 
 namespace roundel::data {
@@ -27,12 +27,19 @@ struct Inputs {
         for (std::size_t i = 0; i < chunk.features.size(); ++i) {
           columns[{split, chunk.features[i]}] = {.file = layouts.size(), .index = i};
         }
-        layouts.push_back(detect_layout_of_numbers(directory / chunk.file, chunk.features.size()));
+        layouts.push_back(detect_layout(
+            directory / chunk.file,
+            {.names = chunk.features, .may_have_one_column = chunk.features.size() == 1}));
+        if (layouts.back().filled_width > chunk.features.size() ||
+            layouts.back().width < chunk.features.size()) {
+          refuse("{}, line {}: expected {} fields, but found {}", quote_path(layouts.back().path),
+                 layouts.back().first_line, chunk.features.size(), layouts.back().width);
+        }
       }
     }
   }
 
-  std::vector<CsvLayout> layouts;
+  std::vector<TableLayout> layouts;
   std::map<std::pair<Split, std::string>, CsvColumn> columns;
 };
 
@@ -72,7 +79,7 @@ class TranscodeRun {
   }
 
   void check_rows() const {
-    for (const CsvLayout& layout : inputs_.layouts) {
+    for (const TableLayout& layout : inputs_.layouts) {
       if (layout.title_rows == 0) continue;
       workspace_.job().report(fmt::format("{}: the numbers begin on line {}.",
                                           quote_path(layout.path), layout.first_line));
@@ -195,7 +202,7 @@ void transcode(const Job& job, const fs::path& input_spec, const std::string& ou
   const Inputs inputs(spec, input_spec.parent_path());
   Recipe recipe{
       .command = "transcode", .options = "", .inputs = {input_spec}, .spec_file = output_spec_name};
-  for (const CsvLayout& layout : inputs.layouts) recipe.inputs.push_back(layout.path);
+  for (const TableLayout& layout : inputs.layouts) recipe.inputs.push_back(layout.path);
   prepare(job, recipe,
           [&](const Workspace& workspace) { return TranscodeRun(workspace, spec, inputs).run(); });
 }

@@ -4,6 +4,7 @@
 
 #include <fmt/core.h>
 
+#include "os/text_input.h"
 #include "roundel/errors.h"
 
 namespace roundel::launch::elastic {
@@ -91,7 +92,7 @@ std::optional<std::vector<Host>> Discovery::result(const Run& run, Clock::time_p
     throw Error(
         fmt::format("it exited with status {}{}{}", *status, said.empty() ? "" : ": ", said));
   }
-  return parse_discovered(read_text_file(run.output.path()), default_slots_);
+  return parse_discovered(read_text_file(run.output.path(), kMaxTextBytes), default_slots_);
 }
 
 }  // namespace roundel::launch::elastic

@@ -14,11 +14,11 @@
 #include "data/example.h"
 #include "data/prepare/criteo_lines.h"
 #include "data/prepare/csv.h"
-#include "data/prepare/csv_records.h"
 #include "data/prepare/transcode.h"
 #include "data/prepare/transcribe.h"
 #include "data/random.h"
 #include "data/record_files.h"
+#include "data/table/rows.h"
 #include "data/tfrecords.h"
 
 namespace roundel::data {
@@ -72,7 +72,7 @@ void run_flags(const Scratch& scratch, const std::string& text) {
 
 void run_criteo(const Scratch& scratch, const std::string& text) {
   const std::filesystem::path path = scratch.write("day", text);
-  ChunkReader reader(path, cut_at_last_line, 500);
+  ChunkReader reader({.path = path}, 500);
   std::string buffer;
   Block block;
   CriteoValues values;
@@ -93,22 +93,28 @@ void run_criteo(const Scratch& scratch, const std::string& text) {
 /// Where a text is cut into chunks must not change its records.
 void run_records(const Scratch& /*scratch*/, const std::string& text) {
   const std::filesystem::path path = "table";
-  const auto records = [&](std::string_view part, char separator) {
+  const auto records = [&](std::string_view part, const Dialect& dialect) {
     std::string all;
-    for (CsvRecords reader(part, separator, path); reader.next(); all += '\1') {
-      for (const std::string_view field : reader.fields()) all.append(field) += '\0';
+    for (Records reader(part, dialect, path); reader.next(); all += '\1') {
+      for (const std::string_view field : reader.fields().values()) all.append(field) += '\0';
     }
     return all;
   };
-  for (const char separator : {',', '\t', ' '}) {
-    const std::string whole = records(text, separator);
-    const std::size_t cut = cut_at_last_record(text.substr(0, text.size() * 2 / 3), separator);
+  for (const Dialect& dialect :
+       {Dialect{.separator = ',', .width = 2},
+        Dialect{.separator = '\t', .width = 2, .quoted_rows = 9}, Dialect{.separator = ' '},
+        Dialect{.separator = kNoSeparator, .width = 1},
+        Dialect{.separator = ',', .quoting = Quoting::kBackslash, .width = 2}}) {
+    std::string whole;
+    if (refusal([&] { whole = records(text, dialect); }) != "(accepted)") continue;
+    const std::size_t cut = cut_at_last_record(text.substr(0, text.size() * 2 / 3), dialect);
     std::string parts;
     refusal([&] {
-      parts = records(text.substr(0, cut), separator) + records(text.substr(cut), separator);
+      parts = records(text.substr(0, cut), dialect) + records(text.substr(cut), dialect);
     });
     require(parts == whole, "a cut changed the records");
   }
+  records(text, {.quoting = Quoting::kPartial});  // Lets the caller count bad quoting.
 }
 
 void run_csv(const Scratch& scratch, const std::string& text) {
@@ -214,7 +220,8 @@ std::vector<FuzzTarget> fuzz_targets() {
       {.name = "criteo", .run = run_criteo, .seeds = {day, gzip(day) + gzip(day), utf16(day)}},
       {.name = "records",
        .run = run_records,
-       .seeds = {"\"a\"\n\"b\"\"\nc\"\n 5\" d, e\tf\n\"g\" h\n"}},
+       .seeds = {"\"a\"\n\"b\"\"\nc\"\n 5\" d, e\tf\n\"g\" h\n",
+                 "\"a\\\"\nb\",1\n\"c,2\nd,3\n4\",5\n\"e\"\"\",6\n"}},
       {.name = "csv",
        .run = run_csv,
        .seeds = {table, "# Title\nname;size;y;\nk;1.234,5 €;1;\nl;(7);0;\nm;3%;0;\n"s}},

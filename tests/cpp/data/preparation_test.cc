@@ -5,11 +5,11 @@
 
 #include "data/dataset.h"
 #include "data/fuzz_targets.h"
-#include "data/prepare/cells.h"
 #include "data/prepare/column_writer.h"
 #include "data/prepare/criteo.h"
 #include "data/prepare/csv.h"
 #include "data/support.h"
+#include "data/table/cells.h"
 
 namespace roundel::data {
 namespace {

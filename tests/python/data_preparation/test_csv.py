@@ -132,7 +132,6 @@ SAVED = {
     "crlf and mark": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
     "cr": CLEAN.replace("\n", "\r"),
     "utf-16": CLEAN.encode("utf-16"),
-    "windows-1252": CLEAN.encode("cp1252"),
     "gzip": gzip.compress(CLEAN.encode()),
     "blank rows": save([[], HEADER, [""] * 5, *ROWS[:3], [" "], *ROWS[3:], []]),
     "no final newline": CLEAN[:-1],
@@ -155,6 +154,11 @@ def test_a_file_as_people_save_it_reads_like_the_clean_one(tmp_path, clean, form
     run(*flags(tmp_path / "test", test=SAVED[form], label="Bought"))
     assert tree(tmp_path / "train/out", "*.bin") == tree(clean, "*.bin")
     assert tree(tmp_path / "test/out", "*.bin") == tree(clean, "*.bin")
+
+
+def test_a_code_page_is_named(tmp_path, clean):
+    run(*flags(tmp_path, CLEAN.encode("cp1252"), CLEAN.encode("utf-16")), "--encoding=windows-1252")
+    assert tree(tmp_path / "out", "cat_*") == tree(clean, "cat_*")
 
 
 def test_headers_match_columns_by_name(tmp_path, clean):
@@ -216,12 +220,12 @@ LONG = "x,c,y\n" + "1,a,0\n2,b,1\n" * 10
         (LONG + "3,a", LONG, "train.csv', line 22: expected 3 fields, but found 2; the file is tr"),
         (LONG + "3,a,1,b\n", LONG, "train.csv', line 22: expected 3 fields, but found 4"),
         ("3,a\n" + LONG[6:], LONG, "train.csv', line 1: expected 3 fields, but found 2"),
-        (LONG, LONG + '3,"a,1\n', "test.csv', line 22: a quote is never closed"),
+        (LONG, LONG + '3,"a\n', "test.csv', line 22: a quote is never closed"),
         (LONG + "3x,a,1\n", LONG, "train.csv', line 22: '3x' is not a number"),
         ("3x,a,1\n" + LONG[6:], LONG, "train.csv', line 1: '3x' is not a number"),
-        (LONG, LONG + '1,"a\nb",0\ninf,a,1\n', "test.csv', line 24: 'inf' is not a number"),
+        (LONG, LONG + '1,"a\nb",0\nten,a,1\n', "test.csv', line 24: 'ten' is not a number"),
         (LONG, LONG + "3,a,2\n", "test.csv', line 22: the label '2' is neither '0' nor '1'"),
-        (CLEAN.replace("-0.25", "#DIV/0!"), CLEAN, "line 3: '#DIV/0!' is not a number"),
+        (CLEAN.encode("cp1252"), CLEAN, "line 3: this is not UTF-8; give its --encoding"),
         (LONG + "3,a,?\n", LONG, "train.csv', line 22: the label is missing"),
         (LONG.replace(",1\n", ",0\n"), LONG, "every label is '0'"),
         ("1,234;a;0\n999;b;1\n", LONG, "line 1: '1,234' in the column 'column_0' may have"),

@@ -8,9 +8,9 @@
 
 namespace roundel::data {
 
-/// Empty, or one of the usual marks, such as "?", "NA" and "null".
+/// Empty, or one of the usual marks, such as "?", "NA", "null" and a spreadsheet's "#DIV/0!".
 bool is_missing(std::string_view cell);
-/// Also marks that could be a category's name elsewhere, such as "-" and "None".
+/// Also marks that could be a category's name elsewhere, such as "-", "None" and "inf".
 bool is_missing_number(std::string_view cell);
 
 /// A finite number as programs or spreadsheets write it: perhaps with grouped thousands, a currency

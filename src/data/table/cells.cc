@@ -1,4 +1,4 @@
-#include "data/prepare/cells.h"
+#include "data/table/cells.h"
 
 #include <algorithm>
 #include <array>
@@ -81,19 +81,38 @@ bool is_among(std::string_view cell, std::initializer_list<std::string_view> wor
   return std::ranges::find(words, cell) != words.end();
 }
 
+/// In English, German, French and Spanish. Any other word after a hash may be a hashtag.
+bool is_spreadsheet_error(std::string_view cell) {
+  return is_among(cell, {"#N/A",   "#NA",      "#DIV/0!",  "#VALUE!",  "#REF!",   "#NAME?",
+                         "#NUM!",  "#NULL!",   "#SPILL!",  "#CALC!",   "#ERROR!", "#NV",
+                         "#WERT!", "#BEZUG!",  "#ZAHL!",   "#VALEUR!", "#NOM?",   "#NOMBRE!",
+                         "#N/D",   "#¡DIV/0!", "#¡VALOR!", "#¡REF!"});
+}
+
 }  // namespace
 
 bool is_missing(std::string_view cell) {
-  if (cell.size() > 4 || (!cell.empty() && is_digit(cell[0]))) return false;
-  return is_among(
-      cell, {"", "?", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N"});
+  if (cell.size() > 10 || (!cell.empty() && is_digit(cell[0]))) return false;
+  if (cell.starts_with('#')) return is_spreadsheet_error(cell);
+  return is_among(cell, {"", "?", "NA", "N/A", "n/a", "N/a", "<NA>", "NaN", "nan", "NAN", "NaT",
+                         "NULL", "Null", "null", "(null)", "<null>", "\\N"});
 }
 
 bool is_missing_number(std::string_view cell) {
-  if (cell.size() > 7 || (!cell.empty() && is_digit(cell.back()))) return false;
-  return is_missing(cell) ||
-         is_among(lower_case(cell), {"-", "--", "–", "—", ".", "none", "na", "n.a.", "n/a", "nan",
-                                     "-nan", "null", "nil", "missing", "unknown"});
+  // LibreOffice numbers its errors, and Windows has its own infinity.
+  if (cell.starts_with("Err:") || cell.starts_with("1.#") || cell.starts_with("-1.#")) return true;
+  if (!cell.empty() && is_digit(cell.back())) return false;
+  // An error in any language, or the hashes of a column that was too narrow.
+  if (cell.starts_with('#') &&
+      (cell.ends_with('!') || cell.ends_with('?') || cell.ends_with('#'))) {
+    return true;
+  }
+  return cell.size() <= 10 &&
+         (is_missing(cell) ||
+          is_among(lower_case(cell), {"-",        "--",        "–",         "—",   ".",    "none",
+                                      "na",       "n.a.",      "n/a",       "nan", "-nan", "null",
+                                      "nil",      "missing",   "unknown",   "inf", "+inf", "-inf",
+                                      "infinity", "+infinity", "-infinity", "∞",   "-∞"}));
 }
 
 std::optional<double> parse_number(std::string_view cell, char decimal) {
