@@ -182,7 +182,7 @@ def test_the_newest_version_is_found(tmp_path):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"format_version": 2}, "format version 2"), ({"class_names": "ab"}, "valid class_names")],
+    [({"format_version": 3}, "format version 3"), ({"class_names": "ab"}, "valid class_names")],
 )
 def test_a_description_is_checked(tmp_path, change, message):
     content = json.loads((SAVED / "model_info.json").read_text())
