@@ -23,6 +23,7 @@ add_library(roundel_checkpoint STATIC
   checkpoint_folders.cc
   checkpoint_store.cc
   json.cc
+  model_preparation.cc
   npy.cc)
 set_source_files_properties(checkpoint_files.cc checkpoint_folders.cc checkpoint_store.cc
   PROPERTIES COMPILE_OPTIONS -O1)
