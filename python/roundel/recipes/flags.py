@@ -19,7 +19,7 @@ MAX_RESTARTS = 10**6
 MODEL_FLAGS = ("weights", "image_size", "resize", "max_seq_length", "hf_bert_tokenizer")
 DATA_FLAGS = (
     *("dataset_dir", "dataset_name", "dataset_catalog", "dataset_file", "class_names"),
-    *("delimiter", "encoding", "header", "text_column", "label_column"),
+    *("delimiter", "encoding", "quoting", "header", "text_column", "label_column"),
 )
 
 _NOT_OFFERED_USE_CASES = ("anomaly_detection", "image_anomaly_detection", "text_generation")
@@ -173,7 +173,8 @@ def add_data(parser: Parser, has_validation_file: bool = False) -> None:
 def add_table(parser: Parser, has_labels: bool) -> None:
     add = parser.add_argument_group("CSV files (by default worked out from the file)").add_argument
     add("--delimiter", type=_delimiter, metavar="C", help="One character, or 'tab'")
-    add("--encoding", type=_encoding, metavar="NAME", help="Such as utf-8 or cp1250")
+    add("--encoding", type=_encoding, metavar="NAME", help="Such as cp1252; UTF-8 by default")
+    add("--quoting", choices=("doubled", "backslash", "none"), help="How a text holds a quote")
     add("--header", action=argparse.BooleanOptionalAction, help="Whether the first row has names")
     add("--text-column", metavar="NAME", help="The column of inputs: a name, or a number from 1")
     if has_labels:
@@ -246,6 +247,8 @@ def check_data(flags: argparse.Namespace) -> None:
         raise UsageError("--dataset-dir is required")
     if flags.dataset_name and (others := given(flags, "dataset_file", "encoding")):
         raise UsageError(f"give --dataset-name or {others[0]}, not both")
-    about_tables = ("validation_file", "delimiter", "header", "text_column", "label_column")
+    about_tables = (
+        *("validation_file", "delimiter", "quoting", "header", "text_column", "label_column"),
+    )
     if flags.dataset_file is None and (stray := given(flags, *about_tables)):
         raise UsageError(f"{stray[0]} needs --dataset-file")

@@ -11,9 +11,10 @@ nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
   numpy.cc
   outputs.cc
   replicas.cc
+  table.cc
   torch.cc
   writer.cc)
-target_link_libraries(_native PRIVATE roundel roundel_core roundel_data roundel_embedding roundel_settings roundel_state)
+target_link_libraries(_native PRIVATE roundel roundel_core roundel_data roundel_embedding roundel_settings roundel_state roundel_table)
 set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN/lib")
 
 install(TARGETS _native LIBRARY DESTINATION .)

@@ -14,6 +14,7 @@
 #include "bindings/python/library.h"
 #include "bindings/python/replicas.h"
 #include "bindings/python/torch.h"
+#include "bindings/python/table.h"
 #include "bindings/python/writer.h"
 #include "roundel/roundel.h"
 
@@ -107,6 +108,7 @@ NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param): na
   roundel::python::bind_library(module);
   module.def("load_torch", &roundel::python::load_torch, "staging"_a, nb::rv_policy::reference);
   roundel::python::bind_call(module);
+  roundel::python::bind_table(module);
   roundel::python::bind_writer(module);
   roundel::python::bind_backward(module);
   roundel::python::bind_elastic(module);

@@ -94,6 +94,20 @@ Sample take_sample(const std::filesystem::path& path, const TableHints& hints) {
   return has_lone_name || best.width == 1 || (!given && is_punctuation(best, hints)) ? lines : best;
 }
 
+/// A row of several lines shows nothing, since stray quotes may have made it.
+bool uses_quotes(std::span<const SampleRow> rows) {
+  const auto is_quoted = [](const SampleRow& row) {
+    return row.has_quotes && row.line == row.last_line;
+  };
+  const auto hides_a_mark = [&](const SampleRow& row) {
+    return is_quoted(row) && std::ranges::any_of(row.cells, [](const std::string& cell) {
+             return cell.find_first_of(",;\t|\"") != std::string::npos;
+           });
+  };
+  return std::ranges::any_of(rows, hides_a_mark) ||
+         std::cmp_greater(2 * std::ranges::count_if(rows, is_quoted), rows.size());
+}
+
 void take_header(const SampleRow& row, TableLayout& layout) {
   layout.header = row.cells;
   layout.header.resize(std::max(row.reach(), std::min(row.cells.size(), layout.filled_width)));
@@ -167,9 +181,9 @@ TableLayout detect_layout(const std::filesystem::path& path, const TableHints& h
     if (row.cells.size() == sample.width) {
       layout.filled_width = std::max(layout.filled_width, row.reach());
     }
-    layout.quoted_rows += row.has_quotes ? 1 : 0;
     spaced += row.is_spaced ? 1 : 0;
   }
+  layout.uses_quotes = uses_quotes(data);
   layout.is_spaced = 2 * spaced > data.size();
   std::span<const std::string> header;
   if (top.header) {

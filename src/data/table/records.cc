@@ -56,12 +56,16 @@ Answer is_several_rows(std::string_view record, const Dialect& dialect) {
   const auto [unlike, unclear, alike] = counts;
   const std::size_t lines = unlike + unclear + alike;
   if (10 * unlike > lines) return Answer::kNo;
+  const bool has_backslash = record.find("\\\"") != kNowhere;
+  const bool is_written_with_quotes =
+      dialect.uses_quotes || (record.find("\"\"") != kNowhere && !has_backslash);
+  if (is_written_with_quotes && lines < 3 && !has_backslash) return Answer::kNo;
   if (alike > unclear && dialect.width > 1) return Answer::kYes;
   // Only the number of fields speaks for it. Prose has commas, and so may have that by chance.
-  const bool is_by_chance = dialect.width == 1 || dialect.separator == ',';
-  if (dialect.quoted_rows > 1) {
+  if (is_written_with_quotes) {
     return dialect.width == 1 || lines < 6 ? Answer::kNo : Answer::kPerhaps;
   }
+  const bool is_by_chance = dialect.width == 1 || dialect.separator == ',';
   return is_by_chance && lines < 3 ? Answer::kNo : Answer::kPerhaps;
 }
 
@@ -107,8 +111,8 @@ Verdict read_record(std::string_view text, const Dialect& dialect, bool may_cont
     const bool is_cut_off = first == Outcome::kUnclosed && fields.length() > text.size();
     // A row that lacks a field must not make up for it with a separator within its quotes.
     const bool is_plausible =
-        is_one_line ? literal == Answer::kYes && dialect.quoted_rows <= 1 : literal != Answer::kNo;
-    if (is_plausible && !(is_cut_off && dialect.quoted_rows > 0)) return Verdict::kRead;
+        is_one_line ? literal == Answer::kYes && !dialect.uses_quotes : literal != Answer::kNo;
+    if (is_plausible && !(is_cut_off && dialect.uses_quotes)) return Verdict::kRead;
   }
   fields.split(text, Quoting::kDoubled, width);
   return is_one_line ? Verdict::kRead : Verdict::kMalformed;

@@ -22,8 +22,8 @@ struct Dialect {
   std::optional<Quoting> quoting{};
   /// Every row has this many fields, and perhaps empty ones after them. 0 while it is not known.
   std::size_t width = 0;
-  /// How many of the first rows have a field in quotes.
-  std::size_t quoted_rows = 0;
+  /// Whether the first rows show that a program wrote the file, and quoted what needed it.
+  bool uses_quotes = false;
   std::vector<ColumnProfile> profiles{};
 };
 

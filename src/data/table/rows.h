@@ -50,10 +50,10 @@ class TableRows {
   [[nodiscard]] std::string_view verbatim(std::size_t column) const;
   /// Where the row begins.
   [[nodiscard]] std::size_t line() const { return records_.line(); }
+  [[noreturn]] void refuse_width() const;
 
  private:
   [[nodiscard]] bool is_header() const;
-  [[noreturn]] void refuse_width() const;
 
   const TableLayout& layout_;
   Records records_;

@@ -102,7 +102,7 @@ void run_records(const Scratch& /*scratch*/, const std::string& text) {
   };
   for (const Dialect& dialect :
        {Dialect{.separator = ',', .width = 2},
-        Dialect{.separator = '\t', .width = 2, .quoted_rows = 9}, Dialect{.separator = ' '},
+        Dialect{.separator = '\t', .width = 2, .uses_quotes = true}, Dialect{.separator = ' '},
         Dialect{.separator = kNoSeparator, .width = 1},
         Dialect{.separator = ',', .quoting = Quoting::kBackslash, .width = 2}}) {
     std::string whole;

@@ -65,7 +65,7 @@ def test_predict_and_the_saved_model_both_crop_by_default(pair, image_run, tmp_p
 
 def test_texts_on_any_ranks_and_in_plain_keras(pair, single, text_run, tmp_path):
     assert text_run.metrics["val_accuracy"] == 1
-    with (tmp_path / "in.csv").open("w", newline="", encoding="cp1252") as stream:
+    with (tmp_path / "in.csv").open("w", newline="", encoding="utf-16") as stream:
         csv.writer(stream, delimiter=";").writerows([("id", "text"), *enumerate(TEXTS)])
     rows, _ = predict(pair, text_run.saved, tmp_path / "in.csv", tmp_path / "two.csv")
     assert [row["input"] for row in rows] == ["'=bank+coin", *TEXTS[1:]]

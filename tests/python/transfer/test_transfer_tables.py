@@ -1,14 +1,15 @@
 """CSV files as people save them."""
 
 import csv
+import gzip
 import io
+import random
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from roundel.errors import UsageError
-from roundel.recipes.data import rows, text_files
 from roundel.recipes.data.tables import TableOptions, read_inputs, read_labelled
 
 PAIRS = [
@@ -53,27 +54,44 @@ def test_any_separator_header_and_column_order(read, delimiter, header, order):
     assert read(written(table, delimiter=delimiter)) == EXPECTED
 
 
-@pytest.mark.parametrize(
-    "encoding", ["utf-8-sig", "cp1252", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
-)
-def test_encodings(read, encoding):
-    assert read(written([("text", "label"), *PAIRS]).encode(encoding)) == EXPECTED
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
+def test_a_byte_order_mark_gives_the_encoding(read, encoding):
+    content = written([("text", "label"), *PAIRS]).encode(encoding)
+    assert read(content) == read(gzip.compress(content)) == EXPECTED
+    assert read(content, encoding="cp1251") == EXPECTED
 
 
 @pytest.mark.parametrize(
-    ("encoding", "texts"),
+    ("encoding", "text"),
     [
-        ("cp1251", ["Где моя карта, она не пришла", "Я хочу закрыть счёт сегодня"]),
-        ("cp932", ["カードがまだ届いていません。", "今日は口座を解約したいです。"]),
+        ("utf-16-le", "The café took €5 😀"),
+        ("utf-16-be", "The café took €5 😀"),
+        ("cp1252", "The café took “€5”"),
+        ("latin-1", "São Paulo"),
+        ("mac-roman", "São Paulo"),
+        ("windows-1250", "łódź i żal"),
+        ("cp1251", "Где моя карта, она не пришла"),
+        ("cp1255", "איפה הכרטיס שלי"),
+        ("cp874", "บัตรของฉันอยู่ที่ไหน"),
+        ("cp932", "カードがまだ届いていません。表"),
+        ("shift_jis", "カードがまだ届いていません。"),
+        ("cp949", "카드가 아직 안 왔어요"),
+        ("cp950", "我的卡在哪裡"),
+        ("gb18030", "我的卡在哪里"),
     ],
 )
-def test_windows_encodings_of_other_scripts(read, encoding, texts):
-    table = [(f"{text} {at}", "ab"[at % 2]) for at, text in enumerate(texts * 4)]
-    assert read(written(table).encode(encoding))[0] == [text for text, _ in table]
+def test_any_other_encoding_is_named_and_never_guessed(read, encoding, text):
+    # Long enough that blocks end within characters.
+    table = [("ab"[at % 2], f"{at} {text}") for at in range(9000)]
+    content = written([("label", "text"), *table]).strip().encode(encoding)
+    assert read(content, encoding=encoding)[0] == [text for _, text in table]
+    with pytest.raises(UsageError, match=r"line [12]: .* give (its )?--encoding"):
+        read(content)
 
 
-def test_a_given_encoding_wins(read):
-    assert read("łódź,a\nżal,b\nryż,a".encode("cp1250"), encoding="cp1250")[0][0] == "łódź"
+def test_a_late_byte_of_another_encoding_is_found(read):
+    with pytest.raises(UsageError, match="line 200002: this is not UTF-8"):
+        read(b"text,label\n" + b"plain,a\nwords,b\n" * 100_000 + b"caf\xe9,a\n")
 
 
 @pytest.mark.parametrize(
@@ -137,9 +155,9 @@ def test_a_missing_number_is_neither_a_class_nor_a_header(read, capsys, missing)
     [
         ("", "is empty"),
         ("text,label\n", "a header and no rows"),
-        ("one\ntwo\nthree\n", "needs a column of inputs and one of labels"),
-        ("text,label\ngood,1\nwell, no,0\nbad,0\n", "line 3: 3 cells, but the table has 2"),
-        ('text,label\n"a, b",1\nc,0\nd,0\n"open, e,0\nf,1\n', "line 5: a quotation mark is not"),
+        ("one\ntwo\nthree\n", "there is only one column"),
+        ("text,label\ngood,1\nwell, no,0\nbad,0\n", "line 3: expected 2 fields, but found 3; put"),
+        ('text,label\n"a, b",1\nc,0\nd,0\n"open, e,0\nf,1\n', "line 5: a quote is never closed"),
         (b"PK\x03\x04\x14\0\0\0", "is a spreadsheet"),
         (b"text,label\ngood,1\nb\0d,0\nfine,1\n", "line 3: a NUL"),
     ],
@@ -151,10 +169,10 @@ def test_what_cannot_be_read_is_refused_with_its_line(read, content, message):
 
 def test_limits(read, file):
     assert len(read(f"text,label\n{'x' * 300_000},1\nshort,0\n")[0][0]) == 300_000
-    with pytest.raises(UsageError, match="line 3: a cell is longer than the limit"):
-        read(f"text,label\nshort,0\n{'x' * (rows.MAX_CELL_CHARACTERS + 1)},1\n")
+    with pytest.raises(UsageError, match="line 3: the row is longer than the limit of 64 MiB"):
+        read(gzip.compress(b"text,label\nshort,0\n") + gzip.compress(b"x" * 2**24, 1) * 1000)
     with (path := file("")).open("wb") as sparse:
-        sparse.truncate(text_files.MAX_BYTES + 1)
+        sparse.truncate(2**31 + 1)
     with pytest.raises(UsageError, match="limit of 2 GiB"):
         read_labelled(path, TableOptions())
 
@@ -176,6 +194,105 @@ def test_limits(read, file):
 )
 def test_inputs_without_labels(file, content, expected):
     assert read_inputs(file(content), TableOptions(), ["card"]) == expected
+
+
+TEXTS = [f"my card number {at} is late" for at in range(30)]
+CLAUSES = [f"thanks; {text}" if at % 3 else text for at, text in enumerate(TEXTS)]
+COMMAS = [f"hello, {text}" for text in TEXTS]
+PHOTOS = [f"photos/{letter}.jpg" for letter in "abcdefg"]
+
+
+def lines(*cells):
+    return "".join(f"{each}\n" for each in cells)
+
+
+def numbered(texts, key="{}"):
+    return [f"{key.format(at)},{text}" for at, text in enumerate(texts)]
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        (lines("Tickets in May,", ",", "id,text", *numbered(TEXTS)), TEXTS),
+        (lines("Tickets in May", "Nummer,Anliegen", *numbered(TEXTS)), TEXTS),
+        (lines("Customer reviews", "id,text", *numbered(TEXTS)), TEXTS),
+        (lines('"May, so far', "id,text", *numbered(TEXTS)), TEXTS),
+        (lines("id,feedback", *numbered(TEXTS, "T{}")), TEXTS),
+        (lines("Nummer,Anliegen", *numbered(TEXTS, "T{}")), TEXTS),
+        (lines(*numbered(TEXTS, "T{}")), TEXTS),
+        (lines("review_text", *TEXTS), TEXTS),
+        (lines("Review Text", *COMMAS), COMMAS),
+        (lines("kunden_anfrage", *TEXTS), TEXTS),
+        (lines("Tickets in May", "text", *CLAUSES), CLAUSES),
+        (lines("0", *TEXTS), TEXTS),
+        (lines(*CLAUSES), CLAUSES),
+        (lines(*CLAUSES[1:]), CLAUSES[1:]),
+        (lines(*COMMAS), COMMAS),
+        (lines("very late", *TEXTS), ["very late", *TEXTS]),
+        (lines(*TEXTS[:20], "comment", *TEXTS[20:]), [*TEXTS[:20], "comment", *TEXTS[20:]]),
+        (lines("Aufnahme", *PHOTOS), PHOTOS),
+        (lines(*PHOTOS), PHOTOS),
+    ],
+    ids=range(19),
+)
+def test_titles_headers_and_punctuation_shift_no_input(file, content, expected):
+    assert read_inputs(file(content), TableOptions()) == expected
+
+
+@pytest.mark.parametrize("first", ["Anliegen", "thanks", "bad review"])
+def test_a_first_row_that_may_be_either_is_asked_about(file, first):
+    path = file(lines(first, *TEXTS))
+    with pytest.raises(UsageError, match=f"line 1: .* '{first}' is the header or data; give --h"):
+        read_inputs(path, TableOptions())
+    assert read_inputs(path, TableOptions(header=True)) == TEXTS
+    assert read_inputs(path, TableOptions(header=False)) == [first, *TEXTS]
+
+
+@pytest.mark.parametrize("delimiter", ",\t")
+@pytest.mark.parametrize("classes", [("0", "1"), ("good", "bad")])
+@pytest.mark.parametrize("order", [1, -1])
+def test_stray_quotes_anywhere_lose_no_row(read, delimiter, classes, order):
+    choose = random.Random(0)
+    # More than one chunk, and most quotes far below the rows that the layout is judged from.
+    texts = [f"item {at} of the order that came last week" for at in range(30_000)]
+    forms = ['"Best buy ever', 'screen of 24"', '"Big" Jim', 'a 5" nail', '"one" and "two"']
+    for at in choose.sample(range(len(texts)), 300):
+        texts[at] = choose.choice(forms)
+    texts[20], texts[21], texts[-1] = forms[0], forms[1], forms[0]
+    labels = [choose.choice(classes) for _ in texts]
+    table = [("text", "label"), *zip(texts, labels, strict=True)]
+    assert read(lines(*(delimiter.join(row[::order]) for row in table))) == (texts, labels)
+
+
+def test_quotes_that_may_be_stray_are_asked_about(file):
+    texts = [*TEXTS[:5], '"Best buy ever', *TEXTS[5:9], 'screen of 24"', *TEXTS[9:]]
+    path = file(lines("text", *texts))
+    with pytest.raises(UsageError, match="line 7: a quote opens here and closes on line 12"):
+        read_inputs(path, TableOptions())
+    assert read_inputs(path, TableOptions(quoting="none")) == texts
+    assert read_inputs(path, TableOptions(quoting="doubled"))[5] == "\n".join(texts[5:11])[1:-1]
+
+
+def test_backslash_quoting_is_read_wherever_it_starts(read):
+    odd = ['a "big", red pen', 'screen of 24"', '"quoted"', 'say "two\nlines"', 'a\\b "c"', 'd"']
+    texts = [*TEXTS * 100, *odd, "plain, again"]
+    labels = [str(at % 2) for at in range(len(texts))]
+    escaped = (each.replace("\\", "\\\\").replace('"', '\\"') for each in texts)
+    rows = (f'"{text}",{label}' for text, label in zip(escaped, labels, strict=True))
+    assert read(lines("text,label", *rows)) == (texts, labels)
+
+
+@pytest.mark.parametrize("mark", ["NA", "NULL", "?", "#N/A", "\\N", "nan", "#REF!", "-"])
+def test_a_missing_value_is_no_class_among_words(file, capsys, mark):
+    path = file(f"text,label\ngood,pos\nodd,{mark}\nbad,neg\nplain,None\n")
+    assert read_labelled(path, TableOptions())[1] == ["pos", "neg", "None"]
+    assert "skipped 1 row without an input or a label (line 3)" in capsys.readouterr().err
+    assert read_labelled(path, TableOptions(), [mark, "pos", "neg", "None"])[1][1] == mark
+
+
+def test_joined_files_with_their_columns_in_another_order_are_refused(read):
+    with pytest.raises(UsageError, match="line 4: the header comes again with its columns in an"):
+        read("text,label\ngood,a\nbad,b\nlabel,text\na,fine\n")
 
 
 @pytest.mark.parametrize("reader", [read_inputs, read_labelled])

@@ -4,12 +4,12 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from roundel._native import read_text
 from roundel.errors import UsageError
 from roundel.recipes.data.folders import IMAGE_SUFFIXES, TEXT_SUFFIXES, Lister
 from roundel.recipes.data.samples import Dataset, Input, RawSplit, index_labels
 from roundel.recipes.data.tables import TableOptions, read_inputs, read_labelled
 from roundel.recipes.data.tensorflow_datasets import read_catalog
-from roundel.recipes.data.text_files import read_text
 from roundel.recipes.models.catalog import IMAGES
 from roundel.recipes.ranks import some_of
 
@@ -56,7 +56,7 @@ def read_unlabelled(
     """What to call each input in the output, and the inputs."""
     if not path.exists():
         raise UsageError(f"--input {path} does not exist")
-    suffix = path.suffix.lower()
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     is_table = not path.is_dir() and (
         suffix in _TABLE_SUFFIXES or options != TableOptions(encoding=options.encoding)
     )
@@ -70,11 +70,17 @@ def read_unlabelled(
         if is_table:
             names = read_inputs(path, options, classes)
         else:
-            names = [line for line in read_text(path, options.encoding).split("\n") if line.strip()]
+            names = _lines_of(path, options.encoding)
         inputs = _image_paths(names, path.parent) if use_case == IMAGES else names
     if not names:
         raise UsageError(f"{path} holds no {_noun(use_case)}")
     return names, inputs
+
+
+def _lines_of(path: Path, encoding: str | None) -> list[str]:
+    # Joined files have a byte-order mark at each seam, and DOS ends a file with Ctrl-Z.
+    lines = read_text(path, encoding).rstrip("\x1a").split("\n")
+    return list(filter(str.strip, (each.lstrip("\ufeff") for each in lines)))
 
 
 def _lister(use_case: str) -> Lister:

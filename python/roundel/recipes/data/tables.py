@@ -1,38 +1,34 @@
-"""Finds the inputs and the labels in a CSV file."""
+"""Finds the inputs and the labels among the columns of a table."""
 
-import re
-from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
+from roundel import _native
 from roundel.errors import UsageError
-from roundel.recipes.data.rows import Row, split_rows, usual_width
-from roundel.recipes.data.text_files import read_text
 from roundel.recipes.ranks import counted, say, some_of, warn
 
 # The usual names of the two columns, the likeliest first.
 _INPUT_NAMES = (
     *("text", "input", "sentence", "review", "content", "message", "comment", "tweet", "body"),
     *("utterance", "question", "query", "description", "document", "headline", "title"),
-    *("image", "path", "filename", "file"),
+    *("feedback", "image", "path", "filename", "file"),
 )
 _LABEL_NAMES = (
     *("label", "category", "class", "intent", "target", "sentiment", "topic", "tag", "rating"),
     "y",
 )
-_NUMBER = re.compile(r"\s*[-+]?\d+([.,]\d*)?\s*")
-# How spreadsheets, pandas and databases write that a number is missing.
-_NO_NUMBER = re.compile(r"|nan|-?inf(inity)?|n/?a|null|none|[-?]|#[A-Z/0]+[!?]?", re.IGNORECASE)
-_MAX_TITLE_ROWS = 10
+_OTHER_WORDS_OF_HEADERS = ("id", "index", "name", "customer", "user", "product", "raw", "full")
 
 
 @dataclass(frozen=True)
 class TableOptions:
-    """What is None is worked out from the file."""
+    """What is None is worked out from the file, but for the encoding, which is then UTF-8."""
 
     delimiter: str | None = None
     encoding: str | None = None
+    quoting: str | None = None
     header: bool | None = None
     text_column: str | None = None
     label_column: str | None = None
@@ -42,23 +38,20 @@ def read_labelled(
     path: Path, options: TableOptions, classes: Collection[str] = ()
 ) -> tuple[list[str], list[str]]:
     """The inputs and their labels. Known `classes` help to tell the columns and a header."""
-    table = _Table(path, options, classes, drops_repeated_headers=True)
-    if table.delimiter is not None and len(table.columns) < 2:
+    table = _Table(path, options, classes, has_labels=True)
+    if len(table.columns) < 2:
         raise UsageError(f"{path} needs inputs and labels, and only one of its columns has values")
-    if table.delimiter is None:
-        raise UsageError(
-            f"{path} needs a column of inputs and one of labels, but its rows do not split in two; "
-            "give --delimiter, or put quotes around the texts that hold it"
-        )
     text, label = table.input_and_label_columns()
     say(f"{path}: inputs in {table.describe(text)}, labels in {table.describe(label)}")
-    pairs = [(row.cell(text).strip(), row.cell(label).strip()) for row in table.rows]
-    if all(_is_number(each) or _NO_NUMBER.fullmatch(each) for _, each in pairs):
-        pairs = [(each, number if _is_number(number) else "") for each, number in pairs]
+    labels = table.values(label)
+    marks = _marks_among(set(labels)) - set(classes)
+    pairs = list(zip(table.values(text), ("" if x in marks else x for x in labels), strict=True))
     lines = [row.line for row, pair in zip(table.rows, pairs, strict=True) if not all(pair)]
     problem = f"{counted(len(lines), 'row')} without an input or a label (line {some_of(lines)})"
+    if marks:
+        problem += f", where {some_of(sorted(marks))} is no label unless --class-names has it"
     if len(lines) > len(pairs) / 2:
-        raise UsageError(f"{path} has {problem}, which is most of it")
+        raise UsageError(f"{path} has {problem}; that is most of it")
     if lines:
         warn(f"{path}: skipped {problem}")
     complete = list(filter(all, pairs))
@@ -67,90 +60,91 @@ def read_labelled(
 
 def read_inputs(path: Path, options: TableOptions, classes: Collection[str] = ()) -> list[str]:
     """One input for each row, as it stands."""
-    table = _Table(path, options, classes, drops_repeated_headers=False)
+    table = _Table(path, options, classes, has_labels=False)
     column = table.input_column()
     say(f"{path}: inputs in {table.describe(column)}")
-    return [row.cell(column) for row in table.with_empty_rows()]
+    return [row.cells[column] for row in table.with_empty_rows()]
 
 
-def _key(name: str) -> str:
-    """A column's name without case, punctuation or a plural's ending."""
-    return re.sub(r"[\W_]+", "", name.casefold()).removesuffix("s")
+def _marks_among(labels: set[str]) -> set[str]:
+    """Those that stand for a missing value. "None" or "unknown" may be a class among words."""
+    marks = set(filter(_native.is_missing_number, labels)) - {""}
+    others = labels - marks - {""}
+    if others and all(map(_native.is_number, others)):
+        return marks
+    # Nor does a class have a name without a letter.
+    return {each for each in marks if _native.is_missing(each) or not any(map(str.isalpha, each))}
 
 
-def _is_number(cell: str) -> bool:
-    return _NUMBER.fullmatch(cell) is not None
+def _singular_words(name: str) -> list[str]:
+    return [each.removesuffix("s") for each in _native.words_of(name)]
+
+
+class _Row(NamedTuple):
+    line: int
+    repeats_header: bool
+    cells: list[str]
+
+    def is_empty(self) -> bool:
+        return not any(map(str.strip, self.cells))
 
 
 class _Table:
     def __init__(
-        self,
-        path: Path,
-        options: TableOptions,
-        classes: Collection[str],
-        drops_repeated_headers: bool,
+        self, path: Path, options: TableOptions, classes: Collection[str], has_labels: bool
     ) -> None:
         self._path = path
         self._options = options
         self._classes = set(classes)
-        chosen = [each for each in (options.text_column, options.label_column) if each]
-        self._chosen_names = {_key(each) for each in chosen if not each.isdecimal()}
-
-        text = read_text(path, options.encoding)
-        rows, self.delimiter = split_rows(text, path, options.delimiter)
-        self.rows: list[Row] = []
-        self._empty_rows: list[Row] = []
-        for row in rows:
-            (self._empty_rows if row.is_empty() else self.rows).append(row)
-        if not self.rows:
-            raise UsageError(f"{path} is empty")
-        self._drop_title()
-        self.header: Row | None = None
-        has_header = options.header
-        if has_header is None and not (has_header := self._names_columns(self.rows[0])):
-            has_header = self._first_row_stands_out()
-            if has_header:
-                first = some_of(self.rows[0].cells)
-                warn(f"{path}: {first} is taken for a header; if it is data, give --no-header")
-        if has_header:
-            header = self.header = self.rows.pop(0)
-            if drops_repeated_headers:  # Files that were joined have one at each seam.
-                if lines := [row.line for row in self.rows if row.cells == header.cells]:
-                    warn(f"{path}: skipped the header where it comes again (line {some_of(lines)})")
-                self.rows = [row for row in self.rows if row.cells != header.cells]
+        chosen = (options.text_column, options.label_column)
+        self._layout = _native.detect_table_of_texts(
+            path,
+            encoding=options.encoding,
+            separator=options.delimiter or "auto",
+            quoting=options.quoting or "auto",
+            has_header=options.header,
+            names=[each for each in chosen if each and not each.isdecimal()],
+            usual_words=[*_INPUT_NAMES, *_LABEL_NAMES, *_OTHER_WORDS_OF_HEADERS],
+            known_values=list(classes),
+            may_have_one_column=not has_labels,
+        )
+        self._header = self._layout.header
+        if titles := self._layout.title_rows:
+            warn(
+                f"{path}: skipped {counted(titles, 'row')} above the table; --no-header skips none"
+            )
+        self._all_rows = list(map(_Row._make, self._layout.read_rows()))
+        self.rows = [row for row in self._all_rows if not row.is_empty()]
+        if has_labels and (lines := [row.line for row in self.rows if row.repeats_header]):
+            warn(f"{path}: skipped the header where it comes again (line {some_of(lines)})")
+            self.rows = [row for row in self.rows if not row.repeats_header]
         if not self.rows:
             raise UsageError(f"{path} has a header and no rows; if that is data, give --no-header")
-        self._width = self._checked_width()
-        self.columns = [at for at in range(self._width) if any(self._values(at))]
+        self.columns = [at for at in range(self._layout.width) if any(self.values(at))]
 
-    def with_empty_rows(self) -> list[Row]:
-        """Without blank lines, and the bare separators that a spreadsheet writes around a table."""
-        first, last = (self.header or self.rows[0]).line, self.rows[-1].line
-        kept = [
-            row
-            for row in self._empty_rows
-            if len(row.cells) > 1 or self._width == 1
-            if first < row.line < last
-            or (row.cells == [""] and (row.line > last or self.header is None))
-        ]
-        return sorted(self.rows + kept)
+    def with_empty_rows(self) -> list[_Row]:
+        """Without the bare separators that a spreadsheet writes below a table."""
+        last = self.rows[-1].line
+        return [row for row in self._all_rows if row.line <= last or row.cells == [""]]
+
+    def values(self, column: int) -> list[str]:
+        return [row.cells[column].strip() for row in self.rows]
 
     def describe(self, column: int) -> str:
-        name = f" ({self.header.cell(column).strip()!r})" if self.header else ""
-        return f"column {column + 1}{name}"
+        return f"column {column + 1}" + (f" ({self._header[column]!r})" if self._header else "")
 
     def input_column(self, label: int | None = None) -> int:
         others = [each for each in self.columns if each != label]
         named = self._named(self._options.text_column, _INPUT_NAMES, others)
         if named is not None:
             return named
-        unused = [at for at in range(self._width) if at not in self.columns]
+        unused = [at for at in range(self._layout.width) if at not in self.columns]
         if (empty := self._named(None, _INPUT_NAMES, unused)) is not None:
             raise UsageError(
                 f"{self._path}: {self.describe(empty)} has no values; "
                 "if the inputs are in another, give --text-column"
             )
-        return max(others, key=lambda at: sum(map(len, self._values(at))))
+        return max(others, key=lambda at: sum(map(len, self.values(at))))
 
     def input_and_label_columns(self) -> tuple[int, int]:
         text = self._named(self._options.text_column, (), self.columns)
@@ -164,11 +158,8 @@ class _Table:
             raise UsageError(f"{self._path}: {self.describe(text)} cannot hold inputs and labels")
         return text, label
 
-    def _values(self, column: int) -> list[str]:
-        return [row.cell(column).strip() for row in self.rows]
-
     def _likely_label(self, candidates: list[int], text: int | None) -> int:
-        distinct = {at: set(self._values(at)) - {""} for at in candidates}
+        distinct = {at: set(self.values(at)) - {""} for at in candidates}
         known = [at for at in candidates if distinct[at] <= self._classes]
         if len(known) == 1:
             return known[0]
@@ -186,82 +177,20 @@ class _Table:
         return repeating[0]
 
     def _named(self, chosen: str | None, usual: Sequence[str], among: list[int]) -> int | None:
-        names = [each.strip() for each in self.header.cells] if self.header else []
-        keys = [_key(each) for each in names]
+        words = {at: _singular_words(self._header[at]) for at in among if self._header}
         if chosen is None:
-            found = (keys.index(_key(each)) for each in usual if _key(each) in keys)
-            return next((at for at in found if at in among), None)
-        if chosen in names:
-            return names.index(chosen)
-        if chosen.isdecimal() and int(chosen) - 1 in self.columns:
+            # "text" comes before "review_text", and "text_id" is no text at all.
+            wanted = [_singular_words(each)[0] for each in usual]
+            whole = (at for name in wanted for at in words if "".join(words[at]) == name)
+            ending = [at for at in words if words[at] and words[at][-1] in wanted[:1]]
+            return next(whole, ending[0] if len(ending) == 1 else None)
+        if self._header.count(chosen) > 1:
+            raise UsageError(f"{self._path} has several columns {chosen!r}; give a number from 1")
+        if chosen.isdecimal() and chosen not in self._header and int(chosen) - 1 in self.columns:
             return int(chosen) - 1
-        if _key(chosen) in keys:
-            return keys.index(_key(chosen))
-        have = some_of(names or [at + 1 for at in self.columns])
+        plurals = (at for at in words if words[at] == _singular_words(chosen))
+        found = self._layout.find(chosen)
+        if (found := next(plurals, None) if found is None else found) is not None:
+            return found
+        have = some_of(self._header or [at + 1 for at in self.columns])
         raise UsageError(f"{self._path} has no column {chosen!r}; it has {have}")
-
-    def _drop_title(self) -> None:
-        """Drops the rows above one that names both columns, and lone cells above a wider table."""
-        top = self.rows[: _MAX_TITLE_ROWS + 1]
-        wanted = [{_key(each) for each in names} for names in (_INPUT_NAMES, _LABEL_NAMES)]
-        starts = [
-            at
-            for at, row in enumerate(top)
-            if all(names & set(map(_key, row.cells)) for names in wanted)
-        ]
-        width = usual_width(self.rows)
-        # Full rows above such a header are data, of a file that was joined to another.
-        if starts and sum(row.filled() >= width for row in top[: starts[0]]) <= 1:
-            start = starts[0]
-        elif width == 1:
-            start = next((at for at, row in enumerate(top) if _key(row.cells[0]) == "text"), 0)
-            start = 0 if self._names_columns(top[0]) else start
-        else:
-            start = next((at for at, row in enumerate(top) if len(row.cells) >= min(width, 2)), 0)
-            start = 0 if self._names_columns(top[0]) else start
-        if start and self._options.header is not False:
-            above = counted(start, "row")
-            warn(f"{self._path}: skipped {above} above the table; --no-header skips none")
-            del self.rows[:start]
-
-    def _names_columns(self, first: Row) -> bool:
-        known = {*map(_key, _INPUT_NAMES + _LABEL_NAMES), *self._chosen_names}
-        # A class may be called "question" too, but then it comes again further down.
-        return any(
-            _key(cell) in known
-            and cell.strip() not in self._classes
-            and not any(row.cell(at) == cell and row.cells != first.cells for row in self.rows)
-            for at, cell in enumerate(first.cells)
-        )
-
-    def _first_row_stands_out(self) -> bool:
-        first, rest = self.rows[0], self.rows[1:]
-        if len(rest) < 2 or any(each.strip() in self._classes for each in first.cells):
-            return False
-        if any(_is_number(each) for each in first.cells):
-            return first.cells == [str(at) for at in range(max(2, len(first.cells)))]  # pandas
-        is_terse = all(len(each.split()) <= 4 for each in first.cells)
-        stands_out = False
-        for at, cell in enumerate(first.cells):
-            values = Counter(filter(None, (row.cell(at).strip() for row in rest)))
-            if values and all(map(_is_number, values)):
-                return not cell.strip() or not _NO_NUMBER.fullmatch(cell.strip())
-            if cell.strip() in values:
-                return False
-            repeated = sum(count for count in values.values() if count > 1)
-            stands_out |= bool(values) and repeated >= 0.9 * len(rest)
-            stands_out |= bool(values) and values.keys() <= self._classes
-        return is_terse and stands_out
-
-    def _checked_width(self) -> int:
-        if self.header and len(self.header.cells) == 1 and self.delimiter:
-            # Under a lone name, every separator is part of the text.
-            self.rows = [Row(row.line, [self.delimiter.join(row.cells)]) for row in self.rows]
-        width = len(self.header.cells) if self.header else usual_width(self.rows)
-        for row in self.rows:
-            if len(row.cells) > width and row.reach() > width:
-                raise UsageError(
-                    f"{self._path}, line {row.line}: {row.reach()} cells, but the table has "
-                    f"{width} columns; put quotes around a text that holds {self.delimiter!r}"
-                )
-        return width
