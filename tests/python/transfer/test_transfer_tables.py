@@ -290,6 +290,18 @@ def test_a_missing_value_is_no_class_among_words(file, capsys, mark):
     assert read_labelled(path, TableOptions(), [mark, "pos", "neg", "None"])[1][1] == mark
 
 
+def test_spellings_of_a_label_are_one_class(file):
+    path = file("text,label\nv,Card\nw,card\nx,card\ny,card.\nz,A\nu,a\n")
+    assert read_labelled(path, TableOptions())[1] == [*["card"] * 4, "A", "a"]
+    assert read_labelled(path, TableOptions(), ["CARD"])[1][:4] == ["CARD"] * 4
+    assert read_labelled(path, TableOptions(), ["Card", "card"])[1][:2] == ["Card", "card"]
+
+
+def test_numbers_do_not_stand_in_for_a_missing_column_of_texts(file):
+    with pytest.raises(UsageError, match="no column of texts or paths"):
+        read_inputs(file("id,rating\n1,5\n2,4\n"), TableOptions())
+
+
 def test_joined_files_with_their_columns_in_another_order_are_refused(read):
     with pytest.raises(UsageError, match="line 4: the header comes again with its columns in an"):
         read("text,label\ngood,a\nbad,b\nlabel,text\na,fine\n")

@@ -1,5 +1,7 @@
 """Finds the inputs and the labels among the columns of a table."""
 
+import unicodedata
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -55,7 +57,7 @@ def read_labelled(
     if lines:
         warn(f"{path}: skipped {problem}")
     complete = list(filter(all, pairs))
-    return [each for each, _ in complete], [each for _, each in complete]
+    return [each for each, _ in complete], _respelled([each for _, each in complete], classes, path)
 
 
 def read_inputs(path: Path, options: TableOptions, classes: Collection[str] = ()) -> list[str]:
@@ -74,6 +76,22 @@ def _marks_among(labels: set[str]) -> set[str]:
         return marks
     # Nor does a class have a name without a letter.
     return {each for each in marks if _native.is_missing(each) or not any(map(str.isalpha, each))}
+
+
+def _respelled(labels: list[str], classes: Collection[str], path: Path) -> list[str]:
+    """Labels that differ in case or a final full stop take a known or the commonest spelling."""
+
+    def key(label: str) -> str:
+        plain = unicodedata.normalize("NFKC", label).removesuffix(".")
+        return plain.casefold() if len(plain) > 1 else plain  # "A" and "a" may be two classes.
+
+    counts = Counter(labels)
+    spellings = {key(each): each for each, _ in reversed(counts.most_common())}
+    spellings |= {key(each): each for each in sorted(classes)}
+    usual = {each: each if each in classes else spellings[key(each)] for each in counts}
+    if others := [each for each in counts if usual[each] != each]:
+        say(f"{path}: {some_of(others)} taken for {some_of([usual[each] for each in others])}")
+    return [usual[each] for each in labels]
 
 
 def _singular_words(name: str) -> list[str]:
@@ -144,7 +162,15 @@ class _Table:
                 f"{self._path}: {self.describe(empty)} has no values; "
                 "if the inputs are in another, give --text-column"
             )
-        return max(others, key=lambda at: sum(map(len, self.values(at))))
+        texts = [
+            at for at in others if not all(map(_native.is_number, filter(None, self.values(at))))
+        ]
+        if not texts:
+            raise UsageError(
+                f"{self._path} has no column of texts or paths; "
+                "if its numbers are the inputs, give --text-column"
+            )
+        return max(texts, key=lambda at: sum(map(len, self.values(at))))
 
     def input_and_label_columns(self) -> tuple[int, int]:
         text = self._named(self._options.text_column, (), self.columns)
