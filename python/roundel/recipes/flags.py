@@ -172,7 +172,7 @@ def add_data(parser: Parser, has_validation_file: bool = False) -> None:
 
 def add_table(parser: Parser, has_labels: bool) -> None:
     add = parser.add_argument_group("CSV files (by default worked out from the file)").add_argument
-    add("--delimiter", type=_delimiter, metavar="C", help="One character, or 'tab'")
+    add("--delimiter", "--separator", type=_delimiter, metavar="C", help="One character, or 'tab'")
     add("--encoding", type=_encoding, metavar="NAME", help="Such as cp1252; UTF-8 by default")
     add("--quoting", choices=("doubled", "backslash", "none"), help="How a text holds a quote")
     add("--header", action=argparse.BooleanOptionalAction, help="Whether the first row has names")
