@@ -120,6 +120,18 @@ class FileReader {
   std::uint32_t checksum_ = 0;
 };
 
+/// Reads the rest of the file, whatever its layout.
+bool ends_in_checksum(FileReader& reader) {
+  std::uint32_t stored = 0;
+  std::string piece(kPieceBytes, '\0');
+  while (reader.left() > sizeof stored) {
+    if (!reader.take(piece.data(), std::min(kPieceBytes, reader.left() - sizeof stored)))
+      return false;
+  }
+  const std::uint32_t computed = reader.checksum();
+  return reader.take(&stored, sizeof stored) && stored == computed;
+}
+
 std::optional<Contents> read_parts(FileReader& reader) {
   std::uint32_t count = 0;
   if (!reader.take(&count, sizeof count) || count > reader.left() / sizeof(std::uint64_t)) {
@@ -134,11 +146,7 @@ std::optional<Contents> read_parts(FileReader& reader) {
   }
   contents.bytes.resize(total);
   if (!reader.take(contents.bytes.data(), total)) return std::nullopt;
-  const std::uint32_t computed = reader.checksum();
-  std::uint32_t stored = 0;
-  if (!reader.take(&stored, sizeof stored) || stored != computed || reader.left() != 0) {
-    return std::nullopt;
-  }
+  if (reader.left() != sizeof(std::uint32_t) || !ends_in_checksum(reader)) return std::nullopt;
   return contents;
 }
 
@@ -246,6 +254,7 @@ std::optional<Contents> read_commit(const fs::path& file) {
       return std::nullopt;
     }
     if (format > kCommitFormat) {
+      if (!ends_in_checksum(reader)) return std::nullopt;
       throw UsageError(
           fmt::format("'{}' has format {}, and this Roundel reads up to {}; upgrade it",
                       file.string(), format, kCommitFormat));

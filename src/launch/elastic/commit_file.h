@@ -8,6 +8,8 @@
 //   u64 each     their sizes
 //   ...          their bytes
 //   u32          the CRC-32 of all that comes before
+//
+// Every later format must keep the first two fields and the last, which tell it from damage.
 
 #include <compare>
 #include <cstdint>

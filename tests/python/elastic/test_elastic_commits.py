@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import sys
+import zlib
 
 import pytest
 
@@ -107,8 +108,13 @@ def test_format_1_is_read(start, stored):
     assert [each["step"] for each in job.events("start")] == [3, 3]
 
 
-def test_a_damaged_commit_is_passed_over(start, stored):
-    os.truncate(stored[1], 5000)
+@pytest.mark.parametrize(
+    "damage",
+    [lambda data: data[:5000], lambda data: data.replace(b"RNDLSTAT\x01", b"RNDLSTAT\x11")],
+    ids=["truncated", "version"],
+)
+def test_a_damaged_commit_is_passed_over(start, stored, damage):
+    stored[1].write_bytes(damage(stored[1].read_bytes()))
     job = start("-np", 2, *STORED, *COUNTING)
     job.finish()
     assert job.events("start")[0]["step"] == 2
@@ -121,7 +127,8 @@ def damage_all(files):
 
 
 def advance_format(files):
-    files[1].write_bytes(files[1].read_bytes().replace(b"RNDLSTAT\1", b"RNDLSTAT\2"))
+    later = b"RNDLSTAT\2\0\0\0" + b"another layout" * 30_000
+    files[1].write_bytes(later + zlib.crc32(later).to_bytes(4, "little"))
 
 
 def give_away(files):
