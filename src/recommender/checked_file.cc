@@ -1,5 +1,7 @@
 #include "recommender/checked_file.h"
 
+#include <sys/resource.h>
+
 #include <algorithm>
 #include <vector>
 
@@ -31,8 +33,13 @@ FileRecord CheckedWriter::finish() const {
   return record_;
 }
 
+bool can_hold_open(std::size_t files) {
+  rlimit limit{};
+  return getrlimit(RLIMIT_NOFILE, &limit) != 0 || files <= limit.rlim_cur / 4;
+}
+
 CheckedReader::CheckedReader(const std::filesystem::path& path, std::optional<FileRecord> expected)
-    : file_(path) {
+    : path_(path), file_(path), size_(file_->size()) {
   if (!expected) return;
   expected_ = expected->crc32c;
   if (size() != expected->bytes) {
@@ -43,8 +50,15 @@ CheckedReader::CheckedReader(const std::filesystem::path& path, std::optional<Fi
 
 std::size_t CheckedReader::next_piece() const { return std::min(kPieceBytes, size() - offset_); }
 
+void CheckedReader::close_while_idle() {
+  stays_open_ = false;
+  file_.reset();
+}
+
 void CheckedReader::read(std::span<std::byte> bytes) {
-  file_.read_at(offset_, bytes);
+  if (!file_) file_.emplace(path_);
+  file_->read_at(offset_, bytes);
+  if (!stays_open_) file_.reset();
   offset_ += bytes.size();
   crc32c_ = extend(crc32c_, bytes);
   if (offset_ == size() && expected_ && crc32c_ != *expected_) {

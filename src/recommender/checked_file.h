@@ -33,19 +33,25 @@ class CheckedWriter {
   FileRecord record_;
 };
 
+/// Whether the limit on open files has room for so many readers beside a run's other files.
+bool can_hold_open(std::size_t files);
+
 /// Keeps the file open, so that it can be read whatever takes its name meanwhile.
 class CheckedReader {
  public:
   /// Throws UsageError if the size is not the one expected.
   CheckedReader(const std::filesystem::path& path, std::optional<FileRecord> expected);
 
-  [[nodiscard]] const std::filesystem::path& path() const { return file_.path(); }
-  [[nodiscard]] std::uint64_t size() const { return file_.size(); }
+  [[nodiscard]] const std::filesystem::path& path() const { return path_; }
+  [[nodiscard]] std::uint64_t size() const { return size_; }
   [[nodiscard]] std::uint64_t offset() const { return offset_; }
   /// Of what has been read.
   [[nodiscard]] std::uint32_t crc32c() const { return crc32c_; }
   /// A good size for the next read: a power of two, or all that is left.
   [[nodiscard]] std::size_t next_piece() const;
+
+  /// From now on the file is open only while it is being read.
+  void close_while_idle();
 
   /// Throws UsageError at the end of the file if the checksum is not the one expected.
   void read(std::span<std::byte> bytes);
@@ -53,7 +59,10 @@ class CheckedReader {
   void read_whole(CheckedWriter* copy = nullptr);
 
  private:
-  data::InputFile file_;
+  std::filesystem::path path_;
+  std::optional<data::InputFile> file_;
+  std::uint64_t size_;
+  bool stays_open_ = true;
   std::optional<std::uint32_t> expected_;
   std::uint64_t offset_ = 0;
   std::uint32_t crc32c_ = 0;

@@ -91,16 +91,21 @@ void CheckpointFiles::open() {
   manifest = read_manifest(folder);
   std::map<std::string, FileRecord> records;
   for (const FileRecord& file : std::exchange(manifest.files, {})) records[file.name] = file;
+  const std::vector<ArrayInfo> implied = arrays_of(manifest);
+  const bool holds_open = can_hold_open(implied.size() + manifest.architecture.tables.size());
   const auto open_file = [&](const std::string& name) {
-    if (records.empty()) return CheckedReader(folder / name, std::nullopt);
-    if (!records.contains(name)) {
+    const auto record = records.find(name);
+    if (record == records.end() && !records.empty()) {
       data::refuse("{} has no checksum for {}", quote_path(folder / kManifestName), quote(name));
     }
-    return CheckedReader(folder / name, records.at(name));
+    CheckedReader file(folder / name,
+                       records.empty() ? std::nullopt : std::optional(record->second));
+    if (!holds_open) file.close_while_idle();
+    return file;
   };
 
   arrays.clear();
-  for (const ArrayInfo& array : arrays_of(manifest)) {
+  for (const ArrayInfo& array : implied) {
     arrays.push_back({array, NpyReader(open_file(array.file), array.shape)});
   }
 

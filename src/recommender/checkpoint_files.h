@@ -43,7 +43,8 @@ struct StoredArray {
   NpyReader reader;
 };
 
-/// A checkpoint with every file open, so that a newer save cannot take them away.
+/// A checkpoint with every file open, if so many can be, so that a newer save cannot take them
+/// away.
 struct CheckpointFiles {
   /// `path` is a directory of saves, or one of them. Verifies everything but the arrays' values,
   /// which their readers do. Throws UsageError, which names the file.

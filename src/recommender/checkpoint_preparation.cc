@@ -93,8 +93,10 @@ void require_meaning(const Preparation& saved, const Preparation& given, const R
 
 std::vector<CheckedReader> open_files(const Preparation& preparation) {
   std::vector<CheckedReader> files;
-  for (const fs::path& file : preparation.files()) {
-    files.emplace_back(preparation.directory / file, std::nullopt).read_whole();
+  const std::vector<fs::path> names = preparation.files();
+  for (const fs::path& name : names) {
+    files.emplace_back(preparation.directory / name, std::nullopt).read_whole();
+    if (!can_hold_open(names.size())) files.back().close_while_idle();
   }
   std::size_t next = 1;
   for (const std::size_t index : preparation.columns_of(ColumnKind::kCategorical)) {
