@@ -22,7 +22,7 @@ add_executable(roundel_cli
 set_target_properties(roundel_cli PROPERTIES OUTPUT_NAME roundel)
 target_compile_definitions(roundel_cli PRIVATE ROUNDEL_VERSION="${PROJECT_VERSION}")
 target_compile_options(roundel_cli PRIVATE -O0)
-target_link_libraries(roundel_cli PRIVATE roundel_core roundel_elastic roundel_arguments yaml-cpp)
+target_link_libraries(roundel_cli PRIVATE roundel_core roundel_elastic roundel_arguments roundel_data)
 
 add_executable(roundel_ssh ssh_main.cc)
 set_target_properties(roundel_ssh PROPERTIES OUTPUT_NAME roundel-ssh)

@@ -1,12 +1,10 @@
-#include <yaml-cpp/depthguard.h>
-#include <yaml-cpp/yaml.h>
-
 #include <algorithm>
 
 #include <fmt/format.h>
 
 #include "cli/knobs.h"
 #include "core/text.h"
+#include "data/yaml.h"
 #include "launch/words.h"
 #include "os/text_input.h"
 #include "roundel/errors.h"
@@ -14,20 +12,23 @@
 namespace roundel::cli {
 namespace {
 
+using data::YamlNode;
+using Kind = YamlNode::Kind;
+
 class ConfigReader {
  public:
   explicit ConfigReader(std::string path) : path_(std::move(path)) {}
 
   KnobValues read() {
-    for (const YAML::Node& document : parse()) {
-      for (const auto& entry : entries_of(document, "the file")) {
-        const std::string name = key_of(entry.first);
+    for (const YamlNode::Pointer& document : parse()) {
+      for (const auto& [key, value] : as_map(*document, "the file").entries) {
+        const std::string name = key_of(*key);
         if (!is_section(name)) {
-          take(name, entry.first, entry.second);
+          take(name, *key, *value);
           continue;
         }
-        for (const auto& inner : entries_of(entry.second, name)) {
-          take(name + "." + key_of(inner.first), inner.first, inner.second);
+        for (const auto& [inner_key, inner_value] : as_map(*value, name).entries) {
+          take(name + "." + key_of(*inner_key), *inner_key, *inner_value);
         }
       }
     }
@@ -39,39 +40,26 @@ class ConfigReader {
   }
 
  private:
-  [[nodiscard]] std::vector<YAML::Node> parse() const {
-    const std::string text = read_text_file(path_, launch::kMaxTextBytes);
-    int number = 0;
-    for (const std::string& line : launch::split(text, '\n')) {
-      ++number;
-      // yaml-cpp would take the keys of a section that is indented so for keys of the file.
-      const std::size_t indent = line.find_first_not_of(" \t");
-      if (indent != std::string::npos && line[indent] != '#' && line.find('\t') < indent) {
-        throw UsageError(
-            fmt::format("{}, line {}: YAML is indented with spaces, not tabs", path_, number));
-      }
-    }
+  [[nodiscard]] std::vector<YamlNode::Pointer> parse() const {
     try {
-      return YAML::LoadAll(text);
-    } catch (const YAML::DeepRecursion& error) {
-      throw UsageError(place(error.mark) + "nested too deeply; settings are two levels deep");
-    } catch (const YAML::Exception& error) {
-      throw UsageError(fmt::format("{}this is not YAML: {}", place(error.mark), error.msg));
+      return data::parse_yaml(read_text_file(path_, launch::kMaxTextBytes));
+    } catch (const data::YamlError& error) {
+      throw UsageError(place(error.line) + error.what());
     }
   }
 
-  [[nodiscard]] std::string place(const YAML::Mark& mark) const {
-    return fmt::format("{}, line {}: ", path_, mark.line + 1);
+  [[nodiscard]] std::string place(int line) const {
+    return fmt::format("{}, line {}: ", path_, line);
   }
 
-  [[nodiscard]] YAML::Node entries_of(const YAML::Node& node, const std::string& name) const {
-    if (node.IsMap() || node.IsNull()) return node;
+  [[nodiscard]] const YamlNode& as_map(const YamlNode& node, const std::string& name) const {
+    if (node.kind == Kind::kMap || node.kind == Kind::kNull) return node;
     throw UsageError(
-        fmt::format("{}{} must hold lines of the form `key: value`", place(node.Mark()), name));
+        fmt::format("{}{} must hold lines of the form `key: value`", place(node.line), name));
   }
 
-  static std::string key_of(const YAML::Node& key) {
-    std::string name = key.IsScalar() ? lower_case(key.Scalar()) : "";
+  static std::string key_of(const YamlNode& key) {
+    std::string name = lower_case(key.text);
     std::ranges::replace(name, '-', '_');
     return name;
   }
@@ -81,16 +69,17 @@ class ConfigReader {
                                [&](const Knob& knob) { return knob.key.starts_with(name + "."); });
   }
 
-  void take(const std::string& name, const YAML::Node& key, const YAML::Node& value) {
+  void take(const std::string& name, const YamlNode& key, const YamlNode& value) {
     const auto knob = std::ranges::find(knobs(), name, &Knob::key);
     if (name.empty() || knob == knobs().end()) {
-      unknown_.push_back(fmt::format("{} (line {})", launch::shown(name), key.Mark().line + 1));
+      unknown_.push_back(fmt::format("{} (line {})", launch::shown(name), key.line));
       return;
     }
-    if (value.IsNull()) return;
-    const std::string where = place(key.Mark());
-    if (!value.IsScalar()) throw UsageError(fmt::format("{}{} takes one value", where, name));
-    const KnobValue given{std::string(trim(value.Scalar())), name, where};
+    if (value.kind == Kind::kNull) return;
+    const std::string where = place(key.line);
+    if (value.kind != Kind::kScalar)
+      throw UsageError(fmt::format("{}{} takes one value", where, name));
+    const KnobValue given{std::string(trim(value.text)), name, where};
     if (!values_.emplace(knob->flag, given).second) {
       throw UsageError(fmt::format("{}{} is given twice; remove one", where, name));
     }

@@ -24,17 +24,86 @@ constexpr std::size_t kMaxDepth = 32;
 constexpr std::size_t kMaxWeight = std::size_t{32} << 20;
 constexpr std::size_t kNodeWeight = 64;
 
+/// yaml-cpp scans a whole flow collection before it reports any of it, at some 300 bytes for each
+/// that is open. Brackets within strings count too, so this is far above kMaxDepth.
+constexpr std::ptrdiff_t kMaxOpenBrackets = 50'000;
+constexpr const char* kTabs = "YAML is indented with spaces, not tabs";
+
 [[noreturn]] void refuse_line(const std::filesystem::path& file, int line, std::string_view cause) {
   refuse("{}, line {}: {}", quote_path(file), line, cause);
 }
 
+[[noreturn]] void refuse_mark(const YAML::Mark& mark, const std::string& cause) {
+  throw YamlError(std::max(mark.line, 0) + 1, std::max(mark.column, 0) + 1, cause);
+}
+
+[[noreturn]] void refuse_node(const YamlNode& node, const std::string& cause) {
+  throw YamlError(node.line, node.column, cause);
+}
+
+std::string too_deep() {
+  return fmt::format("this is nested too deeply: deeper than the limit of {} levels", kMaxDepth);
+}
+
+/// Text that yaml-cpp reads rightly. It guesses an encoding from zero bytes, takes 0x04 for the end
+/// of the text, does not know a lone carriage return for a line break, and lets the end of the text
+/// close a quote if a line break comes last.
+struct Source {
+  explicit Source(const std::string& original) {
+    YAML::Mark mark;
+    bool indenting = true;
+    bool tabbed = false;
+    std::ptrdiff_t brackets = 0;
+    for (std::size_t i = 0; i < original.size(); ++i, ++mark.column) {
+      if (original[i] == '\r' && original[i + 1] == '\n') continue;
+      const char letter = original[i] == '\r' ? '\n' : original[i];
+      if (indenting && tabbed && (letter == '\n' || letter == '#')) {
+        text.erase(text.rfind('\n') + 1);  // It has nothing to indent.
+        tabbed = false;
+      }
+      text += letter;
+      if (letter == '\n') {
+        ++mark.line;
+        mark.column = -1;
+        indenting = true;
+        tabbed = false;
+      } else if (letter == '\t') {
+        tabbed = true;
+      } else if (static_cast<unsigned char>(letter) < ' ') {
+        refuse_mark(mark, "this is not a text file: it holds a control character");
+      } else if (letter != ' ' && std::exchange(indenting, false) && tabbed) {
+        tabbed_lines.insert(mark.line);
+      }
+      if (letter == '[' || letter == '{') ++brackets;
+      if ((letter == ']' || letter == '}') && brackets > 0) --brackets;
+      if (brackets > kMaxOpenBrackets) refuse_mark(mark, too_deep());
+    }
+    last_line = mark.line - (text.ends_with('\n') ? 1 : 0);
+    text += "\n#";
+  }
+
+  std::string text;
+  /// Lines count from 0 here. yaml-cpp takes one that is indented with tabs for one that is not
+  /// indented, which is harmless only within brackets.
+  std::set<int> tabbed_lines;
+  int last_line = 0;
+};
+
 class TreeBuilder final : public YAML::EventHandler {
  public:
-  explicit TreeBuilder(const std::filesystem::path& file) : file_(file) {}
+  TreeBuilder(const Source& source, bool resolves_keys)
+      : source_(source), resolves_keys_(resolves_keys) {}
 
-  [[nodiscard]] YamlNode::Pointer root() const { return root_; }
+  [[nodiscard]] const std::vector<YamlNode::Pointer>& documents() const { return documents_; }
+  [[nodiscard]] bool is_in_brackets() const { return !open_.empty() && open_.back().is_flow; }
 
-  void OnDocumentStart(const YAML::Mark& /*mark*/) override {}
+  // At a token that can start nothing, yaml-cpp reports empty documents for ever.
+  void OnDocumentStart(const YAML::Mark& mark) override {
+    if (std::exchange(document_start_, mark.pos) == mark.pos) {
+      refuse_mark(mark, "this is not YAML (bad syntax): remove the stray comma or other mark here");
+    }
+    anchors_.clear();
+  }
   void OnDocumentEnd() override {}
 
   void OnNull(const YAML::Mark& mark, YAML::anchor_t anchor) override {
@@ -52,21 +121,23 @@ class TreeBuilder final : public YAML::EventHandler {
 
   void OnAlias(const YAML::Mark& mark, YAML::anchor_t anchor) override {
     const auto found = anchors_.find(anchor);
-    if (found == anchors_.end()) refuse_line(file_, mark.line + 1, "an alias contains itself");
+    if (found == anchors_.end()) refuse_mark(mark, "an alias contains itself");
     weigh(found->second.weight, mark);
     check_depth(found->second.height, mark);
     attach(found->second);
   }
 
   void OnSequenceStart(const YAML::Mark& mark, const std::string& /*tag*/, YAML::anchor_t anchor,
-                       YAML::EmitterStyle::value /*style*/) override {
+                       YAML::EmitterStyle::value style) override {
     open(mark, Kind::kList, anchor);
+    open_.back().is_flow = style == YAML::EmitterStyle::Flow;
   }
   void OnSequenceEnd() override { close(); }
 
   void OnMapStart(const YAML::Mark& mark, const std::string& /*tag*/, YAML::anchor_t anchor,
-                  YAML::EmitterStyle::value /*style*/) override {
+                  YAML::EmitterStyle::value style) override {
     open(mark, Kind::kMap, anchor);
+    open_.back().is_flow = style == YAML::EmitterStyle::Flow;
   }
   void OnMapEnd() override { close(); }
 
@@ -76,6 +147,7 @@ class TreeBuilder final : public YAML::EventHandler {
     YAML::anchor_t anchor = YAML::NullAnchor;
     std::size_t weight_before = 0;
     std::size_t height = 1;
+    bool is_flow = false;
   };
   struct Closed {
     YamlNode::Pointer node;
@@ -86,21 +158,20 @@ class TreeBuilder final : public YAML::EventHandler {
   void weigh(std::size_t weight, const YAML::Mark& mark) {
     weight_ += weight;
     if (weight_ > kMaxWeight) {
-      refuse_line(file_, mark.line + 1,
-                  "with its aliases written out, the document exceeds the limit of 32 MiB");
+      refuse_mark(mark, "with its aliases written out, the document exceeds the limit of 32 MiB");
     }
   }
 
   void check_depth(std::size_t height, const YAML::Mark& mark) const {
-    if (open_.size() + height > kMaxDepth) {
-      refuse_line(file_, mark.line + 1,
-                  fmt::format("nesting is deeper than the limit of {} levels", kMaxDepth));
-    }
+    if (open_.size() + height > kMaxDepth) refuse_mark(mark, too_deep());
   }
 
   void open(const YAML::Mark& mark, Kind kind, YAML::anchor_t anchor) {
     check_depth(1, mark);
-    open_.push_back({.node = {.kind = kind, .line = mark.line + 1},
+    if (!open_.empty() && !open_.back().is_flow && source_.tabbed_lines.contains(mark.line)) {
+      refuse_mark(mark, kTabs);
+    }
+    open_.push_back({.node = {.kind = kind, .line = mark.line + 1, .column = mark.column + 1},
                      .anchor = anchor,
                      .weight_before = weight_});
     weigh(kNodeWeight, mark);
@@ -119,16 +190,22 @@ class TreeBuilder final : public YAML::EventHandler {
 
   void attach(const Closed& child) {
     if (open_.empty()) {
-      root_ = child.node;
+      if (child.node->kind != Kind::kNull) documents_.push_back(child.node);
       return;
     }
     open_.back().node.items.push_back(child.node);
     open_.back().height = std::max(open_.back().height, child.height + 1);
   }
 
-  /// Turns alternating keys and values into a map, and applies merge keys ("<<").
+  /// Turns alternating keys and values into a map.
   void pair_up(YamlNode& map) const {
-    const std::vector<YamlNode::Pointer> entries = std::exchange(map.items, {});
+    const std::vector<YamlNode::Pointer> items = std::exchange(map.items, {});
+    for (std::size_t i = 0; i + 1 < items.size(); i += 2)
+      map.entries.emplace_back(items[i], items[i + 1]);
+    if (resolves_keys_) resolve_keys(map);
+  }
+
+  static void resolve_keys(YamlNode& map) {
     std::set<std::string_view> seen;
     const auto add = [&](const std::string& key, const YamlNode::Pointer& value) {
       if (!seen.insert(key).second) return false;
@@ -137,16 +214,15 @@ class TreeBuilder final : public YAML::EventHandler {
       return true;
     };
     std::vector<YamlNode::Pointer> merged;
-    for (std::size_t i = 0; i + 1 < entries.size(); i += 2) {
-      const YamlNode& key = *entries[i];
-      const YamlNode::Pointer& value = entries[i + 1];
-      if (key.kind != Kind::kScalar) refuse_line(file_, key.line, "a key must be plain text");
+    for (const auto& [key_node, value] : map.entries) {
+      const YamlNode& key = *key_node;
+      if (key.kind != Kind::kScalar) refuse_node(key, "a key must be plain text");
       if (key.text == "<<" && value->kind == Kind::kMap) {
         merged.push_back(value);
       } else if (key.text == "<<" && value->kind == Kind::kList) {
         merged.insert(merged.end(), value->items.begin(), value->items.end());
       } else if (!add(key.text, value)) {
-        refuse_line(file_, key.line, fmt::format("the key {} appears twice", excerpt(key.text)));
+        refuse_node(key, fmt::format("the key {} appears twice", excerpt(key.text)));
       }
     }
     for (const YamlNode::Pointer& base : merged) {
@@ -154,32 +230,39 @@ class TreeBuilder final : public YAML::EventHandler {
     }
   }
 
-  const std::filesystem::path& file_;
+  const Source& source_;
+  bool resolves_keys_;
+  int document_start_ = -1;
   std::vector<Open> open_;
   std::map<YAML::anchor_t, Closed> anchors_;
+  /// Of all documents together.
   std::size_t weight_ = 0;
-  YamlNode::Pointer root_ = std::make_shared<const YamlNode>(YamlNode{.line = 1});
+  std::vector<YamlNode::Pointer> documents_;
 };
 
-/// yaml-cpp guesses an encoding from zero bytes, takes 0x04 for the end of the text, and does not
-/// know a lone carriage return for a line break.
-std::string prepare_text(const std::string& text, const std::filesystem::path& file) {
-  std::string result;
-  int line = 1;
-  for (std::size_t i = 0; i < text.size(); ++i) {
-    if (text[i] == '\r' && text[i + 1] == '\n') continue;
-    const char letter = text[i] == '\r' ? '\n' : text[i];
-    if (letter == '\n') {
-      ++line;
-    } else if (static_cast<unsigned char>(letter) < ' ' && letter != '\t') {
-      refuse_line(file, line, "this is not a text file: it holds a control character");
-    }
-    result += letter;
+std::vector<YamlNode::Pointer> parse(const std::string& text, bool resolves_keys) {
+  const Source source(text);
+  std::istringstream stream(source.text);
+  TreeBuilder builder(source, resolves_keys);
+  try {
+    YAML::Parser parser(stream);
+    while (parser.HandleNextDocument(builder)) continue;
+  } catch (const YAML::Exception& error) {
+    YAML::Mark mark = error.mark;
+    mark.line = std::min(mark.line, source.last_line);
+    if (error.msg == YAML::ErrorMsg::EOF_IN_SCALAR) refuse_mark(mark, "a quote is never closed");
+    refuse_mark(mark, source.tabbed_lines.contains(mark.line) && !builder.is_in_brackets()
+                          ? kTabs
+                          : "this is not YAML (bad syntax): " + excerpt(error.msg));
   }
-  return result + "\n";
+  return builder.documents();
 }
 
 }  // namespace
+
+std::vector<YamlNode::Pointer> parse_yaml(const std::string& text) {
+  return parse(text, /*resolves_keys=*/false);
+}
 
 const YamlNode* YamlNode::find(std::string_view key) const {
   const auto found = std::ranges::find(keys, key);
@@ -193,18 +276,14 @@ YamlDocument::YamlDocument(const std::filesystem::path& file)
 
 YamlDocument::YamlDocument(const std::string& text, std::filesystem::path file)
     : file_(std::move(file)) {
-  std::istringstream stream(prepare_text(text, file_));
-  TreeBuilder first(file_);
-  TreeBuilder second(file_);
+  std::vector<YamlNode::Pointer> documents;
   try {
-    YAML::Parser parser(stream);
-    parser.HandleNextDocument(first);
-    parser.HandleNextDocument(second);
-  } catch (const YAML::Exception& error) {
-    refuse_line(file_, std::max(error.mark.line, 0) + 1, "bad syntax: " + excerpt(error.msg));
+    documents = parse(text, /*resolves_keys=*/true);
+  } catch (const YamlError& error) {
+    refuse_line(file_, error.line, error.what());
   }
-  if (second.root()->kind != Kind::kNull) refuse_at(*second.root(), "a second document begins");
-  root_ = first.root();
+  if (documents.size() > 1) refuse_at(*documents[1], "a second document begins");
+  root_ = documents.empty() ? std::make_shared<const YamlNode>(YamlNode{.line = 1}) : documents[0];
 }
 
 void YamlDocument::refuse_at(const YamlNode& node, std::string_view cause) const {

@@ -1,7 +1,7 @@
 #pragma once
 
-// YAML, and so JSON, as a plain tree. Depth and the expansion of aliases are bounded, so that code
-// which walks the tree need not be careful.
+// The one reader of YAML, and so of JSON, as a plain tree. Depth and the expansion of aliases are
+// bounded, so that code which walks the tree need not be careful.
 
 #include <cstddef>
 #include <cstdint>
@@ -11,6 +11,8 @@
 #include <string_view>
 #include <utility>
 #include <vector>
+
+#include "roundel/errors.h"
 
 namespace roundel::data {
 
@@ -22,15 +24,31 @@ struct YamlNode {
 
   Kind kind = Kind::kNull;
   int line = 0;
+  int column = 0;
   std::string text{};
-  /// A list's items, or a map's values.
+  /// A map's keys and values as they were written, with repeated keys and merge keys ("<<").
+  std::vector<std::pair<Pointer, Pointer>> entries{};
+  /// A list's items or, in a YamlDocument, a map's values.
   std::vector<Pointer> items{};
-  /// A map's keys, which are distinct.
+  /// In a YamlDocument, a map's keys: distinct, and with those that it merges.
   std::vector<std::string> keys{};
 
   /// Null if this is no map, or the key is absent or has no value.
   [[nodiscard]] const YamlNode* find(std::string_view key) const;
 };
+
+/// `what()` is the cause alone, for a caller that names places in its own way.
+struct YamlError : UsageError {
+  YamlError(int at_line, int at_column, const std::string& cause)
+      : UsageError(cause), line(at_line), column(at_column) {}
+
+  int line;
+  int column;
+};
+
+/// The documents that are not empty, for a caller with its own rules for repeated and merged keys.
+/// Throws YamlError.
+std::vector<YamlNode::Pointer> parse_yaml(const std::string& text);
 
 /// Every method throws UsageError with the file, line and cause. `what` names the node for users.
 class YamlDocument {

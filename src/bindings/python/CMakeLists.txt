@@ -13,7 +13,8 @@ nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
   replicas.cc
   table.cc
   torch.cc
-  writer.cc)
+  writer.cc
+  yaml.cc)
 target_link_libraries(_native PRIVATE roundel roundel_core roundel_data roundel_embedding roundel_settings roundel_state roundel_table)
 set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN/lib")
 

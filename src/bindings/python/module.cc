@@ -16,6 +16,7 @@
 #include "bindings/python/torch.h"
 #include "bindings/python/table.h"
 #include "bindings/python/writer.h"
+#include "bindings/python/yaml.h"
 #include "roundel/roundel.h"
 
 namespace nb = nanobind;
@@ -116,4 +117,5 @@ NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param): na
   roundel::python::bind_runtime(module);
   roundel::python::bind_replicas(module);
   roundel::python::bind_embedding(module);
+  roundel::python::bind_yaml(module);
 }

@@ -64,6 +64,7 @@ SETTINGS = {
     "TIMELINE": "timeline.json",
     "TIMELINE_MARK_CYCLES": "1",
 }
+DOUBLINGS = "".join(f"a{n}: &{n + 1} [*{n}, *{n}]\n" for n in range(25))
 
 
 def settings_in(output, prefix="HOROVOD_"):
@@ -107,6 +108,21 @@ def test_files_saved_on_windows(run, tmp_path, encoding):
     assert variables_of(1, out)["ROUNDEL_LOCAL_SIZE"] == "2"
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{\n\t"logging": {\n\t\t"level": "INFO"\n\t},\n\t"timeline": {"filename": "t"},\n}',
+        "---\nlogging:\n  level:\tINFO\n\t# A comment.\n---\n---\ntimeline:\n  filename: t\n...\n",
+        "logging:\n  level: INFO\nlogging:\ntimeline.filename: >\n  t",
+    ],
+    ids=["JSON with tabs", "several documents", "a section twice"],
+)
+def test_forms_of_a_config_file(run, tmp_path, text):
+    (tmp_path / "c.yaml").write_text(text)
+    out, err = run("-np", 1, "--config-file", "c.yaml", "env")
+    assert (settings_in(out), err) == ({"LOG_LEVEL": "INFO", "TIMELINE": "t"}, b"")
+
+
 def test_unknown_keys_are_named(run, tmp_path):
     (tmp_path / "c.yaml").write_text("logging:\n  levle: INFO\n  level:\nparams:\ncolour: red\n")
     _, err = run("-np", 1, "--config-file", "c.yaml", "true")
@@ -127,6 +143,14 @@ def test_unknown_keys_are_named(run, tmp_path):
         ("logging: INFO", "logging must hold lines of the form"),
         ("a slots=2", "the file must hold lines of the form"),
         ("a: [", "not YAML"),
+        ('{"params": {"fusion_threshold_mb": 32}},', "line 1: this is not YAML"),
+        ("[1],\n[2]", "stray comma"),
+        (",a,b\n0,1,2\n", "stray comma"),
+        ('"a","b"\n"1","2"\n', "stray comma"),
+        ("timeline:\n  filename: 'a.json\nlogging:\n  level: INFO\n", "a quote is never closed"),
+        ("a: &a [*a]", "an alias contains itself"),
+        pytest.param("a: " + "[" * 10**6, "nested too deeply", id="very deep"),
+        pytest.param("a: &0 [x]\n" + DOUBLINGS, "exceeds the limit of 32 MiB", id="aliases"),
         pytest.param("a: " + "[" * 5000, "nested too deeply", id="deep"),
         pytest.param("#" * (2 << 20), "limit of 1 MiB", id="large"),
     ],

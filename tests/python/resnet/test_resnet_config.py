@@ -170,7 +170,7 @@ LAUGHS = "train: {<<: [&a0 {epochs: 1}, " + "".join(
         ("train:\n  epochs: [1]", ":2:11: train.epochs must be a single value, not a list"),
         ("train: 3", ":1:8: train must hold lines of the form"),
         ("train:\n  epochs: 1\n  epochs: 2", ":3:3: 'epochs' was already given on line 2"),
-        ("train:\n\tepochs: 1", ":2:1: while scanning for the next token"),
+        ("train:\n\tepochs: 1", ":2:2: YAML is indented with spaces, not tabs"),
         ("mode: train", ":1:7: mode must be one of train_and_eval, export_only, not 'train'"),
         (
             "model.loss.label_smoothing: 0,1",
@@ -189,11 +189,13 @@ LAUGHS = "train: {<<: [&a0 {epochs: 1}, " + "".join(
         ("runtime.tpu: pod", "Roundel does not run on TPUs"),
         ("model_dir: gs://bucket/run", "must be a path in the file system"),
         ("mode: export_only\n---\nmode: export_only", ":3:1: a second document"),
-        ("train: \0", ":1: special characters are not allowed"),
-        pytest.param("train: " + "[" * 100_000, "nested more than 16 levels deep", id="deep"),
-        pytest.param("#" * 2**20 + "\n", "at most 1048576 bytes", id="long"),
-        pytest.param(LAUGHS + "]}", "more than 10000 keys", id="aliases"),
-        ("train: &loop {<<: *loop}", "16 levels of merging"),
+        ("train: \1", ":1:8: this is not a text file"),
+        ('{"train": {"epochs": 3}},', ":1:25: this is not YAML"),
+        ("model_dir: 'run\ntrain.epochs: 3\n", "a quote is never closed"),
+        pytest.param("train: " + "[" * 100_000, "deeper than the limit of 32 levels", id="deep"),
+        pytest.param("#" * 2**20 + "\n", "limit of 1 MiB", id="long"),
+        pytest.param(LAUGHS + "]}", "exceeds the limit of 32 MiB", id="aliases"),
+        ("train: &loop {<<: *loop}", "an alias contains itself"),
     ],
 )
 def test_a_wrong_file_is_refused_with_place_and_cause(text, message, tmp_path):
@@ -201,7 +203,7 @@ def test_a_wrong_file_is_refused_with_place_and_cause(text, message, tmp_path):
     path.write_text(text)
     with pytest.raises(UsageError) as caught:
         configured(str(path))
-    assert str(caught.value).startswith(str(path))
+    assert str(caught.value).lstrip("'").startswith(str(path))
     assert message in str(caught.value)
 
 

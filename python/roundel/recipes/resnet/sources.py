@@ -1,21 +1,17 @@
 """Reads settings from YAML or JSON files, from override strings and from flags."""
 
-import codecs
 import difflib
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import yaml
-
+from roundel._native import YamlNode, parse_yaml, read_text_file
 from roundel.errors import UsageError
 from roundel.recipes.resnet.settings import SETTINGS
 
 MAX_BYTES = 1 << 20
-MAX_DEPTH = 16
-#: Aliases let a short text stand for a huge one.
-MAX_KEYS = 10_000
 SHIPPED = Path(__file__).parent / "configs"
 
 # Python's None is a plain string to YAML, but nobody who types it means that.
@@ -50,15 +46,12 @@ def from_file(name: str) -> Layer:
     path = Path(name)
     if name.removesuffix(".yaml") in shipped and not path.is_file():
         path = shipped[name.removesuffix(".yaml")]
-    try:
-        with path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        hint = "" if "/" in name else f"; the shipped configurations are {', '.join(shipped)}"
-        raise UsageError(f"cannot read {name}: {error.strerror}{hint}") from None
-    if len(content) > MAX_BYTES:
-        raise UsageError(f"{name}: a configuration may have at most {MAX_BYTES} bytes")
-    if not (layer := _Document(name).read(_decoded(content))):
+    if "/" not in name and not os.path.lexists(path):
+        raise UsageError(
+            f"cannot read {name}: there is no such file; "
+            f"the shipped configurations are {', '.join(shipped)}"
+        )
+    if not (layer := _Document(name).read(read_text_file(os.fsencode(path), MAX_BYTES))):
         raise UsageError(f"{name}: the file has no settings")
     return layer
 
@@ -70,24 +63,15 @@ def from_override(typed: str) -> Layer:
         layer: Layer = {}
         for assignment in re.split(f",(?={_ASSIGNMENT})", typed):
             key, _, value = assignment.partition("=")
-            layer |= _Document(flag, has_lines=False).read(f"{key.strip()}: {value}")
+            layer |= _Document(flag, has_lines=False).read(os.fsencode(f"{key.strip()}: {value}"))
         return layer
     if typed.strip() and not re.search(r"[{\n]|:\s", typed):
         return from_file(typed)
-    return _Document(flag).read(typed)
+    return _Document(flag).read(os.fsencode(typed))
 
 
-def _decoded(content: bytes) -> str:
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return content.decode("utf-16", errors="replace")
-    try:
-        return content.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return content.decode("cp1252", errors="replace")
-
-
-def _is_null(node: yaml.Node) -> bool:
-    return isinstance(node, yaml.ScalarNode) and node.value.lower() in _NULLS
+def _is_null(node: YamlNode) -> bool:
+    return node.kind in ("null", "scalar") and node.text.lower() in _NULLS
 
 
 def _unknown(key: str) -> str:
@@ -109,93 +93,68 @@ class _Document:
         self._source = source
         self._has_lines = has_lines
         self._layer: Layer = {}
-        self._keys_seen = 0
 
-    def read(self, content: str) -> Layer:
-        if content.lstrip().startswith("{"):
-            content = content.replace("\t", " ")  # JSON may be indented with tabs; YAML may not.
-        try:
-            self._check_depth(content)
-            roots = [each for each in yaml.compose_all(content, yaml.SafeLoader) if each.value]
-        except yaml.MarkedYAMLError as error:
-            cause = ", ".join(filter(None, (error.context, error.problem)))
-            hint = "; indent with spaces, not tabs" if "'\\t'" in cause else ""
-            raise UsageError(f"{self._place(error.problem_mark)}: {cause}{hint}") from None
-        except yaml.reader.ReaderError as error:
-            line = content.count("\n", 0, error.position) + 1
-            raise UsageError(f"{self._source}:{line}: {error.reason}; is this text?") from None
+    def read(self, content: bytes) -> Layer:
+        roots = parse_yaml(content, self._place)
         if len(roots) > 1:
             raise self._error(roots[1], "a second document begins here; there may be only one")
         for root in roots:
             self._read_section("", root)
         return self._layer
 
-    def _place(self, mark: Any) -> str:
-        if mark is None or not self._has_lines:
-            return self._source
-        return f"{self._source}:{mark.line + 1}:{mark.column + 1}"
+    def _place(self, line: int, column: int) -> str:
+        return f"{self._source}:{line}:{column}" if self._has_lines else self._source
 
-    def _error(self, where: Any, cause: str) -> UsageError:
-        return UsageError(f"{self._place(where.start_mark)}: {cause}")
+    def _error(self, where: YamlNode, cause: str) -> UsageError:
+        return UsageError(f"{self._place(where.line, where.column)}: {cause}")
 
-    def _check_depth(self, content: str) -> None:
-        depth = 0
-        for event in yaml.parse(content, yaml.SafeLoader):
-            depth += isinstance(event, yaml.CollectionStartEvent)
-            depth -= isinstance(event, yaml.CollectionEndEvent)
-            if depth > MAX_DEPTH:
-                raise self._error(event, f"nested more than {MAX_DEPTH} levels deep")
-
-    def _entries(self, node: yaml.Node, what: str, depth: int = 0) -> Iterator[tuple[Any, Any]]:
+    def _entries(self, node: YamlNode, what: str) -> Iterator[tuple[YamlNode, YamlNode]]:
         """A mapping's keys and values, after those that it merges with `<<` and so overrides."""
-        if not isinstance(node, yaml.MappingNode):
+        if node.kind != "map":
             raise self._error(node, f"{what} must hold lines of the form `key: value`")
-        self._keys_seen += len(node.value) + 1
-        if depth > MAX_DEPTH or self._keys_seen > MAX_KEYS:
-            limits = f"{MAX_KEYS} keys or {MAX_DEPTH} levels of merging"
-            raise self._error(node, f"the configuration has more than {limits}")
-        own: dict[str, tuple[Any, Any]] = {}
-        for key, value in node.value:
-            if not isinstance(key, yaml.ScalarNode):
+        own: dict[str, tuple[YamlNode, YamlNode]] = {}
+        for key, value in node.entries:
+            if key.kind != "scalar":
                 raise self._error(key, "a key must be a name")
-            if key.value == "<<":
-                merged = value.value if isinstance(value, yaml.SequenceNode) else [value]
-                for each in reversed(merged):
-                    yield from self._entries(each, "what `<<` merges", depth + 1)
-            elif key.value in own:
-                first = own[key.value][0].start_mark.line + 1
-                raise self._error(key, f"{_shown(key.value)} was already given on line {first}")
+            if key.text == "<<":
+                for each in reversed(value.items if value.kind == "list" else [value]):
+                    yield from self._entries(each, "what `<<` merges")
+            elif key.text in own:
+                first = own[key.text][0].line
+                raise self._error(key, f"{_shown(key.text)} was already given on line {first}")
             else:
-                own[key.value] = key, value
+                own[key.text] = key, value
         yield from own.values()
 
-    def _read_section(self, section: str, node: yaml.Node) -> None:
+    def _read_section(self, section: str, node: YamlNode) -> None:
         if _is_null(node):
             return
         for name, value in self._entries(node, section or "a configuration"):
-            key = f"{section}.{name.value}" if section else name.value
+            key = f"{section}.{name.text}" if section else name.text
             if key in SETTINGS:
-                self._layer[key] = Given(self._value(key, value), self._place(name.start_mark))
+                self._layer[key] = Given(
+                    self._value(key, value), self._place(name.line, name.column)
+                )
             elif key in _SECTIONS:
                 self._read_section(key, value)
             else:
                 raise self._error(name, _unknown(key))
 
-    def _value(self, key: str, node: yaml.Node) -> Any:
+    def _value(self, key: str, node: YamlNode) -> Any:
         if _is_null(node):
             return None
         if not SETTINGS[key].is_list:
             return self._scalar(key, node)
-        items = node.value if isinstance(node, yaml.SequenceNode) else [node]
+        items = node.items if node.kind == "list" else [node]
         return [self._scalar(key, item) for item in items]
 
-    def _scalar(self, key: str, node: yaml.Node) -> Any:
+    def _scalar(self, key: str, node: YamlNode) -> Any:
         subject = f"each item of {key}" if SETTINGS[key].is_list else key
-        if not isinstance(node, yaml.ScalarNode):
-            kind = "list" if isinstance(node, yaml.SequenceNode) else "section"
+        if node.kind in ("list", "map"):
+            kind = "list" if node.kind == "list" else "section"
             raise self._error(node, f"{subject} must be a single value, not a {kind}")
         try:
-            return SETTINGS[key].parse(node.value)
+            return SETTINGS[key].parse(node.text)
         except ValueError as error:
-            cause = f"{subject} must be {error}, not {_shown(node.value)}"
+            cause = f"{subject} must be {error}, not {_shown(node.text)}"
             raise self._error(node, cause) from None
