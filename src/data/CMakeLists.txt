@@ -30,4 +30,5 @@ set_source_files_properties(dataset.cc example.cc feature_spec.cc file.cc prefet
   record_files.cc split_binary.cc yaml.cc PROPERTIES COMPILE_OPTIONS -O0)
 
 add_subdirectory(table)
+add_subdirectory(encoding)
 add_subdirectory(prepare)

@@ -216,7 +216,7 @@ std::string format_list(const std::vector<std::string>& names) {
 }  // namespace
 
 FeatureSpec load_feature_spec(const std::filesystem::path& file, SpecUse use) {
-  return parse_feature_spec(read_text_file(file, kMaxYamlBytes), file, use);
+  return parse_feature_spec(read_text_file(file, kMaxSpecBytes), file, use);
 }
 
 FeatureSpec parse_feature_spec(const std::string& text, const std::filesystem::path& file,

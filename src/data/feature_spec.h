@@ -25,6 +25,8 @@ inline constexpr std::int64_t kMaxCardinality = 2147483646;
 inline constexpr std::int64_t kMaxHotness = 65536;
 inline constexpr double kMaxAlpha = 100;
 inline constexpr std::size_t kMaxFeatures = 10000;
+/// Room for that many features with names of 200 bytes, each of which a spec has four times.
+inline constexpr std::size_t kMaxSpecBytes = std::size_t{16} << 20;
 
 struct CategoricalFeature {
   std::string name{};

@@ -73,16 +73,37 @@ float Normalization::operator()(double x) const {
       std::clamp<double>((compress(x) - mean) / deviation, -kLargestHalf, kLargestHalf));
 }
 
+bool CriteoScale::is_in_range(double x) const {
+  return logarithm ? x > -3 : std::abs(x) <= kLargestHalf;
+}
+
+float CriteoScale::operator()(double x) const {
+  if (logarithm) return is_in_range(x) ? static_cast<float>(std::log(x + 3)) : missing;
+  return static_cast<float>(std::clamp<double>(x, -kLargestHalf, kLargestHalf));
+}
+
 VocabularyDigest VocabularyDigest::of_file(const std::filesystem::path& path) {
   const InputFile file(path);
-  std::string bytes(file.size(), '\0');
-  file.read_at(0, std::as_writable_bytes(std::span(bytes)));
-  return {.values = std::ranges::count(bytes, '\n'), .crc32c = data::crc32c(bytes)};
+  VocabularyDigest digest;
+  std::string bytes;
+  for (std::uint64_t offset = 0; offset < file.size(); offset += bytes.size()) {
+    bytes.resize(std::min<std::uint64_t>(file.size() - offset, 1 << 20));
+    file.read_at(offset, std::as_writable_bytes(std::span(bytes)));
+    digest.values += std::ranges::count(bytes, '\n');
+    digest.crc32c = data::crc32c(bytes, digest.crc32c);
+  }
+  return digest;
 }
 
 std::string_view name_of(ColumnKind kind) {
   constexpr std::array kNames{"label", "numerical", "categorical", "ignored"};
   return kNames[static_cast<std::size_t>(kind)];
+}
+
+void PreparedColumn::check_vocabulary(const std::filesystem::path& file) const {
+  if (VocabularyDigest::of_file(file) == vocabulary) return;
+  refuse("{} is damaged: its checksum is not the one that {} gives for the column {}",
+         quote_path(file), kPreparationFile, excerpt(name));
 }
 
 std::vector<std::size_t> Preparation::columns_of(ColumnKind kind) const {
@@ -105,10 +126,7 @@ std::vector<std::filesystem::path> Preparation::files() const {
 void Preparation::verify() const {
   std::size_t feature = 0;
   for (const std::size_t index : columns_of(ColumnKind::kCategorical)) {
-    const std::filesystem::path path = directory / vocabulary_file(feature++);
-    if (VocabularyDigest::of_file(path) == columns[index].vocabulary) continue;
-    refuse("{} is damaged: its checksum is not the one that {} gives for the column {}",
-           quote_path(path), kPreparationFile, excerpt(columns[index].name));
+    columns[index].check_vocabulary(directory / vocabulary_file(feature++));
   }
 }
 

@@ -35,6 +35,9 @@ struct Normalization {
 };
 
 struct CriteoScale {
+  /// Whether `x` is neither clamped nor taken for missing.
+  [[nodiscard]] bool is_in_range(double x) const;
+  [[nodiscard]] float operator()(double x) const;
   bool operator==(const CriteoScale&) const = default;
 
   /// ln(x + 3), for which x <= -3 counts as missing. Otherwise x is clamped to half precision.
@@ -67,6 +70,9 @@ struct PreparedColumn {
   std::optional<char> decimal{};
   /// Of a categorical column.
   VocabularyDigest vocabulary{};
+
+  /// Refuses, as damaged, a file of this column's vocabulary that has another digest.
+  void check_vocabulary(const std::filesystem::path& file) const;
 };
 
 struct Preparation {
@@ -115,8 +121,8 @@ struct Preparation {
 /// synthetic or transcoded data, or that of other programs. Throws UsageError for damage.
 std::optional<Preparation> find_preparation(const std::filesystem::path& directory);
 
-/// That of prepared data, of a checkpoint directory, or of one save in it. Refuses any other path.
-Preparation load_preparation(const std::filesystem::path& model_or_data);
+/// The same, but refuses a directory that has none.
+Preparation load_preparation(const std::filesystem::path& directory);
 
 /// The preparation.yaml of a directory. Refuses a version that this program does not know.
 YamlDocument read_preparation_file(const std::filesystem::path& directory);

@@ -14,8 +14,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// Room for the widest header that a table may have, and for the names of its files.
-constexpr std::size_t kMaxFileBytes = std::size_t{16} << 20;
 constexpr std::string_view kLogarithm = "ln(x + 3)";
 
 class PreparationParser {
@@ -214,7 +212,7 @@ std::string Preparation::to_yaml() const {
 
 YamlDocument read_preparation_file(const fs::path& directory) {
   const fs::path path = directory / kPreparationFile;
-  YamlDocument yaml(read_text_file(path, kMaxFileBytes), path);
+  YamlDocument yaml(read_text_file(path, kMaxSpecBytes), path);
   const YamlNode& version = yaml.member(yaml.root(), "format_version", "the file");
   const std::int64_t number = parse_integer(version.text).value_or(0);
   if (number < 1 || number > kPreparationVersion) {
@@ -230,22 +228,12 @@ std::optional<Preparation> find_preparation(const fs::path& directory) {
   return PreparationParser(directory).parse();
 }
 
-Preparation load_preparation(const fs::path& model_or_data) {
-  if (!fs::is_directory(model_or_data)) {
-    refuse("{} is not a directory; name a checkpoint or prepared data", quote_path(model_or_data));
-  }
-  // A data set may lie in the same directory as the checkpoint, and then the model has the say. The
-  // link is followed once, so that all files come from one save.
-  std::error_code absent;
-  const fs::path current = fs::canonical(model_or_data / "current", absent);
-  if (std::optional<Preparation> found = find_preparation(absent ? model_or_data : current)) {
-    return *std::move(found);
-  }
+Preparation load_preparation(const fs::path& directory) {
+  if (std::optional<Preparation> found = find_preparation(directory)) return *std::move(found);
   refuse(
-      "{} has no {} with columns and vocabularies. Data has one if `roundel data csv` or `criteo` "
-      "wrote it, and so has a checkpoint of format version 2 that was trained on such data; for an "
-      "older checkpoint, name the data that it was trained on",
-      quote_path(model_or_data), kPreparationFile);
+      "{} holds no data that `roundel data csv` or `criteo` prepared: it has no {} with columns "
+      "and vocabularies",
+      quote_path(directory), kPreparationFile);
 }
 
 }  // namespace roundel::data

@@ -3,11 +3,11 @@ target_compile_options(roundel_absl_flags PRIVATE -O0)
 target_link_libraries(roundel_absl_flags PUBLIC roundel_table)
 
 if(NOT ROUNDEL_SANITIZE)
-  add_executable(roundel-data command.cc criteo.cc csv.cc main.cc synthetic.cc transcode.cc
-                 transcribe.cc)
+  add_executable(roundel-data command.cc criteo.cc csv.cc like.cc main.cc synthetic.cc
+                 transcode.cc transcribe.cc)
   target_compile_options(roundel-data PRIVATE -O0)
   target_link_libraries(roundel-data PRIVATE
-    roundel_core roundel_kernels roundel_launch roundel_prepare roundel_absl_flags)
+    roundel_core roundel_kernels roundel_launch roundel_prepare roundel_checkpoint roundel_absl_flags)
   install(TARGETS roundel-data RUNTIME DESTINATION bin)
   add_dependencies(installed roundel-data)
 endif()

@@ -79,6 +79,9 @@ void transcribe(DataArguments arguments) {
     return data::transcribe(command.job(output), recipe, source, options);
   }
   recipe.inputs.push_back(std::filesystem::path(source_path) / source_spec);
+  if (format != data::Format::kSynthetic) {
+    options.preparation = data::find_preparation(recipe.inputs[0].parent_path());
+  }
   data::transcribe(command.job(output), recipe, {format, recipe.inputs[0], synthetic}, options);
 }
 

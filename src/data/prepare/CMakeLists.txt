@@ -4,15 +4,20 @@ add_library(roundel_prepare STATIC
   criteo_lines.cc
   csv.cc
   csv_columns.cc
+  csv_report.cc
   csv_schema.cc
   csv_tables.cc
+  csv_writer.cc
+  identifiers.cc
   job.cc
+  label_classes.cc
+  row_split.cc
   spool.cc
   transcode.cc
+  transcode_inputs.cc
   transcribe.cc
-  vocabulary.cc
   workspace.cc)
-target_link_libraries(roundel_prepare PUBLIC roundel_table)
+target_link_libraries(roundel_prepare PUBLIC roundel_encoding)
 # These do nothing for each row, or little; optimizing them fully only lengthens the build.
 set_source_files_properties(criteo.cc csv_schema.cc job.cc spool.cc workspace.cc
   PROPERTIES COMPILE_OPTIONS -O0)

@@ -2,11 +2,11 @@
 
 #include <algorithm>
 #include <array>
-#include <cmath>
 #include <cstring>
 #include <optional>
 
 #include "core/text.h"
+#include "data/encoding/cell_encoding.h"
 #include "data/real.h"
 #include "data/refuse.h"
 #include "data/values.h"
@@ -14,29 +14,12 @@
 namespace roundel::data {
 namespace {
 
-constexpr std::size_t kKeyDigits = 8;
-
-constexpr std::uint64_t each_byte(std::uint64_t value) { return value * 0x0101010101010101; }
-
-/// The key that eight lower-case hexadecimal digits spell, or 0 for any other bytes.
-std::uint32_t parse_key(const char* text) {
-  const auto word = load<std::uint64_t>(text);
-  const std::uint64_t letters = (word >> 6) & each_byte(1);
-  std::uint64_t nibbles = ((word & each_byte(0x0f)) + 9 * letters) & each_byte(0x0f);
-  // They are digits if spelling the result gives them back.
-  const std::uint64_t above_nine = ((nibbles + each_byte(6)) >> 4) & each_byte(1);
-  if (nibbles + each_byte('0') + above_nine * ('a' - '0' - 10) != word) return 0;
-  nibbles = ((nibbles << 4) | (nibbles >> 8)) & 0x00ff00ff00ff00ff;
-  nibbles = ((nibbles << 8) | (nibbles >> 16)) & 0x0000ffff0000ffff;
-  return static_cast<std::uint32_t>((nibbles << 16) | (nibbles >> 32));
-}
-
 /// ln(x + 3) of the small integers that most values are.
 const std::array<float, 4096>& small_logarithms() {
   static const auto table = [] {
     std::array<float, 4096> values{};
     for (std::size_t x = 0; x < values.size(); ++x) {
-      values[x] = static_cast<float>(std::log(static_cast<double>(x + 3)));
+      values[x] = CriteoScale()(static_cast<double>(x));
     }
     return values;
   }();
@@ -158,20 +141,17 @@ class LineParser {
   }
 
   float parse_unusual_number(std::size_t column, std::size_t& at) {
-    const std::string_view field = take_field(at);
-    if (field.empty()) return scale_.missing;
-    const std::optional<double> value = parse_real(field);
-    if (!value || *value != std::floor(*value)) {
-      fail(fmt::format("column {} must be an integer, but is {}", column, excerpt(field)));
+    try {
+      const std::optional<double> value = read_criteo_integer(take_field(at), column);
+      return value ? transform(*value) : scale_.missing;
+    } catch (const BadCell& bad) {
+      fail(bad.what());
     }
-    return transform(*value);
   }
 
   float transform(double x) {
-    if (scale_.logarithm && x > -3) return static_cast<float>(std::log(x + 3));
-    if (!scale_.logarithm && std::abs(x) <= kLargestHalf) return static_cast<float>(x);
-    ++out_of_range_;
-    return scale_.logarithm ? scale_.missing : static_cast<float>(std::copysign(kLargestHalf, x));
+    out_of_range_ += scale_.is_in_range(x) ? 0 : 1;
+    return scale_(x);
   }
 
   std::uint32_t parse_unusual_value(std::size_t feature, std::size_t& at) {
@@ -212,6 +192,19 @@ class LineParser {
 };
 
 }  // namespace
+
+bool is_unlabelled(const TextSource& source) {
+  std::string buffer;
+  std::size_t lines = 0;
+  for (std::string_view rest = ChunkReader(source, 65536).next(buffer).text; !rest.empty();) {
+    const std::string_view line = rest.substr(0, rest.find('\n'));
+    rest.remove_prefix(std::min(line.size() + 1, rest.size()));
+    if (trim(line).empty()) continue;
+    if (std::ranges::count(line, '\t') + 1 != std::ptrdiff_t{kCriteoFields - 1}) return false;
+    ++lines;
+  }
+  return lines > 0;
+}
 
 void parse_criteo_lines(const std::filesystem::path& path, CriteoScale scale,
                         const TextChunk& chunk, Block& block) {

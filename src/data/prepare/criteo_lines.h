@@ -8,13 +8,10 @@
 #include <string_view>
 #include <vector>
 
+#include "data/preparation.h"
 #include "data/prepare/spool.h"
 
 namespace roundel::data {
-
-inline constexpr std::size_t kCriteoNumerical = 13;
-inline constexpr std::size_t kCriteoCategorical = 26;
-inline constexpr std::size_t kCriteoFields = 1 + kCriteoNumerical + kCriteoCategorical;
 
 // A block has a column for each categorical feature, and then these. The first two are as their
 // files store them; the last is a 64-bit count of the values that were out of range.
@@ -22,12 +19,8 @@ inline constexpr std::size_t kCriteoLabelColumn = kCriteoCategorical;
 inline constexpr std::size_t kCriteoNumericalColumn = kCriteoCategorical + 1;
 inline constexpr std::size_t kCriteoOutOfRangeColumn = kCriteoCategorical + 2;
 
-struct CriteoScale {
-  /// ln(x + 3), for which x <= -3 counts as missing. Otherwise x is clamped to half precision.
-  bool logarithm = true;
-  /// What a missing value becomes.
-  float missing = 0;
-};
+/// Whether the first lines all lack the label's field, as those of Kaggle's test.txt do.
+bool is_unlabelled(const TextSource& source);
 
 void parse_criteo_lines(const std::filesystem::path& path, CriteoScale scale,
                         const TextChunk& chunk, Block& block);

@@ -1,306 +1,240 @@
 #include "data/prepare/csv.h"
 
 #include <algorithm>
-#include <set>
 #include <utility>
 
-#include "data/prepare/csv_columns.h"
+#include "data/prepare/csv_report.h"
 #include "data/prepare/csv_schema.h"
-#include "data/prepare/vocabulary.h"
+#include "data/prepare/csv_writer.h"
+#include "data/prepare/label_classes.h"
 #include "data/refuse.h"
 #include "data/split_binary.h"
-#include "data/table/cells.h"
-#include "data/values.h"
-#include "data/yaml.h"
 
 namespace roundel::data {
 namespace {
 
-using Role = SchemaColumn::Role;
-
-// Files are numbered like the splits.
-constexpr std::size_t kTrain = 0;
-constexpr std::size_t kTest = 1;
-
-/// What a column's step leaves: a remark for the user, an entry of preparation.yaml, and for a
-/// categorical one its cardinality.
-enum Note : std::uint8_t { kRemark, kEntry, kCardinality };
-
-struct Column : SchemaColumn {
-  /// Among the features of its kind.
-  std::size_t feature = 0;
-  std::array<Survey, 2> surveys{};
-  std::array<char, 2> decimals{'.', '.'};
-  Workspace::Notes notes{};
-};
-
+/// The steps from parsed files to a data set: the label's classes, the splits, each column's kind,
+/// the decimal marks, and then the files. Under --like, a model has settled the first and the
+/// third.
 class CsvRun {
  public:
-  CsvRun(const Workspace& workspace, const CsvOptions& options, const CsvSchema& schema)
+  CsvRun(const Workspace& workspace, const CsvOptions& options, CsvSchema schema)
       : workspace_(workspace),
+        job_(workspace.job()),
         options_(options),
-        missing_{.extra = options.missing},
-        tables_(workspace, schema.layouts) {
-    for (const SchemaColumn& column : schema.columns) columns_.push_back({column});
-    if (options.shuffle_seed) shuffle_.emplace(tables_.rows(kTrain), *options.shuffle_seed);
-  }
+        schema_(std::move(schema)),
+        preparation_(schema_.preparation),
+        label_(preparation_.label_column()),
+        missing_{.extra = preparation_.missing},
+        tables_(workspace, schema_.layouts),
+        surveys_(preparation_.columns.size()) {}
 
   Prepared run() {
-    const Job& job = workspace_.job();
-    for (const std::size_t file : {kTrain, kTest}) {
-      job.report(fmt::format("{}: {} rows, {}.", quote_path(tables_.layout(file).path),
-                             tables_.rows(file), tables_.layout(file).describe()));
+    for (std::size_t file = 0; file < schema_.layouts.size(); ++file) {
+      job_.report(fmt::format("{}: {} rows, {}.", quote_path(tables_.layout(file).path),
+                              tables_.rows(file), tables_.layout(file).describe()));
     }
-    parallel_for(job.threads, columns_.size(),
-                 [&](std::size_t i, std::size_t) { survey(columns_[i]); });
-    decide_roles();
-    for (const std::size_t file : {kTrain, kTest}) decide_decimals(file);
-    parallel_for(job.threads, columns_.size(), [&](std::size_t i, std::size_t) {
-      Column& column = columns_[i];
-      if (column.role == Role::kIgnored) return;
-      column.notes = workspace_.once(fmt::format("column-{}", i), [&] { return write(column); });
-    });
-    if (numerical_ > 0) {
-      parallel_for(job.threads, 2, [&](std::size_t file, std::size_t) { join_numerical(file); });
+    if (!options_.like) find_classes();
+    const LabelEncoder labels(preparation_.classes, missing_);
+    split_rows(labels);
+    parallel_for(job_.threads, surveys_.size(), [&](std::size_t i, std::size_t) { survey(i); });
+    if (preparation_.columns_of(ColumnKind::kIgnored).size() + 1 == surveys_.size()) {
+      refuse("{} has no column to learn from besides the label", quote_path(options_.train));
     }
-    report_columns();
-    return summarize();
+    decide_decimal_marks();
+    report_columns(job_, schema_, write(labels));
+    return {.spec = spec(),
+            .details = fmt::format("rows: {{train: {}, test: {}}}\n{}", splits_[kTrain].count(),
+                                   splits_[kTest].count(), preparation_.to_yaml())};
   }
 
  private:
-  [[nodiscard]] CsvColumn in_file(std::size_t file, const Column& column) const {
-    if (file == kTrain) return {.file = file, .index = column.index};
-    if (!column.test_index) {
-      refuse("{} lacks column {}", quote_path(tables_.layout(file).path), column.index);
-    }
-    return {.file = file, .index = *column.test_index};
+  [[nodiscard]] CsvColumn in_file(std::size_t file, std::size_t column) const {
+    const std::optional<std::size_t> position = schema_.positions[file][column];
+    if (position) return {.file = file, .index = *position};
+    refuse("{} lacks column {}", quote_path(tables_.layout(file).path), column);
   }
 
-  void survey(Column& column) const {
-    if (column.role != Role::kUndecided) return;
-    column.surveys[kTrain] = Survey::of(tables_, in_file(kTrain, column), missing_);
-    if (!column.surveys[kTrain].is_mostly_numbers()) return;
-    column.surveys[kTest] = Survey::of(tables_, in_file(kTest, column), missing_);
+  [[nodiscard]] CsvColumn in_split(std::size_t split, std::size_t column) const {
+    return splits_[split].column(in_file(splits_[split].file, column).index);
   }
 
-  void decide_roles() {
-    std::size_t categorical = 0;
-    for (Column& column : columns_) {
-      const Survey& train = column.surveys[kTrain];
-      if (column.role == Role::kUndecided && train.categories == 0) {
-        column.role = Role::kIgnored;
-        column.remark = "it has no values";
-      } else if (column.role == Role::kUndecided) {
-        column.role = train.is_mostly_numbers() ? Role::kNumerical : Role::kCategorical;
-      }
-      if (column.role == Role::kNumerical) column.feature = numerical_++;
-      if (column.role == Role::kCategorical) column.feature = categorical++;
-    }
-    if (numerical_ + categorical == 0) {
-      refuse("{} has no column to learn from besides the label", quote_path(options_.train));
-    }
+  [[nodiscard]] CsvWriter::Parts parts(std::size_t column) const {
+    return {in_split(kTrain, column), in_split(kTest, column)};
   }
 
-  /// A column that can be read both ways follows the others of its file, then the training file,
-  /// or else the separator.
-  void decide_decimals(std::size_t file) {
-    std::set<char> evident;
-    for (const Column& column : columns_) {
-      const std::optional<char> mark = column.surveys[file].evident_decimal();
-      if (column.role == Role::kNumerical && mark) evident.insert(*mark);
-    }
-    const char separator = tables_.layout(file).separator;
-    for (Column& column : columns_) {
-      if (column.role != Role::kNumerical) continue;
-      const Survey& own = column.surveys[file];
-      std::optional<char> mark = options_.decimal ? options_.decimal : own.evident_decimal();
-      if (!mark && evident.size() == 1) mark = *evident.begin();
-      const bool like_train = file != kTrain && separator == tables_.layout(kTrain).separator;
-      if (!mark && like_train && column.decimals[kTrain] == ',') mark = ',';
-      const bool is_usual = separator == ',' ||
-                            (separator != ';' && own.ambiguous_cell.find(',') == std::string::npos);
-      if (!mark && !own.ambiguous_cell.empty() && !is_usual) {
-        refuse(
-            "{}: {} in the column {} may have a decimal mark or grouped thousands; give "
-            "--decimal point or --decimal comma",
-            tables_.locate(file, own.ambiguous_row), excerpt(own.ambiguous_cell),
-            excerpt(column.name));
-      }
-      column.decimals[file] = mark.value_or('.');
-    }
-  }
-
-  [[nodiscard]] ColumnWriter writer(std::size_t file, std::string_view name,
-                                    std::size_t row_bytes) const {
-    return {workspace_.staged(std::filesystem::path(name_of(kSplits[file])) / name), row_bytes,
-            file == kTrain && shuffle_ ? &*shuffle_ : nullptr};
-  }
-
-  [[nodiscard]] std::filesystem::path halves(std::size_t file, std::size_t feature) const {
-    return workspace_.scratch(fmt::format("numerical-{}-{}", file, feature));
-  }
-
-  [[nodiscard]] Workspace::Notes write(const Column& column) const {
-    if (column.role == Role::kLabel) return write_label(column);
-    return column.role == Role::kNumerical ? write_numerical(column) : write_categorical(column);
-  }
-
-  [[nodiscard]] Workspace::Notes write_label(const Column& column) const {
-    LabelClasses classes(tables_, in_file(kTrain, column), options_.positive);
-    for (const std::size_t file : {kTrain, kTest}) {
-      tables_.write(in_file(file, column), writer(file, kLabelFile, 1),
-                    [&](std::size_t row, std::string_view cell) {
-                      return classes.classify(file, row, cell);
-                    });
-    }
-    const double share =
-        static_cast<double>(classes.count(1)) / static_cast<double>(tables_.rows(kTrain));
-    return {fmt::format("1 is {} ({:.1f}%), 0 is {}{}", excerpt(classes.name(1)), 100 * share,
-                        excerpt(classes.name(0)),
-                        classes.is_sorted() && !shuffle_
-                            ? "; the rows are sorted by it, so give --shuffle before training"
-                            : ""),
-            fmt::format("positive: {}, negative: {}", yaml_string(classes.name(1)),
-                        yaml_string(classes.name(0)))};
-  }
-
-  [[nodiscard]] std::optional<double> number(const Column& column, std::size_t file,
-                                             std::size_t row, std::string_view cell) const {
-    if (missing_.number(cell)) return std::nullopt;
-    const std::optional<double> value = parse_number(cell, column.decimals[file]);
-    if (value) return value;
-    refuse(
-        "{}: {} is not a number{}, but the column {} is numerical; correct it, name it in "
-        "--missing, or name the column in --categorical",
-        tables_.locate(file, row), excerpt(cell),
-        column.decimals[file] == ',' ? " with a decimal comma" : "", excerpt(column.name));
-  }
-
-  [[nodiscard]] Workspace::Notes write_numerical(const Column& column) const {
-    const std::size_t present = column.surveys[kTrain].values;
-    const Normalization normalize = Normalization::fit(
-        [&](const std::function<void(double)>& take) {
-          tables_.for_each(in_file(kTrain, column), [&](std::size_t row, std::string_view cell) {
-            if (const std::optional<double> x = number(column, kTrain, row, cell)) take(*x);
-          });
-        },
-        present);
-    for (const std::size_t file : {kTrain, kTest}) {
-      tables_.write(in_file(file, column), {halves(file, column.feature), kHalfBytes},
-                    [&](std::size_t row, std::string_view cell) {
-                      const std::optional<double> x = number(column, file, row, cell);
-                      return x ? normalize(*x) : 0.0F;
-                    });
-    }
-    return {fmt::format("median {:.6g}, spread {:.6g}{}{}", normalize.centre, normalize.spread,
-                        column.decimals[kTrain] == ',' ? ", decimal comma" : "",
-                        remark_on(tables_.rows(kTrain) - present, "missing")),
-            fmt::format("centre: {}, spread: {}, mean: {}, deviation: {}",
-                        yaml_real(normalize.centre), yaml_real(normalize.spread),
-                        yaml_real(normalize.mean), yaml_real(normalize.deviation))};
-  }
-
-  [[nodiscard]] Workspace::Notes write_categorical(const Column& column) const {
-    Vocabulary vocabulary;
-    std::size_t absent = 0;
-    tables_.for_each(in_file(kTrain, column), [&](std::size_t, std::string_view cell) {
-      if (missing_.category(cell)) {
-        ++absent;
-      } else {
-        vocabulary.count(cell);
+  void find_classes() {
+    LabelClasses classes;
+    tables_.for_each(in_file(0, label_), [&](std::size_t, std::string_view cell) {
+      const LabelClasses::Cell found =
+          missing_.is_extra(cell) ? LabelClasses::Cell::kMissing : classes.add(cell);
+      if (found == LabelClasses::Cell::kMissing && !options_.skip_unlabelled) refuse_unlabelled();
+      if (found == LabelClasses::Cell::kThirdClass) {
+        refuse_third_class(cell, {classes.name(0), classes.name(1)});
       }
     });
-    const std::int64_t cardinality = vocabulary.freeze(
-        options_.frequency_threshold, workspace_.staged(vocabulary_file(column.feature)));
-    std::array<std::size_t, 2> unknown{};
-    for (const std::size_t file : {kTrain, kTest}) {
-      tables_.write(in_file(file, column),
-                    writer(file, categorical_file(column.feature), id_bytes_for(cardinality)),
-                    [&](std::size_t, std::string_view cell) {
-                      const std::int32_t id = vocabulary.look_up(cell);
-                      unknown[file] += id == 0 && !missing_.category(cell) ? 1 : 0;
-                      return id;
-                    });
+    if (classes.size() < 2) {
+      refuse("{}: every label is {}, but training needs two classes", quote_path(options_.train),
+             classes.size() == 0 ? "missing" : excerpt(classes.name(0)));
     }
-    return {fmt::format("{} values{}{}{}", cardinality - 1, remark_on(absent, "missing"),
-                        remark_on(unknown[kTrain], "too rare"),
-                        remark_on(unknown[kTest], "unknown in the test file")),
-            "vocabulary: " + vocabulary_file(column.feature), std::to_string(cardinality)};
+    preparation_.classes = classes.ordered(options_.positive);
   }
 
-  static std::string remark_on(std::size_t rows, std::string_view what) {
-    return rows == 0 ? "" : fmt::format(", {} {}", rows, what);
-  }
-
-  void join_numerical(std::size_t file) const {
-    workspace_.once(fmt::format("numerical-{}", file), [&] {
-      std::vector<std::filesystem::path> paths;
-      paths.reserve(numerical_);
-      for (std::size_t i = 0; i < numerical_; ++i) paths.push_back(halves(file, i));
-      interleave(paths, tables_.rows(file), writer(file, kNumericalFile, numerical_ * kHalfBytes));
-      return Workspace::Notes();
-    });
-  }
-
-  static std::string_view kind_of(const Column& column) {
-    constexpr std::array kKinds{"", "label", "numerical", "categorical", "ignored"};
-    return kKinds[static_cast<std::size_t>(column.role)];
-  }
-
-  void report_columns() const {
-    std::size_t name_width = 0;
-    for (const Column& column : columns_) {
-      name_width = std::max(name_width, excerpt(column.name).size());
+  [[nodiscard]] SplitRows rows_of(std::size_t file, const LabelEncoder& labels) const {
+    SplitRows rows =
+        labelled_rows(tables_, in_file(file, label_), labels, options_.skip_unlabelled);
+    const std::string path = quote_path(tables_.layout(file).path);
+    if (rows.count() == 0) refuse("{}: every label is missing", path);
+    if (const std::size_t skipped = tables_.rows(file) - rows.count(); skipped > 0) {
+      job_.report(fmt::format("{}: {} rows have no label, and are left out.", path, skipped));
     }
-    std::set<std::size_t> matched;
-    for (const Column& column : columns_) {
-      if (column.test_index) matched.insert(*column.test_index);
-      workspace_.job().report(fmt::format(
-          "{:>4}  {:<{}}  {:<11}  {}", column.index, excerpt(column.name), name_width,
-          kind_of(column), column.notes.empty() ? column.remark : column.notes[kRemark]));
+    return rows;
+  }
+
+  void split_rows(const LabelEncoder& labels) {
+    auto& [train, test] = splits_;
+    if (!options_.train.empty()) train = rows_of(0, labels);
+    if (!options_.test.empty()) {
+      test = rows_of(schema_.layouts.size() - 1, labels);
+      if (options_.train.empty()) train.chosen.resize(tables_.rows(0));
+      return;
     }
-    const std::vector<std::string>& header = tables_.layout(kTest).header;
-    for (std::size_t i = 0; i < header.size(); ++i) {
-      if (matched.contains(i) || tables_.layout(kTrain).find(header[i])) continue;
-      workspace_.job().report(fmt::format("The column {} is only in the test file, and is ignored.",
-                                          excerpt(header[i])));
+    test = hold_out(train, tables_, in_file(0, label_).index, labels, options_.test_share,
+                    options_.seed);
+    if (options_.test_share == 0) return;
+    if (test.count() == 0) {
+      refuse("{} has too few rows to hold some out; give --test", quote_path(options_.train));
+    }
+    // A draw takes from each class, so only the last rows can leave a side with one.
+    const auto lacks_a_class = [](const SplitRows& rows) {
+      return std::ranges::min(rows.labels) == 0;
+    };
+    if (!options_.seed && !options_.like && (lacks_a_class(train) || lacks_a_class(test))) {
+      refuse(
+          "{}: the {} rows all have the same label, so the last ones cannot be the test split; "
+          "leave out --noshuffle, or give --test or another --test_share",
+          quote_path(options_.train),
+          lacks_a_class(train) ? fmt::format("first {}", train.count())
+                               : fmt::format("last {}", test.count()));
+    }
+    job_.report(fmt::format("{} rows are held out for testing, {}; {} has their lines.",
+                            test.count(),
+                            options_.seed ? "drawn at random from each class" : "the last ones",
+                            quote_path(job_.output / kTestLinesFile)));
+  }
+
+  void survey(std::size_t index) {
+    PreparedColumn& column = preparation_.columns[index];
+    const bool is_settled = schema_.is_settled[index];
+    const bool needs_survey = column.kind == ColumnKind::kNumerical ||
+                              (column.kind == ColumnKind::kCategorical && !options_.like);
+    if (is_settled && !needs_survey) return;
+    auto& [train, test] = surveys_[index];
+    train = Survey::of(tables_, in_split(kTrain, index), missing_);
+    if (!is_settled) {
+      KindDecision decision =
+          decide_kind(tables_, in_split(kTrain, index), column.name, train, missing_);
+      column.kind = decision.kind;
+      schema_.reasons[index] = std::move(decision.reason);
+    }
+    if (column.kind == ColumnKind::kNumerical) {
+      test = Survey::of(tables_, in_split(kTest, index), missing_);
     }
   }
 
-  [[nodiscard]] Prepared summarize() const {
-    Prepared prepared;
-    prepared.details = fmt::format("rows: {{train: {}, test: {}}}\ncolumns:\n",
-                                   tables_.rows(kTrain), tables_.rows(kTest));
-    for (const Column& column : columns_) {
-      prepared.details +=
-          fmt::format("- {{name: {}, kind: {}{}}}\n", yaml_string(column.name), kind_of(column),
-                      column.notes.empty() ? "" : ", " + column.notes[kEntry]);
-      if (column.role == Role::kLabel) prepared.spec.label = column.name;
-      if (column.role == Role::kNumerical) prepared.spec.numerical.push_back(column.name);
-      if (column.role == Role::kCategorical) {
-        prepared.spec.categorical.push_back(
-            {.name = column.name, .cardinality = std::stoll(column.notes[kCardinality])});
+  /// The mark belongs to a file, so the rows that are held out of one help to tell it.
+  void decide_decimal_marks() {
+    for (std::size_t file = 0; file < schema_.layouts.size(); ++file) {
+      std::vector<DecimalEvidence> evidence(surveys_.size());
+      for (const std::size_t split : {kTrain, kTest}) {
+        if (splits_[split].file != file) continue;
+        for (std::size_t i = 0; i < evidence.size(); ++i)
+          evidence[i] += surveys_[i][split].decimals;
+      }
+      decimals_.push_back(decide_decimals(
+          preparation_, {.evidence = evidence,
+                         .separator = tables_.layout(file).separator,
+                         .given = options_.decimal,
+                         .locate = [&](std::size_t row) { return tables_.locate(file, row); }}));
+      for (std::size_t i = 0; i < evidence.size() && file == 0 && !options_.like; ++i) {
+        preparation_.columns[i].decimal = decimals_[0][i];
       }
     }
-    prepared.spec = with_default_layout(std::move(prepared.spec));
-    return prepared;
+  }
+
+  /// Returns a remark on each column.
+  std::vector<std::string> write(const LabelEncoder& labels) {
+    const CsvWriter writer(workspace_, tables_, splits_, missing_, options_.seed);
+    const std::vector<std::size_t> numerical = preparation_.columns_of(ColumnKind::kNumerical);
+    const std::vector<std::size_t> categorical = preparation_.columns_of(ColumnKind::kCategorical);
+    std::vector<std::string> remarks(surveys_.size());
+    parallel_for(job_.threads, remarks.size(), [&](std::size_t i, std::size_t) {
+      PreparedColumn& column = preparation_.columns[i];
+      const Survey* survey = options_.like ? nullptr : &surveys_[i][kTrain];
+      const auto feature_among = [i](const std::vector<std::size_t>& columns) {
+        return static_cast<std::size_t>(std::ranges::lower_bound(columns, i) - columns.begin());
+      };
+      if (column.kind == ColumnKind::kLabel) {
+        writer.write_labels(parts(i), labels);
+        remarks[i] = remark_on_labels();
+      } else if (column.kind == ColumnKind::kNumerical) {
+        remarks[i] = writer.write_numbers(feature_among(numerical), column, parts(i),
+                                          {decimals_.front()[i], decimals_.back()[i]}, survey);
+      } else if (column.kind == ColumnKind::kCategorical) {
+        remarks[i] = writer.write_ids(feature_among(categorical), column, parts(i), survey,
+                                      options_.frequency_threshold);
+      }
+    });
+    writer.join_numbers(numerical.size());
+    const SplitRows& test = splits_[kTest];
+    if (test.count() > 0 && test.count() < tables_.rows(test.file)) writer.write_test_lines();
+    return remarks;
+  }
+
+  [[nodiscard]] std::string remark_on_labels() const {
+    const SplitRows& rows = splits_[splits_[kTrain].count() > 0 ? kTrain : kTest];
+    return fmt::format(
+        "1 is {} ({:.1f}%), 0 is {}", excerpt(preparation_.classes[1]),
+        100 * static_cast<double>(rows.labels[1]) / static_cast<double>(rows.count()),
+        excerpt(preparation_.classes[0]));
+  }
+
+  [[nodiscard]] FeatureSpec spec() const {
+    FeatureSpec spec;
+    for (const PreparedColumn& column : preparation_.columns) {
+      if (column.kind == ColumnKind::kLabel) spec.label = column.name;
+      if (column.kind == ColumnKind::kNumerical) spec.numerical.push_back(column.name);
+      if (column.kind == ColumnKind::kCategorical) {
+        spec.categorical.push_back(
+            {.name = column.name, .cardinality = column.vocabulary.values + 1});
+      }
+    }
+    return with_default_layout(std::move(spec));
   }
 
   const Workspace& workspace_;
+  const Job& job_;
   const CsvOptions& options_;
+  CsvSchema schema_;
+  Preparation& preparation_;
+  std::size_t label_;
   MissingMarks missing_;
   CsvTables tables_;
-  std::optional<Shuffle> shuffle_;
-  std::vector<Column> columns_;
-  std::size_t numerical_ = 0;
+  std::array<SplitRows, 2> splits_;
+  /// By column, then by split.
+  std::vector<std::array<Survey, 2>> surveys_;
+  /// By file, then by column.
+  std::vector<std::vector<std::optional<char>>> decimals_;
 };
 
 std::string describe(const CsvOptions& options) {
   std::string text = fmt::format(
-      "{} {} {} {} {} {} {}", quote(options.label), quote(options.positive.value_or("")),
-      options.format.identity(), options.decimal.value_or('?'), options.frequency_threshold,
-      options.shuffle_seed.has_value(), options.shuffle_seed.value_or(0));
-  for (const auto* list : {&options.categorical, &options.ignore, &options.missing}) {
+      "{} {} {} {} {} {} {} {} {} {} {} {}", quote(options.label),
+      quote(options.positive.value_or("")), options.format.identity(),
+      options.decimal.value_or('?'), options.frequency_threshold, options.seed.has_value(),
+      options.seed.value_or(0), options.test_share, options.train.empty(), options.test.empty(),
+      options.skip_unlabelled, options.like ? options.like->fingerprint() : "");
+  for (const auto* list : {&options.categorical, &options.numerical, &options.ignore}) {
     text += '\n';
     for (const std::string& item : *list) text += quote(item);
   }
@@ -311,9 +245,13 @@ std::string describe(const CsvOptions& options) {
 
 void prepare_csv(const Job& job, const CsvOptions& options) {
   const CsvSchema schema(options);
-  prepare(job,
-          {.command = "csv", .options = describe(options), .inputs = {options.train, options.test}},
-          [&](const Workspace& workspace) { return CsvRun(workspace, options, schema).run(); });
+  Recipe recipe{.command = "csv", .options = describe(options) + '\n', .inputs = {}};
+  for (const std::string& mark : schema.preparation.missing) recipe.options += quote(mark);
+  for (const TableLayout& layout : schema.layouts) recipe.inputs.push_back(layout.path);
+  prepare(job, recipe, [&](const Workspace& workspace) {
+    if (options.like) workspace.stage_vocabularies(*options.like);
+    return CsvRun(workspace, options, schema).run();
+  });
 }
 
 }  // namespace roundel::data

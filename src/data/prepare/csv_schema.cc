@@ -1,25 +1,25 @@
 #include "data/prepare/csv_schema.h"
 
 #include <algorithm>
-#include <set>
+#include <functional>
 
 #include "core/text.h"
+#include "data/encoding/column_match.h"
 #include "data/file.h"
 #include "data/refuse.h"
+#include "data/table/cells.h"
 
 namespace roundel::data {
 namespace {
 
-using Role = SchemaColumn::Role;
-
-/// With its position, the name of a column that has none.
-constexpr std::string_view kNameless = "column_";
-
 std::optional<std::size_t> parse_position(std::string_view text) {
-  if (text.starts_with(kNameless)) text.remove_prefix(kNameless.size());
-  const std::int64_t position = parse_integer(text).value_or(-1);
+  const std::int64_t position = parse_integer(text.substr(text.rfind('_') + 1)).value_or(-1);
   if (position < 0) return std::nullopt;
-  return static_cast<std::size_t>(position);
+  const auto index = static_cast<std::size_t>(position);
+  if (text.find('_') != std::string_view::npos && text != positional_name(index)) {
+    return std::nullopt;
+  }
+  return index;
 }
 
 /// A name wins over a position.
@@ -51,73 +51,105 @@ TableLayout detect_train_layout(const CsvOptions& options) {
   return detect_layout(options.train, hints);
 }
 
-std::vector<SchemaColumn> name_columns(const TableLayout& train) {
-  std::vector<SchemaColumn> columns;
-  std::set<std::string> taken;
-  for (std::size_t i = 0; i < train.width; ++i) {
-    std::string name = train.header.empty() ? "" : train.header[i].substr(0, 200);
-    if (name.empty() || name == "<<" || !is_utf8(name)) name = fmt::format("{}{}", kNameless, i);
-    while (!taken.insert(name).second) name += fmt::format("_{}", i);
-    columns.push_back({.name = name, .index = i});
-  }
-  return columns;
-}
-
-/// By name if both files have a header, and otherwise by position.
-void match_test_columns(const TableLayout& train, const TableLayout& test,
-                        std::vector<SchemaColumn>& columns) {
-  const bool by_name = !train.header.empty() && !test.header.empty() && train.header != test.header;
-  if (!by_name && (test.filled_width > train.width || test.width < train.filled_width)) {
-    refuse("{} has {} columns, but {} has {}", quote_path(test.path), test.width,
-           quote_path(train.path), train.width);
-  }
-  std::set<std::size_t> taken;
-  for (SchemaColumn& column : columns) {
-    if (!by_name) {
-      if (column.index < test.width) column.test_index = column.index;
-      continue;
-    }
-    if (column.role == Role::kIgnored) continue;
-    const std::string& name = train.header[column.index];
-    column.test_index = test.find(name);
-    if (column.test_index && !taken.insert(*column.test_index).second) {
-      refuse("{} has several columns named {}, so {} must have the very same header",
-             quote_path(train.path), excerpt(name), quote_path(test.path));
-    }
-    if (!column.test_index) {
-      refuse("{} has no column {}, which {} has", quote_path(test.path), excerpt(name),
-             quote_path(train.path));
-    }
-  }
+/// Calls `visit(column, flag, kind)` on each column that a flag gives a kind.
+void for_each_given_kind(
+    const CsvOptions& options,
+    const std::function<void(const std::string&, std::string_view, ColumnKind)>& visit) {
+  if (!options.like || !options.label.empty()) visit(options.label, "label", ColumnKind::kLabel);
+  for (const auto& name : options.categorical) visit(name, "categorical", ColumnKind::kCategorical);
+  for (const auto& name : options.numerical) visit(name, "numerical", ColumnKind::kNumerical);
+  for (const auto& name : options.ignore) visit(name, "ignore", ColumnKind::kIgnored);
 }
 
 }  // namespace
 
 CsvSchema::CsvSchema(const CsvOptions& options) {
-  const TableLayout train = detect_train_layout(options);
-  columns = name_columns(train);
-  const auto assign = [&](const std::string& name, std::string_view flag, Role role) {
-    SchemaColumn& column = columns[resolve(train, name, flag)];
-    if (column.role != Role::kUndecided && column.role != role) {
-      refuse("--{}: another flag has given the column {} a use", flag, excerpt(column.name));
-    }
-    column.role = role;
-    if (role == Role::kIgnored) column.remark = "as asked";
-    return column.index;
-  };
-  const std::size_t label = assign(options.label, "label", Role::kLabel);
-  for (const std::string& name : options.categorical)
-    assign(name, "categorical", Role::kCategorical);
-  for (const std::string& name : options.ignore) assign(name, "ignore", Role::kIgnored);
-  if (!train.header.empty() && train.header[0].empty() && columns[0].role == Role::kUndecided) {
-    columns[0].role = Role::kIgnored;
-    columns[0].remark = "a first column without a name is taken for row numbers";
+  if (options.like) {
+    take_model(options, *options.like);
+    if (!options.train.empty()) add_matching_file(options.train, options);
+  } else {
+    read_training_header(options);
   }
+  if (!options.test.empty()) add_matching_file(options.test, options);
+  for (const std::string& mark : options.missing) {
+    if (std::ranges::count(preparation.missing, mark) == 0) preparation.missing.push_back(mark);
+  }
+  preparation.keeps_order = !options.seed;
+}
 
-  const TableHints hints{.format = options.format, .names = train.header, .label_column = label};
-  const TableLayout test = detect_layout(options.test, hints);
-  match_test_columns(train, test, columns);
-  layouts = {train, test};
+void CsvSchema::read_training_header(const CsvOptions& options) {
+  const TableLayout& train = layouts.emplace_back(detect_train_layout(options));
+  preparation = {.columns = name_columns(train),
+                 .has_header = !train.header.empty(),
+                 .separator = train.separator,
+                 .classes = {}};
+  is_settled.resize(train.width);
+  reasons.resize(train.width);
+  const auto settle = [&](std::size_t index, ColumnKind kind, std::string_view reason) {
+    preparation.columns[index].kind = kind;
+    is_settled[index] = true;
+    reasons[index] = reason;
+  };
+  for_each_given_kind(options,
+                      [&](const std::string& name, std::string_view flag, ColumnKind kind) {
+                        const std::size_t index = resolve(train, name, flag);
+                        if (is_settled[index] && preparation.columns[index].kind != kind) {
+                          refuse("--{}: another flag has given the column {} a use", flag,
+                                 excerpt(preparation.columns[index].name));
+                        }
+                        settle(index, kind, kind == ColumnKind::kLabel ? "" : "as asked");
+                      });
+  // The second is what pandas calls such a column once it has read it back.
+  if (preparation.has_header && !is_settled[0] &&
+      (train.header[0].empty() || train.header[0] == "Unnamed: 0")) {
+    settle(0, ColumnKind::kIgnored, "a first column without a name is taken for row numbers");
+  }
+  positions.emplace_back();
+  for (std::size_t i = 0; i < train.width; ++i) {
+    positions[0].emplace_back(i);
+    // A column may turn out to be a feature, so the test file must have it; unless it is only the
+    // empty field after a separator that ends each row.
+    if (!is_settled[i] && i < train.filled_width) {
+      preparation.columns[i].kind = ColumnKind::kCategorical;
+    }
+  }
+}
+
+void CsvSchema::take_model(const CsvOptions& options, const Preparation& model) {
+  preparation = model;
+  is_settled.assign(model.columns.size(), true);
+  reasons.resize(model.columns.size());
+  TableLayout known;
+  known.path = model.directory;
+  known.width = model.columns.size();
+  for (std::size_t i = 0; i < known.width; ++i) {
+    if (model.has_header) known.header.push_back(model.columns[i].name);
+    if (model.columns[i].kind == ColumnKind::kIgnored) reasons[i] = "as before";
+  }
+  for_each_given_kind(
+      options, [&](const std::string& name, std::string_view flag, ColumnKind kind) {
+        // Whatever the model does not know is left out in any case.
+        if (kind == ColumnKind::kIgnored && !known.find(name) && !parse_position(name)) return;
+        const PreparedColumn& column = model.columns[resolve(known, name, flag)];
+        if (column.kind == kind) return;
+        refuse("--{} {} contradicts --like: in {} that column is {}{}", flag, excerpt(name),
+               quote_path(model.directory), column.kind == ColumnKind::kLabel ? "the " : "",
+               name_of(column.kind));
+      });
+  if (options.positive && label_class(trim(*options.positive)) != label_class(model.classes[1])) {
+    refuse("--positive {} contradicts --like: in {} the label that counts as 1 is {}",
+           excerpt(*options.positive), quote_path(model.directory), excerpt(model.classes[1]));
+  }
+}
+
+void CsvSchema::add_matching_file(const std::filesystem::path& path, const CsvOptions& options) {
+  const std::size_t label = preparation.label_column();
+  const TableLayout& layout = layouts.emplace_back(
+      detect_layout_like(preparation, path, {.format = options.format, .label_column = label}));
+  if (positions.emplace_back(match_columns(preparation, layout, true))[label]) return;
+  refuse("{} has no column for the label {}; rows without labels are for `roundel predict`{}",
+         quote_path(path), excerpt(preparation.columns[label].name),
+         layouts.size() > 1 ? ", and without --test a share of the training file is held out" : "");
 }
 
 }  // namespace roundel::data

@@ -76,14 +76,20 @@ void CsvTables::scan(CsvColumn column, const std::function<void(std::size_t, Cel
   });
 }
 
+void CsvTables::for_each_line(std::size_t file,
+                              const std::function<void(std::size_t, std::uint64_t)>& visit) const {
+  std::size_t row = 0;
+  spool_.scan(file, layouts_[file].width, [&](std::size_t count, std::string_view bytes) {
+    for (std::size_t i = 0; i < count; ++i) {
+      visit(row++, load<std::uint64_t>(&bytes[i * sizeof(std::uint64_t)]));
+    }
+  });
+}
+
 std::string CsvTables::locate(std::size_t file, std::size_t row) const {
   std::uint64_t line = 0;
-  std::size_t first_row = 0;
-  spool_.scan(file, layouts_[file].width, [&](std::size_t count, std::string_view bytes) {
-    if (row >= first_row && row < first_row + count) {
-      line = load<std::uint64_t>(&bytes[(row - first_row) * sizeof(line)]);
-    }
-    first_row += count;
+  for_each_line(file, [&](std::size_t each, std::uint64_t its_line) {
+    if (each == row) line = its_line;
   });
   return fmt::format("{}, line {}", quote_path(layouts_[file].path), line);
 }

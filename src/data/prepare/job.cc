@@ -3,14 +3,21 @@
 #include <algorithm>
 #include <atomic>
 #include <exception>
+#include <mutex>
+#include <string>
 #include <thread>
 #include <vector>
+
+#include <fmt/core.h>
+
+#include "core/threads.h"
 
 namespace roundel::data {
 
 void parallel_for(std::size_t threads, std::size_t count,
                   const std::function<void(std::size_t, std::size_t)>& task) {
   std::atomic<std::size_t> next = 0;
+  std::mutex start;
   std::vector<std::exception_ptr> errors(count);
   const auto work = [&](std::size_t worker) {
     for (std::size_t index = next++; index < count; index = next++) {
@@ -22,12 +29,31 @@ void parallel_for(std::size_t threads, std::size_t count,
       }
     }
   };
-  {
-    std::vector<std::jthread> helpers;
-    for (std::size_t worker = 1; worker < std::min(threads, count); ++worker) {
-      helpers.emplace_back(work, worker);
+  const std::size_t wanted = std::min(threads, count);
+  std::vector<std::thread> helpers;
+  helpers.reserve(wanted);
+  std::string failure;
+  // No task begins until all threads have started, so that a lack of room for them shows as that.
+  std::unique_lock starting(start);
+  try {
+    for (std::size_t worker = 1; worker < wanted; ++worker) {
+      helpers.push_back(start_thread("roundel-data", [&, worker] {
+        {
+          const std::scoped_lock started(start);
+        }
+        work(worker);
+      }));
     }
-    work(0);
+  } catch (const ThreadStartError& error) {
+    failure = error.what();
+    next = count;
+  }
+  starting.unlock();
+  work(0);
+  for (std::thread& helper : helpers) helper.join();
+  if (!failure.empty()) {
+    throw ThreadStartError(fmt::format("{}; only {} of {} threads started, so lower --threads",
+                                       failure, helpers.size() + 1, wanted));
   }
   for (const std::exception_ptr& error : errors) {
     if (error) std::rethrow_exception(error);

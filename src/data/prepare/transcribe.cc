@@ -96,7 +96,8 @@ class TranscribeRun {
     for (CategoricalFeature& feature : spec.categorical) feature.id_bytes = 4;
     if (options_.format == Format::kSplitBinary) spec = with_default_layout(std::move(spec));
     return {.spec = std::move(spec),
-            .details = fmt::format("rows: {{train: {}, test: {}}}\n", train, test)};
+            .details = fmt::format("rows: {{train: {}, test: {}}}\n{}", train, test,
+                                   options_.preparation ? options_.preparation->to_yaml() : "")};
   }
 
  private:
@@ -191,9 +192,11 @@ void transcribe(const Job& job, Recipe recipe, const Dataset& source,
                                 options.batch_size, options.max_batches[0].value_or(SIZE_MAX),
                                 options.max_batches[1].value_or(SIZE_MAX), options.record_size,
                                 format_feature_spec(source.spec()));
+  if (options.preparation) recipe.options += options.preparation->to_yaml();
   const std::vector<fs::path> files = source.files();
   recipe.inputs.insert(recipe.inputs.end(), files.begin(), files.end());
   prepare(job, recipe, [&](const Workspace& workspace) {
+    if (options.preparation) workspace.stage_vocabularies(*options.preparation);
     return TranscribeRun(workspace, source, options).run();
   });
 }

@@ -18,6 +18,8 @@ struct TranscribeOptions {
   std::array<std::optional<std::size_t>, 2> max_batches{};
   /// Samples in a TFRecord.
   std::size_t record_size = 65536;
+  /// The source's, which the copy gets too.
+  std::optional<Preparation> preparation{};
 };
 
 /// Writes a data set in another format. `recipe` need only say where `source` comes from.

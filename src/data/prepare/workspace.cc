@@ -12,9 +12,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// Of preparation.yaml, the vocabularies, and the work that an interrupted run leaves.
-constexpr int kFormatVersion = 1;
-constexpr std::string_view kManifest = "preparation.yaml";
 constexpr std::string_view kWorkDirectory = ".roundel-unfinished";
 
 std::string read_bytes(const fs::path& path) {
@@ -25,7 +22,7 @@ std::string read_bytes(const fs::path& path) {
 }
 
 std::string fingerprint(const Job& job, const Recipe& recipe) {
-  std::string text = fmt::format("{}\n{}\n{}\n{}\n{}\n", kFormatVersion, job.chunk_bytes,
+  std::string text = fmt::format("{}\n{}\n{}\n{}\n{}\n", kPreparationVersion, job.chunk_bytes,
                                  recipe.command, recipe.options, recipe.spec_file);
   for (const fs::path& input : recipe.inputs) {
     const std::uint64_t size = InputFile(input).size();
@@ -82,7 +79,7 @@ class Destination {
     const fs::path staged = work_ / "staged";
     write_file_atomically(staged / recipe_.spec_file, format_feature_spec(prepared.spec));
     std::string manifest =
-        fmt::format("format_version: {}\ncommand: {}\n{}files:\n- {}\n", kFormatVersion,
+        fmt::format("format_version: {}\ncommand: {}\n{}files:\n- {}\n", kPreparationVersion,
                     recipe_.command, prepared.details, yaml_string(recipe_.spec_file));
     for (const fs::path& file : files_under(staged)) {
       if (file == recipe_.spec_file) continue;
@@ -90,16 +87,17 @@ class Destination {
       if (is_foreign(file)) throw Error(obstacle(file));
       manifest += fmt::format("- {}\n", yaml_string(file.native()));
     }
-    write_file_atomically(work_ / kManifest, manifest);
+    write_file_atomically(work_ / kPreparationFile, manifest);
+    check_readable(prepared.spec);
     write_file_atomically(work_ / "sealed", "");
   }
 
   /// Can be repeated from any point. At every point the manifest lists all that is ours.
   void publish() const {
     const fs::path staged = work_ / "staged";
-    if (fs::exists(work_ / kManifest)) {
+    if (fs::exists(work_ / kPreparationFile)) {
       remove_previous();
-      rename_durably(work_ / kManifest, output_ / kManifest);
+      rename_durably(work_ / kPreparationFile, output_ / kPreparationFile);
     }
     std::vector<fs::path> directories;
     for (const fs::path& file : files_under(staged)) {
@@ -123,15 +121,24 @@ class Destination {
   }
 
  private:
-  void read_manifest() {
-    if (!fs::exists(output_ / kManifest)) return;
-    const YamlDocument manifest(output_ / kManifest);
-    const YamlNode& version = manifest.member(manifest.root(), "format_version", "the file");
-    if (version.text != std::to_string(kFormatVersion)) {
-      manifest.refuse_at(version, fmt::format("the data has format version {}, but this program "
-                                              "knows only {}; choose another directory",
-                                              excerpt(version.text), kFormatVersion));
+  /// Names can make a spec or a preparation larger than its reader takes.
+  void check_readable(const FeatureSpec& spec) const {
+    try {
+      const bool names_files = !spec.chunks(Split::kTrain).empty();
+      load_feature_spec(work_ / "staged" / recipe_.spec_file,
+                        names_files ? SpecUse::kSplitBinary : SpecUse::kTfRecords);
+      find_preparation(work_);
+    } catch (const UsageError& error) {
+      refuse(
+          "the trainer could not read this data set, so it needs fewer columns or shorter names: "
+          "{}",
+          error.what());
     }
+  }
+
+  void read_manifest() {
+    if (!fs::exists(output_ / kPreparationFile)) return;
+    const YamlDocument manifest = read_preparation_file(output_);
     const YamlNode& files = manifest.member(manifest.root(), "files", "the file");
     for (const std::string& name : manifest.texts(files, "'files'")) {
       const fs::path& file = previous_.emplace_back(name);
@@ -228,9 +235,23 @@ Workspace::Notes Workspace::once(std::string_view name, const std::function<Note
   return notes;
 }
 
+void Workspace::stage_vocabularies(const Preparation& preparation) const {
+  once("vocabularies", [&] {
+    preparation.verify();
+    for (const fs::path& file : preparation.files()) {
+      if (file == kPreparationFile) continue;
+      fs::remove(staged(file));
+      fs::copy_file(preparation.directory / file, staged(file));
+      fs::permissions(staged(file), fs::perms::owner_write, fs::perm_options::add);
+      OutputFile(staged(file), OutputFile::Mode::kKeep).sync();
+    }
+    return Notes();
+  });
+}
+
 void prepare(const Job& job, const Recipe& recipe,
              const std::function<Prepared(const Workspace&)>& body) {
-  if (recipe.spec_file == kManifest || fs::path(recipe.spec_file).has_parent_path() ||
+  if (recipe.spec_file == kPreparationFile || fs::path(recipe.spec_file).has_parent_path() ||
       recipe.spec_file.empty() || recipe.spec_file.starts_with('.')) {
     refuse("{} cannot be the name of a spec in the output directory", excerpt(recipe.spec_file));
   }

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "data/feature_spec.h"
+#include "data/preparation.h"
 #include "data/prepare/job.h"
 
 namespace roundel::data {
@@ -48,6 +49,9 @@ class Workspace {
   /// Runs a step, unless an earlier run finished it, and returns its notes either way. The step
   /// must sync what it writes, and cope with what an unfinished attempt left.
   Notes once(std::string_view name, const std::function<Notes()>& step) const;
+
+  /// Copies and checks those of other data or of a model, which may lie in the output directory.
+  void stage_vocabularies(const Preparation& preparation) const;
 
  private:
   const Job& job_;

@@ -117,7 +117,8 @@ def test_bad_input_is_refused_and_leaves_nothing(tmp_path, days, content, cause)
 
 def test_bad_usage_is_refused(tmp_path, days):
     start = ["criteo", "--output", tmp_path / "out"]
-    assert "at least two files" in refusal(*start, days[0])
+    assert "give the files" in refusal(*start)
+    assert "no use with several files" in refusal(*start, "--test_share=0.5", *days)
     assert "No such file" in refusal(*start, days[0], tmp_path / "absent")
     assert "is a directory" in refusal(*start, days[0], tmp_path)
     assert "from 14 to 39" in refusal(*start, "--frequency_threshold=13:1", *days)

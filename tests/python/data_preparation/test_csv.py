@@ -42,7 +42,7 @@ def flags(directory, train=CLEAN, test=CLEAN, label="2"):
     for name, content in (("train.csv", train), ("test.csv", test)):
         (directory / name).write_bytes(content.encode() if isinstance(content, str) else content)
     files = ["--train", directory / "train.csv", "--test", directory / "test.csv"]
-    return ["csv", *files, "--label", label, "--output", directory / "out"]
+    return ["csv", *files, "--label", label, "--output", directory / "out", "--noshuffle"]
 
 
 def test_an_ambiguous_test_file_takes_the_decimal_mark_of_the_training_file(tmp_path):
@@ -106,7 +106,8 @@ def test_the_saved_normalization_gives_the_stored_values(clean):
 @pytest.mark.skipif(not ADULT.exists(), reason="ROUNDEL_TEST_DATA has no Adult census files")
 def test_adult_as_it_is_matches_numpy(tmp_path):
     files = [ADULT / "adult.data", ADULT / "adult.test"]
-    run("csv", "--train", files[0], "--test", files[1], "--label", 14, "--output", tmp_path)
+    words = ["csv", "--train", files[0], "--test", files[1], "--label", 14]
+    run(*words, "--noshuffle", "--output", tmp_path)
     train, test = (
         [line.split(", ") for line in file.read_text().splitlines() if ", " in line]
         for file in files
@@ -194,10 +195,17 @@ def test_flags_override_what_is_inferred(tmp_path):
     assert arrays.ids.T.tolist() == [[0] * 6, [0, 0, 0, 1, 0, 1], [0] * 6]
 
 
-def test_rows_sorted_by_label_are_pointed_out_and_can_be_shuffled(tmp_path):
+def test_training_rows_are_shuffled_unless_the_order_is_to_be_kept(tmp_path):
     table = save([[i, f"c{i % 7}", i // 100] for i in range(200)])
-    assert "give --shuffle" in run(*flags(tmp_path, table, table))
-    assert "give --shuffle" not in run(*flags(tmp_path, table, table), "--shuffle")
+    *words, keep_order = flags(tmp_path, table, table)
+    run(*words, keep_order)
+    assert load(tmp_path / "out", "train").labels.tolist() == [0] * 100 + [1] * 100
+    assert read_yaml(tmp_path / "out/preparation.yaml")["keeps_order"]
+    run(*words, "--shuffle", "--seed=1")
+    seeded = tree(tmp_path / "out")
+    run(*words)
+    assert seeded != tree(tmp_path / "out")
+    assert not read_yaml(tmp_path / "out/preparation.yaml")["keeps_order"]
     train, test = (load(tmp_path / "out", split).rows() for split in ("train", "test"))
     assert 30 < train[:100, 0].sum() < 70
     assert sorted(train.tolist()) == sorted(test.tolist())

@@ -1,4 +1,4 @@
-#include "data/prepare/vocabulary.h"
+#include "data/encoding/vocabulary.h"
 
 #include <algorithm>
 #include <array>
@@ -15,6 +15,13 @@ namespace {
 
 /// How many keys ahead a slot is fetched: large tables miss the cache on most rare values.
 constexpr std::size_t kLookAhead = 24;
+constexpr std::size_t kReadBytes = std::size_t{1} << 20;
+
+/// Rare values are absent, and in a sparse table their search ends at its first slot. That is worth
+/// the memory while the table still fits the cache.
+std::size_t sparse_capacity(std::size_t keys) {
+  return std::max(keys, std::min<std::size_t>(8 * keys, 32000));
+}
 
 std::array<char, 8> spell(std::uint32_t key) {
   std::array<char, 8> digits{};
@@ -37,11 +44,46 @@ void append_line(std::string_view value, std::string& lines) {
   lines += '\n';
 }
 
+std::string unescaped(std::string_view line) {
+  std::string value;
+  for (std::size_t i = 0; i < line.size(); ++i) {
+    if (line[i] != '\\' || i + 1 == line.size()) {
+      value += line[i];
+    } else if (line[++i] == 'n') {
+      value += '\n';
+    } else {
+      value += line[i] == 'r' ? '\r' : line[i];
+    }
+  }
+  return value;
+}
+
+template <typename Visit>
+void for_each_line(const std::filesystem::path& file, std::size_t lines, Visit visit) {
+  const InputFile input(file);
+  std::string text;
+  for (std::uint64_t offset = 0; offset < input.size(); offset += kReadBytes) {
+    const std::size_t rest = text.size();
+    text.resize(rest + std::min<std::uint64_t>(kReadBytes, input.size() - offset));
+    input.read_at(offset, std::as_writable_bytes(std::span(text).subspan(rest)));
+    std::size_t begin = 0;
+    for (std::size_t end = text.find('\n', rest); end != std::string::npos && lines > 0; --lines) {
+      visit(std::string_view(text).substr(begin, end - begin));
+      begin = end + 1;
+      end = text.find('\n', begin);
+    }
+    text.erase(0, begin);
+  }
+}
+
+std::uint32_t key_or_zero(std::string_view text) {
+  return text.size() == kKeyDigits ? parse_key(&text.front()) : 0;
+}
+
 }  // namespace
 
 KeyTable::KeyTable(std::size_t capacity)
-    : slots_(std::bit_ceil(std::max<std::size_t>(2 * capacity + 2, 4096))),
-      shift_(64 - std::countr_zero(slots_.size())) {}
+    : slots_(std::bit_ceil(2 * capacity + 2)), shift_(64 - std::countr_zero(slots_.size())) {}
 
 std::size_t KeyTable::home(std::uint32_t key) const { return (key * 0x9e3779b97f4a7c15) >> shift_; }
 
@@ -82,6 +124,32 @@ void KeyTable::look_up(std::span<const std::uint32_t> keys, std::span<std::int32
   }
 }
 
+Vocabulary Vocabulary::read(const std::filesystem::path& file, const PreparedColumn& column,
+                            bool with_keys) {
+  column.check_vocabulary(file);
+  const auto values = static_cast<std::size_t>(column.vocabulary.values);
+  Vocabulary result;
+  result.keys_ = KeyTable(with_keys ? sparse_capacity(values) : 0);
+  result.texts_.reserve(with_keys ? 0 : values);
+  std::uint32_t id = 0;
+  for_each_line(file, values, [&](std::string_view line) {
+    if (const std::uint32_t key = with_keys ? key_or_zero(line) : 0; key != 0) {
+      result.keys_.insert(key, ++id);
+    } else {
+      result.texts_.emplace(unescaped(line), ++id);
+    }
+  });
+  return result;
+}
+
+std::int32_t Vocabulary::look_up_key_or_text(std::string_view text) const {
+  const std::uint32_t key = key_or_zero(text);
+  if (key == 0) return look_up(text);
+  std::int32_t id = 0;
+  keys_.look_up({&key, 1}, {&id, 1});
+  return id;
+}
+
 void Vocabulary::count(std::string_view text) {
   const auto found = texts_.find(text);
   if (found == texts_.end()) {
@@ -104,10 +172,8 @@ std::int64_t Vocabulary::freeze(std::uint64_t threshold, const std::filesystem::
     keys.push_back(std::uint64_t{~slot.value} << 32 | slot.key);
   }
   std::ranges::sort(keys);
-  keys_ = KeyTable();  // Frees the counts first.
-  // Rare values are absent, and in a sparse table their search ends at its first slot. That is
-  // worth the memory while the table still fits the cache.
-  keys_ = KeyTable(std::max(keys.size(), std::min<std::size_t>(8 * keys.size(), 32000)));
+  keys_ = KeyTable(0);  // Frees the counts first.
+  keys_ = KeyTable(sparse_capacity(keys.size()));
 
   using Rank = std::pair<std::uint64_t, std::string_view>;
   std::erase_if(texts_, [&](const auto& entry) { return entry.second < threshold; });
@@ -145,8 +211,15 @@ std::int64_t Vocabulary::freeze(std::uint64_t threshold, const std::filesystem::
   return static_cast<std::int64_t>(values) + 1;
 }
 
-std::string vocabulary_file(std::size_t feature) {
-  return fmt::format("vocabularies/cat_{}.txt", feature);
+std::vector<std::string> read_values(const Preparation& preparation, std::size_t feature) {
+  const PreparedColumn& column =
+      preparation.columns[preparation.columns_of(ColumnKind::kCategorical).at(feature)];
+  const std::filesystem::path file = preparation.directory / vocabulary_file(feature);
+  column.check_vocabulary(file);
+  std::vector<std::string> values;
+  for_each_line(file, static_cast<std::size_t>(column.vocabulary.values),
+                [&](std::string_view line) { values.push_back(unescaped(line)); });
+  return values;
 }
 
 }  // namespace roundel::data

@@ -10,7 +10,26 @@
 #include <unordered_map>
 #include <vector>
 
+#include "data/preparation.h"
+#include "data/values.h"
+
 namespace roundel::data {
+
+inline constexpr std::size_t kKeyDigits = 8;
+
+/// The key that eight lower-case hexadecimal digits spell, or 0 for any other bytes.
+inline std::uint32_t parse_key(const char* text) {
+  constexpr auto each_byte = [](std::uint64_t value) { return value * 0x0101010101010101; };
+  const auto word = load<std::uint64_t>(text);
+  const std::uint64_t letters = (word >> 6) & each_byte(1);
+  std::uint64_t nibbles = ((word & each_byte(0x0f)) + 9 * letters) & each_byte(0x0f);
+  // They are digits if spelling the result gives them back.
+  const std::uint64_t above_nine = ((nibbles + each_byte(6)) >> 4) & each_byte(1);
+  if (nibbles + each_byte('0') + above_nine * ('a' - '0' - 10) != word) return 0;
+  nibbles = ((nibbles << 4) | (nibbles >> 8)) & 0x00ff00ff00ff00ff;
+  nibbles = ((nibbles << 8) | (nibbles >> 16)) & 0x0000ffff0000ffff;
+  return static_cast<std::uint32_t>((nibbles << 16) | (nibbles >> 32));
+}
 
 /// Maps 32-bit keys to values other than 0, by linear probing.
 class KeyTable {
@@ -21,7 +40,10 @@ class KeyTable {
     std::uint32_t value = 0;
   };
 
-  explicit KeyTable(std::size_t capacity = 0);
+  /// Counting starts with a table that is sparse for a few values, and fits the cache.
+  static constexpr std::size_t kCountingCapacity = 2047;
+
+  explicit KeyTable(std::size_t capacity = kCountingCapacity);
 
   /// Adds 1 to each key's value, which stops at the largest.
   void count(std::span<const std::uint32_t> keys);
@@ -48,6 +70,16 @@ class KeyTable {
 /// many times faster, provided it is always given so. The key 0 stands for a missing value.
 class Vocabulary {
  public:
+  struct Hash : std::hash<std::string_view> {
+    using is_transparent = void;
+  };
+  using Texts = std::unordered_map<std::string, std::uint64_t, Hash, std::equal_to<>>;
+
+  /// A frozen one, from a file that it checks. `with_keys` says whether values will be given as
+  /// keys.
+  static Vocabulary read(const std::filesystem::path& file, const PreparedColumn& column,
+                         bool with_keys = false);
+
   void count(std::span<const std::uint32_t> keys) { keys_.count(keys); }
   void count(std::string_view text);
 
@@ -59,18 +91,18 @@ class Vocabulary {
     keys_.look_up(keys, ids);
   }
   [[nodiscard]] std::int32_t look_up(std::string_view text) const;
+  /// Makes a key of a text that spells one.
+  [[nodiscard]] std::int32_t look_up_key_or_text(std::string_view text) const;
+  /// The values that are not keys.
+  [[nodiscard]] const Texts& texts() const { return texts_; }
 
  private:
-  struct Hash : std::hash<std::string_view> {
-    using is_transparent = void;
-  };
-
   // Values are counts at first, and ids once frozen.
   KeyTable keys_;
-  std::unordered_map<std::string, std::uint64_t, Hash, std::equal_to<>> texts_;
+  Texts texts_;
 };
 
-/// Where a feature's vocabulary lies in a data set.
-std::string vocabulary_file(std::size_t feature);
+/// The values of a categorical feature, checked: that of id n is at n - 1.
+std::vector<std::string> read_values(const Preparation& preparation, std::size_t feature);
 
 }  // namespace roundel::data

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace roundel::data {
+
+/// The first two classes that a label's cells show.
+class LabelClasses {
+ public:
+  enum class Cell : std::uint8_t { kCounted, kMissing, kThirdClass };
+  Cell add(std::string_view cell);
+
+  [[nodiscard]] std::size_t size() const { return classes_.size(); }
+  /// In the order in which they were met, and as first spelled.
+  [[nodiscard]] const std::string& name(std::size_t index) const {
+    return classes_.at(index).spelling;
+  }
+  /// Of two classes, the negative and the positive one. That is `positive` if given; otherwise the
+  /// larger number, the word for yes, or the rarer value.
+  [[nodiscard]] std::array<std::string, 2> ordered(
+      const std::optional<std::string>& positive) const;
+
+ private:
+  struct Class {
+    std::string key;
+    std::string spelling;
+    std::size_t count = 0;
+  };
+
+  [[nodiscard]] bool first_is_positive(const std::optional<std::string>& positive) const;
+
+  std::vector<Class> classes_;
+};
+
+}  // namespace roundel::data
