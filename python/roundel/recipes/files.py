@@ -3,8 +3,10 @@
 import contextlib
 import errno
 import fcntl
+import itertools
 import json
 import os
+import re
 import secrets
 import shutil
 import tempfile
@@ -16,6 +18,7 @@ from roundel.errors import UsageError
 from roundel.recipes.ranks import RecipeError
 
 _PARTIAL = ".partial-"
+_SCRATCH_NAME = re.compile(rf"{re.escape(_PARTIAL)}[0-9a-f]{{12}}(\.keras)?")
 _STORAGE_FAULTS = [
     os.strerror(each) for each in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EROFS)
 ]
@@ -31,7 +34,8 @@ def _discard(path: Path) -> None:
 def remove_scratch_files(folder: Path) -> None:
     """Those that a killed process left. Only the holder of the folder's lock may call this."""
     for each in folder.glob(f"{_PARTIAL}*"):
-        _discard(each)
+        if _SCRATCH_NAME.fullmatch(each.name):
+            _discard(each)
 
 
 @contextlib.contextmanager
@@ -101,6 +105,11 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         return
     with atomically(path.resolve()) as partial, partial.open("xb") as stream:
         yield stream
+
+
+def unused_name(folder: Path, stem: str) -> Path:
+    names = (folder / f"{stem}-{number}" for number in itertools.count(1))
+    return next(name for name in names if not name.exists())
 
 
 def write_json(path: Path, content: Any) -> None:

@@ -183,6 +183,16 @@ def test_starting_afresh_in_bfloat16_on_synthetic_data_keeps_the_earlier_run(job
     assert contents(copy / "previous-1") | {".lock": b""} == before
 
 
+def test_a_users_files_in_a_folder_without_checkpoints_are_kept(job, colours, tmp_path):
+    theirs = {"params.yaml": "# Mine.\n", "model.keras": "another", ".lock": "a note"}
+    for name, text in theirs.items():
+        (tmp_path / name).write_text(text)
+    settings = {"train": {"epochs": 1, "steps": 1}, "evaluation.skip_eval": True}
+    assert job.run(run_tiny, small_run(colours, tmp_path, settings))[0].status == 0
+    assert (tmp_path / ".lock").read_text() == theirs.pop(".lock")
+    assert {each.name: each.read_text() for each in tmp_path.glob("previous-1/*")} == theirs
+
+
 def test_a_restart_takes_up_only_its_own_fresh_start(job, colours, copy):
     def attempt(epochs):
         afresh = {"train": {"epochs": epochs, "resume_checkpoint": False}}

@@ -1,13 +1,13 @@
 """The folder of a run: who writes to it, and which of its checkpoints the run starts from."""
 
-import itertools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import roundel
 from roundel.errors import UsageError
-from roundel.recipes.files import atomically, remove_scratch_files, try_lock
+from roundel.recipes.files import atomically, remove_scratch_files, try_lock, unused_name
+from roundel.recipes.models.saving import is_free_for_saved_model
 from roundel.recipes.ranks import on_all
 from roundel.recipes.resnet import checkpoints
 from roundel.recipes.resnet.config import Config
@@ -66,18 +66,12 @@ def check_destination(config: Config) -> None:
     if path.suffix == ".keras":
         is_free = not path.is_dir()
     else:
-        is_empty = path.is_dir() and not any(path.iterdir())
-        is_free = not path.exists() or is_empty or (path / "saved_model.pb").is_file()
+        is_free = is_free_for_saved_model(path)
         kept = [config[key] for key in ("model_dir", "export.checkpoint") if config[key]]
         is_free &= not any(Path(each).resolve().is_relative_to(path.resolve()) for each in kept)
     nearest = next(each for each in path.resolve().parents or [path] if each.exists())
     if not is_free or not nearest.is_dir():
         raise config.error("export.destination", f"is {path}, where something else is in the way")
-
-
-def unused_name(folder: Path, stem: str) -> Path:
-    names = (folder / f"{stem}-{number}" for number in itertools.count(1))
-    return next(name for name in names if not name.exists())
 
 
 class ModelDir:
@@ -102,7 +96,7 @@ class ModelDir:
         path = Path(self._config["model_dir"])
         try:
             path.mkdir(parents=True, exist_ok=True)
-            self._lock = (path / ".lock").open("wb")
+            self._lock = (path / ".lock").open("ab")
         except OSError as error:
             raise UsageError(f"cannot use {path} as --model_dir: {error.strerror}") from None
         is_held = try_lock(self._lock)
@@ -133,7 +127,7 @@ class ModelDir:
     def _begin(self, folder: Path) -> None:
         remove_scratch_files(folder)
         epochs = checkpoints.epochs_in(folder)
-        if epochs and not self._resumes(folder):
+        if not self._resumes(folder) if epochs else self._holds_other_results(folder):
             # Left in place they would be overwritten, or later be taken for this run's.
             aside = unused_name(folder, "previous")
             aside.mkdir()
@@ -148,6 +142,12 @@ class ModelDir:
         if name := launch_id():
             with atomically(folder / _LAUNCH_FILE) as partial:
                 partial.write_text(name)
+
+    def _holds_other_results(self, folder: Path) -> bool:
+        settings = folder / "params.yaml"
+        if settings.is_file() and settings.read_bytes() != self._config.as_yaml().encode():
+            return True
+        return any((folder / name).exists() for name in ("model.keras", "metrics.json"))
 
     @staticmethod
     def _holds_data(path: Path) -> bool:

@@ -5,7 +5,7 @@ import dataclasses
 import hashlib
 import json
 import os
-import shutil
+import re
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,10 +18,12 @@ from numpy.typing import NDArray
 from roundel.errors import UsageError
 from roundel.recipes.files import make_writable_folder, remove_scratch_files, replacing, try_lock
 from roundel.recipes.ranks import on_root
+from roundel.recipes.training.events import remove_events
 
 FORMAT_VERSION = 1
 
 _UNFINISHED = "unfinished-"
+_LOCK_FILE = ".lock"
 _STATE_FILE = "state.npz"
 
 #: Lists of arrays, by the part of the model that they belong to.
@@ -137,7 +139,7 @@ class RunFolder:
     def _lock(self) -> BinaryIO:
         while True:
             make_writable_folder(self.path)
-            lock = (self.path / ".lock").open("wb")
+            lock = (self.path / _LOCK_FILE).open("ab")
             if try_lock(lock) is False:
                 lock.close()
                 raise UsageError(
@@ -152,8 +154,11 @@ class RunFolder:
         return self.path / f"best-{epoch}.npz"
 
     def keep_only_best(self, epoch: int) -> None:
-        for each in set(self.path.glob("best-*.npz")) - {self.best(epoch)}:
+        for each in self._best_files() - {self.best(epoch)}:
             each.unlink()
+
+    def _best_files(self) -> set[Path]:
+        return {each for each in self.path.glob("*") if re.fullmatch(r"best-\d+\.npz", each.name)}
 
     def other_unfinished_runs(self) -> list[Path]:
         states = sorted(self.parent.glob(f"{_UNFINISHED}*/{_STATE_FILE}"))
@@ -163,7 +168,12 @@ class RunFolder:
         """Keeps only the last checkpoint, in place of that of the last run that finished."""
         if self.state.exists():
             self.state.replace(self._final)
-        shutil.rmtree(self.path, ignore_errors=True)
+        with contextlib.suppress(OSError):  # The folder stays if the user has put a file in it.
+            remove_scratch_files(self.path)
+            remove_events(self.logs)
+            for each in (*self._best_files(), self.features, self.path / _LOCK_FILE):
+                each.unlink(missing_ok=True)
+            self.path.rmdir()
 
 
 def latest_checkpoint(folder: Path) -> Path | None:

@@ -1,6 +1,6 @@
 """TensorBoard's event files, laid out as Keras' callback does. This needs no TensorFlow."""
 
-import shutil
+import contextlib
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -14,6 +14,16 @@ _RUNS = {
 }
 
 
+def remove_events(folder: Path) -> None:
+    """Also their folders, unless those hold something else."""
+    for run in _RUNS:
+        for each in (folder / run).glob("events.out.tfevents.*.roundel"):
+            each.unlink()
+    for each in (*(folder / run for run in _RUNS), folder):
+        with contextlib.suppress(OSError):
+            each.rmdir()
+
+
 class EventLog(NamedTuple):
     """TensorBoard's own writer works on a thread, where a full disk would go unseen."""
 
@@ -23,7 +33,7 @@ class EventLog(NamedTuple):
     @classmethod
     def begin(cls, folder: Path, history: Sequence[Mapping[str, float]]) -> "EventLog":
         """Writes the history anew, since an interrupted run may have lost its last lines."""
-        shutil.rmtree(folder, ignore_errors=True)
+        remove_events(folder)
         log = cls(folder, f"events.out.tfevents.{time.time():.0f}.roundel")
         for run in _RUNS:
             log._append(run, file_version="brain.Event:2")
