@@ -7,6 +7,7 @@
 
 #include <cerrno>
 #include <cstdio>
+#include <random>
 #include <system_error>
 #include <utility>
 
@@ -28,6 +29,19 @@ FileDescriptor open_input(const std::filesystem::path& path, int flags, struct s
   }
   if (S_ISDIR(status.st_mode)) refuse("{} is a directory, not a file", quote_path(path));
   return descriptor;
+}
+
+std::filesystem::path partial_beside(const std::filesystem::path& path) {
+  std::random_device random;
+  return path.parent_path() / fmt::format(".partial-{:08x}{:08x}", random(), random());
+}
+
+std::filesystem::path folder_of(const std::filesystem::path& path) {
+  return path.has_parent_path() ? path.parent_path() : ".";
+}
+
+std::string link_to(const FileDescriptor& file) {
+  return fmt::format("/proc/self/fd/{}", file.get());
 }
 
 }  // namespace
@@ -64,6 +78,9 @@ OutputFile::OutputFile(std::filesystem::path path, Mode mode)
   if (!descriptor_.is_open()) fail_to("create", path_);
 }
 
+OutputFile::OutputFile(std::filesystem::path path, FileDescriptor descriptor)
+    : path_(std::move(path)), descriptor_(std::move(descriptor)) {}
+
 void OutputFile::write(std::span<const std::byte> bytes) {
   write_at(end_, bytes);
   end_ += bytes.size();
@@ -85,16 +102,32 @@ void OutputFile::sync() const {
 }
 
 AtomicFile::AtomicFile(std::filesystem::path path)
-    : path_(std::move(path)), partial_(path_.native() + ".partial"), file_(partial_) {}
+    : path_(std::move(path)), partial_(partial_beside(path_)), file_(path_, create()) {}
+
+FileDescriptor AtomicFile::create() {
+  FileDescriptor file(::open(folder_of(path_).c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, 0666));
+  if (file.is_open() && is_present(link_to(file))) return file;
+  file = FileDescriptor(::open(partial_.c_str(), O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC, 0666));
+  if (!file.is_open()) fail_to("create", path_);
+  is_named_ = true;
+  return file;
+}
 
 AtomicFile::~AtomicFile() {
-  if (!committed_) ::unlink(partial_.c_str());
+  if (is_named_) ::unlink(partial_.c_str());
 }
 
 void AtomicFile::commit() {
   file_.sync();
-  rename_durably(partial_, path_);
-  committed_ = true;
+  if (!is_named_ && ::linkat(AT_FDCWD, link_to(file_.descriptor_).c_str(), AT_FDCWD,
+                             partial_.c_str(), AT_SYMLINK_FOLLOW) != 0) {
+    fail_to("write", path_);
+  }
+  is_named_ = true;
+  if (std::rename(partial_.c_str(), path_.c_str()) != 0) fail_to("replace", path_);
+  is_named_ = false;
+  // A folder may allow writing and not reading, and then it cannot be synced.
+  if (::access(folder_of(path_).c_str(), R_OK) == 0) sync_directory(folder_of(path_));
 }
 
 void write_file_atomically(const std::filesystem::path& path, std::string_view contents) {

@@ -51,13 +51,17 @@ class OutputFile {
   void sync() const;
 
  private:
+  friend class AtomicFile;
+  OutputFile(std::filesystem::path path, FileDescriptor descriptor);
+
   std::filesystem::path path_;
   FileDescriptor descriptor_;
   std::uint64_t end_ = 0;
 };
 
-/// A file that appears whole or not at all. Until `commit` it is "<path>.partial", and whatever was
-/// at `path` stays. Without `commit` the destructor removes it.
+/// A file that appears whole or not at all. Whatever was at `path` stays until `commit`, and no
+/// other file is touched. Where the file system allows, it has no name until then, so even a kill
+/// leaves nothing behind.
 class AtomicFile {
  public:
   explicit AtomicFile(std::filesystem::path path);
@@ -73,10 +77,13 @@ class AtomicFile {
   void commit();
 
  private:
+  [[nodiscard]] FileDescriptor create();
+
   std::filesystem::path path_;
+  /// A new name beside `path_`, and whether the file has it.
   std::filesystem::path partial_;
+  bool is_named_ = false;
   OutputFile file_;
-  bool committed_ = false;
 };
 
 void write_file_atomically(const std::filesystem::path& path, std::string_view contents);
