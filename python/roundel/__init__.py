@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from roundel import _native
-from roundel.basics import *
-from roundel.collectives import *
+from roundel._core.basics import *
+from roundel._core.collectives import *
+from roundel._core.objects import *
+from roundel._core.replicas import *
 from roundel.errors import *
-from roundel.objects import *
-from roundel.replicas import *
 from roundel.runner import run as run
 
 __version__ = _native.version()

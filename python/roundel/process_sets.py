@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
-from roundel import _native, mpi, workers
+from roundel import _native
+from roundel._core import mpi, workers
 from roundel.errors import NotInitializedError, UsageError
 
 
@@ -119,7 +120,7 @@ def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
 
 
 def _gather_from_all(items: list[Any]) -> list[Any]:
-    from roundel.objects import allgather_object  # That module builds on this one.
+    from roundel._core.objects import allgather_object  # That module builds on this one.
 
     return [item for each in allgather_object(items, "roundel.communicators") for item in each]
 

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 import cloudpickle
 
-from roundel import keras_2_errors
+from roundel._core import keras_2_errors
 from roundel.errors import PeerLostError, UsageError
 
 __all__ = ["run"]

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from roundel import _native
-from roundel.collectives import Array, broadcast_
+from roundel._core.collectives import Array, broadcast_
+from roundel._core.objects import allgather_object
+from roundel._core.runtime import init, is_initialized, rank, size
 from roundel.errors import MismatchError, UsageError
-from roundel.objects import allgather_object
 from roundel.process_sets import global_process_set
-from roundel.runtime import init, is_initialized, rank, size
 from roundel.shard_loads import Loads, Read
 from roundel.vocabulary import Vocabulary as Vocabulary  # Where earlier pickles look for it.
 from roundel.vocabulary import explaining_join, surroundings

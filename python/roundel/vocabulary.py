@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from roundel import _native
-from roundel.collectives import Array, grouped_allgather
+from roundel._core.collectives import Array, grouped_allgather
+from roundel._core.objects import allgather_object, broadcast_object
+from roundel._core.runtime import is_initialized, size
 from roundel.errors import MismatchError, UsageError
-from roundel.objects import allgather_object, broadcast_object
-from roundel.runtime import is_initialized, size
 
 _NAME = "roundel.embedding.keys"
 

@@ -9,7 +9,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 import numpy as np
 
-from roundel.collectives import allreduce_async
+from roundel._core.collectives import allreduce_async
 from roundel.elastic._session import Ledger, current_session
 from roundel.elastic._state import State
 from roundel.errors import CollectiveError, HostsUpdatedInterrupt, UsageError

@@ -20,14 +20,14 @@ from typing import NoReturn
 
 import numpy as np
 
+from roundel._core.collectives import allreduce, alltoall, barrier
+from roundel._core.objects import allgather_object
+from roundel._core.runtime import local_rank, rank, size
 from roundel._native import StateStore
-from roundel.collectives import allreduce, alltoall, barrier
 from roundel.elastic._snapshot import broadcast_parts, cut
 from roundel.elastic._state import State, require_same
 from roundel.errors import CollectiveError, HostsUpdatedInterrupt, UsageError
-from roundel.objects import allgather_object
 from roundel.options import Sum
-from roundel.runtime import local_rank, rank, size
 
 _COPIES = 2
 _SECONDS_TO_LEAVE = 10

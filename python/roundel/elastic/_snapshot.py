@@ -10,9 +10,9 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from roundel.collectives import broadcast_
-from roundel.objects import broadcast_object
-from roundel.runtime import rank, size
+from roundel._core.collectives import broadcast_
+from roundel._core.objects import broadcast_object
+from roundel._core.runtime import rank, size
 
 #: A pickle, and then the memory of each array in it, which is thus copied only once.
 Snapshot = list[bytes]

@@ -8,11 +8,11 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from roundel._core.objects import broadcast_object
+from roundel._core.runtime import rank
 from roundel.elastic import _randomness
 from roundel.elastic._snapshot import Snapshot, broadcast_snapshot, freeze, thaw
 from roundel.errors import UsageError
-from roundel.objects import broadcast_object
-from roundel.runtime import rank
 
 if TYPE_CHECKING:
     from roundel.elastic._session import Ledger

@@ -1,8 +1,8 @@
 """Roundel for JAX: differentiable collectives on pytrees, and gradient averaging for Optax."""
 
-from roundel.basics import *
+from roundel._core.basics import *
+from roundel._core.objects import *
 from roundel.errors import *
 from roundel.jax.collectives import *
 from roundel.jax.functions import *  # Replaces `shutdown` and `remove_process_set`.
 from roundel.jax.optimizer import *
-from roundel.objects import *

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from roundel._core.collectives import Array
 from roundel._native import Form, call
-from roundel.collectives import Array
 from roundel.errors import MismatchError
 from roundel.jax._operation import DEFAULT_NAME, Kind, Operation, Rows, collective_of
 from roundel.jax._ordering import synchronize

@@ -11,7 +11,7 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
-from roundel import xla
+from roundel._core import xla
 from roundel.errors import UsageError
 from roundel.jax import _eager
 from roundel.jax._operation import Kind, Operation

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from roundel import _native
+from roundel._core.sketches import FLOATS
 from roundel.jax._ordering import is_staging
 from roundel.jax._replica_watch import ReplicaWatch
 from roundel.process_sets import ProcessSet
-from roundel.sketches import FLOATS
 
 # Whole updates would have to be written to memory, where XLA otherwise adds them as it goes.
 _SAMPLE_LENGTH = 64

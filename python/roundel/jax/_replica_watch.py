@@ -11,17 +11,18 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from roundel import _native, xla
-from roundel._native import ReplicaCheck
-from roundel.jax._ordering import effect, synchronize, token_type
-from roundel.process_sets import ProcessSet
-from roundel.sketches import (
+from roundel import _native
+from roundel._core import xla
+from roundel._core.sketches import (
     Manifest,
     Variable,
     coefficients_for,
     compare_in_full,
     sketch_on_device,
 )
+from roundel._native import ReplicaCheck
+from roundel.jax._ordering import effect, synchronize, token_type
+from roundel.process_sets import ProcessSet
 
 _TARGET = "roundel_check_replicas"
 

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from roundel import allreduce_watchers
+from roundel._core import allreduce_watchers
 from roundel.errors import UsageError
 from roundel.jax._arguments import Leaves, check_caller, read_reduction, read_root
 from roundel.jax._eager import declining, exchange_rows

@@ -10,7 +10,8 @@ import numpy as np
 
 import roundel
 from roundel import _native
-from roundel.collectives import before_join
+from roundel._core.collectives import before_join
+from roundel._core.replicas import check_alike
 from roundel.errors import UsageError
 from roundel.jax import _missed_steps
 from roundel.jax._arguments import is_key, read_root
@@ -18,7 +19,6 @@ from roundel.jax._eager import place_like
 from roundel.jax._ordering import is_staging, synchronize
 from roundel.jax.collectives import broadcast
 from roundel.process_sets import ProcessSet, global_process_set
-from roundel.replicas import check_alike
 
 __all__ = ["broadcast_parameters", "check_replicas", "join", "remove_process_set", "shutdown"]
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from roundel._core.gradient_plan import check_passes, check_predivide_factor
 from roundel.errors import UsageError
-from roundel.gradient_plan import check_passes, check_predivide_factor
 from roundel.jax._optax_order import require_reduction_first
 from roundel.jax._pytree_watch import PytreeWatch
 from roundel.jax.collectives import allreduce

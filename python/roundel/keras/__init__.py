@@ -1,6 +1,7 @@
 """Horovod's API for Keras 3, on any of its training back ends, and Keras 2. See docs/keras.md."""
 
-from roundel.basics import *
+from roundel._core.basics import *
+from roundel._core.objects import *
 from roundel.keras import callbacks as callbacks
 from roundel.keras import elastic as elastic
 from roundel.keras import optimizers as optimizers
@@ -8,7 +9,6 @@ from roundel.keras._backend import backend as _framework
 from roundel.keras._hooks import install_hooks as _install_hooks
 from roundel.keras.functions import *
 from roundel.keras.optimizer import *
-from roundel.objects import *
 
 _install_hooks()
 

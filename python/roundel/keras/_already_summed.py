@@ -9,8 +9,8 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from roundel import allreduce_watchers
-from roundel.basics import Max, Sum
+from roundel._core import allreduce_watchers
+from roundel._core.basics import Max, Sum
 from roundel.keras._backend import backend
 
 #: Unlike processors may clip a sum to different last bits.

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from roundel.basics import Max
+from roundel._core.basics import Max
+from roundel._core.gradient_plan import GradientPlan
 from roundel.errors import UsageError
-from roundel.gradient_plan import GradientPlan
 from roundel.keras._version import BACKEND, keras
 
 if TYPE_CHECKING or BACKEND == "torch":

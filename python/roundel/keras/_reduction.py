@@ -6,9 +6,9 @@ import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from roundel.basics import Sum
+from roundel._core.basics import Sum
+from roundel._core.gradient_plan import check_passes
 from roundel.errors import UsageError
-from roundel.gradient_plan import check_passes
 from roundel.keras._accumulator import Accumulator
 from roundel.keras._already_summed import SumGuard, unwatched
 from roundel.keras._backend import backend, dialect

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 import roundel
 from roundel import tensorflow as collectives
-from roundel.basics import ProcessSet
+from roundel._core.basics import ProcessSet
 from roundel.errors import UsageError
 from roundel.keras._tensorflow_reducer import Reducer
 from roundel.keras._version import IS_KERAS_3, keras

@@ -5,9 +5,9 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from roundel.basics import Average, ProcessSet, Sum, global_process_set
+from roundel._core.basics import Average, ProcessSet, Sum, global_process_set
+from roundel._core.gradient_plan import Groups, resolve_groups
 from roundel.errors import UsageError
-from roundel.gradient_plan import Groups, resolve_groups
 from roundel.keras._backend import backend, dialect
 from roundel.keras._checkpoint_parts import load_own_part
 from roundel.keras._reduction import Reduction, unscaled

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from roundel.collectives import Array
+from roundel._core.collectives import Array
 
 #: How many samples stand for a sequence, and how many values for an array of floats.
 _PROBED_ROWS, _PROBED_FLOATS = 64, 16

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-from roundel import workers
+from roundel._core import workers
+from roundel._core.objects import allgather_object, broadcast_object
+from roundel._core.runtime import rank, size
 from roundel.errors import MismatchError
-from roundel.objects import allgather_object, broadcast_object
 from roundel.process_sets import ProcessSet, global_process_set
-from roundel.runtime import rank, size
 
 _NAME = "roundel.shard"
 

@@ -14,7 +14,7 @@ _FOLDER = os.path.dirname(__file__)  # noqa: PTH120
 def _install_guards() -> None:
     name = "_roundel_guards"
     guards = sys.modules[name] = ModuleType(name)
-    SourceFileLoader(name, f"{_FOLDER}/../guards.py").exec_module(guards)
+    SourceFileLoader(name, f"{_FOLDER}/../_core/guards.py").exec_module(guards)
     guards.install()
 
 
@@ -29,7 +29,7 @@ def _explain_keras_2_scripts() -> None:
         if "keras" not in sys.modules:
             return
         try:
-            from roundel import diagnosis
+            from roundel._core import diagnosis
         except ImportError:
             return
         diagnosis.report_early_exception(error)

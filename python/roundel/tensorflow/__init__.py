@@ -1,7 +1,7 @@
 """Horovod's API for TensorFlow. See docs/tensorflow.md."""
 
-from roundel import basics
-from roundel.basics import *
+from roundel._core import basics
+from roundel._core.basics import *
 from roundel.tensorflow import elastic
 from roundel.tensorflow._compiled import xla_supported
 from roundel.tensorflow._ops import (

@@ -16,7 +16,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.ops.gen_xla_ops import xla_call_module
 
-from roundel.basics import Average, Sum, rank
+from roundel._core.basics import Average, Sum, rank
 from roundel.tensorflow._stablehlo import Attribute, Rows, module
 
 _CALLING_CONVENTION = 9
@@ -31,7 +31,7 @@ def _obstacle() -> str | None:
         get_api = library["_ZN3xla3ffi12GetXlaFfiApiEv"]  # xla::ffi::GetXlaFfiApi()
     except (OSError, AttributeError):
         return "its XLA offers no foreign function interface"
-    from roundel import xla
+    from roundel._core import xla
 
     get_api.restype = ctypes.c_void_p
     try:

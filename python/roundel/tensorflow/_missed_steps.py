@@ -9,9 +9,9 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from roundel import _native
-from roundel.objects import allgather_object
+from roundel._core.objects import allgather_object
+from roundel._core.sketches import Manifest, Variable
 from roundel.process_sets import ProcessSet
-from roundel.sketches import Manifest, Variable
 from roundel.tensorflow._ops import Address, issue
 
 _MARK = "_roundel_models"

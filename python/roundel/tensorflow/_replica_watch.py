@@ -16,9 +16,7 @@ from tensorflow.python.framework import ops
 from tensorflow.python.ops.resource_variable_ops import is_resource_variable
 
 from roundel import _native
-from roundel._native import ReplicaCheck
-from roundel.process_sets import ProcessSet
-from roundel.sketches import (
+from roundel._core.sketches import (
     FLOATS,
     Manifest,
     Variable,
@@ -26,6 +24,8 @@ from roundel.sketches import (
     compare_in_full,
     sketch_on_device,
 )
+from roundel._native import ReplicaCheck
+from roundel.process_sets import ProcessSet
 from roundel.tensorflow import _compiled, _library, _missed_steps, _ops
 from roundel.tensorflow._stablehlo import Attribute, reading_module
 

@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 import tensorflow as tf
 
-from roundel import basics
+from roundel._core import basics
 
 
 class Compressor:

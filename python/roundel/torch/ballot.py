@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from roundel import collectives
+from roundel._core import collectives
 from roundel._native import Handle
 from roundel.options import Max
 from roundel.process_sets import ProcessSet

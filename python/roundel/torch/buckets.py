@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from roundel import collectives
-from roundel.gradient_plan import fill_buckets
+from roundel._core import collectives
+from roundel._core.gradient_plan import fill_buckets
 from roundel.options import Max
 from roundel.process_sets import ProcessSet
 from roundel.torch.complex_pairs import from_pairs

@@ -17,9 +17,9 @@ import torch
 from torch import Tensor
 from torch.nn.utils import clip_grad
 
+from roundel._core.runtime import is_initialized, size
 from roundel._native import call
 from roundel.process_sets import global_process_set
-from roundel.runtime import is_initialized, size
 from roundel.torch import forms
 from roundel.torch.reducer import Reducer, reducers_of
 from roundel.torch.shards import all_shards

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from roundel._core.runtime import rank
 from roundel._native import Group, call
 from roundel.options import Average, Sum
-from roundel.runtime import rank
 from roundel.torch import forms
 from roundel.torch.compression import UNCOMPRESSED
 from roundel.torch.uncompiled import uncompiled

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from roundel import collectives
+from roundel._core import collectives
+from roundel._core.runtime import rank
 from roundel._native import Form, Handle, call
 from roundel.errors import MismatchError, UsageError
 from roundel.options import Average, Max, Min, Product, Sum
 from roundel.process_sets import ProcessSet
-from roundel.runtime import rank
 from roundel.torch import forms
 from roundel.torch.complex_pairs import as_pairs
 from roundel.torch.compression import UNCOMPRESSED, reduce_compressed, wire_of

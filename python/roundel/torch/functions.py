@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from roundel import replicas
+from roundel._core import replicas
+from roundel._core.objects import allgather_object, broadcast_object
 from roundel._native import Collective, call
 from roundel.errors import UsageError
-from roundel.objects import allgather_object, broadcast_object
 from roundel.process_sets import ProcessSet, global_process_set
 from roundel.torch import forms, staging
 from roundel.torch.complex_pairs import as_pairs

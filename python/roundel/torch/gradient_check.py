@@ -12,10 +12,10 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from roundel._core.runtime import rank
 from roundel._native import call
 from roundel.errors import MismatchError
 from roundel.process_sets import ProcessSet
-from roundel.runtime import rank
 from roundel.torch import forms
 
 PROBE_BYTES = 4

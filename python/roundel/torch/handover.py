@@ -15,10 +15,10 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from roundel._core.runtime import rank
 from roundel._native import Handle, call
 from roundel.options import Sum
 from roundel.process_sets import ProcessSet
-from roundel.runtime import rank
 from roundel.torch import forms
 from roundel.torch.ballot import start_handing_over
 from roundel.torch.complex_pairs import as_pairs, from_pairs

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, Protocol
 
 from torch.optim import lr_scheduler
 
+from roundel._core.objects import allgather_object, broadcast_object
+from roundel._core.runtime import rank
 from roundel._native import checks_replicas
-from roundel.objects import allgather_object, broadcast_object
 from roundel.process_sets import ProcessSet
-from roundel.runtime import rank
 
 _NAME = "roundel.level"
 

@@ -10,11 +10,11 @@ from typing import Any, NoReturn
 from torch import Tensor
 from torch.optim import Optimizer
 
+from roundel._core.gradient_plan import Groups, check_passes, check_predivide_factor, resolve_groups
+from roundel._core.runtime import rank
 from roundel.errors import UsageError
-from roundel.gradient_plan import Groups, check_passes, check_predivide_factor, resolve_groups
 from roundel.options import Adasum, Average, Max, Min, Product, Sum
 from roundel.process_sets import ProcessSet, global_process_set
-from roundel.runtime import rank
 from roundel.torch.compression import Compression, wire_of
 from roundel.torch.exchange import GradientExchange
 from roundel.torch.wrappers import AdasumWrapper, ReducingWrapper, Wrapper

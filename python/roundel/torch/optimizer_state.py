@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from roundel._core.objects import broadcast_object
+from roundel._core.runtime import rank
 from roundel._native import Collective, call
 from roundel.errors import UsageError
-from roundel.objects import broadcast_object
 from roundel.process_sets import ProcessSet
-from roundel.runtime import rank
 from roundel.torch import forms
 from roundel.torch.complex_pairs import as_pairs
 

@@ -10,9 +10,7 @@ import torch
 from torch import Tensor
 
 from roundel import _native
-from roundel._native import ReplicaCheck
-from roundel.process_sets import ProcessSet
-from roundel.sketches import (
+from roundel._core.sketches import (
     FLOATS,
     Manifest,
     Variable,
@@ -21,6 +19,8 @@ from roundel.sketches import (
     model_number,
     sketch_on_device,
 )
+from roundel._native import ReplicaCheck
+from roundel.process_sets import ProcessSet
 from roundel.torch import staging
 from roundel.torch.uncompiled import uncompiled
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from roundel import runtime
+from roundel._core import runtime
 from roundel._native import cuda_available
 from roundel.errors import UsageError
 from roundel.torch.uncompiled import uncompiled

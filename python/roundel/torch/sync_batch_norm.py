@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from roundel._core.runtime import size
 from roundel._native import call
 from roundel.errors import UsageError
 from roundel.options import Sum
 from roundel.process_sets import global_process_set
-from roundel.runtime import size
 from roundel.torch import forms
 from roundel.torch.mpi_ops import allreduce_
 from roundel.torch.uncompiled import uncompiled

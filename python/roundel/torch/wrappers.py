@@ -9,9 +9,9 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from roundel._core.gradient_plan import check_passes
+from roundel._core.objects import broadcast_object
 from roundel.errors import UsageError
-from roundel.gradient_plan import check_passes
-from roundel.objects import broadcast_object
 from roundel.options import Max
 from roundel.torch import clipping, levelling
 from roundel.torch.exchange import GradientExchange

@@ -44,7 +44,7 @@ class PythonInterpreter final : public Interpreter {
     if (gate.open_for == 0) throw ShutdownError("this rank has shut down");
     const nb::gil_scoped_acquire gil;
     try {
-      const nb::object found = nb::module_::import_("roundel.diagnosis")
+      const nb::object found = nb::module_::import_("roundel._core.diagnosis")
                                    .attr("inspect")(std::vector(waiting.begin(), waiting.end()));
       Inspection inspection;
       std::tie(inspection.place, inspection.other_threads) =
@@ -81,7 +81,8 @@ std::shared_ptr<Interpreter> open_interpreter(bool watch_signals) {
   int signal_pipe = -1;
   if (watch_signals) {
     const nb::gil_scoped_acquire gil;
-    signal_pipe = nb::cast<int>(nb::module_::import_("roundel.diagnosis").attr("signal_pipe")());
+    signal_pipe =
+        nb::cast<int>(nb::module_::import_("roundel._core.diagnosis").attr("signal_pipe")());
   }
   Gate::get().open_for = getpid();
   return std::make_shared<PythonInterpreter>(signal_pipe);

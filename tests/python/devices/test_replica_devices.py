@@ -10,7 +10,7 @@ import roundel.torch as hvd
 from devices.routes import needs_python_backend
 from harness import Job
 from replica_check.loops import expect_drift, on_ranks, train
-from roundel import sketches
+from roundel._core import sketches
 from roundel.torch.replica_watch import ReplicaWatch
 
 

@@ -144,7 +144,7 @@ KERAS_2_REMEDY = "`pip install tf-keras` and set TF_USE_LEGACY_KERAS=1"
 MISTAKES = """
 import tensorflow as tf, keras
 import roundel.keras as hvd
-from roundel.keras_2_errors import is_one
+from roundel._core.keras_2_errors import is_one
 
 def in_graph(function):
     return tf.function(function)()

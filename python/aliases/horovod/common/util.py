@@ -1,7 +1,14 @@
 """The helpers that Horovod programs import from here."""
 
-from roundel.capabilities import ccl_built, cuda_built, ddl_built, gloo_built, mpi_built, nccl_built
-from roundel.gradient_plan import split_list
+from roundel._core.capabilities import (
+    ccl_built,
+    cuda_built,
+    ddl_built,
+    gloo_built,
+    mpi_built,
+    nccl_built,
+)
+from roundel._core.gradient_plan import split_list
 
 __all__ = [
     "ccl_built",

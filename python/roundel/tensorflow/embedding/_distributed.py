@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from roundel.collectives import Array
+from roundel._core.collectives import Array
+from roundel._core.runtime import size
 from roundel.errors import UsageError
 from roundel.keras._version import IS_KERAS_3, keras
-from roundel.runtime import size
 from roundel.shard_loads import REMEDY
 from roundel.sharded_tables import DEFAULT_CHUNK, Shard, ShardedTables
 from roundel.tensorflow._backward_order import in_order

@@ -6,11 +6,11 @@ from typing import Any
 import tensorflow as tf
 
 from roundel import tensorflow as replicated
+from roundel._core.runtime import size
 from roundel.errors import UsageError
 from roundel.keras import callbacks
 from roundel.keras._reduction import Reduction, unscaled
 from roundel.options import Average
-from roundel.runtime import size
 from roundel.sharded_tables import is_shard
 from roundel.tensorflow._ops import no_autograph
 from roundel.tensorflow.embedding._distributed import IS_CUT

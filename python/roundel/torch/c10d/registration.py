@@ -16,7 +16,7 @@ from urllib.parse import parse_qsl, urlencode, urlparse
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
-from roundel import runtime
+from roundel._core import runtime
 from roundel.errors import UsageError
 from roundel.process_sets import ProcessSet, add_process_set, find_group
 from roundel.torch.c10d import stores

@@ -11,10 +11,10 @@ from typing import NoReturn
 
 import torch.distributed as dist
 
-from roundel import runtime
-from roundel.collectives import barrier
+from roundel._core import runtime
+from roundel._core.collectives import barrier
+from roundel._core.objects import allgather_object, broadcast_object
 from roundel.errors import UsageError
-from roundel.objects import allgather_object, broadcast_object
 
 _NAME = "torch.distributed.store"
 _MFD_CLOEXEC = 1

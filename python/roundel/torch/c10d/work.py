@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
-from roundel import runtime
+from roundel._core import runtime
 from roundel._native import Handle
 from roundel.errors import CollectiveError
 from roundel.torch.staging import Delivery, gpu_of

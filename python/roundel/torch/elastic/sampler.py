@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping, Sized
 
 import torch
 
+from roundel._core.runtime import rank, size
 from roundel.errors import UsageError
-from roundel.runtime import rank, size
 
 __all__ = ["ElasticSampler"]
 

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from roundel._core.runtime import rank
 from roundel.elastic import _randomness
 from roundel.elastic._snapshot import Snapshot, broadcast_snapshot, freeze, thaw
 from roundel.elastic._state import ObjectState, Sections, require_same
 from roundel.errors import UsageError
-from roundel.runtime import rank
 from roundel.torch.elastic._tensors import REDUCERS
 from roundel.torch.elastic.sampler import ElasticSampler
 from roundel.torch.shards import shard_test

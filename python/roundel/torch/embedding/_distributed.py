@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from roundel.collectives import Array
+from roundel._core.collectives import Array
+from roundel._core.runtime import size
 from roundel.errors import MismatchError, UsageError
-from roundel.runtime import size
 from roundel.shard_loads import REMEDY
 from roundel.sharded_tables import DEFAULT_CHUNK, SHARD_MARK, Shard, ShardBags, ShardedTables
 from roundel.torch.embedding._layers import UNIFORM_BOUND, Embedding, bags_of, pool

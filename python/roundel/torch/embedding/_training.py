@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from roundel._core.runtime import size
 from roundel.errors import UsageError
 from roundel.options import Average
-from roundel.runtime import size
 from roundel.torch import clipping
 from roundel.torch import optimizer as replicated
 from roundel.torch.functions import broadcast_parameters

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from roundel import _native
+from roundel._core.collectives import barrier
 from roundel._native import SKETCH_COLUMNS, SKETCH_PROJECTIONS, ReplicaCheck
-from roundel.collectives import barrier
 from roundel.process_sets import ProcessSet
 
 #: The types of weights that can be sketched.

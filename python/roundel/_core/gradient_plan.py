@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from roundel import _native
-from roundel.basics import Average, Compression, ProcessSet, global_process_set, size
+from roundel._core.basics import Average, Compression, ProcessSet, global_process_set, size
 from roundel.errors import UsageError
 
 Groups = int | Sequence[Sequence[Any]] | None

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from roundel._core.objects import allgather_object
 from roundel.errors import MismatchError
-from roundel.objects import allgather_object
 from roundel.process_sets import ProcessSet, global_process_set
 
 __all__ = ["check_replicas"]

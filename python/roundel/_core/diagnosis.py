@@ -12,7 +12,8 @@ import traceback
 from pathlib import Path
 from types import FrameType, TracebackType
 
-from roundel import _native, keras_2_errors, workers
+from roundel import _native
+from roundel._core import keras_2_errors, workers
 
 # Threads that begin in these modules only serve others, and never run the script's code.
 _SERVANTS = ("multiprocessing.queues", "tensorboard", "torch.utils.data.", "tqdm.")
@@ -52,7 +53,7 @@ def _could_submit(name: str, innermost: FrameType) -> bool:
 
 def _place_in_script(innermost: FrameType) -> str:
     """The innermost line outside all libraries, or else outside Roundel."""
-    roundel = f"{Path(__file__).parent}/"
+    roundel = f"{Path(__file__).parents[1]}/"
     folders = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
     libraries = (roundel, "<frozen", *(f"{folder}/" for folder in folders))
     lines = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(innermost)]

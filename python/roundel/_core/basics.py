@@ -1,6 +1,6 @@
 """The names that every framework's module shares."""
 
-from roundel.capabilities import (
+from roundel._core.capabilities import (
     ccl_built,
     cuda_built,
     ddl_built,
@@ -13,9 +13,7 @@ from roundel.capabilities import (
     rocm_built,
     sycl_built,
 )
-from roundel.options import Adasum, Average, Compression, Max, Min, Product, Sum
-from roundel.process_sets import ProcessSet, add_process_set, global_process_set, remove_process_set
-from roundel.runtime import (
+from roundel._core.runtime import (
     cross_rank,
     cross_size,
     init,
@@ -27,8 +25,10 @@ from roundel.runtime import (
     shutdown,
     size,
 )
+from roundel._core.timeline import start_timeline, stop_timeline
+from roundel.options import Adasum, Average, Compression, Max, Min, Product, Sum
+from roundel.process_sets import ProcessSet, add_process_set, global_process_set, remove_process_set
 from roundel.sharding import shard, shard_batches
-from roundel.timeline import start_timeline, stop_timeline
 
 __all__ = [
     "Adasum",

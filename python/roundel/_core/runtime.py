@@ -4,7 +4,8 @@ import atexit
 import multiprocessing
 from collections.abc import Iterable
 
-from roundel import _native, diagnosis, guards, mpi, workers
+from roundel import _native
+from roundel._core import diagnosis, guards, mpi, workers
 from roundel.errors import NotInitializedError, UsageError
 from roundel.process_sets import ProcessSet, forget_all, register_initial
 

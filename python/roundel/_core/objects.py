@@ -6,10 +6,10 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
+from roundel._core.collectives import Array, broadcast, broadcast_, grouped_allgather
+from roundel._core.runtime import rank
 from roundel._native import Collective
-from roundel.collectives import Array, broadcast, broadcast_, grouped_allgather
 from roundel.process_sets import ProcessSet, global_process_set
-from roundel.runtime import rank
 
 __all__ = ["allgather_object", "broadcast_object"]
 

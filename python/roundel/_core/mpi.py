@@ -13,8 +13,8 @@ from types import ModuleType
 from typing import Any
 
 from roundel import _native
+from roundel._core.guards import MPI4PY_HAS_NO_WORLD
 from roundel.errors import UsageError
-from roundel.guards import MPI4PY_HAS_NO_WORLD
 
 _MODULE = "mpi4py.MPI"
 

@@ -1,0 +1,1 @@
+"""What every framework's adapter stands on: the job, its collectives and its checks."""
