@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from roundel import _native
-from roundel._core.basics import *
 from roundel._core.collectives import *
 from roundel._core.objects import *
 from roundel._core.replicas import *
+from roundel.basics import *
 from roundel.errors import *
 from roundel.runner import run as run
 

@@ -32,16 +32,16 @@ class ProcessSet:
     @cached_property
     def group(self) -> _native.Group:
         """The engine's handle for this set. It is cached because every collective asks for it."""
-        group = self._find_group()
+        group = self.registered_group()
         if group is None:
-            _require_initialized()
+            require_initialized()
             raise UsageError(f"{self} is not registered; pass it to add_process_set")
         _holding_a_group.add(self)
         return group
 
-    def _find_group(self) -> _native.Group | None:
+    def registered_group(self) -> _native.Group | None:
         if self.process_set_id in (None, 0):
-            return _groups.get(self.process_set_id)
+            return groups.get(self.process_set_id)
         # By ranks: a copy may come from a job, or an earlier `init`, that numbered sets otherwise.
         return find_group(self.ranks)
 
@@ -69,29 +69,27 @@ class ProcessSet:
 global_process_set = ProcessSet([])
 global_process_set.process_set_id = 0
 
-_groups: dict[int | None, _native.Group] = {}
-_registered: list[ProcessSet] = []
-# By rank: its number with the launcher, and so in MPI's world.
-_launcher_ranks: list[int] = []
+#: The registered sets, by their ids. `_core.registration` keeps it.
+groups: dict[int | None, _native.Group] = {}
 _holding_a_group: weakref.WeakSet[ProcessSet] = weakref.WeakSet()
 
 
 def find_group(ranks: list[int]) -> _native.Group | None:
     """The registered set of exactly these ranks, which are in ascending order."""
-    return next((group for group in _groups.values() if group.ranks == ranks), None)
+    return next((group for group in groups.values() if group.ranks == ranks), None)
 
 
 def is_registered(process_set_id: int | None) -> bool:
-    return process_set_id in _groups
+    return process_set_id in groups
 
 
-def _drop_cached_groups() -> None:
+def drop_cached_groups() -> None:
     while _holding_a_group:
         vars(_holding_a_group.pop()).pop("group", None)
 
 
-def _require_initialized() -> None:
-    if _groups:
+def require_initialized() -> None:
+    if groups:
         return
     parent = workers.parent_placement()
     if parent is not None and parent.size > 1:
@@ -99,92 +97,3 @@ def _require_initialized() -> None:
             f"this process was started by rank {parent.rank} and cannot communicate for it"
         )
     raise NotInitializedError
-
-
-def _attach(process_set: ProcessSet, group: _native.Group) -> None:
-    process_set.process_set_id = group.id
-    _groups[group.id] = group
-    _registered.append(process_set)
-
-
-def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
-    """Registers a set. Every rank of the job calls this, member or not, in the same order."""
-    _require_initialized()
-    if not isinstance(process_set, ProcessSet):
-        process_set = ProcessSet(process_set)
-    if process_set.mpi_comm is None:
-        _attach(process_set, _native.add_process_set(process_set.ranks))
-    else:
-        _add_communicators(process_set)
-    return process_set
-
-
-def _gather_from_all(items: list[Any]) -> list[Any]:
-    from roundel._core.objects import allgather_object  # That module builds on this one.
-
-    return [item for each in allgather_object(items, "roundel.communicators") for item in each]
-
-
-def _add_communicators(process_set: ProcessSet) -> None:
-    """Registers each rank's communicator on all ranks, and attaches this rank's own."""
-    own = mpi.launcher_ranks(process_set.mpi_comm) if process_set.mpi_comm else []
-    everybody = _gather_from_all([sorted(own)])
-    if strangers := {rank for ranks in everybody for rank in ranks} - set(_launcher_ranks):
-        raise UsageError(f"a communicator holds MPI's ranks {sorted(strangers)}, outside this job")
-    for listed in sorted({tuple(ranks) for ranks in everybody if ranks}):
-        ranks = sorted(_launcher_ranks.index(rank) for rank in listed)
-        group = find_group(ranks) or _native.add_process_set(ranks)
-        _groups[group.id] = group
-        # A rank outside every communicator gets the first, of which it is not a member.
-        if list(listed) == sorted(own) or (not own and process_set.process_set_id is None):
-            process_set.ranks = ranks
-            _attach(process_set, group)
-
-
-def remove_process_set(process_set: ProcessSet) -> bool:
-    """Undoes `add_process_set`, and is called in the same way.
-
-    Returns False for the global set and for one that is not registered.
-    """
-    _require_initialized()
-    group = process_set._find_group()
-    ids = [] if group is None else [group.id]
-    if process_set.mpi_comm is not None:
-        ids = _gather_from_all(ids)  # Each rank names its own communicator's set.
-    removable = sorted(set(ids) - {0})
-    for number in removable:
-        group = _groups[number]
-        _native.remove_process_set(group)
-        del _groups[number]
-        for holder in (process_set, *_registered):
-            if holder.ranks == group.ranks:
-                holder.process_set_id = None
-    _drop_cached_groups()
-    _registered[:] = [each for each in _registered if each.process_set_id is not None]
-    return bool(removable)
-
-
-def register_initial(process_sets: list[ProcessSet], launcher_ranks: list[int] | None) -> None:
-    """Registers the global set, and those of `process_sets` that an earlier `init` has not."""
-    _groups[0] = _native.world()
-    global_process_set.ranks = _groups[0].ranks
-    _launcher_ranks[:] = launcher_ranks or _groups[0].ranks
-    for process_set in process_sets:
-        if process_set.mpi_comm is not None:
-            if process_set.process_set_id is None:
-                _add_communicators(process_set)
-            continue
-        twins = [group for group in _groups.values() if group.ranks == process_set.ranks]
-        if twins and twins[0].id != 0:
-            _attach(process_set, twins[0])
-        elif process_set is not global_process_set:
-            add_process_set(process_set)
-
-
-def forget_all() -> None:
-    """Unregisters every set, as the runtime shuts down."""
-    for process_set in _registered:
-        process_set.process_set_id = None
-    _registered.clear()
-    _groups.clear()
-    _drop_cached_groups()

@@ -1,5 +1,7 @@
 """Rules of the code base that no compiler checks."""
 
+import ast
+import graphlib
 import re
 import subprocess
 from pathlib import Path
@@ -7,10 +9,49 @@ from pathlib import Path
 import roundel
 from harness import ROOT
 
-LAYERS = [
-    *("roundel", "core", "os", "kernels", "transport", "engine", "launch"),
-    *("embedding", "data", "recommender", "bindings", "cli"),
-]
+# What each folder of src/ may include, besides itself and include/roundel/.
+CPP_EDGES = {
+    "roundel": "",
+    "core": "",
+    "os": "core",
+    "kernels": "core",
+    "transport": "core kernels",
+    "engine": "core kernels transport",
+    "launch": "core os transport",
+    "embedding": "core",
+    "data": "core os kernels embedding",
+    "recommender": "core os kernels launch embedding data",
+    "bindings": "core os launch embedding data recommender",
+    "cli": "core os launch data recommender",
+}
+
+# The parts of the Python package, by their modules. A module belongs to the longest that matches.
+PYTHON_PARTS = {
+    "core": "_core _native errors options process_sets",
+    "shared": "basics elastic runner shard_loads sharded_tables sharding vocabulary",
+    "numpy": "__init__",
+    "jax": "jax",
+    "torch": "torch",
+    "tensorflow": "tensorflow",
+    "keras": "keras",
+    # Horovod has Keras' optimizer and state under TensorFlow's name, and the embeddings are layers.
+    "tensorflow with keras": "tensorflow.__init__ tensorflow.elastic tensorflow.keras "
+    "tensorflow.embedding tensorflow.optimizer",
+    "recipes": "recipes",
+    "commands": "__main__ export startup",
+}
+PYTHON_EDGES = {
+    "core": [],
+    "shared": ["core"],
+    "numpy": ["core", "shared"],
+    "jax": ["core", "shared", "numpy"],
+    "torch": ["core", "shared", "numpy"],
+    "tensorflow": ["core", "shared", "numpy"],
+    "keras": ["core", "shared", "numpy", "jax", "torch", "tensorflow"],
+    "tensorflow with keras": ["core", "shared", "numpy", "tensorflow", "keras"],
+    "recipes": ["core", "numpy", "keras", "tensorflow with keras"],
+    "commands": ["core", "numpy", "recipes"],
+}
 LIBRARIES = sorted((Path(roundel.__file__).parent / "lib").glob("*.so"))
 
 
@@ -24,14 +65,69 @@ def output_of(*command):
     return subprocess.run(command, capture_output=True, text=True, check=True, timeout=60).stdout
 
 
-def test_each_folder_includes_only_those_before_it():
-    upward = [
+def python_imports():
+    """Every module's imports of Roundel's modules, also those within functions and for types."""
+    package = ROOT / "python" / "roundel"
+    files = {
+        ".".join(file.relative_to(package).with_suffix("").parts): file
+        for file in package.rglob("*.py")
+        if "aliases" not in file.parts
+    }
+
+    def module_of(name):
+        parts = name.split(".")[1:]
+        candidates = (".".join(each) for each in (parts, [*parts, "__init__"], parts[:-1]))
+        found = (each for each in candidates if each in files or each == "_native")
+        return next(found, ".".join([*parts[:-1], "__init__"]))
+
+    def named_by(node):
+        if isinstance(node, ast.ImportFrom):
+            return [f"{node.module}.{each.name}" for each in node.names]
+        return [each.name for each in node.names] if isinstance(node, ast.Import) else []
+
+    return {
+        module: {
+            module_of(name)
+            for node in ast.walk(ast.parse(file.read_text()))
+            for name in named_by(node)
+            if name.split(".")[0] == "roundel"
+        }
+        - {module}
+        for module, file in files.items()
+    }
+
+
+def part_of(module):
+    owners = {name: part for part, names in PYTHON_PARTS.items() for name in names.split()}
+    return owners[max((name for name in owners if f"{module}.".startswith(f"{name}.")), key=len)]
+
+
+def test_each_folder_includes_only_what_it_may():
+    forbidden = [
         f"{path} includes {included}/"
         for path, text in sources().items()
         for included in re.findall(r'#include "(\w+)/', text)
-        if LAYERS.index(included) > LAYERS.index(path.parts[1])
+        if included not in ("roundel", path.parts[1], *CPP_EDGES[path.parts[1]].split())
     ]
-    assert upward == []
+    assert forbidden == []
+
+
+def test_each_part_of_the_package_imports_only_what_it_may():
+    imports = python_imports()
+    assert "_core.collectives" in imports["_core.objects"]
+    forbidden = [
+        f"{module} imports {other}"
+        for module, others in imports.items()
+        for other in others
+        if part_of(other) not in (part_of(module), *PYTHON_EDGES[part_of(module)])
+    ]
+    assert forbidden == []
+
+
+def test_no_imports_form_a_circle():
+    graphs = [python_imports(), PYTHON_EDGES, {name: on.split() for name, on in CPP_EDGES.items()}]
+    for graph in graphs:
+        assert list(graphlib.TopologicalSorter(graph).static_order())  # Raises with the circle.
 
 
 def test_one_file_reads_the_environment():

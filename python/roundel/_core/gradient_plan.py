@@ -7,8 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from roundel import _native
-from roundel._core.basics import Average, Compression, ProcessSet, global_process_set, size
+from roundel._core.runtime import size
 from roundel.errors import UsageError
+from roundel.options import Average, Compression
+from roundel.process_sets import ProcessSet, global_process_set
 
 Groups = int | Sequence[Sequence[Any]] | None
 Item = TypeVar("Item")

@@ -7,7 +7,6 @@ import cloudpickle
 import numpy as np
 
 from roundel._core.collectives import Array, broadcast, broadcast_, grouped_allgather
-from roundel._core.runtime import rank
 from roundel._native import Collective
 from roundel.process_sets import ProcessSet, global_process_set
 
@@ -32,7 +31,7 @@ def broadcast_object(
     process_set: ProcessSet = global_process_set,
 ) -> Any:
     """Returns the root's object: on the root the object itself, elsewhere a copy."""
-    if rank() == root_rank:
+    if global_process_set.group.rank == root_rank:
         payload = _pickled(obj, Collective.BROADCAST, name, process_set)
         broadcast(np.int64(payload.size), root_rank, name, process_set)
         broadcast_(payload, root_rank, name, process_set)

@@ -6,8 +6,9 @@ from collections.abc import Iterable
 
 from roundel import _native
 from roundel._core import diagnosis, guards, mpi, workers
+from roundel._core.registration import forget_all, register_initial
 from roundel.errors import NotInitializedError, UsageError
-from roundel.process_sets import ProcessSet, forget_all, register_initial
+from roundel.process_sets import ProcessSet
 
 _placement: workers.Placement | None = None
 _members: list[int] | None = None

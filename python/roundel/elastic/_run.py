@@ -72,8 +72,9 @@ def _repeat(state: State, call: Callable[[], Result]) -> Result:
                 state.sync()
             return call()
         except HostsUpdatedInterrupt as interrupt:
-            if state._roundel_ledger and state._roundel_ledger.session.is_handing_over:
-                state._roundel_ledger.hand_over()
+            ledger = state._roundel_ledger
+            if isinstance(ledger, Ledger) and ledger.session.is_handing_over:
+                ledger.hand_over()
             skip_sync = interrupt.skip_sync
         except CollectiveError as error:
             # The subclasses say that a rank is lost, or that the script is wrong.

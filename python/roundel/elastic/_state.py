@@ -6,16 +6,13 @@ Keywords become attributes of a state, so the names of its own start with `_roun
 import itertools
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from roundel._core.objects import broadcast_object
 from roundel._core.runtime import rank
 from roundel.elastic import _randomness
 from roundel.elastic._snapshot import Snapshot, broadcast_snapshot, freeze, thaw
 from roundel.errors import UsageError
-
-if TYPE_CHECKING:
-    from roundel.elastic._session import Ledger
 
 #: The parts of a state, by names that belong to the stored format.
 Sections = dict[str, Snapshot]
@@ -27,6 +24,16 @@ def require_same(what: str, stored: Sequence[object], own: Sequence[object]) -> 
     for theirs, ours in itertools.zip_longest(stored, own, fillvalue="nothing"):
         if theirs != ours:
             raise UsageError(f"among {what} it has {theirs} where this script has {ours}")
+
+
+class Commits(Protocol):
+    """What `run` gives a state, to store its commits and watch the hosts."""
+
+    #: How many calls of `run` are under way.
+    depth: int
+
+    def commit(self) -> None: ...
+    def check_hosts(self) -> None: ...
 
 
 class State:
@@ -46,7 +53,7 @@ class State:
         self._roundel_callbacks: list[Callable[[], object]] = []
         self._roundel_assigned: set[str] = set()
         #: From the first `run` on, if the job stores its commits.
-        self._roundel_ledger: Ledger | None = None
+        self._roundel_ledger: Commits | None = None
 
     def register_reset_callbacks(self, callbacks: Iterable[Callable[[], object]]) -> None:
         """They run after `reset`, whenever training goes on from a restored state."""

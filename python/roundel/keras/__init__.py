@@ -1,7 +1,7 @@
 """Horovod's API for Keras 3, on any of its training back ends, and Keras 2. See docs/keras.md."""
 
-from roundel._core.basics import *
 from roundel._core.objects import *
+from roundel.basics import *
 from roundel.keras import callbacks as callbacks
 from roundel.keras import elastic as elastic
 from roundel.keras import optimizers as optimizers

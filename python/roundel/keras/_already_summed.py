@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from roundel._core import allreduce_watchers
-from roundel._core.basics import Max, Sum
+from roundel.basics import Max, Sum
 from roundel.keras._backend import backend
 
 #: Unlike processors may clip a sum to different last bits.

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import roundel
-from roundel._core.basics import Sum, rank
+from roundel.basics import Sum, rank
 from roundel.keras._backend import backend, dialect
 from roundel.keras._metrics import Logs, numbers_in, samples_seen
 from roundel.keras._reduction import unscaled

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from roundel._core.basics import rank
+from roundel.basics import rank
 from roundel.keras._backend import dialect
 from roundel.keras._replicas import Replica
 from roundel.keras._version import keras

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from roundel._core.basics import is_initialized, rank
+from roundel.basics import is_initialized, rank
 from roundel.errors import MismatchError
 from roundel.keras._replicas import Replica, digest_of
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from roundel._core.basics import Max
 from roundel._core.gradient_plan import GradientPlan
+from roundel.basics import Max
 from roundel.errors import UsageError
 from roundel.keras._version import BACKEND, keras
 

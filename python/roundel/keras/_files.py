@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from roundel._core.basics import local_size, rank, size
+from roundel.basics import local_size, rank, size
 from roundel.keras._checkpoint_parts import path_of_part
 from roundel.keras._meetings import Meetings
 from roundel.keras._version import keras

@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from roundel._core.basics import global_process_set, is_initialized, size
 from roundel._native import checks_replicas
+from roundel.basics import global_process_set, is_initialized, size
 from roundel.keras._backend import backend, dialect
 from roundel.keras._callback_kinds import is_ours
 from roundel.keras._reduction import Reduction, optimizers_of, reductions_of

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from roundel._core.basics import rank
+from roundel.basics import rank
 from roundel.keras._backend import backend, dialect
 from roundel.keras._checkpoint_parts import load_own_part
 from roundel.keras._fit import concerns_us, fit_in_graph, fit_together

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from roundel._core.basics import is_initialized, size
 from roundel._native import checks_replicas
+from roundel.basics import is_initialized, size
 from roundel.errors import MismatchError
 from roundel.keras._backend import dialect
 from roundel.keras._preprocessing import adaptable_layers, read_learnt

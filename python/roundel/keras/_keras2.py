@@ -2,15 +2,13 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from roundel.keras._steps import Steps
 from roundel.keras._version import keras
-
-if TYPE_CHECKING:
-    from roundel.keras._reduction import Reduction
 
 _LEGACY = keras.optimizers.legacy.Optimizer
 
@@ -24,7 +22,7 @@ _Pairs = list[tuple[Any, Any]]
 
 
 def apply_gradients(
-    reduction: "Reduction", optimizer: Any, grads_and_vars: Iterable[Any], *args: Any, **kwargs: Any
+    reduction: Steps, optimizer: Any, grads_and_vars: Iterable[Any], *args: Any, **kwargs: Any
 ) -> Any:
     plain = type(optimizer).apply_gradients
     pairs = list(grads_and_vars)
@@ -38,12 +36,12 @@ def apply_gradients(
     return reduction.step(optimizer, gradients, variables, apply)
 
 
-def minimize(reduction: "Reduction", optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+def minimize(reduction: Steps, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
     with reduction.leaving_it_to_apply():
         return type(optimizer).minimize(optimizer, *args, **kwargs)
 
 
-def _computed(reduction: "Reduction", plain: Any, *args: Any, **kwargs: Any) -> _Pairs:
+def _computed(reduction: Steps, plain: Any, *args: Any, **kwargs: Any) -> _Pairs:
     with reduction.leaving_it_to_apply():
         pairs = list(plain(*args, **kwargs))
     variables = [variable for _, variable in pairs]
@@ -51,15 +49,15 @@ def _computed(reduction: "Reduction", plain: Any, *args: Any, **kwargs: Any) -> 
     return list(zip(reduced, variables, strict=True))
 
 
-def compute_gradients(reduction: "Reduction", optimizer: Any, *args: Any, **kwargs: Any) -> _Pairs:
+def compute_gradients(reduction: Steps, optimizer: Any, *args: Any, **kwargs: Any) -> _Pairs:
     return _computed(reduction, type(optimizer).compute_gradients, optimizer, *args, **kwargs)
 
 
-def _compute_gradients(reduction: "Reduction", optimizer: Any, *args: Any, **kwargs: Any) -> _Pairs:
+def _compute_gradients(reduction: Steps, optimizer: Any, *args: Any, **kwargs: Any) -> _Pairs:
     return _computed(reduction, type(optimizer)._compute_gradients, optimizer, *args, **kwargs)
 
 
-def get_gradients(reduction: "Reduction", optimizer: Any, loss: Any, params: Any) -> list[Any]:
+def get_gradients(reduction: Steps, optimizer: Any, loss: Any, params: Any) -> list[Any]:
     with reduction.leaving_it_to_apply():
         gradients = type(optimizer).get_gradients(optimizer, loss, params)
     return reduction.on_computed(gradients, tf.nest.flatten(params))

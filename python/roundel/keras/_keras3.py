@@ -2,15 +2,13 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from roundel.errors import UsageError
+from roundel.keras._steps import Steps
 from roundel.keras._version import keras
-
-if TYPE_CHECKING:
-    from roundel.keras._reduction import Reduction
 
 OPTIMIZERS: Any = (keras.optimizers.Optimizer,)
 LOSS_SCALERS: Any = (keras.optimizers.LossScaleOptimizer,)
@@ -19,7 +17,7 @@ flatten = keras.tree.flatten
 
 
 def apply(
-    reduction: "Reduction",
+    reduction: Steps,
     optimizer: Any,
     grads: Sequence[Any],
     trainable_variables: Sequence[Any] | None = None,
@@ -39,7 +37,7 @@ def apply(
 
 
 def stateless_apply(
-    reduction: "Reduction",
+    reduction: Steps,
     optimizer: Any,
     optimizer_variables: Sequence[Any],
     grads: Sequence[Any],

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import roundel
-from roundel._core.basics import ProcessSet
+from roundel.basics import ProcessSet
 from roundel.errors import MismatchError
 from roundel.keras._backend import backend
 

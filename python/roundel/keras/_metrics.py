@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import roundel
-from roundel._core.basics import ProcessSet, Sum
+from roundel.basics import ProcessSet, Sum
 from roundel.keras._backend import backend, dialect
 from roundel.keras._replicas import flattened, layout_of, write_flattened
 from roundel.keras._version import keras

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from roundel._core.basics import ProcessSet
+from roundel.basics import ProcessSet
 from roundel.keras._version import keras
 
 __all__ = [

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 import roundel
-from roundel._core.basics import ProcessSet, rank
+from roundel.basics import ProcessSet, rank
 from roundel.errors import MismatchError
 from roundel.keras._backend import backend, dialect
 from roundel.keras._replicas import layers_of

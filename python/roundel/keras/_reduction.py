@@ -6,8 +6,8 @@ import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from roundel._core.basics import Sum
 from roundel._core.gradient_plan import check_passes
+from roundel.basics import Sum
 from roundel.errors import UsageError
 from roundel.keras._accumulator import Accumulator
 from roundel.keras._already_summed import SumGuard, unwatched

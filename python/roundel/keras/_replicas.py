@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 import roundel
-from roundel._core.basics import ProcessSet, global_process_set, rank
+from roundel.basics import ProcessSet, global_process_set, rank
 from roundel.keras._backend import backend, dialect
 from roundel.keras._reduction import Reduction, optimizers_of, reductions_of
 from roundel.keras._version import IS_KERAS_3, keras

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 import roundel
-from roundel._core.basics import rank
+from roundel.basics import rank
 from roundel.errors import UsageError
 from roundel.keras._backend import backend, dialect
 from roundel.keras._sample_order import Indices, Span, remaining_batches

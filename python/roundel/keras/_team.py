@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import roundel
-from roundel._core.basics import Sum, rank
+from roundel.basics import Sum, rank
 from roundel.errors import MismatchError
 from roundel.keras._backend import dialect
 from roundel.keras._best_weights import RESTORES_AT_END, BestWeights

@@ -7,11 +7,11 @@ from typing import Any
 import tensorflow as tf
 
 import roundel
-from roundel import tensorflow as collectives
-from roundel._core.basics import ProcessSet
+from roundel.basics import ProcessSet
 from roundel.errors import UsageError
 from roundel.keras._tensorflow_reducer import Reducer
 from roundel.keras._version import IS_KERAS_3, keras
+from roundel.tensorflow import _api as collectives
 from roundel.tensorflow._ops import no_autograph
 from roundel.tensorflow.reducer import receipt_on
 

@@ -11,7 +11,7 @@ import copy
 from collections.abc import Sequence
 from typing import Any
 
-from roundel._core.basics import Average
+from roundel.basics import Average
 from roundel.tensorflow._replica_watch import ReplicaWatch
 from roundel.tensorflow.compression import Compression
 from roundel.tensorflow.reducer import GradientReducer, receipt_on

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import roundel
-from roundel._core.basics import global_process_set, rank, size
+from roundel.basics import global_process_set, rank, size
 from roundel.errors import UsageError
 from roundel.keras._backend import backend, dialect
 from roundel.keras._batches import BatchAgreement, scale_velocities

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from roundel._core.basics import size
+from roundel.basics import size
 from roundel.elastic import ObjectState, State, run
 from roundel.errors import UsageError
 from roundel.keras._elastic_state import KerasState, TensorFlowKerasState

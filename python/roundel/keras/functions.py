@@ -4,7 +4,7 @@ import itertools
 from typing import Any
 
 import roundel
-from roundel._core.basics import Average, ProcessSet, global_process_set
+from roundel.basics import Average, ProcessSet, global_process_set
 from roundel.keras._backend import backend, dialect
 from roundel.keras._preprocessing import learnt_arrays
 from roundel.keras._reduction import optimizers_of

@@ -5,8 +5,8 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from roundel._core.basics import Average, ProcessSet, Sum, global_process_set
 from roundel._core.gradient_plan import Groups, resolve_groups
+from roundel.basics import Average, ProcessSet, Sum, global_process_set
 from roundel.errors import UsageError
 from roundel.keras._backend import backend, dialect
 from roundel.keras._checkpoint_parts import load_own_part

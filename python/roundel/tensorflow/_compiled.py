@@ -16,7 +16,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.ops.gen_xla_ops import xla_call_module
 
-from roundel._core.basics import Average, Sum, rank
+from roundel.basics import Average, Sum, rank
 from roundel.tensorflow._stablehlo import Attribute, Rows, module
 
 _CALLING_CONVENTION = 9

@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from roundel._core.basics import Average, Sum
+from roundel.basics import Average, Sum
 from roundel.tensorflow import _library
 from roundel.tensorflow._compiled import gradient_like
 from roundel.tensorflow._ops import Address, issue, rank_op, size_op

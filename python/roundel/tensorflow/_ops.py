@@ -22,7 +22,7 @@ from tensorflow.python.ops.cond_v2 import _CondGradFuncGraph
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 from tensorflow.python.saved_model.save_context import in_save_context
 
-from roundel._core.basics import ProcessSet, size
+from roundel.basics import ProcessSet, size
 from roundel.errors import UsageError
 from roundel.process_sets import is_registered
 from roundel.tensorflow import _compiled, _library

@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from roundel._core import allreduce_watchers
-from roundel._core.basics import Average, ProcessSet, Sum, global_process_set, size
+from roundel.basics import Average, ProcessSet, Sum, global_process_set, size
 from roundel.options import resolve_op
 from roundel.sharded_tables import refuse_to_broadcast_shards
 from roundel.tensorflow import _derivatives  # noqa: F401 (registers the gradients)

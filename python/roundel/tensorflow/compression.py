@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 import tensorflow as tf
 
-from roundel._core import basics
+from roundel import basics
 
 
 class Compressor:

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 import roundel
 from roundel._core import replicas
-from roundel._core.basics import ProcessSet, global_process_set
+from roundel.basics import ProcessSet, global_process_set
 from roundel.sharded_tables import refuse_to_broadcast_shards
 from roundel.tensorflow._normalization import applying_statistics
 from roundel.tensorflow._ops import no_autograph

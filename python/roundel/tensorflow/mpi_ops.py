@@ -5,9 +5,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from roundel._core import basics
-from roundel._core.basics import *  # noqa: F403
-from roundel._core.basics import ProcessSet, Sum, global_process_set
+from roundel import basics
+from roundel.basics import *  # noqa: F403
+from roundel.basics import ProcessSet, Sum, global_process_set
 from roundel.options import resolve_op
 from roundel.tensorflow._ops import (
     Address,

@@ -5,8 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from roundel._core.basics import Average, ProcessSet, global_process_set
 from roundel._core.gradient_plan import Groups
+from roundel.basics import Average, ProcessSet, global_process_set
 from roundel.tensorflow.compression import Compression
 
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from roundel._core.basics import Sum
 from roundel._core.gradient_plan import GradientPlan, fill_buckets
+from roundel.basics import Sum
 from roundel.errors import UsageError
 from roundel.tensorflow._buckets import can_pair_by_name, reduce_buckets, tensors_of
 from roundel.tensorflow._compiled import is_compiling

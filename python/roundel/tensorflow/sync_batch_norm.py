@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from roundel._core.basics import ProcessSet, Sum, global_process_set, is_initialized
+from roundel.basics import ProcessSet, Sum, global_process_set, is_initialized
 from roundel.errors import UsageError
 from roundel.tensorflow._ops import no_autograph
 from roundel.tensorflow.collectives import allreduce

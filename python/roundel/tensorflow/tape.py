@@ -5,8 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from roundel._core.basics import Average, ProcessSet, global_process_set
 from roundel._core.gradient_plan import Groups, resolve_groups
+from roundel.basics import Average, ProcessSet, global_process_set
 from roundel.errors import UsageError
 from roundel.tensorflow._ops import no_autograph
 from roundel.tensorflow.compression import Compression

@@ -1,6 +1,6 @@
 """Horovod's API for PyTorch."""
 
-from roundel._core.basics import *
+from roundel.basics import *
 from roundel.torch import c10d as c10d
 from roundel.torch import elastic as elastic
 from roundel.torch.compression import Compression as Compression  # type: ignore[assignment]

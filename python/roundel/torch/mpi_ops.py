@@ -18,9 +18,9 @@ from typing import Any
 from torch import Tensor
 
 from roundel._core import allreduce_watchers, collectives
-from roundel._core.basics import *  # noqa: F403 (Horovod has these names here too.)
 from roundel._core.collectives import barrier
 from roundel._native import Collective, Group, call
+from roundel.basics import *  # noqa: F403 (Horovod has these names here too.)
 from roundel.errors import CollectiveError, UsageError
 from roundel.options import Average, Sum, resolve_op
 from roundel.process_sets import ProcessSet, global_process_set

@@ -3,8 +3,8 @@
 from typing import Any
 
 import roundel.keras
-from roundel._core.basics import Average, ProcessSet, global_process_set
 from roundel._core.gradient_plan import Groups
+from roundel.basics import Average, ProcessSet, global_process_set
 from roundel.keras.optimizer import Compression
 
 __all__ = ["DistributedOptimizer"]

@@ -17,8 +17,9 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
 from roundel._core import runtime
+from roundel._core.registration import add_process_set
 from roundel.errors import UsageError
-from roundel.process_sets import ProcessSet, add_process_set, find_group
+from roundel.process_sets import ProcessSet, find_group
 from roundel.torch.c10d import stores
 from roundel.torch.c10d.group import NAME, RoundelProcessGroup
 

@@ -13,6 +13,7 @@ from roundel._core.capabilities import (
     rocm_built,
     sycl_built,
 )
+from roundel._core.registration import add_process_set, remove_process_set
 from roundel._core.runtime import (
     cross_rank,
     cross_size,
@@ -27,7 +28,7 @@ from roundel._core.runtime import (
 )
 from roundel._core.timeline import start_timeline, stop_timeline
 from roundel.options import Adasum, Average, Compression, Max, Min, Product, Sum
-from roundel.process_sets import ProcessSet, add_process_set, global_process_set, remove_process_set
+from roundel.process_sets import ProcessSet, global_process_set
 from roundel.sharding import shard, shard_batches
 
 __all__ = [
