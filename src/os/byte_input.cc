@@ -18,12 +18,9 @@
 namespace roundel {
 namespace {
 
-[[noreturn]] void refuse_to(std::string_view verb, const std::filesystem::path& path) {
-  const int cause = errno;
-  const std::string name = quote(path.native());
-  if (cause == EISDIR) throw UsageError(name + " is a directory, not a file");
-  throw UsageError(
-      fmt::format("cannot {} {}: {}", verb, name, std::generic_category().message(cause)));
+[[noreturn]] void refuse_to_read(const std::filesystem::path& path) {
+  const std::string cause = std::generic_category().message(errno);
+  throw UsageError(fmt::format("cannot read {}: {}", quote(path.native()), cause));
 }
 
 }  // namespace
@@ -90,7 +87,7 @@ class ByteInput::Inflater {
 
 ByteInput::ByteInput(std::filesystem::path path)
     : path_(std::move(path)), descriptor_(::open(path_.c_str(), O_RDONLY | O_CLOEXEC)) {
-  if (!descriptor_.is_open()) refuse_to("open", path_);
+  if (!descriptor_.is_open()) refuse_to_read(path_);
   std::string magic(2, '\0');
   magic.resize(read_stored(magic));
   if (magic == "\x1f\x8b") inflater_ = std::make_unique<Inflater>(*this);
@@ -109,7 +106,7 @@ std::size_t ByteInput::read_stored(std::span<char> bytes) {
   while (count < bytes.size()) {
     const ssize_t more = ::read(descriptor_.get(), &bytes[count], bytes.size() - count);
     if (more == 0) break;
-    if (more < 0 && errno != EINTR) refuse_to("read", path_);
+    if (more < 0 && errno != EINTR) refuse_to_read(path_);
     if (more > 0) count += static_cast<std::size_t>(more);
   }
   return count;
