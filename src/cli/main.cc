@@ -28,7 +28,7 @@ constexpr std::array kSubcommands{
     Subcommand{"run", "Start a command as the ranks of a job", run},
     Subcommand{"train", "Fine-tune a pretrained model", in_python},
     Subcommand{"eval", "Evaluate a trained model", in_python},
-    Subcommand{"predict", "Run a trained model on new data", in_python},
+    Subcommand{"predict", "Run a trained model on new data", predict},
     Subcommand{"benchmark", "Measure a trained model's speed", in_python},
     Subcommand{"export", "Write a trained model as ONNX, a SavedModel or a Keras file", in_python},
     Subcommand{"list", "List models, data sets and use cases", in_python},

@@ -27,6 +27,8 @@ int dlrm(Arguments arguments) { become_sibling({"roundel-recommender", "dlrm"}, 
 
 int dcnv2(Arguments arguments) { become_sibling({"roundel-recommender", "dcnv2"}, arguments); }
 
+int predict(Arguments arguments) { become_sibling({"roundel-recommender", "predict"}, arguments); }
+
 int data(Arguments arguments) { become_sibling({"roundel-data"}, arguments); }
 
 }  // namespace roundel::cli

@@ -12,6 +12,7 @@ using Arguments = std::span<const std::string>;
 int run(Arguments arguments);
 int dlrm(Arguments arguments);
 int dcnv2(Arguments arguments);
+int predict(Arguments arguments);
 int data(Arguments arguments);
 int examine(Arguments arguments);  // `roundel doctor`
 int rank(Arguments arguments);

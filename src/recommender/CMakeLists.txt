@@ -50,3 +50,12 @@ add_library(roundel_recommender STATIC
 target_compile_options(roundel_recommender PRIVATE -O1)
 target_link_libraries(roundel_recommender
   PUBLIC roundel_network roundel_checkpoint roundel_data PRIVATE roundel_launch)
+
+add_library(roundel_scoring STATIC
+  scoring/block_reader.cc
+  scoring/scored_table.cc
+  scoring/scorer.cc
+  scoring/scoring.cc
+  scoring/table_input.cc
+  scoring/unknown_values.cc)
+target_link_libraries(roundel_scoring PUBLIC roundel_recommender roundel_encoding)

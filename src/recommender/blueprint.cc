@@ -155,16 +155,6 @@ Sharding sharding_for(const Settings& settings, const std::optional<Manifest>& r
   return sharding;
 }
 
-embedding::PlanOptions plan_options(const Sharding& sharding) {
-  constexpr std::size_t kFloatsPerGigabyte = 1'000'000'000 / sizeof(float);
-  return {.strategy = embedding::parse_strategy(sharding.dist_strategy),
-          .column_slice_threshold = static_cast<std::size_t>(sharding.column_slice_threshold),
-          .row_slice_threshold = static_cast<std::size_t>(sharding.row_slice_threshold),
-          .data_parallel_threshold = static_cast<std::size_t>(sharding.data_parallel_threshold),
-          .resident_budget =
-              static_cast<std::size_t>(sharding.cpu_offloading_threshold_gb) * kFloatsPerGigabyte};
-}
-
 /// Whether the launcher has run this command before, and it failed.
 bool is_restart() {
   const auto count = Environment::of_this_process().get("ROUNDEL_RESTART_COUNT");
@@ -190,6 +180,16 @@ std::optional<std::string> path_to_restore(const Settings& settings, Console& co
 }
 
 }  // namespace
+
+embedding::PlanOptions plan_options(const Sharding& sharding) {
+  constexpr std::size_t kFloatsPerGigabyte = 1'000'000'000 / sizeof(float);
+  return {.strategy = embedding::parse_strategy(sharding.dist_strategy),
+          .column_slice_threshold = static_cast<std::size_t>(sharding.column_slice_threshold),
+          .row_slice_threshold = static_cast<std::size_t>(sharding.row_slice_threshold),
+          .data_parallel_threshold = static_cast<std::size_t>(sharding.data_parallel_threshold),
+          .resident_budget =
+              static_cast<std::size_t>(sharding.cpu_offloading_threshold_gb) * kFloatsPerGigabyte};
+}
 
 bool synthetic_from_spec(const Settings& settings) {
   if (settings.given.contains("synthetic_dataset_use_feature_spec")) {

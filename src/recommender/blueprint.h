@@ -30,6 +30,8 @@ struct Blueprint {
   embedding::Plan plan;
 };
 
+embedding::PlanOptions plan_options(const Sharding& sharding);
+
 /// Whether synthetic data takes its shape from a spec file, and not from flags.
 bool synthetic_from_spec(const Settings& settings);
 

@@ -15,6 +15,7 @@ from roundel.errors import UsageError
 from roundel.recipes import parsers
 from roundel.recipes.flags import DATA_FLAGS, MODEL_FLAGS, Parser, check_data, collect, given
 from roundel.recipes.framework import inherited, require
+from roundel.recipes.inference import recommender
 from roundel.recipes.listing import print_list
 from roundel.recipes.models.description import find_saved_model
 from roundel.recipes.ranks import on_all, say, warn
@@ -29,7 +30,7 @@ Roundel's transfer learning, under the name and with the flags of `tlt`.
 
   train      Train an image or text classifier from a pretrained model
   eval       Print the loss and accuracy of a trained model
-  predict    Write the label and score of each input
+  predict    Score images, texts, or the rows of a table
   benchmark  Time a model's forward pass
   export     Write a trained model as ONNX, a SavedModel or a Keras file
   list       List the models, use cases or frameworks
@@ -54,6 +55,8 @@ def main(arguments: list[str], program: str = "roundel") -> int:
         if arguments[0] == "list":
             print_list(parsers.listing(program).parse(arguments[1:]))
             return 0
+        if arguments[0] == "predict":
+            recommender.hand_over(arguments[1:])
         command, flags = _parse(arguments, program)
         typed = given(flags, "np", "hostfile", "nnodes", "nproc_per_node", "max_restarts")
         ranks = launcher_flags(copy.copy(flags))  # It fills in counts for the ranks that it starts.
@@ -72,6 +75,8 @@ def main(arguments: list[str], program: str = "roundel") -> int:
 
 def as_rank(arguments: list[str]) -> int:
     def run() -> int:
+        if arguments[0] == "predict":
+            recommender.hand_over(arguments[1:], is_own_rank=True)
         command, flags = _parse(arguments, "roundel")
         launcher_flags(flags)
         command.check(flags)
@@ -103,6 +108,8 @@ def _parse(arguments: Sequence[str], program: str) -> tuple[_Command, _Flags]:
 
 
 def _run_here(command: _Command, flags: _Flags) -> int:
+    if command.run is _predict:
+        recommender.announce_keras_model()
     if flags.use_horovod:
         warn("--use_horovod has no effect: Roundel's launcher starts the ranks in either case")
     on_all(lambda: require("keras", "PIL"))
@@ -164,6 +171,7 @@ def _check_model_dir(flags: _Flags) -> None:
 
 
 def _check_evaluate(flags: _Flags) -> None:
+    recommender.refuse_checkpoint(flags.model_dir, "eval")
     check_data(flags)
     _check_model_dir(flags)
 
@@ -176,12 +184,19 @@ def _evaluate(flags: _Flags) -> None:
     evaluate(flags.model_dir, flags.framework, data_options(flags), flags.split, flags.batch_size)
 
 
+def _check_predict(flags: _Flags) -> None:
+    _check_model_dir(flags)
+    if flags.model_dir.exists() and (stray := given(flags, *recommender.FLAGS)):
+        raise UsageError(f"{stray[0]} is for a recommender, and {flags.model_dir} is not one")
+
+
 def _predict(flags: _Flags) -> None:
     from roundel.recipes.data.tables import TableOptions
     from roundel.recipes.inference.predict import predict
 
     table = collect(TableOptions, flags)
-    predict(flags.model_dir, flags.framework, flags.input, table, flags.output, flags.batch_size)
+    batch_size = flags.batch_size or 32
+    predict(flags.model_dir, flags.framework, flags.input, table, flags.output, batch_size)
 
 
 def _check_benchmark(flags: _Flags) -> None:
@@ -191,6 +206,7 @@ def _check_benchmark(flags: _Flags) -> None:
         if stray := given(flags, *DATA_FLAGS):
             raise UsageError(f"{stray[0]} needs --model-dir; a named model gets synthetic inputs")
         return
+    recommender.refuse_checkpoint(flags.model_dir, "inference")
     if stray := given(flags, *MODEL_FLAGS):
         raise UsageError(f"{stray[0]} needs --model-name; a trained model has its own")
     if given(flags, *DATA_FLAGS):
@@ -213,6 +229,6 @@ def _benchmark(flags: _Flags) -> None:
 _COMMANDS = {
     "train": _Command(parsers.train, _check_train, _train),
     "eval": _Command(parsers.evaluate, _check_evaluate, _evaluate),
-    "predict": _Command(parsers.predict, _check_model_dir, _predict),
+    "predict": _Command(parsers.predict, _check_predict, _predict),
     "benchmark": _Command(parsers.benchmark, _check_benchmark, _benchmark),
 }

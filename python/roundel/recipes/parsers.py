@@ -26,13 +26,13 @@ def _refuse(parser: Parser, feature: str, *names: str) -> None:
     )
 
 
-def _add_model_dir(parser: Parser, required: bool = True) -> None:
+def _add_model_dir(parser: Parser, required: bool = True, saver: str = "`roundel train`") -> None:
     parser.add_argument(
         "--model-dir",
         type=path,
         required=required,
         metavar="DIR",
-        help="What `roundel train` saved. Of several versions, the newest is taken",
+        help=f"What {saver} saved. Of several versions, the newest is taken",
     )
     named = "" if required else f"; for a named one, {_INHERITED}"
     flags.add_framework(parser, _TRAINED_WITH + named)
@@ -109,20 +109,46 @@ def evaluate(program: str) -> Parser:
 def predict(program: str) -> Parser:
     parser = Parser(
         f"{program} predict",
-        "Write the label and score of each input to a CSV file, in the order of the inputs.",
+        "Write the label and score of each image or text, or a recommender's score for each row of "
+        "a table, in the order of the inputs.",
         f"{program} predict --model-dir out/resnet18 --input photos --output labels.csv -np 2",
     )
-    _add_model_dir(parser)
+    _add_model_dir(parser, saver="`roundel train`, `dlrm` or `dcnv2`")
     parser.add_argument(
         "--input",
         type=path,
         required=True,
         metavar="PATH",
-        help="A folder, an image, a CSV file, or a text file with one input a line",
+        help="A folder, an image, a CSV file, or a text file with one input a line. For a "
+        "recommender, a table or Criteo's logs",
     )
-    parser.add_argument("--output", type=path, required=True, metavar="CSV", help="The result")
-    flags.add_batch_size(parser, 32)
+    add = parser.add_argument
+    add("--output", type=path, required=True, metavar="FILE", help="CSV, or JSON Lines if .jsonl")
+    add(
+        "--batch-size",
+        type=whole(1, 2**20),
+        metavar="B",
+        help="Samples a rank (default: 32, and for a recommender 2048)",
+    )
     flags.add_table(parser, has_labels=False)
+    add = parser.add_argument_group(
+        "recommenders (which take neither --framework nor --text-column)"
+    ).add_argument
+    add("--decimal", choices=["auto", "point", "comma"], help="The decimal mark of the input")
+    add("--missing", metavar="A,B", help="Marks of a missing value, besides those of training")
+    add(
+        "--dataset-path",
+        type=path,
+        metavar="DIR",
+        help="The prepared data that trained the model, if its checkpoint has no vocabularies",
+    )
+    add(
+        "--cpu-offloading-threshold-gb",
+        type=whole(0, 10**9),
+        metavar="GB",
+        help="The weights that a rank keeps in memory (default: as in training)",
+    )
+    add("--offload-dir", type=path, metavar="DIR", help="Where the rest are mapped (default: .)")
     flags.add_ranks(parser)
     return parser
 

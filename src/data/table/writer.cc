@@ -43,6 +43,13 @@ std::string link_to(const FileDescriptor& file) {
   return fmt::format("/proc/self/fd/{}", file.get());
 }
 
+bool leads_to_standard_output(const FileDescriptor& file) {
+  struct stat own{};
+  struct stat standard{};
+  return ::fstat(file.get(), &own) == 0 && ::fstat(STDOUT_FILENO, &standard) == 0 &&
+         own.st_dev == standard.st_dev && own.st_ino == standard.st_ino;
+}
+
 }  // namespace
 
 PredictionWriter::PredictionWriter(fs::path path, std::span<const std::string> names,
@@ -56,6 +63,7 @@ PredictionWriter::PredictionWriter(fs::path path, std::span<const std::string> n
   if (fs::exists(status) && !fs::is_regular_file(status)) {
     file_ = FileDescriptor(::open(path_.c_str(), O_WRONLY | O_NOCTTY | O_CLOEXEC));
     if (!file_.is_open()) refuse("cannot write to {}: {}", quote_path(path_), system_cause());
+    is_standard_output_ = leads_to_standard_output(file_);
     return;
   }
   if (fs::equivalent(path_, input, error)) {
@@ -87,13 +95,6 @@ void PredictionWriter::open_beside_target() {
 
 PredictionWriter::~PredictionWriter() {
   if (is_named_) ::unlink(partial_.c_str());
-}
-
-bool PredictionWriter::is_standard_output() const {
-  struct stat own{};
-  struct stat standard{};
-  return ::fstat(file_.get(), &own) == 0 && ::fstat(STDOUT_FILENO, &standard) == 0 &&
-         own.st_dev == standard.st_dev && own.st_ino == standard.st_ino;
 }
 
 void PredictionWriter::fail() const {

@@ -26,7 +26,7 @@ class PredictionWriter {
   ~PredictionWriter();
 
   [[nodiscard]] const RowFormat& format() const { return format_; }
-  [[nodiscard]] bool is_standard_output() const;
+  [[nodiscard]] bool is_standard_output() const { return is_standard_output_; }
 
   /// Whole rows in that format.
   void write(std::string_view rows);
@@ -45,6 +45,7 @@ class PredictionWriter {
   /// Where the file system allows, the file has no name until `commit`, so a kill leaves nothing.
   bool is_named_ = false;
   bool has_header_ = false;
+  bool is_standard_output_ = false;
 };
 
 }  // namespace roundel::data
