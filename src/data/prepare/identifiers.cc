@@ -30,7 +30,7 @@ constexpr std::string_view kThings =
     "student "
     "supplier team ticket track transaction user vendor video visitor zip postal ";
 /// These need no further word.
-constexpr std::string_view kSubjects = " user item customer movie product shop store ";
+constexpr std::string_view kSubjects = " user item customer movie product shop store row index ";
 /// With one of these, a name tells how much there is of something, as "count_user_id" does.
 constexpr std::string_view kMeasures =
     " count cnt n num nunique total sum mean avg average median std min max of per has is ";
@@ -39,7 +39,7 @@ constexpr std::string_view kLastMeasures = " age rate ratio freq frequency len l
 constexpr std::string_view kTimeWords = " time timestamp ts date datetime at epoch ns us ";
 /// The ends of English words, which "userid" and "sessionid" do not have.
 constexpr std::string_view kEnglishEnds =
-    " aid lid mid rid cid bid pid uid oid vid kid gid did nid tid quid ";
+    " aid lid mid grid brid arid cid bid pid uid oid vid kid gid did nid tid ";
 
 bool is_among(std::string_view word, std::string_view list) {
   return list.find(fmt::format(" {} ", word)) != std::string_view::npos;
@@ -62,7 +62,8 @@ bool is_compound_id(std::string_view word) {
   }
   if (!word.ends_with("id") || word.size() < 3) return false;
   if (word.size() == 3) return !is_among(word, " aid bid did hid kid lid mid ");
-  return !is_among(word.substr(word.size() - 3), kEnglishEnds);
+  return !is_among(word.substr(word.size() - 3), kEnglishEnds) &&
+         !is_among(word.substr(word.size() - 4), kEnglishEnds);
 }
 
 }  // namespace

@@ -82,3 +82,24 @@ def criteo_lines(rows, seed):
         ]
     )
     return ["\t".join(row) + "\n" for row in table.tolist()]
+
+
+def write_table(path, columns):
+    """From a mapping of names to values, none of which needs quotes."""
+    rows = zip(*columns.values(), strict=True)
+    path.write_text("".join(",".join(map(str, row)) + "\n" for row in [columns, *rows]))
+    return path
+
+
+def kinds(root):
+    return {c["name"]: c["kind"] for c in read_yaml(root / "preparation.yaml")["columns"]}
+
+
+def vocabulary(root, feature=0):
+    return (root / f"vocabularies/cat_{feature}.txt").read_text().splitlines()
+
+
+def decoded(root, split, feature=0):
+    """A categorical feature's values, with None for id 0."""
+    values = [None, *vocabulary(root, feature)]
+    return [values[i] for i in load(root, split).ids[:, feature]]

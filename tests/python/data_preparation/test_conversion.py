@@ -75,12 +75,56 @@ def test_transcode_joins_chunks_and_can_run_twice(tmp_path):
         ({"test_a": "1.5,2\n"}, "test_a', line 1: 'shop' must be an id"),
         ({"test_a": "1,65520\n"}, "test_a', line 1: 'age' must be a plain number from -65504"),
         ({"test_a": "1,\n"}, "test_a', line 1: 'age' must be a plain number"),
+        ({"test_a": "age,store\n2,3\n"}, "test_a' has no column 'shop'"),
+        ({"test_a": "3x,2\n3,2\n"}, "'3x'"),
         ({"train_a": "1,2\n"}, "train_a' ends after 1 rows, but"),
     ],
 )
 def test_transcode_refuses_with_file_line_and_cause(tmp_path, change, cause):
     assert cause in refusal(*write_csv_dataset(tmp_path / "in", **change))
     assert not (tmp_path / "out").exists()
+
+
+def labelled(labels):
+    return "".join(f"{label},2,9\n" for label in labels)
+
+
+@pytest.mark.parametrize("labels", ["-1 1 -1", "1 2 1", "no Yes NO", "0 -1 0.0", "ham spam ham"])
+def test_transcode_keeps_two_classes_apart(tmp_path, labels):
+    labels = labels.split()
+    run(*write_csv_dataset(tmp_path / "in", train_b=labelled(labels), test_b=labelled(labels[1:2])))
+    assert load(tmp_path / "out", "train").labels.tolist() == [0, 1, 0]
+    assert load(tmp_path / "out", "test").labels.tolist() == [1]
+
+
+@pytest.mark.parametrize(
+    ("labels", "cause"),
+    [
+        ("1 2 3 1", "train_b', line 3: the label '3' is neither '1' nor '2'"),
+        ("-1 0 1 1", "the label '1' is neither '-1' nor '0'"),
+        ("1 2 1 0", "test_b', line 1: the label '0' is neither"),
+        ("2 2 2 2", "every label is '2'"),
+        ("1 NA 1 1", "train_b', line 2: the label is missing"),
+    ],
+)
+def test_transcode_refuses_labels_that_are_not_two_classes(tmp_path, labels, cause):
+    *train, test = labels.split()
+    files = {"train_b": labelled(train), "test_b": labelled([test])}
+    assert cause in refusal(*write_csv_dataset(tmp_path / "in", **files))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "price,y,kind\n9.5,0,2\n",
+        'Export of today\n\n,Kind,note,"PRICE",y\n0,2,a 5" nail,9.5,0\n',
+        "kind;price;y\n2;9,5;0\n",
+        "label,category,amount\n0,2,9.5\n",
+    ],
+)
+def test_transcode_takes_columns_by_their_names(tmp_path, text):
+    run(*write_csv_dataset(tmp_path / "in", test_b=text))
+    assert load(tmp_path / "out", "test").rows().tolist() == [[0, 9.5, 2, 2, 3]]
 
 
 def transcribe(source, source_type, output, output_type, *flags):

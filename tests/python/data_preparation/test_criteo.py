@@ -136,3 +136,19 @@ def test_days_in_a_shells_order_are_refused(tmp_path, days):
     for order, tested in [((first, ninth, tenth), DAYS[2]), ((tenth, first, ninth), DAYS[1])]:
         run(*start, *order)
         assert abs((tmp_path / "out/test/label.bin").stat().st_size - len(tested) / 2) < 1
+
+
+def test_kaggles_edition_is_taken_as_it_comes(tmp_path):
+    train, test, head, tail = (tmp_path / name for name in ("train.txt", "test.txt", "0", "1"))
+    train.write_text("".join(DAYS[0]))
+    test.write_text("".join(line[2:] for line in DAYS[1]))
+    run("criteo", "--output", tmp_path / "alone", train)
+    assert "has no labels" in run("criteo", "--output", tmp_path / "both", test, train)
+    assert tree(tmp_path / "both") == tree(tmp_path / "alone")
+    assert "no file has labels" in refusal("criteo", "--output", tmp_path / "none", test)
+
+    head.write_text("".join(DAYS[0][:1350]))
+    tail.write_text("".join(DAYS[0][1350:] * 2))
+    run("criteo", "--output", tmp_path / "days", head, tail)
+    for part in ("train", "test", "vocabularies"):
+        assert tree(tmp_path / "alone" / part) == tree(tmp_path / "days" / part)
