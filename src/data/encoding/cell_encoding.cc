@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <iterator>
 #include <utility>
 
 #include "core/text.h"
@@ -92,6 +93,18 @@ std::optional<std::string> whole_number(std::string_view cell) {
   return digits;
 }
 
+std::optional<std::string> id_digits(std::string_view cell) {
+  if (std::optional<std::string> digits = whole_number(cell)) return digits;
+  if (cell.size() < 5 || !is_digit(cell.front()) || !is_digit(cell.back())) return std::nullopt;
+  // Marks only group the digits if the number is the same without them.
+  std::string digits;
+  std::ranges::copy_if(cell, std::back_inserter(digits), is_digit);
+  const std::optional<double> value = parse_real(digits);
+  if (value > 0 && (parse_number(cell, '.') == value || parse_number(cell, ',') == value))
+    return digits;
+  return std::nullopt;
+}
+
 bool is_rounded_id(std::string_view cell) {
   const std::optional<Numeral> numeral = Numeral::of(cell);
   return numeral && numeral->is_rounded();
@@ -126,7 +139,7 @@ CategoryEncoder::CategoryEncoder(const PreparedColumn& column, Vocabulary vocabu
   std::vector<std::pair<std::int32_t, std::string>> longer;
   std::unordered_map<std::string, std::string> padded;
   for (const auto& [text, id] : vocabulary_.texts()) {
-    const std::optional<std::string> digits = whole_number(text);
+    const std::optional<std::string> digits = id_digits(text);
     if (!digits) continue;
     has_long_numbers_ |= digits->size() >= kLongNumber;
     const std::string shortest = without_leading_zeros(*digits);
@@ -145,7 +158,7 @@ CategoryEncoder::CategoryEncoder(const PreparedColumn& column, Vocabulary vocabu
 std::int32_t CategoryEncoder::operator()(std::string_view cell) const {
   if (missing_->is_extra(cell)) return 0;
   if (const std::int32_t id = vocabulary_.look_up(cell); id != 0) return id;
-  const std::optional<std::string> digits = whole_number(cell);
+  const std::optional<std::string> digits = id_digits(cell);
   if (!digits) {
     if (has_long_numbers_ && is_rounded_id(cell)) throw BadCell(lost_digits(cell, column_->name));
     return 0;
@@ -173,13 +186,16 @@ std::optional<std::int32_t> LabelEncoder::operator()(std::string_view cell) cons
   if (key.empty()) return std::nullopt;
   if (key == keys_[0]) return 0;
   if (key == keys_[1]) return 1;
+  if (is_missing_number(cell)) return std::nullopt;
   refuse_third_class(cell, classes_);
 }
 
 std::optional<double> read_criteo_integer(std::string_view cell, std::size_t column) {
   if (cell.empty()) return std::nullopt;
   const std::optional<double> value = parse_real(cell);
-  if (value && *value == std::floor(*value)) return value;
+  // "70.000" may well be seventy thousand.
+  const bool may_be_grouped = cell.size() > 4 && cell.ends_with(".000");
+  if (value && *value == std::floor(*value) && !may_be_grouped) return value;
   throw BadCell(fmt::format("column {} must be an integer, but is {}", column, excerpt(cell)));
 }
 

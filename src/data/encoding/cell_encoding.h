@@ -36,6 +36,8 @@ struct MissingMarks {
 /// The digits of a whole number, with its sign and leading zeros, from "017", "017.0" or "1e+05":
 /// as programs write ids that have passed through floating point unharmed.
 std::optional<std::string> whole_number(std::string_view cell);
+/// The same, and also from "17,000" or "17 000", as a spreadsheet may show an id.
+std::optional<std::string> id_digits(std::string_view cell);
 /// Whether it is like "1.23457E+15", which is what a spreadsheet leaves of a long id.
 bool is_rounded_id(std::string_view cell);
 /// Why such a cell cannot be taken, and the remedy.

@@ -271,7 +271,7 @@ void refuse_alphabetical_order(const std::vector<std::filesystem::path>& files) 
 }
 
 CriteoOptions with_labelled_files(const Job& job, CriteoOptions options) {
-  if (options.files.empty()) refuse("give the files of the logs, after the flags");
+  if (options.files.empty()) refuse("give the files of the logs");
   const auto lacks_labels = [&](const std::filesystem::path& path) {
     if (!is_unlabelled({.path = path, .encoding = options.encoding})) return false;
     job.report(fmt::format("{} has no labels, and is left out; `roundel predict` scores it.",

@@ -66,16 +66,17 @@ class CsvRun {
   void find_classes() {
     LabelClasses classes;
     tables_.for_each(in_file(0, label_), [&](std::size_t, std::string_view cell) {
-      const LabelClasses::Cell found =
-          missing_.is_extra(cell) ? LabelClasses::Cell::kMissing : classes.add(cell);
-      if (found == LabelClasses::Cell::kMissing && !options_.skip_unlabelled) refuse_unlabelled();
-      if (found == LabelClasses::Cell::kThirdClass) {
-        refuse_third_class(cell, {classes.name(0), classes.name(1)});
-      }
+      if (missing_.is_extra(cell) || classes.add(cell)) return;
+      refuse_third_class(cell, {classes.name(0), classes.name(1)});
     });
-    if (classes.size() < 2) {
+    classes.settle();
+    if (classes.size() == 0) refuse("{}: every label is missing", quote_path(options_.train));
+    if (classes.size() == 1) {
+      // Where one class was left blank, the first blank is the better thing to point at.
+      const LabelEncoder lone({classes.name(0), classes.name(0)}, missing_);
+      labelled_rows(tables_, in_file(0, label_), lone, options_.skip_unlabelled);
       refuse("{}: every label is {}, but training needs two classes", quote_path(options_.train),
-             classes.size() == 0 ? "missing" : excerpt(classes.name(0)));
+             excerpt(classes.name(0)));
     }
     preparation_.classes = classes.ordered(options_.positive);
   }

@@ -11,19 +11,28 @@
 
 namespace roundel::data {
 
-LabelClasses::Cell LabelClasses::add(std::string_view cell) {
+bool LabelClasses::add(std::string_view cell) {
   auto found = std::ranges::find(classes_, cell, &Class::spelling);
   if (found == classes_.end()) {
     std::string key = label_class(cell);
-    if (key.empty()) return Cell::kMissing;
+    if (key.empty()) return true;
+    if (is_missing_number(cell)) {
+      if (!mark_) mark_ = {.key = key, .spelling = std::string(cell)};
+      mark_->count += mark_->key == key ? 1 : 0;
+      return true;
+    }
     found = std::ranges::find(classes_, key, &Class::key);
     if (found == classes_.end()) {
-      if (classes_.size() == 2) return Cell::kThirdClass;
+      if (classes_.size() == 2) return false;
       found = classes_.insert(found, {.key = std::move(key), .spelling = std::string(cell)});
     }
   }
   ++found->count;
-  return Cell::kCounted;
+  return true;
+}
+
+void LabelClasses::settle() {
+  if (mark_ && classes_.size() == 1 && !parse_real(classes_[0].key)) classes_.push_back(*mark_);
 }
 
 std::array<std::string, 2> LabelClasses::ordered(const std::optional<std::string>& positive) const {

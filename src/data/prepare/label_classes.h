@@ -2,7 +2,6 @@
 
 #include <array>
 #include <cstddef>
-#include <cstdint>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -13,8 +12,11 @@ namespace roundel::data {
 /// The first two classes that a label's cells show.
 class LabelClasses {
  public:
-  enum class Cell : std::uint8_t { kCounted, kMissing, kThirdClass };
-  Cell add(std::string_view cell);
+  /// Returns false for a third class. Passes over a missing label.
+  bool add(std::string_view cell);
+  /// Once all cells are added. A mark such as "-" or "none" is a class beside one word, such as "+"
+  /// or "fraud". Beside a number, a word for yes or no, or two classes, it is a missing label.
+  void settle();
 
   [[nodiscard]] std::size_t size() const { return classes_.size(); }
   /// In the order in which they were met, and as first spelled.
@@ -36,6 +38,8 @@ class LabelClasses {
   [[nodiscard]] bool first_is_positive(const std::optional<std::string>& positive) const;
 
   std::vector<Class> classes_;
+  /// The first such mark.
+  std::optional<Class> mark_;
 };
 
 }  // namespace roundel::data

@@ -7,10 +7,6 @@
 
 namespace roundel::data {
 
-void refuse_unlabelled() {
-  throw BadCell("the label is missing; --skip_unlabelled leaves such rows out");
-}
-
 SplitRows labelled_rows(const CsvTables& tables, CsvColumn label, const LabelEncoder& encode,
                         bool skip_unlabelled) {
   SplitRows rows{.file = label.file, .chosen = std::vector<bool>(tables.rows(label.file))};
@@ -19,7 +15,7 @@ SplitRows labelled_rows(const CsvTables& tables, CsvColumn label, const LabelEnc
       rows.chosen[row] = true;
       ++rows.labels[static_cast<std::size_t>(*value)];
     } else if (!skip_unlabelled) {
-      refuse_unlabelled();
+      throw BadCell("the label is missing; --skip_unlabelled leaves such rows out");
     }
   });
   return rows;

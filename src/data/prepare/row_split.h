@@ -31,9 +31,6 @@ struct SplitRows {
   std::array<std::size_t, 2> labels{};
 };
 
-/// Throws BadCell.
-[[noreturn]] void refuse_unlabelled();
-
 /// All rows of a file that have a label. One without is refused, unless `skip_unlabelled`.
 SplitRows labelled_rows(const CsvTables& tables, CsvColumn label, const LabelEncoder& encode,
                         bool skip_unlabelled);

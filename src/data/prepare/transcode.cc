@@ -105,7 +105,7 @@ class TranscodeRun {
     const std::int64_t limit = feature.cardinality == 0 ? kMaxCardinality : feature.cardinality;
     const auto id_of = [&](std::string_view cell) {
       std::optional<double> number = parse_real(cell);
-      if (!number) number = parse_real(whole_number(cell).value_or(""));
+      if (!number) number = parse_real(id_digits(cell).value_or(""));
       const double id = number.value_or(-1);
       if (id < 0 || id >= static_cast<double>(limit) || id != std::floor(id)) {
         refuse_cell(feature.name, cell, fmt::format("an id from 0 to {}", limit - 1));
@@ -197,9 +197,9 @@ class TranscodeRun {
     for (const Split split : kSplits) {
       const CsvColumn column = column_of(split, spec_.label);
       tables_.for_each(column, [&](std::size_t row, std::string_view cell) {
-        const LabelClasses::Cell found = classes.add(cell);
-        if (found == LabelClasses::Cell::kMissing) throw BadCell("the label is missing");
-        if (found == LabelClasses::Cell::kThirdClass && third.empty()) {
+        if (is_missing_number(cell) || (cell.ends_with('.') && label_class(cell).empty()))
+          throw BadCell("the label is missing");
+        if (!classes.add(cell) && third.empty()) {
           third = fmt::format("{}: the label {}", tables_.locate(column.file, row), excerpt(cell));
         }
       });

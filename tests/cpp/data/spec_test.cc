@@ -80,7 +80,7 @@ TEST(Spec, RefusesAliasBombsAndDeepNesting) {
   EXPECT_REFUSED(parse(edited("{}", tall)), "deeper than the limit of 32");
   EXPECT_REFUSED(parse(edited("{}", std::string(20000, '['))), "deeper than the limit of 32");
   const Scratch scratch;
-  const std::filesystem::path large = scratch.write("large", std::string(5 << 20, '#'));
+  const std::filesystem::path large = scratch.write("large", std::string(kMaxSpecBytes + 1, '#'));
   EXPECT_REFUSED(load_feature_spec(large, SpecUse::kCsv), "larger than the limit");
 }
 

@@ -99,13 +99,14 @@ PACKED = gzip.compress(LINE * 3)
         (LINE + b"\n2" + LINE[1:], ", line 3: the label must be 0 or 1, but is '2'"),
         (LINE.replace(b"5", b"5x", 1), ", line 1: column 1 must be an integer, but is '5x'"),
         (LINE.replace(b"5", b"1.682", 1), ", line 1: column 1 must be an integer"),
+        (LINE.replace(b"5", b"70.000", 1), ", line 1: column 1 must be an integer"),
         (PACKED[:-3], f", byte {len(PACKED) - 3}: the gzip file is truncated"),
         (PACKED[:-8] + bytes(4) + PACKED[-4:], "the gzip file is damaged: bad checksum"),
         (gzip.compress(b"1" * 70_000_000, 1), ", line 1: the row is longer than the limit of 64"),
         (b"PK\3\4rest", " is a spreadsheet or a ZIP archive"),
         (b"", " has no rows"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_bad_input_is_refused_and_leaves_nothing(tmp_path, days, content, cause):
     days[1].write_bytes(content)

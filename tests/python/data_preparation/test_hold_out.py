@@ -66,7 +66,7 @@ def test_the_last_rows_are_held_out_when_the_order_is_kept(tmp_path):
     assert "the first 16 rows all have" in refusal(*words(ordered, tmp_path / "o"), "--noshuffle")
 
 
-@pytest.mark.parametrize("mark", ["", "NA", "#N/A", "#DIV/0!", "pending"])
+@pytest.mark.parametrize("mark", ["", "NA", "#N/A", "#DIV/0!", "-", "None", "pending"])
 def test_a_missing_label_is_never_a_class(tmp_path, mark):
     file = table(tmp_path / "all.csv", ["yes", mark] * 5)
     command = [*words(file, tmp_path / "out"), "--missing=pending"]
@@ -79,6 +79,11 @@ def test_a_missing_label_is_never_a_class(tmp_path, mark):
     assert decoded(tmp_path / "out", "train") == ["t0", "t2", "t3", "t5"]
     assert load(tmp_path / "out", "test").labels.tolist() == [1, 0, 1, 0]
     assert held_lines(tmp_path / "out") == [2, 4, 5, 7]
+
+
+def test_a_minus_is_a_class_beside_a_plus(tmp_path):
+    run(*words(table(tmp_path / "all.csv", ["-", "-", "+"] * 5), tmp_path), "--noshuffle")
+    assert load(tmp_path, "test").labels.tolist() == [0, 0, 1]
 
 
 def test_bad_usage_is_refused(tmp_path):
