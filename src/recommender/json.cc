@@ -85,7 +85,8 @@ Architecture architecture_of(const Json& model) {
 std::optional<Search> search_of(const Json& search) {
   if (search.is_null()) return std::nullopt;
   return Search{.best_loss = search.at("best_loss").get<double>(),
-                .last_step = count_at(search, "last_step")};
+                .last_step = count_at(search, "last_step"),
+                .stage = count_at(search, "stage")};
 }
 
 /// What precedes `rest` in a manifest with checksums.
@@ -200,8 +201,10 @@ std::string format_manifest(const Manifest& manifest) {
         {"epoch", manifest.position.epoch},
         {"sample", manifest.position.sample}}},
       {"train_data", manifest.train_data},
-      {"search",
-       search ? Json{{"best_loss", search->best_loss}, {"last_step", search->last_step}} : Json()},
+      {"search", search ? Json{{"best_loss", search->best_loss},
+                               {"last_step", search->last_step},
+                               {"stage", search->stage}}
+                        : Json()},
       {"adam",
        {{"steps", manifest.adam_steps},
         {"dense_moments", manifest.dense_moments},

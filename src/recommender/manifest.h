@@ -40,6 +40,8 @@ struct Search {
   double best_loss = 0;
   /// How far the run had come without finding better ones.
   std::size_t last_step = 0;
+  /// How often the run has gone back to its best state, to go on at lower rates.
+  std::size_t stage = 0;
 };
 
 /// checkpoint.json: all of a checkpoint but its arrays.

@@ -163,7 +163,7 @@ def test_one_command_starts_a_job_and_resumes_it(one_hot):
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("start", [None, "pretrained"])
 def test_a_restarted_job_resumes_from_its_own_save(one_hot, ranks, start):
-    run(one_hot, max_steps=1, save_checkpoint_path="pretrained", **SCHEDULE)
+    run(one_hot, max_steps=1, save_checkpoint_path="pretrained")
     flags = {"restore_checkpoint_path": start, "np": ranks, **SCHEDULE}
     unbroken = trained(one_hot, **flags)
     flags |= {"save_checkpoint_path": "job"}
