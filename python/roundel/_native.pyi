@@ -17,6 +17,26 @@ class PredictionWriter:
     def __init__(self, path: Path, input: Path, model_files: Sequence[Path]) -> None: ...
     def write_all(self, rows: Iterable[tuple[str, str | None, float]]) -> None: ...
 
+class Spelling(enum.Enum):
+    EXACT = 0
+    ANY_FRACTION = 1
+    ANY_ZEROS = 2
+
+class Checkpoint:
+    numerical_features: int
+    bottom_layers: int
+    top_layers: int
+    cross_layers: int
+    is_dot: bool
+    numerical_names: list[str]
+    categorical_names: list[str]
+    shapes: dict[str, list[int]]
+    preparation: dict[str, Any] | None
+    def __init__(self, path: Path, dataset: Path | None) -> None: ...
+    def vocabulary(self, feature: int) -> tuple[list[bytes], list[int], Spelling]: ...
+    def read(self, name: str, count: int) -> bytes: ...
+    def verify_rest(self) -> None: ...
+
 class Placement:
     rank: int
     size: int

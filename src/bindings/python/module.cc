@@ -6,6 +6,7 @@
 
 #include "bindings/python/backward.h"
 #include "bindings/python/call.h"
+#include "bindings/python/checkpoint.h"
 #include "bindings/python/elastic.h"
 #include "bindings/python/embedding.h"
 #include "bindings/python/errors.h"
@@ -112,6 +113,7 @@ NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param): na
   roundel::python::bind_table(module);
   roundel::python::bind_writer(module);
   roundel::python::bind_backward(module);
+  roundel::python::bind_checkpoint(module);
   roundel::python::bind_elastic(module);
   roundel::python::bind_diagnosis(module);
   roundel::python::bind_runtime(module);

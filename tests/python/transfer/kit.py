@@ -53,9 +53,13 @@ def here(*arguments, script=False):
     from roundel.recipes import cli
     from roundel.recipes import script as run_train_tf
 
+    return captured((run_train_tf if script else cli).main, *arguments)
+
+
+def captured(main, *arguments):
     out, err = io.StringIO(), io.StringIO()
     with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
-        status = (run_train_tf if script else cli).main(list(map(str, arguments)))
+        status = main(list(map(str, arguments)))
     return Result(status, out.getvalue(), err.getvalue())
 
 

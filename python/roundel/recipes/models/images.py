@@ -139,8 +139,8 @@ def _assemble(pixels: Any, vector: Any, resize: str, classes: int) -> ImageNetwo
 
 def from_format_1(whole: Any) -> ImageNetwork:
     """Format 1 starts with Keras' Resizing layer. The layers after it are taken as they are."""
-    crops = whole.get_layer("resizing").crop_to_aspect_ratio
-    return _at_any_size(whole.get_layer("features"), whole.get_layer("probabilities"), crops)
+    stored = ImageNetwork(whole)
+    return _at_any_size(stored.features, stored.output_layer, stored.crops)
 
 
 def _at_any_size(features: Any, output_layer: Any, crops: bool) -> ImageNetwork:

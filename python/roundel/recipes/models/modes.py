@@ -30,13 +30,17 @@ def for_inference(model: Any) -> Any:
     model = for_training(model)
     if not any(each._inbound_nodes and _default_mode(each) for each in model._flatten_layers()):
         return model
-    graph = model._functional if isinstance(model, keras.Sequential) else model
     inputs = keras.tree.map_structure(
         lambda each: keras.Input(batch_shape=each.shape, dtype=each.dtype, name=each.name),
-        graph.input,
+        entries_of(model),
     )
     # Left uncompiled, so that `fit` fails rather than train in the wrong mode.
     return keras.Model(inputs, model(inputs, training=False), name=_WRAPPER)
+
+
+def entries_of(model: Any) -> Any:
+    """Its symbolic inputs, in the structure that it takes."""
+    return (model._functional if isinstance(model, keras.Sequential) else model).input
 
 
 def _default_mode(layer: Any) -> bool | None:

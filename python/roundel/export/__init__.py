@@ -1,0 +1,1 @@
+"""`roundel export`: writes a trained model in a form that is served without Roundel."""
