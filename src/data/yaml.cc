@@ -45,6 +45,34 @@ std::string too_deep() {
   return fmt::format("this is nested too deeply: deeper than the limit of {} levels", kMaxDepth);
 }
 
+/// Text from a web page has no-break spaces in its indentation and after its keys, where YAML would
+/// take them for letters.
+std::string with_plain_spaces(std::string_view text) {
+  constexpr std::string_view kNoBreak = "\u00a0";
+  std::string result;
+  const auto take_spaces = [&] {
+    while (text.starts_with(' ') || text.starts_with(kNoBreak)) {
+      text.remove_prefix(text.starts_with(' ') ? 1 : kNoBreak.size());
+      result += ' ';
+    }
+  };
+  const auto take = [&](std::size_t count) {
+    result += text.substr(0, count);
+    text.remove_prefix(std::min(count, text.size()));
+  };
+  while (!text.empty()) {
+    take_spaces();
+    take(text.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789_.-"));
+    if (text.starts_with(':')) {
+      take(1);
+      take_spaces();
+    }
+    take(text.find('\n'));
+    take(1);
+  }
+  return result;
+}
+
 /// Text that yaml-cpp reads rightly. It guesses an encoding from zero bytes, takes 0x04 for the end
 /// of the text, does not know a lone carriage return for a line break, and lets the end of the text
 /// close a quote if a line break comes last.
@@ -241,7 +269,7 @@ class TreeBuilder final : public YAML::EventHandler {
 };
 
 std::vector<YamlNode::Pointer> parse(const std::string& text, bool resolves_keys) {
-  const Source source(text);
+  const Source source(with_plain_spaces(text));
   std::istringstream stream(source.text);
   TreeBuilder builder(source, resolves_keys);
   try {

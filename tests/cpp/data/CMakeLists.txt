@@ -1,4 +1,5 @@
 add_executable(data_tests
+  crc32c_test.cc
   flags_test.cc
   fuzz_targets.cc
   fuzz_test.cc

@@ -114,8 +114,9 @@ def test_files_saved_on_windows(run, tmp_path, encoding):
         '{\n\t"logging": {\n\t\t"level": "INFO"\n\t},\n\t"timeline": {"filename": "t"},\n}',
         "---\nlogging:\n  level:\tINFO\n\t# A comment.\n---\n---\ntimeline:\n  filename: t\n...\n",
         "logging:\n  level: INFO\nlogging:\ntimeline.filename: >\n  t",
+        "logging:\n\xa0 level:\xa0INFO\ntimeline:\xa0\n\xa0\xa0filename: t\n",
     ],
-    ids=["JSON with tabs", "several documents", "a section twice"],
+    ids=["JSON with tabs", "several documents", "a section twice", "from a web page"],
 )
 def test_forms_of_a_config_file(run, tmp_path, text):
     (tmp_path / "c.yaml").write_text(text)
