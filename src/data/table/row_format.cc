@@ -23,6 +23,8 @@ enum Trait : std::uint8_t {
   kMaybeEscapedInJson = 8,
 };
 
+constexpr unsigned kMattersInCsv = kNeedsQuotes | kOtherSeparator | kMaybeSurrogate;
+
 constexpr std::array<std::uint8_t, 256> kTraits = [] {
   std::array<std::uint8_t, 256> traits{};
   const auto mark = [&](std::string_view bytes, Trait trait) {
@@ -94,6 +96,9 @@ bool is_negative_number(std::string_view cell) {
 }
 
 bool is_formula(std::string_view cell) {
+  if (cell.empty() || is_digit(cell.front()) || (cell.front() >= 'A' && cell.front() <= 'z')) {
+    return false;
+  }
   return cell.starts_with('\t') || cell.starts_with('\r') ||
          (starts_with_sign(cell, is_blank) && !is_negative_number(cell));
 }
@@ -110,7 +115,7 @@ void append_escape(char32_t code, std::string& text) {
 }
 
 void append_csv_cell(std::string_view cell, bool always_quoted, std::string& text) {
-  const unsigned traits = traits_of(cell) & (kNeedsQuotes | kOtherSeparator | kMaybeSurrogate);
+  const unsigned traits = traits_of(cell) & kMattersInCsv;
   const bool quoted = always_quoted || (traits & kNeedsQuotes) != 0;
   if (quoted) text += '"';
   if (is_formula(cell)) text += '\'';
@@ -153,6 +158,30 @@ void append_json_string(std::string_view cell, std::string& text) {
 
 using Nullable = std::optional<std::string_view>;
 
+/// Appends the cells and their commas as they are, if that is their CSV, as for most rows it is.
+template <typename Cell>
+bool append_plain_csv(std::span<const Cell> cells, std::string& text) {
+  const std::size_t start = text.size();
+  std::size_t size = start + cells.size();
+  for (const Nullable cell : cells) {
+    if (is_formula(cell.value_or(""))) return false;
+    size += cell.value_or("").size();
+  }
+  text.resize(size);
+  char* next = text.data() + start;
+  unsigned traits = 0;
+  for (const Nullable cell : cells) {
+    for (const char byte : cell.value_or("")) {
+      traits |= kTraits[static_cast<unsigned char>(byte)];
+      *next++ = byte;
+    }
+    *next++ = ',';
+  }
+  if ((traits & kMattersInCsv) == 0) return true;
+  text.resize(start);
+  return false;
+}
+
 }  // namespace
 
 RowFormat::RowFormat(Kind kind, std::span<const std::string> names) : kind_(kind) {
@@ -190,6 +219,7 @@ void RowFormat::append_cells(std::span<const Cell> cells, std::string& text) con
     text += keys_.back();
     return;
   }
+  if (append_plain_csv(cells, text)) return;
   // Quotes around every cell help readers that guess the separator.
   const bool quoted = std::ranges::any_of(cells, [](const Nullable& cell) {
     return (traits_of(cell.value_or("")) & kOtherSeparator) != 0;

@@ -5,8 +5,6 @@
 #include <unistd.h>
 
 #include <cerrno>
-#include <cstdio>
-#include <random>
 #include <system_error>
 #include <utility>
 
@@ -39,10 +37,6 @@ fs::path follow_links(const fs::path& path) {
   return target;
 }
 
-std::string link_to(const FileDescriptor& file) {
-  return fmt::format("/proc/self/fd/{}", file.get());
-}
-
 bool leads_to_standard_output(const FileDescriptor& file) {
   struct stat own{};
   struct stat standard{};
@@ -73,28 +67,15 @@ PredictionWriter::PredictionWriter(fs::path path, std::span<const std::string> n
     if (!fs::equivalent(path_, file, error)) continue;
     refuse("--output {} is a file of the model, which it would overwrite", quote_path(path_));
   }
-  target_ = follow_links(path_);
-  open_beside_target();
-}
-
-void PredictionWriter::open_beside_target() {
-  const fs::path folder = target_.parent_path();
-  std::random_device random;
-  partial_ = folder / fmt::format(".partial-{:08x}{:08x}", random(), random());
-  std::error_code error;
+  const fs::path target = follow_links(path_);
+  const fs::path folder = target.parent_path();
   fs::create_directories(folder, error);
   if (error) refuse("cannot write to the folder {}: {}", quote_path(folder), error.message());
-  file_ = FileDescriptor(::open(folder.c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, 0666));
-  if (file_.is_open() && is_present(link_to(file_))) return;
-  file_ = FileDescriptor(::open(partial_.c_str(), O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC, 0666));
-  if (!file_.is_open()) {
-    refuse("cannot write to the folder {}: {}", quote_path(folder), system_cause());
+  try {
+    replacement_.emplace(target);
+  } catch (const Error& failure) {
+    refuse("cannot write to the folder {}: {}", quote_path(folder), failure.what());
   }
-  is_named_ = true;
-}
-
-PredictionWriter::~PredictionWriter() {
-  if (is_named_) ::unlink(partial_.c_str());
 }
 
 void PredictionWriter::fail() const {
@@ -105,6 +86,10 @@ void PredictionWriter::fail() const {
 void PredictionWriter::write(std::string_view rows) {
   const bool had_header = std::exchange(has_header_, true);
   for (std::string_view rest : {had_header ? "" : std::string_view(format_.header()), rows}) {
+    if (replacement_) {
+      replacement_->write(rest);
+      continue;
+    }
     while (!rest.empty()) {
       const ssize_t count = ::write(file_.get(), rest.data(), rest.size());
       if (count < 0 && errno == EINTR) continue;
@@ -116,17 +101,8 @@ void PredictionWriter::write(std::string_view rows) {
 
 void PredictionWriter::commit() {
   write("");
-  if (target_.empty()) return file_.close();
-  if (::fdatasync(file_.get()) != 0 && errno != EINVAL) fail();
-  if (!is_named_ && ::linkat(AT_FDCWD, link_to(file_).c_str(), AT_FDCWD, partial_.c_str(),
-                             AT_SYMLINK_FOLLOW) != 0) {
-    fail();
-  }
-  is_named_ = true;
-  if (std::rename(partial_.c_str(), target_.c_str()) != 0) fail();
-  is_named_ = false;
-  // A folder may allow writing and not reading, and then it cannot be synced.
-  if (::access(target_.parent_path().c_str(), R_OK) == 0) sync_directory(target_.parent_path());
+  if (replacement_) replacement_->commit();
+  file_.close();
 }
 
 }  // namespace roundel::data

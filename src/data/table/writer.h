@@ -1,11 +1,13 @@
 #pragma once
 
 #include <filesystem>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
 
 #include "core/file_descriptor.h"
+#include "data/file.h"
 #include "data/table/row_format.h"
 
 namespace roundel::data {
@@ -23,7 +25,6 @@ class PredictionWriter {
                    std::span<const std::filesystem::path> model_files);
   PredictionWriter(const PredictionWriter&) = delete;
   PredictionWriter& operator=(const PredictionWriter&) = delete;
-  ~PredictionWriter();
 
   [[nodiscard]] const RowFormat& format() const { return format_; }
   [[nodiscard]] bool is_standard_output() const { return is_standard_output_; }
@@ -33,17 +34,13 @@ class PredictionWriter {
   void commit();
 
  private:
-  void open_beside_target();
   [[noreturn]] void fail() const;
 
   std::filesystem::path path_;
   RowFormat format_;
-  /// Both are empty for a pipe or a device.
-  std::filesystem::path target_;
-  std::filesystem::path partial_;
+  /// A plain file is written through the first, and a pipe or a device through the second.
+  std::optional<AtomicFile> replacement_;
   FileDescriptor file_;
-  /// Where the file system allows, the file has no name until `commit`, so a kill leaves nothing.
-  bool is_named_ = false;
   bool has_header_ = false;
   bool is_standard_output_ = false;
 };

@@ -17,6 +17,7 @@ namespace {
 
 /// A long file is refused for a misread column after so many rows, and not at its end.
 constexpr std::size_t kEarlyCheckRows = 100'000;
+constexpr std::size_t kEmptyRowsInBlock = 64;
 
 template <typename Value>
 void append_rows(const std::vector<Value>& from, std::size_t width, std::size_t first,
@@ -36,15 +37,29 @@ ScoredTable::ScoredTable(const data::Preparation& preparation, const ScoringOpti
       reader_(input_, writer_.format(), threads, batch) {}
 
 bool ScoredTable::add_block() {
-  while (std::optional<RowBlock> block = reader_.next()) {
-    const bool was_early = tally_.rows < kEarlyCheckRows;
-    tally_.add(block->tally);
-    if (was_early && tally_.rows >= kEarlyCheckRows) refuse_misread_column(input_, tally_);
-    if (block->rows.count == 0) continue;
-    blocks_.push_back(*std::move(block));
-    return true;
+  while (!waiting_ || waiting_->rows.count == 0) {
+    if (waiting_) {
+      tally_.add(waiting_->tally);
+      empty_rows_ += waiting_->empty_rows;
+    }
+    waiting_ = reader_.next();
+    if (waiting_) continue;
+    tally_.padding += std::exchange(empty_rows_, 0);
+    return false;
   }
-  return false;
+  if (empty_rows_ > 0) {
+    const std::size_t count = std::min(empty_rows_, kEmptyRowsInBlock);
+    blocks_.push_back(input_.empty_rows(count, writer_.format()));
+    empty_rows_ -= count;
+  } else {
+    empty_rows_ = waiting_->empty_rows;
+    blocks_.push_back(*std::move(waiting_));
+    waiting_.reset();
+  }
+  const bool was_early = tally_.rows < kEarlyCheckRows;
+  tally_.add(blocks_.back().tally);
+  if (was_early && tally_.rows >= kEarlyCheckRows) refuse_misread_column(input_, tally_);
+  return true;
 }
 
 void ScoredTable::read(EncodedRows& rows) {

@@ -43,6 +43,9 @@ class ScoredTable {
   std::size_t batch_;
   BlockReader reader_;
   RowTally tally_;
+  /// The reader's last block, until the empty rows before it have been given out.
+  std::optional<RowBlock> waiting_;
+  std::size_t empty_rows_ = 0;
   /// Those with rows that are not written yet.
   std::deque<RowBlock> blocks_;
   /// The first such row, in the first block and in the whole file.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 #include <tuple>
+#include <utility>
 
 #include <fmt/core.h>
 
@@ -79,6 +80,9 @@ TableInput::TableInput(const data::Preparation& preparation, const ScoringOption
   };
   numerical_ = features_of(data::ColumnKind::kNumerical);
   categorical_ = features_of(data::ColumnKind::kCategorical);
+  for (std::size_t i = 0; i < categorical_.size(); ++i) {
+    categorical_[i].vocabulary = preparation.directory / data::vocabulary_file(i);
+  }
 }
 
 void TableInput::count(std::span<const std::string_view> cells, std::span<const std::int32_t> ids,
@@ -98,37 +102,59 @@ void TableInput::count(std::span<const std::string_view> cells, std::span<const 
   }
 }
 
-RowBlock TableInput::read(const data::TextChunk& chunk, const data::RowFormat& format) const {
-  using Kind = data::TableRows::Kind;
+RowBlock TableInput::empty_block() const {
   RowBlock block;
-  EncodedRows& encoded = block.rows;
   block.tally.categorical.resize(categorical_.size());
   block.tally.has_number.resize(numerical_.size());
+  return block;
+}
+
+void TableInput::add_row(Cells cells, Cells verbatim, std::size_t line,
+                         const data::RowFormat& format, RowBlock& block) const {
+  EncodedRows& encoded = block.rows;
+  block.tally.rows = ++encoded.count;
+  encoded.numerical.resize(encoded.count * numerical_.size());
+  encoded.ids.resize(encoded.count * categorical_.size());
+  const std::span<std::int32_t> ids = std::span(encoded.ids).last(categorical_.size());
+  encoder_.encode_numbers(cells, line, std::span(encoded.numerical).last(numerical_.size()));
+  std::ignore = encoder_.encode_ids(cells, line, ids);
+  count(cells, ids, block.tally);
+  format.begin_row(verbatim, block.text);
+  block.bounds.push_back(block.text.size());
+}
+
+void TableInput::add_empty_rows(std::size_t count, const data::RowFormat& format,
+                                RowBlock& block) const {
+  if (count == 0) return;
+  const std::vector<std::string_view> cells(layout_.width, "");
+  for (std::size_t i = 0; i < count; ++i) add_row(cells, cells, 0, format, block);
+}
+
+RowBlock TableInput::empty_rows(std::size_t count, const data::RowFormat& format) const {
+  RowBlock block = empty_block();
+  add_empty_rows(count, format, block);
+  return block;
+}
+
+RowBlock TableInput::read(const data::TextChunk& chunk, const data::RowFormat& format) const {
+  using Kind = data::TableRows::Kind;
+  RowBlock block = empty_block();
   block.text.reserve(chunk.text.size());
-  // Separators alone are a row whose every feature is missing, unless it would lack a label or an
-  // id too. Then they are what a spreadsheet writes for a blank row.
-  const bool keeps_empty_rows = layout_.width == numerical_.size() + categorical_.size();
+  // Separators alone are a row whose every feature is missing, or what a spreadsheet writes for a
+  // blank row. They are the latter if they would lack a label or an id too, or end the file.
+  const bool has_only_features = layout_.width == numerical_.size() + categorical_.size();
   std::vector<std::string_view> verbatim(layout_.width);
   for (data::TableRows rows(layout_, chunk); rows.next_of_any_kind();) {
     if (rows.kind() == Kind::kShort) rows.refuse_width();
     if (rows.kind() == Kind::kHeader) continue;
-    if (rows.kind() == Kind::kEmpty && !keeps_empty_rows) {
-      ++block.tally.padding;
+    if (rows.kind() == Kind::kEmpty && layout_.width > 1) {
+      ++(has_only_features ? block.empty_rows : block.tally.padding);
       continue;
     }
-    ++encoded.count;
-    encoded.numerical.resize(encoded.count * numerical_.size());
-    encoded.ids.resize(encoded.count * categorical_.size());
-    const std::span<std::int32_t> ids = std::span(encoded.ids).last(categorical_.size());
-    encoder_.encode_numbers(rows.cells(), rows.line(),
-                            std::span(encoded.numerical).last(numerical_.size()));
-    std::ignore = encoder_.encode_ids(rows.cells(), rows.line(), ids);
-    count(rows.cells(), ids, block.tally);
+    add_empty_rows(std::exchange(block.empty_rows, 0), format, block);
     for (std::size_t i = 0; i < verbatim.size(); ++i) verbatim[i] = rows.verbatim(i);
-    format.begin_row(verbatim, block.text);
-    block.bounds.push_back(block.text.size());
+    add_row(rows.cells(), verbatim, rows.line(), format, block);
   }
-  block.tally.rows = encoded.count;
   return block;
 }
 

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <filesystem>
 #include <optional>
 #include <span>
 #include <string>
@@ -54,6 +55,8 @@ struct RowBlock {
   std::string text;
   std::vector<std::size_t> bounds{0};
   RowTally tally;
+  /// Rows of separators alone after the others. They count only if a later block has a row.
+  std::size_t empty_rows = 0;
 };
 
 /// A file of raw rows, matched to a model's columns. Threads may share it.
@@ -63,6 +66,8 @@ class TableInput {
     std::string name;
     /// In the file.
     std::size_t position = 0;
+    /// Of a categorical one.
+    std::filesystem::path vocabulary{};
   };
 
   /// Reads the file's first rows, and the vocabularies. Throws UsageError.
@@ -76,10 +81,18 @@ class TableInput {
 
   /// Throws UsageError, with the line, for a bad row.
   [[nodiscard]] RowBlock read(const data::TextChunk& chunk, const data::RowFormat& format) const;
+  /// So many rows in which every value is missing.
+  [[nodiscard]] RowBlock empty_rows(std::size_t count, const data::RowFormat& format) const;
   /// Whether the model has an id for this value of a categorical feature.
   [[nodiscard]] bool knows(std::size_t feature, std::string_view value) const;
 
  private:
+  using Cells = std::span<const std::string_view>;
+
+  [[nodiscard]] RowBlock empty_block() const;
+  void add_row(Cells cells, Cells verbatim, std::size_t line, const data::RowFormat& format,
+               RowBlock& block) const;
+  void add_empty_rows(std::size_t count, const data::RowFormat& format, RowBlock& block) const;
   void count(std::span<const std::string_view> cells, std::span<const std::int32_t> ids,
              RowTally& tally) const;
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cstddef>
+#include <fstream>
 #include <optional>
 #include <string_view>
 
@@ -64,6 +65,34 @@ std::optional<std::string> respelling(const TableInput& input, std::size_t featu
   return is_most(found, column) ? std::optional(cause) : std::nullopt;
 }
 
+/// With one 9 for each run of digits, as in "9-9-9".
+std::string shape_of(std::string_view value) {
+  std::string shape;
+  for (const char letter : value) {
+    if (!is_digit(letter) || !shape.ends_with('9')) shape += is_digit(letter) ? '9' : letter;
+  }
+  return shape;
+}
+
+/// The commonest value in training, if it is a date and the file writes its dates otherwise.
+std::optional<std::string> date_of_other_form(const TableInput::Feature& feature,
+                                              const ColumnTally& column) {
+  std::array<char, 32> line{};
+  std::ifstream(feature.vocabulary).getline(line.data(), line.size());
+  const std::string value = line.data();
+  const std::string shape = shape_of(value);
+  const bool is_date = (shape == "9-9-9" || shape == "9/9/9" || shape == "9.9.9") &&
+                       value.size() >= std::string_view("1/1/2000").size() &&
+                       value.size() <= std::string_view("2000-01-01").size();
+  const auto differs = [&](const std::string& example) {
+    return shape_of(example) != shape && std::ranges::any_of(example, is_digit);
+  };
+  if (!is_date || column.examples.empty() || !std::ranges::all_of(column.examples, differs)) {
+    return std::nullopt;
+  }
+  return value;
+}
+
 /// The other feature whose values these are. Ids of two columns may overlap by chance, so a header
 /// is believed unless that feature's column is all unknown too.
 std::optional<std::size_t> true_feature(const TableInput& input, std::size_t feature,
@@ -93,6 +122,13 @@ void refuse_misread_column(const TableInput& input, const RowTally& tally) {
                     data::quote_path(input.layout().path), excerpt(input.categorical()[i].name));
     if (const std::optional<std::string> cause = respelling(input, i, column)) {
       data::refuse("{}, because {}; spell them as in training", start, *cause);
+    }
+    if (const std::optional<std::string> date =
+            date_of_other_form(input.categorical()[i], column)) {
+      data::refuse(
+          "{}, because the file has dates like {} where the training data had {}; spell them as in "
+          "training",
+          start, excerpt(column.examples.front()), excerpt(*date));
     }
     if (const std::optional<std::size_t> other = true_feature(input, i, tally)) {
       data::refuse(

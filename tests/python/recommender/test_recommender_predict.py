@@ -154,6 +154,30 @@ def test_a_spreadsheets_blank_rows_and_a_repeated_header_are_no_rows(model):
     assert scores() == model.scores * 2
 
 
+def test_separators_alone_among_features_are_a_row_except_at_the_end(model):
+    empty = [dict.fromkeys(NAMES, "")] * 60000  # More than a chunk.
+    result = model.predict(write("new.csv", ROWS + empty + ROWS + empty))
+    assert "Left out 60000 blank rows" in result.stdout
+    assert (got := scores()) == model.scores + [got[len(ROWS)]] * 60000 + model.scores
+
+
+def test_dates_in_another_form_are_refused_and_later_ones_are_not(tmp_path):
+    def dated(form):
+        return [{"day": form.format(10 + i % 9), "bought": i % 9 // 5} for i in range(200)]
+
+    table = write("train.csv", dated("2024-03-{}"), ["day", "bought"])
+    model = Trained(tmp_path, "csv", "--train", table, "--label", "bought")
+    error = model.predict(write("new.csv", dated("{}.03.2024"), ["day"]), status=2).stderr
+    assert "dates like '10.03.2024' where the training data had '2024-03-1" in error
+    model.predict(write("new.csv", dated("2024-04-{}"), ["day"]))
+    assert len(set(scores())) == 1
+
+
+def test_a_file_without_rows_gives_a_header(model):
+    model.predict(write("new.csv", []), "-np", 2)
+    assert Path("out.csv").read_text() == ",".join([*FEATURES, "score"]) + "\n"
+
+
 def test_criteo_lines_with_and_without_labels(tmp_path):
     rng = random.Random(2)
 
