@@ -50,6 +50,10 @@ class Destination {
     if (fs::exists(output_) && !fs::is_directory(output_)) {
       refuse("the output {} is a file, not a directory", quote_path(output_));
     }
+    // A save has a copy of its data's preparation, whose list would make its vocabularies ours.
+    if (is_present(output_ / "checkpoint.json")) {
+      refuse("the output {} holds a checkpoint; choose another directory", quote_path(output_));
+    }
     created_ = !fs::exists(output_);
     make_directories(output_);
     lock_ = lock_directory(output_);

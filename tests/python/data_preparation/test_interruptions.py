@@ -139,6 +139,7 @@ def test_a_run_that_stops_while_publishing_leaves_no_spec_and_resumes(tmp_path):
     [
         ("feature_spec.yaml", "mine", "is in the way"),
         ("train/label.bin", "mine", "is in the way"),
+        ("checkpoint.json", "{}", "holds a checkpoint"),
         ("preparation.yaml", "format_version: 3", "format version '3'"),
         ("preparation.yaml", "{format_version: 1, files: [../x]}", "outside the data set"),
     ],
