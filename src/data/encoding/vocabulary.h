@@ -19,7 +19,7 @@ inline constexpr std::size_t kKeyDigits = 8;
 
 /// The key that eight lower-case hexadecimal digits spell, or 0 for any other bytes.
 inline std::uint32_t parse_key(const char* text) {
-  constexpr auto each_byte = [](std::uint64_t value) { return value * 0x0101010101010101; };
+  const auto each_byte = [](std::uint64_t value) { return value * 0x0101010101010101; };
   const auto word = load<std::uint64_t>(text);
   const std::uint64_t letters = (word >> 6) & each_byte(1);
   std::uint64_t nibbles = ((word & each_byte(0x0f)) + 9 * letters) & each_byte(0x0f);

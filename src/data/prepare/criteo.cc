@@ -270,7 +270,7 @@ void refuse_alphabetical_order(const std::vector<std::filesystem::path>& files) 
       quote_path(files.back()), quote_path(*latest));
 }
 
-CriteoOptions with_labelled_files(const Job& job, CriteoOptions options) {
+void leave_out_unlabelled_files(const Job& job, CriteoOptions& options) {
   if (options.files.empty()) refuse("give the files of the logs");
   const auto lacks_labels = [&](const std::filesystem::path& path) {
     if (!is_unlabelled({.path = path, .encoding = options.encoding})) return false;
@@ -286,7 +286,6 @@ CriteoOptions with_labelled_files(const Job& job, CriteoOptions options) {
   if (options.files.size() > 1 && options.test_share) {
     refuse("--test_share has no use with several files: the last one supplies the test split");
   }
-  return options;
 }
 
 void check_agreement(const CriteoOptions& options, const Preparation& model) {
@@ -300,8 +299,8 @@ void check_agreement(const CriteoOptions& options, const Preparation& model) {
 
 }  // namespace
 
-void prepare_criteo(const Job& job, const CriteoOptions& given) {
-  const CriteoOptions options = with_labelled_files(job, given);
+void prepare_criteo(const Job& job, CriteoOptions options) {
+  leave_out_unlabelled_files(job, options);
   if (options.like) check_agreement(options, *options.like);
   refuse_alphabetical_order(options.files);
   const Thresholds thresholds = parse_thresholds(options.frequency_threshold);

@@ -30,6 +30,6 @@ struct CriteoOptions {
   std::uint64_t seed = 0;
 };
 
-void prepare_criteo(const Job& job, const CriteoOptions& options);
+void prepare_criteo(const Job& job, CriteoOptions options);
 
 }  // namespace roundel::data
