@@ -13,8 +13,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, EncodeError
 
+from roundel.errors import UsageError
 from roundel.recipes.files import atomically, sync, writing
 
 _FILES_KEY = "roundel.files"
@@ -41,7 +42,7 @@ class Companions:
 def exporting(model: onnx.ModelProto, output: Path) -> Iterator[Companions]:
     """Writes the model as it is when the block ends."""
     output = output.resolve()
-    companions, is_written = Companions(output), False
+    companions = Companions(output)
     try:
         with writing(output):
             yield companions
@@ -50,17 +51,26 @@ def exporting(model: onnx.ModelProto, output: Path) -> Iterator[Companions]:
                 sync(companions.folder)
             earlier = _companions_of(output)
             with atomically(output) as partial:
-                partial.write_bytes(model.SerializeToString())
-            is_written = True
-    finally:
-        if companions.exists and not is_written:
+                partial.write_bytes(_serialised(model))
+    except BaseException:
+        if companions.exists and _companions_of(output) != companions.folder:
             shutil.rmtree(companions.folder, ignore_errors=True)
+        raise
     if earlier:
         with contextlib.suppress(OSError):  # The folder stays if the user has put a file in it.
             for each in earlier.iterdir():
                 if _OWN_FILE.fullmatch(each.name):
                     each.unlink()
             earlier.rmdir()
+
+
+def _serialised(model: onnx.ModelProto) -> bytes:
+    try:
+        return bytes(model.SerializeToString())
+    except EncodeError:
+        raise UsageError(
+            "the graph exceeds ONNX's 2 GiB; give --external-data and a lower --max-vocabulary-mb"
+        ) from None
 
 
 def _companions_of(output: Path) -> Path | None:

@@ -112,6 +112,26 @@ def test_the_saved_and_exported_models_are_the_one_that_was_scored(job, colours,
         assert loss + l2 == pytest.approx(reported, rel=1e-4)
 
 
+def test_the_model_gives_one_answer_in_a_call_and_as_onnx(job, finished, tmp_path):
+    def answers():
+        import keras
+        import onnxruntime
+
+        from roundel.export import cli
+
+        if roundel.rank() != 0:
+            return None
+        file = str(tmp_path / "model.onnx")
+        assert cli.main(["--model-dir", str(finished[0]), "--output", file]) == 0
+        images = np.random.default_rng(0).uniform(0, 255, (5, 8, 8, 3)).astype(np.float32)
+        model = keras.saving.load_model(finished[0] / "model.keras")
+        served = onnxruntime.InferenceSession(file).run(None, {"images": images})[0]
+        return model(images).numpy(), served, model.predict(images, verbose=0)
+
+    called, served, predicted = job.run(answers)[0]
+    np.testing.assert_allclose([called, served], [predicted] * 2, atol=1e-5)
+
+
 def test_a_killed_run_resumes_to_the_same_bits(job, colours, finished, tmp_path):
     arguments = small_run(colours, tmp_path)
     killed = launch(2, sys.executable, support.__file__, *arguments, env=support.TENSORFLOW)
