@@ -13,6 +13,7 @@ import onnxruntime
 import tensorflow as tf
 import tf2onnx
 from numpy.typing import NDArray
+from onnx.numpy_helper import from_array
 
 from roundel.errors import UsageError
 from roundel.export.graph import BATCH, Graph, Value
@@ -105,9 +106,12 @@ def _converted(model: Any) -> onnx.ModelProto:
         tf.config.run_functions_eagerly(False)
     logging.getLogger("tf2onnx").setLevel(logging.CRITICAL)
     proto: onnx.ModelProto = tf2onnx.convert.from_function(function, specs, _OPERATOR_SET)[0]
-    held = {each.name for each in traced.graph.internal_captures}
+    held = {placeholder.name: value for value, placeholder in traced.graph.captures}
+    used = {name for node in proto.graph.node for name in node.input}
     for entry in [each for each in proto.graph.input if each.name in held]:
-        proto.graph.input.remove(entry)  # The graph has its value too, and uses that.
+        if entry.name in used:
+            proto.graph.initializer.append(from_array(np.asarray(held[entry.name]), entry.name))
+        proto.graph.input.remove(entry)
     _replace_erfc(proto)
     if unknown := {x.op_type for x in proto.graph.node if not onnx.defs.has(x.op_type, x.domain)}:
         raise NotImplementedError(f"ONNX lacks TensorFlow's {some_of(sorted(unknown))}")

@@ -144,3 +144,35 @@ def test_refusals_lose_nothing(tmp_path):
         result = export(source, output, *flags)
         assert (result.status, message in result.err) == (2, True), result.err
     assert {each: each.is_file() and each.read_bytes() for each in tmp_path.rglob("*")} == before
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["efficientnet_b0", "ConvNeXtTiny"])
+def test_applications_give_one_answer_in_every_form(single, name, tmp_path):
+    """They have constants of their own, dropout, stochastic depth and grouped convolutions."""
+    (images,) = blotches((16, 32, 32))
+
+    def save():
+        import keras
+
+        from roundel.recipes.models import building
+        from roundel.recipes.models.description import Description
+        from roundel.recipes.models.network import ModelOptions
+
+        keras.utils.set_random_seed(0)
+        options = ModelOptions(name, weights="random", image_size=32)
+        source = building.identify(options, None)
+        network = building.build(source, options, classes=2)
+        for layer in network.features._flatten_layers():
+            if isinstance(layer, keras.layers.BatchNormalization):
+                layer.momentum = 0  # Without real statistics, all images get the same scores.
+        network.features(images, training=True)
+        network.whole.save(tmp_path / "model.keras")
+        Description(name, source.use_case, "tensorflow", ["a", "b"], 32).write(tmp_path)
+        return answers(tmp_path / "model.keras", images)
+
+    expected, *others = kit.on_root(single, save)
+    assert np.ptp(expected[:, 0]) > 0.05
+    exported(single, tmp_path, tmp_path / "model.onnx")
+    others += onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"images": images})
+    np.testing.assert_allclose(others, [expected] * len(others), atol=2e-4)
