@@ -12,6 +12,7 @@ add_library(roundel_data STATIC
   random.cc
   real.cc
   record_files.cc
+  sampling.cc
   split_binary.cc
   synthetic.cc
   table/row_format.cc

@@ -11,6 +11,10 @@
 namespace roundel::data {
 namespace {
 
+/// A run has several sources, and may be allowed only 1024 descriptors. One with more files than
+/// this opens them for each read.
+constexpr std::size_t kMaxOpenFiles = 128;
+
 class SplitBinarySource final : public Source {
  public:
   SplitBinarySource(const FeatureSpec& spec, const std::filesystem::path& directory, Split split)
@@ -70,6 +74,7 @@ class SplitBinarySource final : public Source {
     if (buffer_.size() < size) buffer_.resize(size);
     const InputFile& file = array.file ? *array.file : array.file.emplace(array.path);
     file.read_at(range.begin * array.sample_bytes, std::span(buffer_).first(size));
+    if (ids_.size() > kMaxOpenFiles) array.file.reset();
     return buffer_.data();
   }
 

@@ -18,7 +18,6 @@ namespace {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
-constexpr float kAdamEpsilon = 1e-7f;
 constexpr std::size_t kFloatsPerLine = kCacheLine / sizeof(float);
 /// How far ahead rows are requested. A core has room for a few dozen misses at once.
 constexpr std::size_t kLinesAhead = 64;
@@ -54,7 +53,7 @@ struct Strip {
                        hn::Mul(hn::Set(d, 1 - update.beta2), hn::Mul(direction, direction)));
         hn::StoreU(mean, d, weight + plane_stride);
         hn::StoreU(square, d, weight + 2 * plane_stride);
-        direction = hn::Div(mean, hn::Add(hn::Sqrt(square), hn::Set(d, kAdamEpsilon)));
+        direction = hn::Div(mean, hn::Add(hn::Sqrt(square), hn::Set(d, update.epsilon)));
       }
       hn::StoreU(hn::NegMulAdd(rate, direction, hn::LoadU(d, weight)), d, weight);
     }

@@ -26,6 +26,7 @@ struct Update {
   float rate = 0;
   float beta1 = 0;
   float beta2 = 0;
+  float epsilon = 1e-7f;
 };
 
 /// A shard's memory. A row's planes lie side by side, so that an update misses the cache in one

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "core/arithmetic.h"
+#include "embedding/random.h"
 
 namespace roundel::embedding {
 
@@ -14,6 +15,7 @@ ShardedEmbedding::ShardedEmbedding(Group group, Plan plan, const Storage& storag
       plan_(std::move(plan)),
       pool_(pool),
       exchange_(group_, plan_, "tables"),
+      frozen_(plan_.tables.size()),
       groups_(pool.threads()) {
   const std::vector<Shard>& shards = plan_.ranks[static_cast<std::size_t>(group_.rank())].shards;
   for (const Shard& shard : shards) {
@@ -27,6 +29,11 @@ ShardedEmbedding::ShardedEmbedding(Group group, Plan plan, const Storage& storag
   std::iota(largest_first_.begin(), largest_first_.end(), 0);
   std::ranges::sort(largest_first_, std::greater(),
                     [&](std::size_t i) { return shards[i].size(); });
+}
+
+void ShardedEmbedding::randomize_on_first_update(std::uint64_t key, float bound) {
+  first_key_ = key;
+  first_bound_ = bound;
 }
 
 void ShardedEmbedding::look_up() {
@@ -55,9 +62,14 @@ void ShardedEmbedding::update(const Update& update) {
   pool_.run(tables_.size() * classes, [&](std::size_t task, std::size_t thread) {
     const std::size_t shard = largest_first_[task / classes];
     const Rows& rows = tables_[shard].rows();
+    if (frozen_[rows.shard.table]) return;
     groups_[thread].build(contributions_[shard], rows.shard,
                           {.index = static_cast<std::uint32_t>(task % classes),
                            .count = static_cast<std::uint32_t>(classes)});
+    if (first_bound_ > 0) {
+      tables_[shard].randomize_unused(groups_[thread], random_bits(first_key_, rows.shard.table),
+                                      first_bound_);
+    }
     update_rows(rows, groups_[thread], update);
   });
 }

@@ -28,6 +28,13 @@ class ShardedEmbedding {
   [[nodiscard]] std::span<const Table> tables() const { return tables_; }
   [[nodiscard]] Exchange& exchange() { return exchange_; }
 
+  /// From now on, a row that is all zero is drawn as `Table::randomize` would when it is first
+  /// updated. So one that training never meets adds nothing to a sum. Table t has the key
+  /// `random_bits(key, t)`.
+  void randomize_on_first_update(std::uint64_t key, float bound);
+  /// Leaves a table out of all updates.
+  void freeze(std::size_t table) { frozen_[table] = true; }
+
   /// Fills the jobs of the exchange, once it has the ids.
   void look_up();
   /// Applies the gradients that the exchange has returned. Collective.
@@ -51,6 +58,9 @@ class ShardedEmbedding {
   ThreadPool& pool_;
   std::vector<Table> tables_;
   Exchange exchange_;
+  std::vector<bool> frozen_;  // By table.
+  std::uint64_t first_key_ = 0;
+  float first_bound_ = 0;
 
   std::vector<std::vector<Contribution>> contributions_;  // By shard.
   std::vector<std::size_t> largest_first_;

@@ -23,6 +23,16 @@ void Table::randomize(std::uint64_t key, float bound, ThreadPool& pool) const {
   });
 }
 
+void Table::randomize_unused(const RowGroups& groups, std::uint64_t key, float bound) const {
+  for (std::size_t group = 0; group < groups.size(); ++group) {
+    const std::size_t row = groups.uses()[groups.starts()[group]].row;
+    const float* weights = rows_.at(row);
+    if (std::all_of(weights, weights + rows_.shard.columns, [](float w) { return w == 0; })) {
+      embedding::randomize(rows_, row, 1, key, bound);
+    }
+  }
+}
+
 void Table::expect_random_access() const {
   if (rows_.shard.offloaded) madvise(memory_.data(), memory_.size() * sizeof(float), MADV_RANDOM);
 }

@@ -28,6 +28,8 @@ class Table {
   /// Draws the weights uniformly from (-bound, bound). They depend on `key` and on their position
   /// in the whole table, not on how it is cut.
   void randomize(std::uint64_t key, float bound, ThreadPool& pool) const;
+  /// Draws in the same way those rows of `groups` that are all zero.
+  void randomize_unused(const RowGroups& groups, std::uint64_t key, float bound) const;
   /// Tells the system not to read ahead in an offloaded shard, once it has been filled in order.
   void expect_random_access() const;
 

@@ -37,16 +37,20 @@ add_library(roundel_recommender STATIC
   checkpoint.cc
   checkpoint_preparation.cc
   console.cc
+  early_stopping.cc
   evaluation.cc
   feed.cc
   footprint.cc
+  initialization.cc
   job.cc
   model.cc
   resources.cc
   run_log.cc
   session.cc
+  survey.cc
   trace.cc
-  training.cc)
+  training.cc
+  tuning.cc)
 target_compile_options(roundel_recommender PRIVATE -O1)
 target_link_libraries(roundel_recommender
   PUBLIC roundel_network roundel_checkpoint roundel_data PRIVATE roundel_launch)

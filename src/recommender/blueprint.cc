@@ -13,6 +13,7 @@
 #include "core/environment.h"
 #include "core/log.h"
 #include "data/file.h"
+#include "data/preparation.h"
 #include "recommender/checkpoint_store.h"
 #include "recommender/job.h"
 #include "recommender/json.h"
@@ -198,7 +199,8 @@ bool synthetic_from_spec(const Settings& settings) {
   return settings.dataset_path && !settings.given.contains("synthetic_dataset_cardinalities");
 }
 
-Blueprint::Blueprint(const Group& group, const Settings& settings, Console& console) {
+Blueprint::Blueprint(const Group& group, Settings flags, Console& console)
+    : settings(std::move(flags)) {
   std::optional<std::string> path;
   agree(group, [&] {
     if (group.rank() == 0) path = path_to_restore(settings, console);
@@ -212,38 +214,97 @@ Blueprint::Blueprint(const Group& group, const Settings& settings, Console& cons
   manifest.seed = settings.seed.value_or(manifest.seed);
   manifest.sharding = sharding_for(settings, restored);
 
-  const bool adam = settings.training() && settings.optimizer == "adam";
-  if (restored && settings.training() && adam != restored->dense_moments) {
-    console.note(adam ? "the checkpoint has no state for Adam, which starts afresh"
-                      : "the checkpoint's state for Adam is not used by --optimizer sgd");
-    manifest.adam_steps = 0;
-  }
-  manifest.dense_moments = adam;
-  manifest.table_moments = adam && settings.embedding_trainable;
-
   agree(group, [&] {
     dataset = std::make_unique<data::Dataset>(open_dataset(settings, manifest.seed));
-    const data::FeatureSpec& spec = dataset->spec();
     if (group.rank() == 0) {
       kept_preparation =
-          settle_inputs({.spec = spec,
+          settle_inputs({.spec = dataset->spec(),
                          .directory = data_directory(settings),
                          .model = path.value_or(""),
                          .is_saved = settings.training() && settings.save_checkpoint_path},
                         checkpoint ? checkpoint->files() : nullptr, manifest,
                         [&](const std::string& note) { console.note(note); });
     }
-    if (restored) {
-      check_fit(manifest.architecture, spec);
-      note_overridden(manifest.architecture, architecture_for(settings, spec), settings, console);
-    } else {
-      manifest.architecture = architecture_for(settings, spec);
-      manifest.architecture.validate();
-    }
+    design(console);
+    set_optimizer_state(console);
     plan = make_plan(manifest.architecture.tables, static_cast<std::size_t>(group.size()),
                      plan_options(manifest.sharding));
   });
   share_inputs(group, manifest);
+}
+
+void Blueprint::design(Console& console) {
+  const data::FeatureSpec& spec = dataset->spec();
+  if (restored) {
+    check_fit(manifest.architecture, spec);
+    note_overridden(manifest.architecture, architecture_for(settings, spec), settings, console);
+  }
+  // A run that was tuned stays so when it resumes, though its widths are then decided.
+  const bool chooses = leaves_choices(settings, restored && !restored->search);
+  if (settings.training() && settings.dataset_type != "synthetic") {
+    survey = survey_train_split(*dataset);
+    if (chooses && survey->samples > 0 && survey->samples < kLargeData) tuning.emplace();
+  }
+  if (!restored) {
+    if (tuning) {
+      std::optional<std::size_t> width;
+      if (settings.given.contains("embedding_dim")) {
+        width =
+            table_widths(settings.embedding_dim, std::max<std::size_t>(1, spec.categorical.size()))
+                .front();
+      }
+      choose_widths(settings, *survey, width, *tuning);
+    }
+    manifest.architecture = architecture_for(settings, spec);
+    manifest.architecture.validate();
+  }
+  if (tuning) {
+    if (survey->positives == 0 || survey->positives == survey->samples) {
+      throw UsageError(
+          fmt::format("all {} labels of the train split are {}, so there is nothing to learn",
+                      survey->samples, survey->positives == 0 ? 0 : 1));
+    }
+    choose_training(settings, *survey, manifest.architecture, *tuning);
+    const auto preparation = data::find_preparation(data_directory(settings).value_or(""));
+    keeps_order = preparation && preparation->keeps_order;
+  }
+  set_position(chooses, console);
+}
+
+void Blueprint::set_position(bool chooses, Console& console) {
+  // Another seed holds out other samples, so the losses could not be compared.
+  if (!tuning || (restored && restored->seed != manifest.seed)) manifest.search.reset();
+  if (!survey || settings.epochs == 0 || settings.max_steps == 0) return;
+  const std::string earlier = std::exchange(manifest.train_data, survey->fingerprint);
+  if (!restored || earlier == survey->fingerprint) return;
+  const Position position = manifest.position;
+  const bool used_up =
+      std::cmp_greater_equal(position.epoch, settings.epochs) ||
+      (settings.max_steps > 0 && std::cmp_greater_equal(position.step, settings.max_steps));
+  const bool counts = settings.given.contains("epochs") || settings.given.contains("max_steps");
+  // Whoever gives every flag may be counting on over several data sets, and a checkpoint that does
+  // not name its data may be of this.
+  if (earlier.empty() ? !tuning || counts : !chooses && !used_up) return;
+  console.print(
+      fmt::format("The checkpoint's {} steps were {}, so steps and epochs count from 0 again",
+                  position.step, earlier.empty() ? "on unknown data" : "on other data"));
+  manifest.position = {};
+  manifest.search.reset();
+}
+
+void Blueprint::set_optimizer_state(Console& console) {
+  const bool adam = settings.training() && settings.optimizer == "adam";
+  if (restored && settings.training() && adam != restored->dense_moments) {
+    console.note(adam ? "the checkpoint has no state for Adam, which starts afresh"
+                      : "the checkpoint's state for Adam is not used by --optimizer sgd");
+    manifest.adam_steps = 0;
+  }
+  for (const char* flag : {"beta1", "beta2"}) {
+    if (!settings.training() || adam || !settings.given.contains(flag)) continue;
+    console.note(fmt::format("--{} has no effect: the optimizer is not Adam", flag));
+  }
+  manifest.dense_moments = adam;
+  manifest.table_moments = adam && settings.embedding_trainable;
 }
 
 }  // namespace roundel::recommender

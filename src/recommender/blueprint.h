@@ -9,6 +9,8 @@
 #include "recommender/console.h"
 #include "recommender/manifest.h"
 #include "recommender/settings.h"
+#include "recommender/survey.h"
+#include "recommender/tuning.h"
 #include "roundel/group.h"
 
 namespace roundel::recommender {
@@ -16,7 +18,7 @@ namespace roundel::recommender {
 /// What a run will build, as the flags, the data set and a checkpoint decide it between them.
 struct Blueprint {
   /// Collective. Allocates nothing large.
-  Blueprint(const Group& group, const Settings& settings, Console& console);
+  Blueprint(const Group& group, Settings flags, Console& console);
 
   /// The checkpoint to restore, if any, and its manifest.
   std::optional<Checkpoint> checkpoint;
@@ -28,6 +30,20 @@ struct Blueprint {
   Manifest manifest;
   std::unique_ptr<data::Dataset> dataset;
   embedding::Plan plan;
+
+  /// The flags, with what was chosen for those that the user left alone.
+  Settings settings;
+  /// Of the train split, if the run trains on real data.
+  std::optional<Survey> survey;
+  /// If anything was chosen.
+  std::optional<Tuning> tuning;
+  /// Whether the user asked, in preparing the data, that it be taken in order.
+  bool keeps_order = false;
+
+ private:
+  void design(Console& console);
+  void set_position(bool chooses, Console& console);
+  void set_optimizer_state(Console& console);
 };
 
 embedding::PlanOptions plan_options(const Sharding& sharding);

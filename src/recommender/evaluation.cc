@@ -71,6 +71,23 @@ Session::Evaluation Session::evaluate(std::size_t batches, bool last) {
   return result;
 }
 
+void Session::validate() {
+  Auc auc(static_cast<std::size_t>(settings_.auc_thresholds));
+  double loss = 0;
+  for (std::size_t index = 0; index < validation_feed_->batches(); ++index) {
+    const Input& input = validation_feed_->get(index);
+    loss += model_->predict(input);
+    auc.add(model_->logits(), input.samples.labels);
+  }
+  require_finite(loss, "validation");
+  loss /= static_cast<double>(validation_feed_->samples());
+  group_.allreduce({view(auc.counts())}, {.name = "auc", .op = ReduceOp::kSum});
+  const bool best = stopping_->record(loss);
+  console_.print(fmt::format("Validated after step {}: loss {:.6f}, area under the curve {:.6f}{}",
+                             manifest_.position.step, loss, auc.value(),
+                             best ? " (best so far)" : ""));
+}
+
 std::vector<LogEntry> Session::test() {
   const Evaluation result =
       evaluate(limit_batches(test_feed_->batches(), settings_.max_steps), true);

@@ -61,7 +61,8 @@ double input_bytes(const Plan& plan, std::size_t rank, const data::FeatureSpec& 
 }
 
 Footprint footprint_of(const Architecture& architecture, const Plan& plan, std::size_t rank,
-                       const data::FeatureSpec& spec, const Model::Options& options) {
+                       const data::FeatureSpec& spec, const Model::Options& options,
+                       const TuningMemory& extra) {
   const Network::Options network = options.for_network(plan.ranks.size());
   Footprint footprint{
       .dense = bytes_of(Network::weight_floats(architecture, network)),
@@ -73,6 +74,14 @@ Footprint footprint_of(const Architecture& architecture, const Plan& plan, std::
     (shard.offloaded ? footprint.mapped : footprint.tables) += bytes_of(shard.size());
     (shard.offloaded ? footprint.mapped : footprint.optimizer) +=
         bytes_of(shard.size() * (options.table_planes() - 1));
+  }
+  footprint.activations += static_cast<double>(extra.sample_bytes);
+  if (extra.best_state) {
+    // It counts as the optimizer's.
+    footprint.optimizer +=
+        footprint.tables + footprint.optimizer +
+        bytes_of(Parameters::floats_needed(architecture.layers()) * network.planes);
+    footprint.mapped *= 2;
   }
   return footprint;
 }
@@ -130,9 +139,10 @@ void print_ranks(const Group& group, const Footprint& own, Console& console) {
 }  // namespace
 
 void announce_plan(const Group& group, const Architecture& architecture, const Plan& plan,
-                   const data::FeatureSpec& spec, const Model::Options& options, Console& console) {
-  const Footprint own =
-      footprint_of(architecture, plan, static_cast<std::size_t>(group.rank()), spec, options);
+                   const data::FeatureSpec& spec, const Model::Options& options, Console& console,
+                   const TuningMemory& extra) {
+  const Footprint own = footprint_of(architecture, plan, static_cast<std::size_t>(group.rank()),
+                                     spec, options, extra);
   print_tables(plan, spec, console);
   print_ranks(group, own, console);
 

@@ -65,7 +65,8 @@ double Model::predict(const Input& input) {
   return loss[0];
 }
 
-double Model::train(const Input& input, const embedding::Update& update) {
+double Model::train(const Input& input, const embedding::Update& dense,
+                    const embedding::Update& sparse) {
   look_up(input);
   // Weighting by the global batch makes the sum over ranks the mean, however uneven their shares.
   std::array loss{network_.differentiate(input.samples, 1 / static_cast<float>(input.global_size))};
@@ -79,7 +80,7 @@ double Model::train(const Input& input, const embedding::Update& update) {
   if (options_.train_tables) tables_.exchange().return_gradients();
   trace_.mark("exchange gradients");
   Pending pending = overlap ? group_.allreduce_async(reduction(), sum) : Pending();
-  if (options_.train_tables) tables_.update(update);
+  if (options_.train_tables) tables_.update(sparse);
   trace_.mark("update tables");
   if (overlap) {
     pending.wait();
@@ -87,7 +88,7 @@ double Model::train(const Input& input, const embedding::Update& update) {
     group_.allreduce(reduction(), sum);
   }
   trace_.mark("allreduce");
-  network_.update(update);
+  network_.update(dense);
   trace_.mark("update dense layers");
   return loss[0];
 }

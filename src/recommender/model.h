@@ -42,6 +42,7 @@ class Model {
 
   [[nodiscard]] const Options& options() const { return options_; }
   [[nodiscard]] const embedding::ShardedEmbedding& tables() const { return tables_; }
+  [[nodiscard]] embedding::ShardedEmbedding& tables() { return tables_; }
   [[nodiscard]] const Parameters& parameters() const { return network_.parameters(); }
 
   /// The weights depend on the seed and the architecture alone, so ranks agree without a broadcast.
@@ -51,7 +52,7 @@ class Model {
 
   // These are collective. They return the sum of the losses of the whole global batch.
   double predict(const Input& input);
-  double train(const Input& input, const embedding::Update& update);
+  double train(const Input& input, const embedding::Update& dense, const embedding::Update& sparse);
 
   /// Of this rank's samples in the last batch.
   [[nodiscard]] std::span<const float> logits() const { return network_.logits(); }

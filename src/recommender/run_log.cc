@@ -17,26 +17,29 @@
 namespace roundel::recommender {
 namespace {
 
-/// As Python prints it, except that text with control characters is quoted.
 std::string show(const LogEntry& entry) {
   const auto& value = entry.value;
-  if (const auto* flag = std::get_if<bool>(&value)) return *flag ? "True" : "False";
   if (const auto* whole = std::get_if<std::int64_t>(&value)) return std::to_string(*whole);
   if (const auto* real = std::get_if<double>(&value)) {
     return fmt::format(fmt::runtime(entry.format), *real);
   }
-  if (const auto* text = std::get_if<std::string>(&value)) {
-    const std::string quoted = quote(*text);
-    return quoted.size() == text->size() + 2 ? *text : quoted;
-  }
-  const auto* list = std::get_if<std::vector<std::string>>(&value);
-  if (list == nullptr) return "None";
+  if (const auto* text = std::get_if<std::string>(&value)) return *text;
   std::string items;
-  for (const std::string& item : *list) items += (items.empty() ? "" : ", ") + quote(item);
-  return "[" + items + "]";
+  for (const std::string& item : std::get<std::vector<std::string>>(value)) {
+    items += (items.empty() ? "" : ",") + item;
+  }
+  return items;
 }
 
 }  // namespace
+
+std::string as_flags(const std::vector<LogEntry>& entries) {
+  std::string line;
+  for (const LogEntry& entry : entries) {
+    line += fmt::format("{}--{} {}", line.empty() ? "" : " ", entry.key, show(entry));
+  }
+  return line;
+}
 
 RunLog::RunLog(int rank, const std::string& path, Console& console)
     : path_(path), console_(console) {
@@ -64,9 +67,11 @@ void RunLog::write(bool parameters, const std::vector<LogEntry>& entries) {
       R"("step": {}, "data": {}}})",
       now.tv_sec, fraction, datetime, seconds_since(start_), parameters ? R"("PARAMETER")" : "[]",
       json_object(entries));
-  std::string echo = fmt::format("DLL {} - {}", datetime, parameters ? "PARAMETER" : "()");
-  for (const LogEntry& entry : entries) echo += fmt::format(" {} : {} ", entry.key, show(entry));
-  console_.print(echo);
+  if (!parameters) {
+    std::string echo = fmt::format("DLL {} - ()", datetime);
+    for (const LogEntry& entry : entries) echo += fmt::format(" {} : {} ", entry.key, show(entry));
+    console_.print(echo);
+  }
   if (const std::error_code error = launch::write_all(file_.get(), record + "\n")) {
     throw Error(fmt::format("cannot write {}: {}", quote(path_), error.message()));
   }

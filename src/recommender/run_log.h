@@ -20,7 +20,11 @@ struct LogEntry {
   std::string_view format = "{}";
 };
 
-/// The log in dllogger's format: lines of "DLLL " and a JSON object, each echoed to the console.
+/// As a command line would give them.
+std::string as_flags(const std::vector<LogEntry>& entries);
+
+/// The log in dllogger's format: lines of "DLLL " and a JSON object. Results are echoed to the
+/// console.
 class RunLog {
  public:
   /// Only rank 0 writes. Truncates the file.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <memory>
 #include <optional>
 #include <string>
@@ -11,9 +12,12 @@
 #include "recommender/blueprint.h"
 #include "recommender/checkpoint_store.h"
 #include "recommender/console.h"
+#include "recommender/early_stopping.h"
 #include "recommender/feed.h"
+#include "recommender/footprint.h"
 #include "recommender/model.h"
 #include "recommender/run_log.h"
+#include "recommender/schedule.h"
 #include "recommender/settings.h"
 #include "recommender/trace.h"
 #include "roundel/runtime.h"
@@ -24,7 +28,7 @@ namespace roundel::recommender {
 class Session {
  public:
   /// `parameters` are the flags, for the log.
-  Session(const Runtime& runtime, const Settings& settings, const std::vector<LogEntry>& parameters,
+  Session(const Runtime& runtime, const Settings& settings, std::vector<LogEntry> parameters,
           Console& console);
 
   void run();
@@ -41,7 +45,12 @@ class Session {
   // session.cc
   void open_feeds();
   void require_same_data(data::Split split, const Feed& feed);
+  void announce_choices(std::vector<LogEntry>& parameters);
+  [[nodiscard]] TuningMemory tuning_memory() const;
   void open_outputs();
+  void build_model(const Model::Options& options);
+  void initialize_weights();
+  void require_room_to_save(const std::filesystem::path& directory);
   void open_store(const std::filesystem::path& directory);
   /// Why so many more checkpoints would not fit, if so.
   [[nodiscard]] std::optional<std::string> lack_of_room(const std::filesystem::path& directory,
@@ -52,8 +61,12 @@ class Session {
   // training.cc
   std::vector<LogEntry> train();
   [[nodiscard]] std::size_t resume_position(std::size_t batches);
-  [[nodiscard]] embedding::Update next_update(double rate);
-  void save(const Input* last_input);
+  /// Of the dense layers, and of the tables.
+  [[nodiscard]] std::array<embedding::Update, 2> next_updates(double rate);
+  void require_a_rate(const Schedule& schedule, std::size_t end);
+  [[nodiscard]] bool scores_vary(const Input* last_input);
+  void save();
+  void save_midway(const Input* last_input);
 
   // evaluation.cc
   std::vector<LogEntry> test();
@@ -61,12 +74,14 @@ class Session {
   /// The last evaluation of a run writes the predictions.
   Evaluation evaluate(std::size_t batches, bool last);
   void write_predictions();
+  /// Scores the validation share, and keeps the state if it is the best so far.
+  void validate();
   [[nodiscard]] std::size_t print_period() const;
 
   const Group& group_;
-  const Settings& settings_;
   Console& console_;
   Blueprint blueprint_;
+  const Settings& settings_;
   /// Kept up to date while training.
   Manifest manifest_;
   Trace trace_;
@@ -77,8 +92,14 @@ class Session {
   std::unique_ptr<RunLog> log_;
   std::unique_ptr<Model> model_;
 
+  // Only in a tuned run. The least data has no validation share.
+  std::unique_ptr<Feed> validation_feed_;
+  std::unique_ptr<EarlyStopping> stopping_;
+
   // On rank 0, if asked for.
   std::unique_ptr<CheckpointStore> store_;
+  /// Whether the first save will replace none.
+  bool adds_a_save_ = false;
   std::unique_ptr<data::AtomicFile> predictions_;
 };
 

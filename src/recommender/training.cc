@@ -1,11 +1,12 @@
 #include <algorithm>
+#include <array>
 #include <cmath>
 
 #include <fmt/core.h>
 
 #include "recommender/checkpoint.h"
 #include "recommender/job.h"
-#include "recommender/schedule.h"
+#include "recommender/metrics.h"
 #include "recommender/session.h"
 #include "recommender/step_timer.h"
 #include "roundel/errors.h"
@@ -32,6 +33,13 @@ std::size_t Session::resume_position(std::size_t batches) {
     const auto limit = static_cast<std::size_t>(settings_.max_steps);
     steps = std::min(steps, limit - std::min(limit, position.step));
   }
+  if (stopping_ && stopping_->has_ended()) {
+    console_.note(
+        "nothing is left to train: the checkpoint has stopped improving on this data; give "
+        "--epochs to go on");
+    return 0;
+  }
+  if (manifest_.search && manifest_.search->last_step >= position.step + steps) steps = 0;
   if (steps == 0 && position.step > 0) {
     console_.note(fmt::format(
         "nothing is left to train: --epochs and --max_steps count from the start of the first run, "
@@ -41,22 +49,90 @@ std::size_t Session::resume_position(std::size_t batches) {
   return steps;
 }
 
-embedding::Update Session::next_update(double rate) {
+std::array<embedding::Update, 2> Session::next_updates(double rate) {
+  const Stage stage = stopping_ ? stopping_->stage() : Stage{};
+  double correction = 1;
   if (manifest_.dense_moments) {
     const auto steps = static_cast<double>(++manifest_.adam_steps);
-    rate *=
+    correction =
         std::sqrt(1 - std::pow(settings_.beta2, steps)) / (1 - std::pow(settings_.beta1, steps));
   }
-  return {.optimizer = model_->options().optimizer,
-          .rate = static_cast<float>(rate),
-          .beta1 = static_cast<float>(settings_.beta1),
-          .beta2 = static_cast<float>(settings_.beta2)};
+  const embedding::Update dense{.optimizer = model_->options().optimizer,
+                                .rate = static_cast<float>(rate * correction * stage.dense_rate),
+                                .beta1 = static_cast<float>(settings_.beta1),
+                                .beta2 = static_cast<float>(settings_.beta2)};
+  if (!blueprint_.tuning) return {dense, dense};
+  embedding::Update sparse = blueprint_.tuning->table_update;
+  sparse.rate *= static_cast<float>(rate * stage.table_rate);
+  return {dense, sparse};
 }
 
-void Session::save(const Input* last_input) {
+void Session::require_a_rate(const Schedule& schedule, std::size_t end) {
+  const std::size_t first = manifest_.position.step;
+  if (first == end) return;
+  if (schedule.is_zero(first, end)) {
+    const auto given = [&](const char* flag) { return settings_.given.contains(flag); };
+    // Synthetic data under the default schedule is there to be timed.
+    const bool timed = !blueprint_.survey && !given("learning_rate") && !given("warmup_steps") &&
+                       !given("decay_start_step") && !given("decay_steps");
+    // An unbroken run would have gone on from a save on its way.
+    const auto period = static_cast<std::size_t>(settings_.checkpoint_freq);
+    const bool interrupted = period > 0 && first % period == 0 && !schedule.is_zero(0, first);
+    agree(group_, [&] {
+      if (timed || interrupted) return;
+      throw Error(
+          fmt::format("the learning rate would be 0 in every step, so nothing could be learnt: {}",
+                      schedule.why_zero(first)));
+    });
+  }
+  if (const std::size_t decayed = schedule.end(); end > decayed && schedule.rate(end - 1) == 0) {
+    console_.note(
+        fmt::format("the learning rate is 0 after step {} of {}, so the rest learn nothing; "
+                    "raise --decay_start_step or --decay_steps",
+                    decayed, end));
+  }
+}
+
+/// Also stops the run unless the loss is finite: the last that was seen predates the last update,
+/// which may be the one that ruined the model.
+bool Session::scores_vary(const Input* last_input) {
+  constexpr std::size_t kProbes = 64;
+  const std::size_t batches = train_feed_->samples() / train_feed_->batch_size();
+  const std::size_t probes = std::min(batches, kProbes);
+  // The highest score, and the lowest negated.
+  std::array extremes{0.0f, -1.0f};
+  const auto differs = [&](const Input& input) {
+    require_finite(model_->predict(input), "training");
+    // Synthetic labels are coin flips, for which one score is the right answer.
+    if (!blueprint_.survey || train_feed_->samples() == 1) return true;
+    for (const float logit : model_->logits()) {
+      extremes = {std::max(extremes[0], sigmoid(logit)), std::max(extremes[1], -sigmoid(logit))};
+    }
+    group_.allreduce({view(extremes)}, {.name = "extremes", .op = ReduceOp::kMax});
+    return extremes[0] + extremes[1] > 1e-6f * extremes[0];
+  };
+  if (last_input != nullptr && differs(*last_input)) return true;
+  // One batch may hold one input many times, if the data is sorted.
+  for (std::size_t probe = 0; probe < probes; ++probe) {
+    if (differs(train_feed_->get(probe * batches / probes, manifest_.position.epoch))) return true;
+  }
+  return false;
+}
+
+void Session::save_midway(const Input* last_input) {
   if (!settings_.save_checkpoint_path) return;
-  // The last loss predates the last update, which may be the one that ruined the model.
-  if (last_input != nullptr) require_finite(model_->predict(*last_input), "training");
+  if (stopping_) stopping_->swap_with_best();
+  if (scores_vary(last_input)) {
+    save();
+  } else {
+    console_.note(fmt::format("step {} is not saved: it gives every sample the same score",
+                              manifest_.position.step));
+  }
+  if (stopping_) stopping_->swap_with_best();
+}
+
+void Session::save() {
+  if (!settings_.save_checkpoint_path) return;
   const std::string& directory = *settings_.save_checkpoint_path;
   const auto failure = [&](std::string_view cause) {
     return Error(fmt::format(
@@ -84,7 +160,8 @@ void Session::save(const Input* last_input) {
 std::vector<LogEntry> Session::train() {
   const std::size_t batch_size = train_feed_->batch_size();
   const std::size_t batches = train_feed_->samples() / batch_size;
-  if (const std::size_t tail = train_feed_->samples() % batch_size; tail > 0) {
+  if (const std::size_t tail = train_feed_->samples() % batch_size;
+      tail > 0 && (!stopping_ || blueprint_.keeps_order)) {
     console_.print(fmt::format("An epoch is {} batches, which leave out the last {} of {} samples",
                                batches, tail, train_feed_->samples()));
   }
@@ -94,18 +171,14 @@ std::vector<LogEntry> Session::train() {
                           .decay_start_step = settings_.decay_start_step,
                           .decay_steps = settings_.decay_steps};
   const auto save_period = static_cast<std::size_t>(settings_.checkpoint_freq);
-  const auto evaluations = static_cast<std::size_t>(settings_.evals_per_epoch);
+  // A tuned run follows its validation share instead.
+  const bool evaluates = !stopping_ || settings_.given.contains("evals_per_epoch");
+  const auto evaluations = static_cast<std::size_t>(evaluates ? settings_.evals_per_epoch : 0);
   const auto samples = static_cast<double>(batch_size);
   Position& position = manifest_.position;
-  const std::size_t end = position.step + resume_position(batches);
-  if (const std::size_t decayed = static_cast<std::size_t>(settings_.decay_start_step) +
-                                  static_cast<std::size_t>(settings_.decay_steps);
-      end > std::max(decayed, position.step) && schedule.rate(end - 1) == 0) {
-    console_.note(
-        fmt::format("the learning rate is 0 after step {} of {}, so the rest learn nothing; "
-                    "raise --decay_start_step or --decay_steps",
-                    decayed, end));
-  }
+  const std::size_t steps = resume_position(batches);
+  const std::size_t end = position.step + steps;
+  require_a_rate(schedule, end);
   StepTimer timer(print_period());
   const Input* input = nullptr;
 
@@ -114,8 +187,9 @@ std::vector<LogEntry> Session::train() {
     const double rate = schedule.rate(position.step);
     const Clock::time_point start = Clock::now();
     trace_.begin_step(position.step);
-    input = &train_feed_->get(index);
-    const double loss = model_->train(*input, next_update(rate)) / samples;
+    input = &train_feed_->get(index, position.epoch);
+    const auto [dense, sparse] = next_updates(rate);
+    const double loss = model_->train(*input, dense, sparse) / samples;
     timer.add(seconds_since(start));
     trace_.end_step();
     require_finite(loss, "training");
@@ -130,12 +204,43 @@ std::vector<LogEntry> Session::train() {
           position.step, samples / seconds / 1e6, seconds * 1e3, rate, loss));
     }
     console_.show_progress("train", position.step, end, timer.mean());
+    if (validation_feed_ &&
+        (position.step == end ||
+         is_evaluation_point(index, batches, blueprint_.tuning->validations_per_epoch))) {
+      validate();
+      if (stopping_->has_ended()) break;
+      if (position.step < end && stopping_->begin_next_stage()) {
+        console_.print(fmt::format(
+            "Back to step {}, to go on at {:g} times the rate in the dense layers and {:g} in the "
+            "tables",
+            position.step, stopping_->stage().dense_rate, stopping_->stage().table_rate));
+        continue;
+      }
+    }
     if (position.step == end) break;
-    if (save_period > 0 && position.step % save_period == 0) save(input);
+    if (save_period > 0 && position.step % save_period == 0) save_midway(input);
     if (is_evaluation_point(index, batches, evaluations)) evaluate(test_feed_->batches(), false);
   }
+  if (validation_feed_ && steps > 0) {
+    const std::size_t last = position.step;
+    stopping_->swap_with_best();
+    console_.print(
+        fmt::format("Stopped after step {}, and kept the weights of step {}", last, position.step));
+  }
+  // A single step at a high rate is how gradients are read from a checkpoint.
+  if (steps > 0 && !scores_vary(input) && settings_.max_steps != 1) {
+    console_.erase_bar();
+    agree(group_, [&] {
+      throw Error(
+          fmt::format("the model gives every sample the same score after {} steps, so it has "
+                      "learnt nothing and is not saved; "
+                      "unless all samples have the same features, try a lower --learning_rate (it "
+                      "is {}), or leave that to be chosen",
+                      position.step, settings_.learning_rate));
+    });
+  }
   // Saved first, so that a damaged test split does not cost the model.
-  save(input);
+  save();
   const Evaluation result = evaluate(test_feed_->batches(), true);
   return {{"throughput", samples / timer.mean(), "{:.3e}"},
           {"mean_step_time_ms", timer.mean() * 1e3, "{:.3f}"},

@@ -36,7 +36,13 @@ void check_together(const recommender::Settings& settings) {
 
 TrainerFlags::TrainerFlags(const std::string& network)
     : flags_("roundel " + network,
-             fmt::format("Train or evaluate {} on CPUs, with tables sharded across ranks.",
+             fmt::format("Train or evaluate {} on CPUs, with tables sharded across ranks.\n"
+                         "The defaults below are for a billion samples or more, and for synthetic "
+                         "data. For less, the\n"
+                         "widths, batch size, optimizer, rate, schedule and epochs that you leave "
+                         "alone are chosen\n"
+                         "from the data, and the run keeps the weights that do best on a share of "
+                         "the train split.",
                          network == "dlrm" ? "DLRM" : "DCNv2")) {
   if (network == "dcnv2") {
     settings_.interaction = "cross";
@@ -55,7 +61,8 @@ void TrainerFlags::add_run_flags() {
   recommender::Settings& s = settings_;
   flags_.add("mode", &s.mode, "Train, score the test split, or measure latency")
       .one_of({"train", "eval", "inference"});
-  flags_.add("seed", &s.seed, "Decides the initial weights and synthetic data; random if unset");
+  flags_.add("seed", &s.seed,
+             "Decides the initial weights, the order and synthetic data; random if unset");
   flags_.add("epochs", &s.epochs, "Passes over the train split, restored ones included")
       .within(0, kMaxCount);
   flags_.add("max_steps", &s.max_steps, "Limit on batches, restored ones included; -1 for none")

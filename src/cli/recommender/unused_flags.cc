@@ -36,7 +36,6 @@ std::vector<std::string> TrainerFlags::notes() const {
             {"epochs", "evals_per_epoch", "batch_size", "optimizer", "learning_rate", "beta1",
              "beta2", "warmup_steps", "decay_start_step", "decay_steps", "embedding_trainable",
              "save_checkpoint_path", "checkpoint_freq", "synthetic_dataset_train_batches"});
-  unused_if(s.optimizer != "adam", "the optimizer is not Adam", {"beta1", "beta2"});
   unused_if(!s.save_checkpoint_path, "there is no --save_checkpoint_path", {"checkpoint_freq"});
   unused_if(!s.profiler_start_step, "there is no --profiler_start_step",
             {"profiled_rank", "profiler_dir"});

@@ -15,9 +15,9 @@ gtest_discover_tests(recommender_tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOU
 add_dependencies(sanitized_tests recommender_tests)
 
 if(NOT ROUNDEL_SANITIZE)
-  add_executable(resources_tests resources_test.cc)
-  target_compile_options(resources_tests PRIVATE -O0)
-  target_link_libraries(resources_tests PRIVATE
+  add_executable(session_tests resources_test.cc sampling_test.cc tuning_test.cc)
+  target_compile_options(session_tests PRIVATE -O0)
+  target_link_libraries(session_tests PRIVATE
     roundel_core roundel_kernels roundel_recommender roundel GTest::gtest_main)
-  gtest_discover_tests(resources_tests DISCOVERY_MODE PRE_TEST)
+  gtest_discover_tests(session_tests DISCOVERY_MODE PRE_TEST)
 endif()

@@ -15,6 +15,8 @@ from harness import LAUNCHER, environment
 CARDINALITIES = (200, 3, 40, 1, 17)
 # No width is a multiple of a vector, and no batch divides among 2 or 3 ranks.
 COMMON = {"batch_size": 37, "valid_batch_size": 25, "seed": 7, "warmup_steps": 0, "print_freq": 1}
+# With this the flags leave nothing to be chosen from the data.
+COMMON |= {"epochs": 1}
 NETWORKS = {
     "dlrm": {
         "bottom_mlp_dims": "21,10",
@@ -63,9 +65,13 @@ def make_data(path, cardinalities=CARDINALITIES, numerical=3, sizes=(120, 52), l
         values = random.normal(size=(size, numerical)).astype(np.float16)
         return Split(values, [bags(rows) for rows in cardinalities], random.random(size) < 0.4)
 
-    data = Data(path, "split_tfrecords" if longest else "tf_raw", *map(draw, sizes))
+    return write_data(path, cardinalities, *map(draw, sizes), longest)
+
+
+def write_data(path, cardinalities, train, test, longest=None):
+    data = Data(path, "split_tfrecords" if longest else "tf_raw", train, test)
     tables = [f"c{i}" for i in range(len(cardinalities))]
-    columns = [f"n{i}" for i in range(numerical)]
+    columns = [f"n{i}" for i in range(train.numerical.shape[1])]
     features = {name: {"dtype": "float16"} for name in columns} | {"y": {"dtype": "bool"}}
     for name, rows in zip(tables, cardinalities, strict=True):
         features[name] = {"dtype": "int32", "cardinality": rows, "hotness": longest or 1}

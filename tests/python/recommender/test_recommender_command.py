@@ -54,9 +54,11 @@ def evaluations(result):
 
 
 @pytest.mark.parametrize(("network", "own"), [("dlrm", {}), ("dcnv2", DCNV2)])
-def test_defaults_and_the_log(one_hot, network, own):
+def test_defaults_and_the_log(network, own):
     Path("dlrm_tf_log.json").write_text("an earlier run\n")
-    arguments = [LAUNCHER, network, "--dataset-path", one_hot.path]
+    given = {"dataset_type": "synthetic", "max_steps": 0, "synthetic_dataset_valid_batches": 0}
+    arguments = [LAUNCHER, network, *(f"--{name}={value}" for name, value in given.items())]
+    arguments += ["--synthetic-dataset-cardinalities", "9"]
     output = subprocess.run(
         arguments, capture_output=True, text=True, timeout=60, check=True
     ).stdout
@@ -64,10 +66,15 @@ def test_defaults_and_the_log(one_hot, network, own):
     assert list(last) == ["timestamp", "datetime", "elapsedtime", "type", "step", "data"]
     assert (parameters["step"], last["step"], last["type"]) == ("PARAMETER", [], "LOG")
     assert re.fullmatch(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d\.\d{6}", last["datetime"])
-    expected = DEFAULTS | own | {"dataset_path": str(one_hot.path)}
+    expected = DEFAULTS | own | given
     assert {name: parameters["data"][name] for name in expected} == expected
     assert list(last["data"]) == ["throughput", "mean_step_time_ms", "auc", "validation_loss"]
-    # Both splits are shorter than a batch, and are still used.
+    assert "dist_strategy" not in output
+
+
+def test_splits_that_are_shorter_than_a_batch_are_still_used(one_hot):
+    output = run(one_hot, batch_size=65536, valid_batch_size=None).stdout
+    last = records()[-1]
     assert "step=1," in output
     assert "Evaluated 52 samples" in output
     assert last["data"]["throughput"] * last["data"]["mean_step_time_ms"] == pytest.approx(120e3)

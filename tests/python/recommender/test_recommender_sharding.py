@@ -222,3 +222,36 @@ def test_openmp_binding_does_not_confine_the_process(one_hot):
             assert os.sched_getaffinity(process.pid) == os.sched_getaffinity(0)
         finally:
             process.kill()
+
+
+def test_offloaded_tables_count_against_the_room_for_a_checkpoint():
+    if subprocess.run(["unshare", "--map-root-user", "--mount", "true"], check=False).returncode:
+        pytest.skip("this system allows no mount namespace")
+    Path("disk").mkdir()
+    script = 'mount -t tmpfs -o size=7m none disk && exec "$@"'
+    before = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh"]
+    flags = {"synthetic_dataset_cardinalities": 120000, "save_checkpoint_path": "disk/model"}
+    flags |= {"cpu_offloading_threshold_gb": 0, "offload_dir": "disk", "max_steps": 1}
+    result = run(None, np=2, status=2, before=before, **flags)
+    assert "free beside the offloaded tables" in result.stderr
+    assert "step=" not in result.stdout
+
+
+def test_the_plan_counts_the_copy_of_the_best_weights(tmp_path):
+    data = make_data(tmp_path / "data", (2**17,))
+    flags = {"embedding_dim": 10, "optimizer": "adam", "max_steps": 0}
+    # The table takes 5 MiB, and has two moments.
+    assert re.search(r" 5\.00 MiB +10\.00 MiB", run(data, **flags).stdout)
+    assert re.search(r" 5\.00 MiB +25\.0\d MiB", run(data, batch_size=None, **flags).stdout)
+
+
+def test_threads_that_cannot_be_started_are_named(one_hot):
+    before = ["sh", "-c", 'ulimit -s 8192 && ulimit -v 2000000 && exec "$@"', "sh"]
+    errors = run(one_hot, status=1, before=before, intra_op_parallelism=4096).stderr
+    assert re.search("cannot start a thread .* lower --intra_op_parallelism", errors)
+
+
+def test_more_columns_than_the_process_may_open_files(tmp_path):
+    data = make_data(tmp_path / "data", (3,) * 300, sizes=(40, 4))
+    before = ["sh", "-c", 'ulimit -n 100 && exec "$@"', "sh"]
+    assert "Evaluated 4 samples" in run(data, "dcnv2", before=before, embedding_dim=2).stdout
