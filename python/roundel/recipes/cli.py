@@ -185,7 +185,12 @@ def _evaluate(flags: _Flags) -> None:
 
 
 def _check_predict(flags: _Flags) -> None:
-    _check_model_dir(flags)
+    try:
+        _check_model_dir(flags)
+    except UsageError as error:
+        if not flags.model_dir.exists():
+            raise
+        raise UsageError(f"{error}; nor is it a checkpoint of `roundel dlrm` or `dcnv2`") from None
     if flags.model_dir.exists() and (stray := given(flags, *recommender.FLAGS)):
         raise UsageError(f"{stray[0]} is for a recommender, and {flags.model_dir} is not one")
 

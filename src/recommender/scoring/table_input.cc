@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <set>
-#include <tuple>
 #include <utility>
 
 #include <fmt/core.h>
@@ -117,7 +116,7 @@ void TableInput::add_row(Cells cells, Cells verbatim, std::size_t line,
   encoded.ids.resize(encoded.count * categorical_.size());
   const std::span<std::int32_t> ids = std::span(encoded.ids).last(categorical_.size());
   encoder_.encode_numbers(cells, line, std::span(encoded.numerical).last(numerical_.size()));
-  std::ignore = encoder_.encode_ids(cells, line, ids);
+  encoder_.encode_ids(cells, line, ids);
   count(cells, ids, block.tally);
   format.begin_row(verbatim, block.text);
   block.bounds.push_back(block.text.size());
@@ -163,7 +162,7 @@ bool TableInput::knows(std::size_t feature, std::string_view value) const {
   std::vector<std::int32_t> ids(categorical_.size());
   cells[categorical_[feature].position] = value;
   try {
-    std::ignore = encoder_.encode_ids(cells, 0, ids);
+    encoder_.encode_ids(cells, 0, ids);
   } catch (const UsageError&) {
     return false;
   }

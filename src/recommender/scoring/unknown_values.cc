@@ -79,7 +79,7 @@ std::optional<std::string> date_of_other_form(const TableInput::Feature& feature
                                               const ColumnTally& column) {
   std::array<char, 32> line{};
   std::ifstream(feature.vocabulary).getline(line.data(), line.size());
-  const std::string value = line.data();
+  std::string value = line.data();
   const std::string shape = shape_of(value);
   const bool is_date = (shape == "9-9-9" || shape == "9/9/9" || shape == "9.9.9") &&
                        value.size() >= std::string_view("1/1/2000").size() &&

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import LAUNCHER, environment
+from harness import LAUNCHER, environment, under
 
 NATIVE = (LAUNCHER,)
 PACKAGE = (sys.executable, "-m", "roundel")
@@ -210,6 +210,13 @@ def test_any_ranks_give_the_same_file(model):
         )
         assert Path("out.csv").read_bytes() == Path("one.csv").read_bytes()
         Path("out.csv").unlink()
+
+
+def test_across_hosts(cluster, model):
+    mpirun = under(cluster.mpirun("openmpi", {"a": 2, "b": 1}), ["env", "-C", str(Path.cwd())])
+    result = model.predict(write("new.csv", ROWS), "--batch-size=20", program=(*mpirun, *NATIVE))
+    assert "on 3 ranks" in result.stdout
+    assert scores() == model.scores
 
 
 def on_two_ranks_of_which_the_first_has_the_files(model_dir, status):
