@@ -4,7 +4,7 @@ import importlib
 import sys
 from typing import NoReturn
 
-from roundel.executable import become
+from roundel._core.executable import become
 
 
 def main() -> NoReturn:

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import roundel
 from roundel import _native
+from roundel._core.executable import become
 from roundel.errors import UsageError
-from roundel.executable import become
 from roundel.recipes.flags import Parser, path
 
 #: The flags of `predict` that mean nothing for images and text.
