@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-_PROGRAMS = Path(__file__).parent / "bin"
+_PROGRAMS = Path(__file__).parents[1] / "bin"
 
 
 def become(program: str, arguments: Sequence[str]) -> NoReturn:
@@ -19,5 +19,6 @@ def become(program: str, arguments: Sequence[str]) -> NoReturn:
     try:
         os.execv(_PROGRAMS / program, [program, *arguments])
     except OSError as error:
-        path = _PROGRAMS / program
-        sys.exit(f"roundel: cannot run {path}: {error.strerror}; reinstall the package")
+        problem = f"cannot run {_PROGRAMS / program}: {error.strerror}"
+        print(f"roundel: {problem}; reinstall the package", file=sys.stderr)
+        sys.exit(1)
