@@ -21,13 +21,13 @@ class ConfigReader {
 
   KnobValues read() {
     for (const YamlNode::Pointer& document : parse()) {
-      for (const auto& [key, value] : as_map(*document, "the file").entries) {
+      for (const auto& [key, value] : entries_of(*document, "the file")) {
         const std::string name = key_of(*key);
         if (!is_section(name)) {
           take(name, *key, *value);
           continue;
         }
-        for (const auto& [inner_key, inner_value] : as_map(*value, name).entries) {
+        for (const auto& [inner_key, inner_value] : entries_of(*value, name)) {
           take(name + "." + key_of(*inner_key), *inner_key, *inner_value);
         }
       }
@@ -52,8 +52,8 @@ class ConfigReader {
     return fmt::format("{}, line {}: ", path_, line);
   }
 
-  [[nodiscard]] const YamlNode& as_map(const YamlNode& node, const std::string& name) const {
-    if (node.kind == Kind::kMap || node.kind == Kind::kNull) return node;
+  [[nodiscard]] decltype(YamlNode::entries) entries_of(const YamlNode& node, const std::string& name) const {
+    if (node.kind == Kind::kMap || node.kind == Kind::kNull) return node.entries;
     throw UsageError(
         fmt::format("{}{} must hold lines of the form `key: value`", place(node.line), name));
   }

@@ -81,7 +81,6 @@ struct Source {
     YAML::Mark mark;
     bool indenting = true;
     bool tabbed = false;
-    std::ptrdiff_t brackets = 0;
     for (std::size_t i = 0; i < original.size(); ++i, ++mark.column) {
       if (original[i] == '\r' && original[i + 1] == '\n') continue;
       const char letter = original[i] == '\r' ? '\n' : original[i];
@@ -102,15 +101,20 @@ struct Source {
       } else if (letter != ' ' && std::exchange(indenting, false) && tabbed) {
         tabbed_lines.insert(mark.line);
       }
-      if (letter == '[' || letter == '{') ++brackets;
-      if ((letter == ']' || letter == '}') && brackets > 0) --brackets;
-      if (brackets > kMaxOpenBrackets) refuse_mark(mark, too_deep());
+      count_bracket(letter, mark);
     }
     last_line = mark.line - (text.ends_with('\n') ? 1 : 0);
     text += "\n#";
   }
 
+  void count_bracket(char letter, const YAML::Mark& mark) {
+    if (letter == '[' || letter == '{') ++open_brackets;
+    if ((letter == ']' || letter == '}') && open_brackets > 0) --open_brackets;
+    if (open_brackets > kMaxOpenBrackets) refuse_mark(mark, too_deep());
+  }
+
   std::string text;
+  std::ptrdiff_t open_brackets = 0;
   /// Lines count from 0 here. yaml-cpp takes one that is indented with tabs for one that is not
   /// indented, which is harmless only within brackets.
   std::set<int> tabbed_lines;

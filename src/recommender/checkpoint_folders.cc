@@ -85,6 +85,7 @@ void move_other_files(const fs::path& from, const fs::path& to, const FileFilter
   }
 }
 
+// NOLINTNEXTLINE(misc-no-recursion): the limit on the length of a path bounds the depth.
 void merge_copy(const fs::path& copy, const fs::path& original) {
   for (const fs::path& entry : entries_of(copy)) {
     const fs::path twin = original / entry.filename();
