@@ -3,14 +3,17 @@
 import argparse
 import os
 import shlex
+import signal
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 import roundel
 from roundel import _native
-from roundel._core.executable import become
 from roundel.errors import UsageError
 from roundel.recipes.flags import Parser, path
+
+_PROGRAM = Path(roundel.__file__).parent / "bin" / "roundel-recommender"
 
 #: The flags of `predict` that mean nothing for images and text.
 FLAGS = ("dataset_path", "decimal", "missing", "cpu_offloading_threshold_gb", "offload_dir")
@@ -43,8 +46,11 @@ def hand_over(arguments: Sequence[str], is_own_rank: bool = False) -> None:
         return
     # Only rank 0 need see a checkpoint, whereas every rank reads a Keras model.
     is_rank = _native.launcher_size() > 1 or _native.mpi_launched()
-    if is_checkpoint(folder) or (is_rank and not folder.exists()):
-        become("roundel-recommender", ["predict-rank" if is_own_rank else "predict", *arguments])
+    if not is_checkpoint(folder) and (folder.exists() or not is_rank):
+        return
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and exec would keep that.
+    os.environ["ROUNDEL_PYTHON"] = sys.executable  # The [mpi] extra's mpirun lies beside it.
+    os.execv(_PROGRAM, [_PROGRAM, "predict-rank" if is_own_rank else "predict", *arguments])
 
 
 def announce_keras_model() -> None:
