@@ -74,6 +74,7 @@ def test_a_model_of_format_1_is_right_in_every_form(pair, tmp_path):
     assert description["class_names"] == list(kit.COLOURS)
 
 
+@pytest.mark.long
 def test_a_text_model_as_a_saved_model_takes_texts(pair, text_run, tmp_path):
     exported(pair, text_run.saved, tmp_path / "served")
     (expected,) = kit.on_root(pair, in_keras, text_run.saved / "model.keras", [TEXTS])
