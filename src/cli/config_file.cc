@@ -52,7 +52,8 @@ class ConfigReader {
     return fmt::format("{}, line {}: ", path_, line);
   }
 
-  [[nodiscard]] decltype(YamlNode::entries) entries_of(const YamlNode& node, const std::string& name) const {
+  [[nodiscard]] decltype(YamlNode::entries) entries_of(const YamlNode& node,
+                                                       const std::string& name) const {
     if (node.kind == Kind::kMap || node.kind == Kind::kNull) return node.entries;
     throw UsageError(
         fmt::format("{}{} must hold lines of the form `key: value`", place(node.line), name));
