@@ -95,19 +95,15 @@ void RowEncoder::encode_numbers(Cells cells, std::size_t line, std::span<float> 
   round_to_half(values.first(number_positions_.size()));
 }
 
-std::size_t RowEncoder::encode_ids(Cells cells, std::size_t line,
-                                   std::span<std::int32_t> ids) const {
-  std::size_t unknown = 0;
+void RowEncoder::encode_ids(Cells cells, std::size_t line, std::span<std::int32_t> ids) const {
   try {
     for (std::size_t i = 0; i < id_positions_.size(); ++i) {
       const std::string_view cell = cells[id_positions_[i]];
       ids[i] = is_criteo_ ? vocabularies_[i].look_up_key_or_text(cell) : categories_[i](cell);
-      if (ids[i] == 0 && !(is_criteo_ ? cell.empty() : missing_.category(cell))) ++unknown;
     }
   } catch (const BadCell& bad) {
     refuse("{}: {}", locate(line), bad.what());
   }
-  return unknown;
 }
 
 std::optional<std::int32_t> RowEncoder::label(Cells cells, std::size_t line) const {

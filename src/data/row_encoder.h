@@ -40,9 +40,8 @@ class RowEncoder {
 
   /// A value for each numerical feature, rounded to half precision.
   void encode_numbers(Cells cells, std::size_t line, std::span<float> values) const;
-  /// An id for each of the chosen features. Returns how many values were neither missing nor known.
-  // NOLINTNEXTLINE(modernize-use-nodiscard): the count is only a convenience.
-  std::size_t encode_ids(Cells cells, std::size_t line, std::span<std::int32_t> ids) const;
+  /// An id for each of the chosen features.
+  void encode_ids(Cells cells, std::size_t line, std::span<std::int32_t> ids) const;
 
   /// Where the file has the label, if it does.
   [[nodiscard]] std::optional<std::size_t> label_position() const { return label_position_; }

@@ -57,6 +57,14 @@ struct Numeral {
   std::size_t exponent = 0;
 };
 
+/// Spreadsheets write these two words in capitals, and pandas with one.
+std::optional<bool> truth_of(std::string_view cell) {
+  if (cell.size() != 4 && cell.size() != 5) return std::nullopt;
+  const std::string word = lower_case(cell);
+  if (word != "true" && word != "false") return std::nullopt;
+  return word == "true";
+}
+
 std::string without_leading_zeros(std::string digits) {
   return digits.erase(0, std::min(digits.find_first_not_of('0'), digits.size() - 1));
 }
@@ -138,16 +146,21 @@ CategoryEncoder::CategoryEncoder(const PreparedColumn& column, Vocabulary vocabu
     : column_(&column), vocabulary_(std::move(vocabulary)), missing_(&missing) {
   std::vector<std::pair<std::int32_t, std::string>> longer;
   std::unordered_map<std::string, std::string> padded;
-  for (const auto& [text, id] : vocabulary_.texts()) {
+  vocabulary_.texts().for_each([&](std::string_view text, std::uint32_t value) {
+    const auto id = static_cast<std::int32_t>(value);
+    if (const std::optional<bool> truth = truth_of(text)) {
+      std::int32_t& known = truth_ids_[*truth ? 1 : 0];
+      if (known == 0 || id < known) known = id;
+    }
     const std::optional<std::string> digits = id_digits(text);
-    if (!digits) continue;
+    if (!digits) return;
     has_long_numbers_ |= digits->size() >= kLongNumber;
     const std::string shortest = without_leading_zeros(*digits);
-    if (text == shortest) continue;
+    if (text == shortest) return;
     longer.emplace_back(id, *digits);
     zeros_count_ |= padded.try_emplace(shortest, *digits).first->second != *digits ||
                     (*digits != shortest && vocabulary_.look_up(shortest) != 0);
-  }
+  });
   // Of several spellings, the most frequent one has the say.
   std::ranges::sort(longer);
   for (const auto& [id, digits] : longer) {
@@ -161,7 +174,8 @@ std::int32_t CategoryEncoder::operator()(std::string_view cell) const {
   const std::optional<std::string> digits = id_digits(cell);
   if (!digits) {
     if (has_long_numbers_ && is_rounded_id(cell)) throw BadCell(lost_digits(cell, column_->name));
-    return 0;
+    const std::optional<bool> truth = truth_of(cell);
+    return truth ? truth_ids_[*truth ? 1 : 0] : 0;
   }
   const std::string shortest = zeros_count_ ? *digits : without_leading_zeros(*digits);
   if (const auto found = shortened_.find(shortest); found != shortened_.end()) return found->second;

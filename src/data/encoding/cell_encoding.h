@@ -66,7 +66,7 @@ class NumberEncoder {
 
 /// A table's categorical column. A value that the vocabulary lacks, but that is another spelling of
 /// a whole number in it, gets that number's id. Leading zeros tell numbers apart only if the
-/// vocabulary shows that they do.
+/// vocabulary shows that they do. The words true and false are found in any case.
 class CategoryEncoder {
  public:
   /// The vocabulary is frozen. The other arguments must outlive this.
@@ -83,6 +83,8 @@ class CategoryEncoder {
   const MissingMarks* missing_;
   bool zeros_count_ = false;
   bool has_long_numbers_ = false;
+  /// Of the words false and true, in any case.
+  std::array<std::int32_t, 2> truth_ids_{};
   /// Ids by the shortest spelling of their number, where the vocabulary has a longer one.
   std::unordered_map<std::string, std::int32_t> shortened_;
 };

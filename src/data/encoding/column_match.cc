@@ -90,7 +90,7 @@ Positions match_order(const Preparation& preparation, const TableLayout& layout,
   // Empty columns at the end of either file do not count.
   const auto fit = [&](std::optional<std::size_t> left_out) -> std::optional<Positions> {
     if (layout.filled_width > columns.size() - (left_out ? 1 : 0)) return std::nullopt;
-    const Positions positions = in_order(columns.size(), layout.width, left_out);
+    Positions positions = in_order(columns.size(), layout.width, left_out);
     for (std::size_t i = 0; i < columns.size(); ++i) {
       if (!positions[i] && i != left_out && columns[i].kind != ColumnKind::kIgnored) {
         return std::nullopt;

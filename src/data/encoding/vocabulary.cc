@@ -130,13 +130,13 @@ Vocabulary Vocabulary::read(const std::filesystem::path& file, const PreparedCol
   const auto values = static_cast<std::size_t>(column.vocabulary.values);
   Vocabulary result;
   result.keys_ = KeyTable(with_keys ? sparse_capacity(values) : 0);
-  result.texts_.reserve(with_keys ? 0 : values);
+  result.texts_ = TextTable(with_keys ? 0 : values);
   std::uint32_t id = 0;
   for_each_line(file, values, [&](std::string_view line) {
     if (const std::uint32_t key = with_keys ? key_or_zero(line) : 0; key != 0) {
       result.keys_.insert(key, ++id);
     } else {
-      result.texts_.emplace(unescaped(line), ++id);
+      result.texts_.add(unescaped(line), ++id);
     }
   });
   return result;
@@ -148,20 +148,6 @@ std::int32_t Vocabulary::look_up_key_or_text(std::string_view text) const {
   std::int32_t id = 0;
   keys_.look_up({&key, 1}, {&id, 1});
   return id;
-}
-
-void Vocabulary::count(std::string_view text) {
-  const auto found = texts_.find(text);
-  if (found == texts_.end()) {
-    texts_.emplace(text, 1);
-  } else {
-    ++found->second;
-  }
-}
-
-std::int32_t Vocabulary::look_up(std::string_view text) const {
-  const auto found = texts_.find(text);
-  return found == texts_.end() ? 0 : static_cast<std::int32_t>(found->second);
 }
 
 std::int64_t Vocabulary::freeze(std::uint64_t threshold, const std::filesystem::path& file) {
@@ -176,10 +162,12 @@ std::int64_t Vocabulary::freeze(std::uint64_t threshold, const std::filesystem::
   keys_ = KeyTable(sparse_capacity(keys.size()));
 
   using Rank = std::pair<std::uint64_t, std::string_view>;
-  std::erase_if(texts_, [&](const auto& entry) { return entry.second < threshold; });
-  std::vector<std::pair<Rank, std::uint64_t*>> texts;
-  texts.reserve(texts_.size());
-  for (auto& [text, value] : texts_) texts.emplace_back(Rank(~value, text), &value);
+  const TextTable counts = std::move(texts_);
+  std::vector<Rank> texts;
+  counts.for_each([&](std::string_view text, std::uint64_t count) {
+    if (count >= threshold) texts.emplace_back(~count, text);
+  });
+  texts_ = TextTable(texts.size());
   std::ranges::sort(texts);
 
   const std::size_t values = keys.size() + texts.size();
@@ -195,9 +183,9 @@ std::int64_t Vocabulary::freeze(std::uint64_t threshold, const std::filesystem::
     const std::uint64_t packed = key == keys.end() ? 0 : *key;
     const std::array<char, 8> digits = spell(static_cast<std::uint32_t>(packed));
     const Rank rank(~std::uint64_t{0} << 32 | packed >> 32, {digits.data(), digits.size()});
-    if (key == keys.end() || (text != texts.end() && text->first < rank)) {
-      append_line(text->first.second, lines);
-      *(text++)->second = id;
+    if (key == keys.end() || (text != texts.end() && *text < rank)) {
+      append_line(text->second, lines);
+      texts_.add((text++)->second, id);
     } else {
       lines.append(rank.second) += '\n';
       keys_.insert(static_cast<std::uint32_t>(*key++), id);

@@ -3,13 +3,12 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
-#include <functional>
 #include <span>
 #include <string>
 #include <string_view>
-#include <unordered_map>
 #include <vector>
 
+#include "data/encoding/text_table.h"
 #include "data/preparation.h"
 #include "data/values.h"
 
@@ -70,18 +69,13 @@ class KeyTable {
 /// many times faster, provided it is always given so. The key 0 stands for a missing value.
 class Vocabulary {
  public:
-  struct Hash : std::hash<std::string_view> {
-    using is_transparent = void;
-  };
-  using Texts = std::unordered_map<std::string, std::uint64_t, Hash, std::equal_to<>>;
-
   /// A frozen one, from a file that it checks. `with_keys` says whether values will be given as
   /// keys.
   static Vocabulary read(const std::filesystem::path& file, const PreparedColumn& column,
                          bool with_keys = false);
 
   void count(std::span<const std::uint32_t> keys) { keys_.count(keys); }
-  void count(std::string_view text);
+  void count(std::string_view text) { texts_.add(text, 1); }
 
   /// Numbers the values that were counted `threshold` times, and writes them to `file`, one on each
   /// line. Returns the cardinality.
@@ -90,16 +84,18 @@ class Vocabulary {
   void look_up(std::span<const std::uint32_t> keys, std::span<std::int32_t> ids) const {
     keys_.look_up(keys, ids);
   }
-  [[nodiscard]] std::int32_t look_up(std::string_view text) const;
+  [[nodiscard]] std::int32_t look_up(std::string_view text) const {
+    return static_cast<std::int32_t>(texts_.look_up(text));
+  }
   /// Makes a key of a text that spells one.
   [[nodiscard]] std::int32_t look_up_key_or_text(std::string_view text) const;
   /// The values that are not keys.
-  [[nodiscard]] const Texts& texts() const { return texts_; }
+  [[nodiscard]] const TextTable& texts() const { return texts_; }
 
  private:
   // Values are counts at first, and ids once frozen.
   KeyTable keys_;
-  Texts texts_;
+  TextTable texts_;
 };
 
 /// The values of a categorical feature, checked: that of id n is at n - 1.
