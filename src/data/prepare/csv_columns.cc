@@ -65,6 +65,10 @@ KindDecision decide_kind(const CsvTables& tables, CsvColumn column, const std::s
                          const Survey& survey, const MissingMarks& missing) {
   if (survey.categories == 0) return {.reason = "it has no values"};
   const bool has_numbers = survey.is_mostly_numbers();
+  // In a file that is sorted by its label, they would give that away.
+  if (has_numbers && survey.identifiers.counts_rows(name)) {
+    return {.reason = "it numbers the rows; --numerical keeps it"};
+  }
   const std::optional<std::string> sign = survey.identifiers.reason(name);
   if (!sign || (!has_numbers && !names_an_id(name))) {
     return {.kind = has_numbers ? ColumnKind::kNumerical : ColumnKind::kCategorical};

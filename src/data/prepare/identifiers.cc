@@ -31,6 +31,8 @@ constexpr std::string_view kThings =
     "supplier team ticket track transaction user vendor video visitor zip postal ";
 /// These need no further word.
 constexpr std::string_view kSubjects = " user item customer movie product shop store row index ";
+/// What people call a column that numbers the rows.
+constexpr std::string_view kCounters = " n no nr num number idx line obs seq sno srno slno ";
 /// With one of these, a name tells how much there is of something, as "count_user_id" does.
 constexpr std::string_view kMeasures =
     " count cnt n num nunique total sum mean avg average median std min max of per has is ";
@@ -86,6 +88,8 @@ bool names_an_id(std::string_view name, bool are_whole) {
 }
 
 void IdentifierSigns::add(std::string_view cell, double value, std::size_t row) {
+  follows_rows_[0] &= value == static_cast<double>(row);
+  follows_rows_[1] &= value == static_cast<double>(row + 1);
   if (value != std::floor(value)) {
     ++fractions_;
     return;
@@ -113,6 +117,12 @@ void IdentifierSigns::add(std::string_view cell, double value, std::size_t row) 
     if (too_long_.empty()) too_long_ = cell;
     several_are_too_long_ |= too_long_ != cell;
   }
+}
+
+bool IdentifierSigns::counts_rows(std::string_view name) const {
+  const std::string key = key_of(name);
+  return whole_ >= 20 && (follows_rows_[0] || follows_rows_[1]) &&
+         (key.empty() || is_among(key, kCounters));
 }
 
 std::optional<std::string> IdentifierSigns::reason(std::string_view name) const {

@@ -2,6 +2,7 @@
 
 // Whether a column of numbers holds ids, which are categories and not quantities.
 
+#include <array>
 #include <cstddef>
 #include <optional>
 #include <string>
@@ -21,6 +22,8 @@ class IdentifierSigns {
 
   /// For the user, why a column of these numbers with this name holds ids. Nothing if it does not.
   [[nodiscard]] std::optional<std::string> reason(std::string_view name) const;
+  /// Whether the column numbers the rows, under a name such as "n" or "#".
+  [[nodiscard]] bool counts_rows(std::string_view name) const;
   /// Whether all are whole, but only some are written like "17.0".
   [[nodiscard]] bool has_mixed_spellings() const {
     return fractions_ == 0 && respelled_ > 0 && respelled_ < whole_;
@@ -43,6 +46,8 @@ class IdentifierSigns {
   std::size_t shortest_ = std::string::npos;
   std::size_t longest_ = 0;
   bool could_be_times_ = true;
+  /// Whether each number so far is that of its row, counted from 0 and from 1.
+  std::array<bool, 2> follows_rows_{true, true};
   std::string with_leading_zero_;
   std::string too_long_;
   bool several_are_too_long_ = false;

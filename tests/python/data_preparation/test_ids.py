@@ -95,6 +95,14 @@ def test_ids_that_a_spreadsheet_rounded_are_refused(tmp_path):
     assert "lost its last" in refusal(*words(tmp_path, {"user_id": ["1.23457E+15"] * 4}))
 
 
+def test_row_numbers_are_left_out(tmp_path):
+    rows = range(40)
+    columns = {"#": [i + 1 for i in rows], "No.": rows, "n": [i % 7 for i in rows], "day": rows}
+    assert "it numbers the rows" in run(*words(tmp_path, columns))
+    left_out = [name for name, kind in kinds(tmp_path / "out").items() if kind == "ignored"]
+    assert left_out == ["#", "No."]
+
+
 def test_an_id_of_the_row_itself_is_left_out(tmp_path):
     rows = range(600)
     command = words(tmp_path, {"id": rows, "user_id": [i % 599 for i in rows]})
