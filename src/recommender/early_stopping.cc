@@ -35,7 +35,9 @@ void EarlyStopping::keep() {
 
 bool EarlyStopping::record(double loss) {
   search_.last_step = manifest_.position.step;
-  if (loss >= search_.best_loss) return false;
+  const Position& now = manifest_.position;
+  const bool repeats = now.epoch + (now.sample > 0 ? 1 : 0) > 1;
+  if (loss + (repeats ? stage().margin : 0) >= search_.best_loss) return false;
   search_.best_loss = loss;
   keep();
   return true;

@@ -11,20 +11,20 @@ namespace roundel::recommender {
 /// The flags, by their names, with DLRM's defaults. Each has been checked by itself.
 struct Settings {
   std::string mode = "train";
-  std::optional<std::int64_t> seed;
+  std::optional<std::int64_t> seed{};
   std::int64_t epochs = 1;
   std::int64_t evals_per_epoch = 1;
   std::int64_t max_steps = -1;
   double print_freq = 100;
   std::int64_t auc_thresholds = 8000;
   std::string log_path = "dlrm_tf_log.json";
-  std::optional<std::string> predictions;
+  std::optional<std::string> predictions{};
 
-  std::optional<std::string> save_checkpoint_path;
-  std::optional<std::string> restore_checkpoint_path;
+  std::optional<std::string> save_checkpoint_path{};
+  std::optional<std::string> restore_checkpoint_path{};
   std::int64_t checkpoint_freq = 5000;
 
-  std::optional<std::string> dataset_path;
+  std::optional<std::string> dataset_path{};
   std::string feature_spec = "feature_spec.yaml";
   std::string dataset_type = "tf_raw";
   bool data_parallel_input = false;
@@ -41,17 +41,17 @@ struct Settings {
   std::string dist_strategy = "memory_balanced";
   std::int64_t column_slice_threshold = 5'000'000'000;
   std::int64_t row_slice_threshold = 10'000'000'000;
-  std::optional<std::int64_t> data_parallel_threshold;
+  std::optional<std::int64_t> data_parallel_threshold{};
   std::int64_t cpu_offloading_threshold_gb = 75;
   std::string offload_dir = ".";
 
   bool amp = false;
   bool emulate_bf16 = false;
-  std::optional<std::int64_t> intra_op_parallelism;
-  std::optional<std::int64_t> profiler_start_step;
+  std::optional<std::int64_t> intra_op_parallelism{};
+  std::optional<std::int64_t> profiler_start_step{};
   std::int64_t profiled_rank = 1;
   std::string profiler_dir = "logdir";
-  std::optional<std::string> progress_terminal;
+  std::optional<std::string> progress_terminal{};
 
   std::int64_t batch_size = 65536;
   std::int64_t valid_batch_size = 65536;
@@ -70,7 +70,7 @@ struct Settings {
   std::int64_t decay_steps = 24000;
 
   /// The names of those that the user gave.
-  std::set<std::string> given;
+  std::set<std::string> given{};
 
   [[nodiscard]] bool training() const { return mode == "train"; }
 };

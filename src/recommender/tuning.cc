@@ -29,6 +29,7 @@ void choose(const Settings& settings, Tuning& tuning, const char* flag, T& field
   field = static_cast<T>(value);
   if constexpr (std::is_same_v<T, Widths>) {
     std::vector<std::string> items;
+    items.reserve(field.size());
     for (const std::int64_t width : field) items.push_back(std::to_string(width));
     tuning.chosen.push_back({flag, items});
   } else {
@@ -64,11 +65,11 @@ double adam_rate_for(const Architecture& architecture) {
 // Most rows get a few updates in all. Momentum would count the first of them many times and the
 // last hardly at all, and a small epsilon would keep only their signs. Without these, and without
 // the correction of its bias, Adam takes Adagrad's steps until beta2 makes it forget:
-// 0.035 g / (0.1 + sqrt(sum of g^2)) at the chosen rate, for the gradients g of single samples.
+// 0.07 g / (0.3 + sqrt(sum of g^2)) at the chosen rate, for the gradients g of single samples.
 embedding::Update table_update(const Settings& s, const Architecture& architecture) {
   if (s.optimizer != "adam") return {.rate = 1};
-  double factor = 0.035 / adam_rate_for(architecture);
-  if (constexpr double kLongestStep = 0.15; factor * s.learning_rate > kLongestStep) {
+  double factor = 0.07 / adam_rate_for(architecture);
+  if (constexpr double kLongestStep = 0.3; factor * s.learning_rate > kLongestStep) {
     factor = kLongestStep / s.learning_rate;
   }
   const double scale = std::sqrt(1 - s.beta2);
@@ -76,7 +77,7 @@ embedding::Update table_update(const Settings& s, const Architecture& architectu
           .rate = static_cast<float>(factor * scale),
           .beta1 = s.given.contains("beta1") ? static_cast<float>(s.beta1) : 0,
           .beta2 = static_cast<float>(s.beta2),
-          .epsilon = static_cast<float>(0.1 * scale / static_cast<double>(s.batch_size))};
+          .epsilon = static_cast<float>(0.3 * scale / static_cast<double>(s.batch_size))};
 }
 
 // The schedule does not depend on --max_steps, so that a run which that cuts short can be resumed.
@@ -109,15 +110,19 @@ void choose_schedule(Settings& s, std::size_t samples, std::size_t batches, Tuni
 
 // From the second epoch on, a rare id's row holds the label of the very sample that looks it up,
 // and the dense layers learn to trust it too far. The tables may still gain, so they end alone.
-std::vector<Stage> stages_for(std::size_t samples, std::size_t batches, bool has_tables) {
+std::vector<Stage> stages_for(std::size_t samples, std::size_t held_out, std::size_t batches,
+                              bool has_tables) {
   // Interactions between ids take some epochs to show in small data.
+  const std::size_t epochs = std::clamp<std::size_t>(kMediumData / samples, 2, 10);
   const std::size_t first =
-      std::max<std::size_t>(100, samples < kMediumData ? 4 * batches : batches / 2);
+      std::max<std::size_t>(100, samples < kMediumData ? epochs * batches : batches / 2);
   const std::size_t later =
       std::max<std::size_t>(50, samples < kMediumData ? 3 * batches / 2 : batches / 4);
-  std::vector<Stage> stages{{.patience = first},
+  // About the standard error of a difference in loss, lest the share's noise hide that harm.
+  const double margin = has_tables ? 0.1 / std::sqrt(static_cast<double>(held_out)) : 0;
+  std::vector<Stage> stages{{.patience = first, .margin = margin},
                             {.dense_rate = 0.1, .table_rate = 0.3, .patience = later}};
-  if (has_tables) stages.push_back({.dense_rate = 0, .table_rate = 0.3, .patience = later});
+  if (has_tables) stages.push_back({.dense_rate = 0, .table_rate = 0.2, .patience = later});
   return stages;
 }
 
@@ -172,8 +177,8 @@ void choose_training(Settings& settings, const Survey& survey, const Architectur
   tuning.validations_per_epoch =
       std::clamp<std::size_t>(batches / 5, 1, samples < kMediumData ? 4 : 16);
   if (held_out > 0 && !s.given.contains("epochs")) {
-    tuning.stages =
-        stages_for(samples, batches, s.embedding_trainable && !architecture.tables.empty());
+    tuning.stages = stages_for(samples, held_out, batches,
+                               s.embedding_trainable && !architecture.tables.empty());
   }
 }
 

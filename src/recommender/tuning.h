@@ -22,6 +22,8 @@ struct Stage {
   double dense_rate = 1;
   double table_rate = 1;
   std::size_t patience = 0;
+  /// By how much the loss must fall, after the first epoch, for weights to count as better.
+  double margin = 0;
 };
 
 /// How a run that chooses its own settings goes about training.
