@@ -2,6 +2,7 @@
 
 import atexit
 import multiprocessing
+import os
 from collections.abc import Iterable
 
 from roundel import _native
@@ -80,6 +81,13 @@ def is_initialized() -> bool:
 def is_launchers_job() -> bool:
     """Whether the job has all the launcher's ranks, numbered as the launcher numbers them."""
     return _members is None
+
+
+def default_to_loopback(*libraries: str) -> None:
+    """In a job on one host. Left to themselves, NCCL and Gloo listen at its outer address."""
+    if local_size() == size():
+        for library in libraries:
+            os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo")
 
 
 def _placed() -> workers.Placement:

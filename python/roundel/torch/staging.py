@@ -1,7 +1,6 @@
 """What the native module asks of PyTorch, beyond reading a row-major tensor in host memory."""
 
 import functools
-import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -67,9 +66,7 @@ def _shares_cuda_driver() -> bool:
 
 @functools.cache
 def _keep_nccl_on_this_host() -> None:
-    """Left to itself, NCCL listens at the host's outer address."""
-    if runtime.local_size() == runtime.size():
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    runtime.default_to_loopback("NCCL")
 
 
 @uncompiled

@@ -1,20 +1,16 @@
 """Fits the back end into `init_process_group` and `new_group`.
 
 A back end has no say in how ranks meet, and is not told of a group on the ranks outside it. Roundel
-needs both, so two of PyTorch's functions are wrapped. For other back ends they work as before.
+needs both, so these two public functions are diverted. For other back ends they work as before.
 """
 
 import inspect
 import os
-import sys
-import traceback
-from collections.abc import Callable, Iterator
-from functools import partial, wraps
+from collections.abc import Iterator
 from typing import Any
 from urllib.parse import parse_qsl, urlencode, urlparse
 
 import torch.distributed as dist
-from torch.distributed import distributed_c10d
 
 from roundel._core import runtime
 from roundel._core.registration import add_process_set
@@ -22,8 +18,11 @@ from roundel.errors import UsageError
 from roundel.process_sets import ProcessSet, find_group
 from roundel.torch.c10d import stores
 from roundel.torch.c10d.group import NAME, RoundelProcessGroup
+from roundel.torch.diversion import Function, divert
 
-Meeting = Iterator[tuple[dist.Store, int, int]]
+#: PyTorch lets nobody replace the rendezvous of these schemes, so ours have a prefix.
+_SCHEMES = "env", "tcp"
+_PREFIX = f"{NAME}+"
 
 
 def _is_ours(backend: object) -> bool:
@@ -31,20 +30,26 @@ def _is_ours(backend: object) -> bool:
     return any(each.rpartition(":")[2] == NAME for each in str(backend).lower().split(","))
 
 
-def _backend_being_initialized() -> object:
-    """PyTorch does not pass it to the rendezvous."""
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        if frame.f_globals is vars(distributed_c10d) and "backend" in frame.f_locals:
-            return frame.f_locals["backend"]
-    return None
+def _choosing_our_rendezvous(init_process_group: Function) -> Function:
+    signature = inspect.signature(init_process_group)
+
+    def diverted(*args: Any, **kwargs: Any) -> Any:
+        bound = signature.bind(*args, **kwargs)
+        given = bound.arguments
+        if _is_ours(given.get("backend")) and given.get("store") is None:
+            url = given.get("init_method")
+            url = "env://" if url is None else url
+            if isinstance(url, str) and urlparse(url).scheme in _SCHEMES:
+                given["init_method"] = _PREFIX + url
+        return init_process_group(*bound.args, **bound.kwargs)
+
+    return diverted
 
 
-def _meet(meet_as_usual: Callable[..., Meeting], url: str, **options: Any) -> Meeting:
-    """The rendezvous `env://` or `tcp://`, for which Roundel supplies what the script does not."""
-    if not _is_ours(_backend_being_initialized()):
-        return meet_as_usual(url, **options)
+def _rendezvous(url: str, **_: Any) -> Iterator[tuple[dist.Store, int, int]]:
+    """That of `env://` or `tcp://`, for which Roundel supplies what the script does not."""
     runtime.init()
-    parts = urlparse(url)
+    parts = urlparse(url.removeprefix(_PREFIX))
     query = dict(parse_qsl(parts.query))
     given = os.environ if runtime.is_launchers_job() and parts.scheme == "env" else {}
     rank = int(query.setdefault("rank", given.get("RANK") or str(runtime.rank())))
@@ -59,7 +64,7 @@ def _meet(meet_as_usual: Callable[..., Meeting], url: str, **options: Any) -> Me
         store = stores.absent("set MASTER_ADDR and MASTER_PORT before init_process_group")
     else:
         url = f"{parts.scheme}://{parts.netloc}?{urlencode(query)}"
-        store = stores.over_tcp(lambda timeout: next(meet_as_usual(url, timeout=timeout))[0])
+        store = stores.over_tcp(lambda timeout: next(dist.rendezvous(url, timeout=timeout))[0])
     return iter([(store, rank, size)])
 
 
@@ -71,11 +76,9 @@ def _complete_environment() -> None:
         "LOCAL_RANK": runtime.local_rank(),
         "LOCAL_WORLD_SIZE": runtime.local_size(),
     }
-    if runtime.local_size() == runtime.size():
-        # Or else a group of another back end would listen at the host's own address.
-        defaults |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     for name, value in defaults.items():
         os.environ.setdefault(name, str(value))
+    runtime.default_to_loopback("GLOO", "NCCL")  # For groups of those back ends.
 
 
 def _require_same_place(rank: int, size: int) -> None:
@@ -87,11 +90,10 @@ def _require_same_place(rank: int, size: int) -> None:
         )
 
 
-def _adding_process_sets(new_group: Callable[..., Any]) -> Callable[..., Any]:
+def _adding_process_sets(new_group: Function) -> Function:
     signature = inspect.signature(new_group)
 
-    @wraps(new_group)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
+    def diverted(*args: Any, **kwargs: Any) -> Any:
         bound = signature.bind(*args, **kwargs)
         given = bound.arguments
         if (
@@ -107,7 +109,7 @@ def _adding_process_sets(new_group: Callable[..., Any]) -> Callable[..., Any]:
                 add_process_set(process_set)
         return new_group(*bound.args, **bound.kwargs)
 
-    return wrapper
+    return diverted
 
 
 def _create(options: Any, _backend_options: object) -> RoundelProcessGroup:
@@ -130,9 +132,7 @@ def _create(options: Any, _backend_options: object) -> RoundelProcessGroup:
 
 def register() -> None:
     dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])
-    # These two are private. A PyTorch without them must still be able to import the adapter.
-    handlers = getattr(sys.modules[dist.rendezvous.__module__], "_rendezvous_handlers", {})
-    for scheme in handlers.keys() & {"env", "tcp"}:
-        handlers[scheme] = partial(_meet, handlers[scheme])
-    if new_group := getattr(distributed_c10d, "_new_group_with_tag", None):
-        distributed_c10d._new_group_with_tag = _adding_process_sets(new_group)
+    for scheme in _SCHEMES:
+        dist.register_rendezvous_handler(_PREFIX + scheme, _rendezvous)
+    divert(dist.init_process_group, _choosing_our_rendezvous)
+    divert(dist.new_group, _adding_process_sets)
