@@ -53,4 +53,4 @@ class HostsUpdatedInterrupt(RuntimeError):
 
 
 class VersionMismatchError(ImportError):
-    """For Horovod programs that catch it. Roundel does not raise it: one build serves all."""
+    """The installed framework lacks a private name on which a feature in use relies."""

@@ -12,23 +12,26 @@ from types import FrameType
 from typing import Any
 
 from roundel.errors import UsageError
+from roundel.jax import _compat
 
-_BASE = "optax._src.base"
-_CHAINS = "optax.transforms._combining"
-_CLIPS = "optax.transforms._clipping"
-_CONDITIONS = "optax.transforms._conditionality"
+
+def _module_of(function: str) -> str:
+    """Which of Optax's modules defines this public function."""
+    return str(getattr(sys.modules["optax"], function).__module__)
 
 
 def require_reduction_first(may_clip_first: bool) -> None:
     """For the `update` of a transformation that reduces."""
+    _compat.OPTIMIZER.require()
+    conditions, chains = _module_of("apply_if_finite"), _module_of("chain")
     for frame, _ in traceback.walk_stack(sys._getframe()):
         module = frame.f_globals.get("__name__")
-        if module == _CONDITIONS and "max_consecutive_errors" in frame.f_code.co_freevars:
+        if module == conditions and "max_consecutive_errors" in frame.f_code.co_freevars:
             raise UsageError(
                 "optax.apply_if_finite would skip the reduction on the ranks that overflow; put "
                 "it inside: hvd.DistributedOptimizer(optax.apply_if_finite(...))"
             )
-        if module == _CHAINS and not may_clip_first and any(map(_clips, _earlier_links(frame))):
+        if module == chains and not may_clip_first and any(map(_clips, _earlier_links(frame))):
             raise UsageError(
                 "this chain clips each rank's gradients before they are reduced; wrap all of it: "
                 "hvd.DistributedOptimizer(optax.chain(...)). If that is meant, clip them before "
@@ -50,7 +53,8 @@ def _earlier_links(frame: FrameType) -> list[Any]:
 def _clips(update: Any) -> bool:
     if not inspect.isfunction(update):
         return False
-    if update.__module__ == _BASE and update.__code__.co_freevars == ("tx",):
+    wrappers = _module_of("with_extra_args_support")
+    if update.__module__ == wrappers and update.__code__.co_freevars == ("tx",):
         # A chain wraps the links that take no extra arguments.
         return _clips(inspect.getclosurevars(update).nonlocals["tx"].update)
-    return update.__module__ == _CLIPS
+    return update.__module__ == _module_of("clip_by_global_norm")

@@ -1,4 +1,4 @@
-"""Keeps compiled collectives in program order. All use of JAX's private modules is here.
+"""Keeps compiled collectives in program order.
 
 XLA runs independent calls in any order, which need not be the same on every rank, and JAX returns
 from a compiled function before it has run. An ordered effect cures both: JAX threads a token
@@ -7,7 +7,8 @@ through every call that has it, and from one function of a Python thread to the 
 
 import jax
 import numpy as np
-from jax._src import core, dispatch, effects
+
+from roundel.jax._compat import core, dispatch, effects
 
 
 class _CollectiveEffect(effects.Effect):  # type: ignore[misc]

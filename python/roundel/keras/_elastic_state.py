@@ -10,6 +10,7 @@ import numpy as np
 from roundel.elastic._randomness import Source
 from roundel.elastic._state import VariablesState
 from roundel.errors import UsageError
+from roundel.keras import _compat
 from roundel.keras._backend import backend, dialect
 from roundel.keras._preprocessing import apply_statistics
 from roundel.keras._reduction import Reduction, optimizers_of
@@ -37,6 +38,8 @@ class TensorFlowKerasState(VariablesState):
     def __init__(
         self, model: Any, optimizer: Any = None, backend: Any = None, **kwargs: Any
     ) -> None:
+        _compat.TRAINING.require()
+        _compat.ELASTIC.require()
         if not model.built:
             raise UsageError(
                 "Model must be built first. Run `model.build(input_shape)`, or give it an Input."
@@ -93,7 +96,7 @@ class TensorFlowKerasState(VariablesState):
         if not IS_KERAS_3:
             return super()._roundel_randomness()
         weights = set(map(id, self.model.weights))
-        shared = importlib.import_module("keras.src.random.seed_generator").global_seed_generator()
+        shared = importlib.import_module(_compat.SEEDS).global_seed_generator()
         seeds = [shared.state, *(each for each in self.model.variables if id(each) not in weights)]
 
         def write(values: list[Any]) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from roundel.basics import local_size, rank, size
+from roundel.keras import _compat
 from roundel.keras._checkpoint_parts import path_of_part
 from roundel.keras._meetings import Meetings
 from roundel.keras._version import keras
@@ -19,6 +20,7 @@ _PATHS = {
     "TensorBoard": "log_dir",
     "OrbaxCheckpoint": "directory",
 }
+_FEATURES = {"ModelCheckpoint": _compat.CHECKPOINTS, "BackupAndRestore": _compat.BACKUPS}
 _SETTINGS = (
     *("monitor", "mode", "monitor_op", "best", "save_best_only", "save_weights_only", "period"),
     *("save_freq", "delete_checkpoint", "double_checkpoint", "_options"),
@@ -35,6 +37,8 @@ class _Writer(NamedTuple):
 def _describe(callback: Any) -> _Writer | None:
     for kind, attribute in _PATHS.items():
         if isinstance(callback, getattr(keras.callbacks, kind, ())):
+            if kind in _FEATURES:
+                _FEATURES[kind].require()
             path = str(getattr(callback, attribute, None))
             known = {name: getattr(callback, name) for name in _SETTINGS if hasattr(callback, name)}
             return _Writer(kind, path if "://" in path else str(Path(path).resolve()), known)

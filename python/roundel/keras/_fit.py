@@ -6,6 +6,7 @@ from typing import Any
 
 from roundel._native import checks_replicas
 from roundel.basics import global_process_set, is_initialized, size
+from roundel.keras import _compat
 from roundel.keras._backend import backend, dialect
 from roundel.keras._callback_kinds import is_ours
 from roundel.keras._reduction import Reduction, optimizers_of, reductions_of
@@ -126,6 +127,7 @@ def fit_in_graph(model: Any, fit: Callable[..., Any], arguments: dict[str, Any])
 
 def fit_together(model: Any, fit: Callable[..., Any], arguments: dict[str, Any]) -> Any:
     """`arguments` are all those of `fit`, by name."""
+    _compat.TRAINING.require()
     arguments["callbacks"] = _listed(arguments["callbacks"])
     arguments["callbacks"] += _missing_callbacks(arguments["callbacks"])
     with contextlib.ExitStack() as undo:

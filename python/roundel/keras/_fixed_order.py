@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from roundel.keras import _compat
 from roundel.keras._version import keras
 
 _FIXED_SOURCES = "Tensor", "Range", "TFRecord", "TextLine", "FixedLength"
@@ -27,7 +28,8 @@ def has_fixed_order(data: Any) -> bool:
         hooks = [name for name in ("on_epoch_begin", "on_epoch_end") if hasattr(data, name)]
         base = keras.utils.Sequence
         return all(getattr(type(data), name) is getattr(base, name, None) for name in hooks)
-    if hasattr(data, "element_spec") and hasattr(data, "_inputs"):
+    if hasattr(data, "element_spec") and hasattr(data, "options"):
+        _compat.RESUMING_TF_DATA.require()
         return data.options().deterministic is not False and _is_fixed_tf_dataset(data)
     sampler = getattr(getattr(data, "batch_sampler", None), "sampler", None)
     return type(sampler).__name__ == "SequentialSampler"

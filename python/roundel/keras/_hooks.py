@@ -3,13 +3,13 @@ its methods are extended. A model with no distributed optimizer and none of our 
 it would without them."""
 
 import functools
-import importlib
 import inspect
 import sys
 from collections.abc import Callable
 from typing import Any
 
 from roundel.basics import rank
+from roundel.keras import _compat
 from roundel.keras._backend import backend, dialect
 from roundel.keras._checkpoint_parts import load_own_part
 from roundel.keras._fit import concerns_us, fit_in_graph, fit_together
@@ -116,7 +116,7 @@ def install_hooks() -> None:
     _extend_make_train_function()
     _extend_fit(keras.Model, fit_together)
     if not IS_KERAS_3:
-        graphs = importlib.import_module(f"{keras.__name__}.src.engine.training_v1")
+        graphs = _compat.TRAINING.get(_compat.GRAPH_TRAINING)
         _extend_fit(graphs.Model, fit_in_graph)
     _extend_load_weights()
     note_calls_of_input_layers()

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from roundel.keras import _compat
 from roundel.keras._steps import Steps
 from roundel.keras._version import keras
 
@@ -81,6 +82,7 @@ def build(optimizer: Any, variables: Sequence[Any]) -> None:
 
 
 def is_built(optimizer: Any) -> bool:
+    _compat.TRAINING.require()
     optimizer = getattr(optimizer, "inner_optimizer", optimizer)
     if isinstance(optimizer, _LEGACY):
         return bool(optimizer._slots or read(optimizer.iterations))

@@ -7,6 +7,7 @@ import numpy as np
 import roundel
 from roundel.basics import ProcessSet, rank
 from roundel.errors import MismatchError
+from roundel.keras import _compat
 from roundel.keras._backend import backend, dialect
 from roundel.keras._replicas import layers_of
 from roundel.keras._version import IS_KERAS_3, keras
@@ -15,6 +16,8 @@ _Arrays = dict[str, Any]
 
 
 def _is_lookup(layer: Any) -> bool:
+    if isinstance(layer, keras.layers.StringLookup | keras.layers.IntegerLookup):
+        _compat.LOOKUP_LAYERS.require()
     return hasattr(layer, "lookup_table") and hasattr(layer, "_lookup_table_from_tokens")
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from roundel._core.gradient_plan import check_passes
 from roundel.basics import Sum
 from roundel.errors import UsageError
+from roundel.keras import _compat
 from roundel.keras._accumulator import Accumulator
 from roundel.keras._already_summed import SumGuard, unwatched
 from roundel.keras._backend import backend, dialect
@@ -67,6 +68,7 @@ class Reduction:
         return vars(candidate).get(_ATTRIBUTE) if is_optimizer else None
 
     def attach(self, optimizer: Any) -> None:
+        _compat.TRAINING.require()
         inner = unscaled(optimizer)
         if self.accumulator and getattr(inner, "gradient_accumulation_steps", None):
             raise UsageError(

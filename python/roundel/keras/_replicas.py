@@ -8,6 +8,7 @@ import numpy as np
 
 import roundel
 from roundel.basics import ProcessSet, global_process_set, rank
+from roundel.keras import _compat
 from roundel.keras._backend import backend, dialect
 from roundel.keras._reduction import Reduction, optimizers_of, reductions_of
 from roundel.keras._version import IS_KERAS_3, keras
@@ -24,6 +25,7 @@ def has_own_train_step(model: Any) -> bool:
 
 
 def layers_of(model: Any) -> list[Any]:
+    _compat.MODELS.require()
     return list(model._flatten_layers())
 
 

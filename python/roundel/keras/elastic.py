@@ -13,6 +13,7 @@ import numpy as np
 from roundel.basics import size
 from roundel.elastic import ObjectState, State, run
 from roundel.errors import UsageError
+from roundel.keras import _compat
 from roundel.keras._elastic_state import KerasState, TensorFlowKerasState
 from roundel.keras._fixed_order import has_fixed_order
 from roundel.keras._resumable_data import ResumableData, Span, take_over
@@ -47,7 +48,7 @@ def _draws_for(batches: int) -> int:
     if BACKEND == "torch":
         return 0  # `fit` takes them.
     if BACKEND == "jax":
-        adapters = importlib.import_module("keras.src.trainers.data_adapters.data_adapter_utils")
+        adapters = importlib.import_module(_compat.DATA_ADAPTERS)
         if hasattr(adapters, "super_batch_iterator"):
             return 1
     return batches

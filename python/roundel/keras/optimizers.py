@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from roundel.errors import UsageError
+from roundel.keras import _compat
 from roundel.keras._version import IS_KERAS_3, keras
 
 __all__ = ["LARS"]
@@ -52,6 +53,7 @@ class LARS(keras.optimizers.Optimizer):  # type: ignore[misc]
     ) -> None:
         if not IS_KERAS_3:
             raise UsageError("LARS needs Keras 3")
+        _compat.LARS.require()
         if isinstance(learning_rate, numbers.Real):
             learning_rate = _checked("learning_rate", float(learning_rate))
         decay = _checked("weight_decay", 0.0 if weight_decay is None else weight_decay)

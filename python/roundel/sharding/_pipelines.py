@@ -9,8 +9,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.data.util import structure
-from tensorflow.python.eager import context
+
+from roundel.sharding import _compat
+
+structure = _compat.PIPELINES.get(_compat.STRUCTURE)
+context = _compat.PIPELINES.get(_compat.CONTEXT)
 
 _STORED_AS = {"dataset": "_input_dataset", "options": "_options_attr"}
 #: Arguments that are not kept, and whose defaults do not change the elements.

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from roundel.sharding import _compat
 from roundel.sharding._attributes import attributes_of
 from roundel.sharding._members import Members
 
@@ -73,6 +74,7 @@ def _as_generator(value: Any) -> _Generator | None:
     if value is random or type(value) is random.Random:
         return _Generator(value.getstate, value.setstate, value.seed)
     if value is np.random or isinstance(value, np.random.RandomState):
+        _compat.NUMPY_RANDOMNESS.require()
         legacy = _RandomStateAccess(np.random.mtrand._rand if value is np.random else value)
         return _Generator(legacy.get_state, legacy.set_state, value.seed)
     if isinstance(value, np.random.Generator):

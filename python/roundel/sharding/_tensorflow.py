@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from roundel.errors import MismatchError, UsageError
+from roundel.sharding import _compat
 from roundel.sharding._columns import in_one_order
 from roundel.sharding._fingerprints import are_same_samples, columns_of
 from roundel.sharding._members import SEED_ALIKE, Members
@@ -206,6 +207,7 @@ class _Agreement:
 
 
 def shard_pipeline(dataset: Any, members: Members) -> Any:
+    _compat.PIPELINES.require()
     last = unwrapped(dataset)
     if members.process_set is not None and tf.executing_eagerly():
         # A shard that is asked for in each epoch goes on with the shuffles of the last one.

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch.utils import data
 
+from roundel.sharding import _compat
 from roundel.sharding._attributes import Snapshot
 from roundel.sharding._indexed import agree_on_samples
 from roundel.sharding._members import Members
@@ -164,6 +165,7 @@ def _shard_sampler(sampler: Any, members: Members) -> Any:
 
 def _shard_loader(loader: Any, members: Members) -> Any:
     """A copy keeps the class and all options, and loads only this rank's samples."""
+    _compat.LOADERS.require()
     shard = copy.copy(loader)
     parts = vars(shard)  # A loader refuses assignments to them.
     parts["_iterator"] = None

@@ -15,7 +15,8 @@ from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.eager import record
+
+from roundel.tensorflow._compat import GRAPHS, record
 
 #: For each graph, or thread in eager mode, an output of its latest recorded collective. The tape
 #: keeps that alive for as long as it matters.
@@ -31,6 +32,7 @@ def _depending_on(tensor: tf.Tensor, previous: tf.Tensor) -> tf.Tensor:
 
 @functools.cache
 def _start_tapes_from_one_target() -> None:
+    GRAPHS.require()
     differentiate = tf.GradientTape.gradient
 
     @functools.wraps(differentiate)

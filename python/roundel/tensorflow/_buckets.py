@@ -10,9 +10,9 @@ from dataclasses import replace
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.eager import record
 
 from roundel.tensorflow import _library, _ops
+from roundel.tensorflow._compat import record
 from roundel.tensorflow._compiled import is_compiling
 from roundel.tensorflow._ops import Address
 

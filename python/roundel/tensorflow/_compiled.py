@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.compiler.tf2xla.ops.gen_xla_ops import xla_call_module
 
 from roundel.basics import Average, Sum, rank
+from roundel.tensorflow._compat import xla_call_module
 from roundel.tensorflow._stablehlo import Attribute, Rows, module
 
 _CALLING_CONVENTION = 9

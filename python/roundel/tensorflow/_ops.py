@@ -18,14 +18,12 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.ops.cond_v2 import _CondGradFuncGraph
-from tensorflow.python.ops.resource_variable_ops import ResourceVariable
-from tensorflow.python.saved_model.save_context import in_save_context
 
 from roundel.basics import ProcessSet, size
 from roundel.errors import UsageError
 from roundel.process_sets import is_registered
 from roundel.tensorflow import _compiled, _library
+from roundel.tensorflow._compat import GRAPHS, CondGradFuncGraph, ResourceVariable, in_save_context
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -128,6 +126,7 @@ def _unordered_token() -> tf.Tensor:
 
 def _open_graphs() -> list[tf.Graph]:
     """From the function being built to the innermost of its branches and loop bodies."""
+    GRAPHS.require()
     graphs = [tf.compat.v1.get_default_graph()]
     while getattr(graphs[0], "is_control_flow_graph", False):
         graphs.insert(0, graphs[0].outer_graph)
@@ -141,7 +140,7 @@ def _order_backward_graph(address: Address) -> None:
     token = of_forward = function.capture(_ordering_token(address))
     for graph in inner_graphs:  # A backward graph captures only from the one right around it.
         forward: Any = getattr(graph, "_forward_graph", None)
-        is_branch = isinstance(graph, _CondGradFuncGraph)
+        is_branch = isinstance(graph, CondGradFuncGraph)
         if is_branch and forward.outer_graph is of_forward.graph:
             # A branch has the token through its forward graph, and must not get it twice.
             token = of_forward = forward.capture(of_forward)

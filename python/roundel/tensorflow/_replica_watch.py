@@ -10,10 +10,6 @@ from types import SimpleNamespace
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.compiler.tf2xla.ops.gen_xla_ops import xla_call_module
-from tensorflow.python.eager import record
-from tensorflow.python.framework import ops
-from tensorflow.python.ops.resource_variable_ops import is_resource_variable
 
 from roundel import _native
 from roundel._core.sketches import (
@@ -27,6 +23,7 @@ from roundel._core.sketches import (
 from roundel._native import ReplicaCheck
 from roundel.process_sets import ProcessSet
 from roundel.tensorflow import _compiled, _library, _missed_steps, _ops
+from roundel.tensorflow._compat import is_resource_variable, record, xla_call_module
 from roundel.tensorflow._stablehlo import Attribute, reading_module
 
 _ARRAY_FUNCTIONS = SimpleNamespace(
@@ -101,7 +98,7 @@ class ReplicaWatch:
         # Lowered, the branch's nodes cost time even when it is not taken. But only then can they
         # be on several devices.
         if not _library._has_accelerator():
-            lowering = ops.attr_value_pb2.AttrValue(b=False)
+            lowering = tf.compat.v1.AttrValue(b=False)
             conditional._set_attr("_lower_using_switch_merge", lowering)
 
     def _add_custom_call(self, passes: int) -> None:

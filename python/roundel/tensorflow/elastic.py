@@ -50,7 +50,7 @@ def _optimizers_among(variables: list[Any]) -> list[Any]:
         if any("apply_gradients" in vars(base) for base in kind.__mro__)
     }
     optimizers = (each for each in objects if type(each) in kinds)
-    return [each for each in optimizers if id(vars(each).get("_iterations")) in counts]
+    return [each for each in optimizers if not counts.isdisjoint(map(id, vars(each).values()))]
 
 
 def _variables_of(optimizer: Any) -> list[Any]:

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from roundel.basics import ProcessSet, Sum, global_process_set, is_initialized
 from roundel.errors import UsageError
+from roundel.tensorflow import _compat
 from roundel.tensorflow._ops import no_autograph
 from roundel.tensorflow.collectives import allreduce
 
@@ -86,6 +87,7 @@ class SyncBatchNormalization(tf.keras.layers.BatchNormalization):  # type: ignor
     """
 
     def __init__(self, fused: bool | None = False, **kwargs: Any) -> None:
+        _compat.SYNC_BATCH_NORM.require()
         if fused or fused is None:
             raise UsageError(f"SyncBatchNormalization cannot be fused, but got fused={fused}")
         super().__init__(**kwargs)
@@ -113,4 +115,20 @@ def _extend_batch_normalization() -> None:
     owner._moments = moments
 
 
-_extend_batch_normalization()
+def _refuse_synchronized_layers() -> None:
+    """They would normalize each rank's batch by itself."""
+    build = tf.keras.layers.BatchNormalization.build
+
+    @functools.wraps(build)
+    def build_unless_synchronized(layer: Any, input_shape: Any) -> None:
+        if layer.synchronized:
+            _compat.SYNC_BATCH_NORM.require()
+        build(layer, input_shape)
+
+    tf.keras.layers.BatchNormalization.build = build_unless_synchronized
+
+
+if _compat.SYNC_BATCH_NORM.missing:
+    _refuse_synchronized_layers()
+else:
+    _extend_batch_normalization()

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import Generic, TypeVar
 
 import torch
@@ -14,9 +14,6 @@ from roundel.torch.streams import GradientStreams, any_on_gpu
 from roundel.torch.uncompiled import uncompiled
 
 Watcher = TypeVar("Watcher")
-
-_current_pass = torch._C._current_graph_task_id
-_call_at_end_of_pass = torch.autograd.Variable._execution_engine.queue_callback
 
 
 class Watch:
@@ -85,7 +82,11 @@ class BackwardPasses(Generic[Watcher]):
         self._on_full = on_full
         self._on_end = on_end
         self._arrivals: weakref.WeakKeyDictionary[Watcher, Arrivals] = weakref.WeakKeyDictionary()
-        self._detector = PassDetector(_current_pass, partial(_call_at_end_of_pass, self._end))
+
+    @cached_property
+    def _detector(self) -> PassDetector:
+        call_at_end = torch.autograd.Variable._execution_engine.queue_callback
+        return PassDetector(torch._C._current_graph_task_id, partial(call_at_end, self._end))
 
     def watch(self, watcher: Watcher, parameters: list[Tensor]) -> Watch:
         """The hooks do not keep `watcher` alive."""

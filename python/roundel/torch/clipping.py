@@ -5,27 +5,25 @@ needs it. They are as before for parameters that are neither distributed nor sha
 """
 
 import functools
-import inspect
 import math
 import threading
-import types
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.utils import clip_grad
+from torch.nn import utils
 
 from roundel._core.runtime import is_initialized, size
 from roundel._native import call
 from roundel.process_sets import global_process_set
-from roundel.torch import forms
+from roundel.torch import _compat, forms
+from roundel.torch.diversion import Function, divert
 from roundel.torch.reducer import Reducer, reducers_of
 from roundel.torch.shards import all_shards
 from roundel.torch.uncompiled import uncompiled
 
-Function = Callable[..., Any]
 # What PyTorch adds to a norm before it divides by it.
 _EPSILON = 1e-6
 
@@ -34,12 +32,14 @@ _thread = threading.local()
 
 @functools.cache
 def install() -> None:
-    _divert(clip_grad.clip_grad_norm_, _clip_norm)
-    _divert(clip_grad.clip_grad_value_, _clip_value)
-    if hasattr(clip_grad, "_clip_grads_with_norm_"):
-        _divert(clip_grad._get_total_norm, _total_norm)
-        _divert(clip_grad._clip_grads_with_norm_, _clip_with_norm)
+    _divert(utils.clip_grad_norm_, _clip_norm)
+    _divert(utils.clip_grad_value_, _clip_value)
+    if hasattr(utils, "clip_grads_with_norm_"):
+        _divert(utils.get_total_norm, _total_norm)
+        _divert(utils.clip_grads_with_norm_, _clip_with_norm)
     _divert(scaler_class().unscale_, _unscale)
+    if _compat.LOSS_SCALING.missing:
+        _divert(scaler_class().step, _refuse_scaled_step)
 
 
 def scaler_class() -> Any:
@@ -47,30 +47,23 @@ def scaler_class() -> Any:
 
 
 def _divert(function: Function, replacement: Function) -> None:
-    """Gives the function other code, since a script may have imported it by name already.
+    """`replacement` gets the original, and then the caller's arguments.
 
-    `replacement` gets the original, and then the caller's arguments.
+    Another library's function in its place is guarded as a clip by hand is.
     """
-    inner = inspect.unwrap(function)
-    if not isinstance(inner, types.FunctionType) or inner.__closure__:
-        return  # Another library's, which is then guarded as a clip by hand is.
-    original = types.FunctionType(inner.__code__, inner.__globals__, None, inner.__defaults__)
-    original.__kwdefaults__ = inner.__kwdefaults__
 
-    @uncompiled
-    def divert(*args: Any, **kwargs: Any) -> Any:
-        # These functions call each other.
-        if getattr(_thread, "is_diverted", False):
-            return original(*args, **kwargs)
-        with _undiverted():
-            return replacement(original, *args, **kwargs)
+    def replace(original: Function) -> Function:
+        @uncompiled
+        def diverted(*args: Any, **kwargs: Any) -> Any:
+            # These functions call each other.
+            if getattr(_thread, "is_diverted", False):
+                return original(*args, **kwargs)
+            with _undiverted():
+                return replacement(original, *args, **kwargs)
 
-    def entry(*args: Any, _roundel: Any = None, **kwargs: Any) -> Any:
-        return _roundel(*args, **kwargs)
+        return diverted
 
-    vars(inner)["__signature__"] = inspect.signature(inner)
-    inner.__code__, inner.__defaults__ = entry.__code__, None
-    inner.__kwdefaults__ = {"_roundel": divert}
+    divert(function, replace)
 
 
 @contextmanager
@@ -95,6 +88,15 @@ def _unscale(original: Function, self: Any, optimizer: Any) -> None:
     if self.is_enabled() and hasattr(optimizer, "_roundel_before_scaler"):
         optimizer._roundel_before_scaler()
     original(self, optimizer)
+
+
+def _refuse_scaled_step(
+    original: Function, self: Any, optimizer: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """Nothing else would show that a scaler is in use, if it never asks the optimizer."""
+    if self.is_enabled() and hasattr(optimizer, "_roundel_before_scaler"):
+        _compat.LOSS_SCALING.require()
+    return original(self, optimizer, *args, **kwargs)
 
 
 def _clip_value(original: Function, parameters: Any, *args: Any, **kwargs: Any) -> None:
@@ -203,7 +205,7 @@ def _clip_with_norm(
     gradients = {id(each.grad) for each in parameters if each.grad is not None}
     is_distributed = reducers_of(parameters) or all_shards()
     if is_distributed and measured == gradients and total_norm._version == version:
-        clip = clip_grad.clip_grad_norm_
+        clip = utils.clip_grad_norm_
         total_norm.copy_(_clip_norm(clip, parameters, max_norm, norm_type, foreach=foreach))
     else:
         original(parameters, max_norm, total_norm, foreach)

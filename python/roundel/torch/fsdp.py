@@ -3,7 +3,10 @@
 import sys
 from collections.abc import Iterable
 
+import torch
+
 from roundel.errors import UsageError
+from roundel.torch import _compat
 
 
 def _is_shard(value: object) -> bool:
@@ -14,6 +17,10 @@ def _is_shard(value: object) -> bool:
 
 
 def refuse_fsdp(values: Iterable[object], remedy: str) -> None:
+    # PyTorch's compiler loads that module too, but nothing is sharded without a process group.
+    has_wrapper = hasattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel")
+    if has_wrapper and torch.distributed.is_initialized():
+        _compat.FSDP.require()
     if any(map(_is_shard, values)):
         raise UsageError(
             "these parameters are sharded by FSDP (FullyShardedDataParallel, fully_shard) or are "

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from roundel._native import Handle
 from roundel.errors import UsageError
+from roundel.torch import _compat
 from roundel.torch.interception import unobserved
 from roundel.torch.uncompiled import uncompiled
 
@@ -24,6 +25,7 @@ def _has_own_version(tensor: Tensor) -> bool:
 
 
 def register(handle: Handle, tensors: Sequence[Tensor]) -> int:
+    _compat.ASYNC_COLLECTIVES.require()
     number = next(_numbers)
     _handles[number] = handle
     with unobserved():

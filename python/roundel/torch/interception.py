@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from roundel.torch import _compat
 from roundel.torch.uncompiled import uncompiled
 
 _ALIASES = frozenset({"data", "T", "mT", "H", "mH", "real", "imag"})
@@ -25,9 +26,10 @@ _QUERIES = frozenset(
 _AUGMENTED = frozenset({"iadd", "isub", "imul", "idiv", "itruediv", "ipow", "setitem"})
 
 #: Within this context, observers see nothing.
-unobserved = torch._C.DisableTorchFunctionSubclass
+unobserved = _compat.OPTIMIZER.get("torch._C:DisableTorchFunctionSubclass")
 #: Not so there, nor in the backward pass of a loss that is a subclass of Tensor.
-can_observe = torch._C._is_torch_function_enabled
+can_observe = _compat.OPTIMIZER.get("torch._C:_is_torch_function_enabled")
+_use_count = _compat.OVERLAP.get("torch._C:_storage_Use_Count")
 
 
 class Use(NamedTuple):
@@ -79,7 +81,7 @@ def memory_of(tensor: Tensor) -> int:
 def has_aliases(tensor: Tensor) -> bool:
     """Whether it can be written through another tensor, which no observer would see."""
     storage = tensor.untyped_storage()
-    return bool(torch._C._storage_Use_Count(storage._cdata) > 2)  # The tensor and `storage`.
+    return bool(_use_count(storage._cdata) > 2)  # The tensor and `storage`.
 
 
 def _observer_of(tensor: Tensor) -> Observer | None:
@@ -122,7 +124,7 @@ def _tensors_in(*values: object) -> list[Tensor]:
 
 
 def _run(name: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    operation = name.removeprefix("_foreach_").strip("_")
+    operation = name.removeprefix(_compat.FOREACH).strip("_")
     in_place = operation in _AUGMENTED if name.endswith("__") else name.endswith("_")
     targets = _tensors_in(args[:1] if in_place else kwargs.get("out"))
     given = _tensors_in(args, *kwargs.values())

@@ -13,6 +13,7 @@ from roundel._core.objects import allgather_object, broadcast_object
 from roundel._core.runtime import rank
 from roundel._native import checks_replicas
 from roundel.process_sets import ProcessSet
+from roundel.torch import _compat
 
 _NAME = "roundel.level"
 
@@ -82,6 +83,8 @@ def level_companions(
         for each in _instances(everything, kinds)
         if getattr(getattr(each, "optimizer", None), "param_groups", None) is param_groups
     ]
+    if _instances(schedulers, (lr_scheduler.SequentialLR, lr_scheduler.ChainedScheduler)):
+        _compat.NESTED_SCHEDULERS.require()
     parts = {id(part) for each in schedulers for part in getattr(each, "_schedulers", ())}
     companions = [each for each in schedulers if id(each) not in parts]
     if scaler_class is not None:

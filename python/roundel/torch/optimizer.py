@@ -15,6 +15,7 @@ from roundel._core.runtime import rank
 from roundel.errors import UsageError
 from roundel.options import Adasum, Average, Max, Min, Product, Sum
 from roundel.process_sets import ProcessSet, global_process_set
+from roundel.torch import _compat
 from roundel.torch.compression import Compression, wire_of
 from roundel.torch.exchange import GradientExchange
 from roundel.torch.wrappers import AdasumWrapper, ReducingWrapper, Wrapper
@@ -46,6 +47,7 @@ def DistributedOptimizer(
         raise UsageError(f"expected a torch.optim.Optimizer, not a {type(optimizer).__name__}")
     if isinstance(optimizer, Wrapper):
         raise UsageError("the optimizer is already distributed")
+    _compat.OPTIMIZER.require()
     check_passes(backward_passes_per_step)
     if op not in (Average, Sum, Adasum, Min, Max, Product):
         raise UsageError(f"op must be Average, Sum, Adasum, Min, Max or Product, not {op!r}")

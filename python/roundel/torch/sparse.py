@@ -8,7 +8,7 @@ from torch import Tensor
 from roundel._native import Collective, Group, call
 from roundel.errors import UsageError
 from roundel.options import Average, Sum
-from roundel.torch import forms
+from roundel.torch import _compat, forms
 from roundel.torch.complex_pairs import as_pairs, from_pairs
 
 
@@ -27,6 +27,7 @@ def start_sparse_allreduce(
     if fault := _find_fault(tensors, op):
         group.decline(Collective.ALLGATHER, name or "", fault)
         raise UsageError(fault)
+    _compat.SPARSE.require()
     parts = []
     for tensor in tensors:
         # The third has no rows. It makes the engine check that the ranks' shapes agree, without

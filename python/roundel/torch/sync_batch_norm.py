@@ -4,18 +4,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from roundel._core.runtime import size
 from roundel._native import call
 from roundel.errors import UsageError
 from roundel.options import Sum
 from roundel.process_sets import global_process_set
-from roundel.torch import forms
+from roundel.torch import _compat, forms
 from roundel.torch.mpi_ops import allreduce_
 from roundel.torch.uncompiled import uncompiled
 
 __all__ = ["SyncBatchNorm"]
+
+#: The class by which libraries recognise every batch normalization. It has no public name.
+_BatchNorm: Any = torch.nn.BatchNorm2d.__base__
 
 
 def _other_axes(batch: Tensor) -> list[int]:
@@ -76,6 +78,7 @@ class SyncBatchNorm(_BatchNorm):  # type: ignore[misc]
         affine: bool = True,
         track_running_stats: bool = True,
     ) -> None:
+        _compat.SYNC_BATCH_NORM.require()
         super().__init__(num_features, eps, momentum, affine, track_running_stats)
 
     def _check_input_dim(self, input: Tensor) -> None:

@@ -13,7 +13,7 @@ from roundel._core.gradient_plan import check_passes
 from roundel._core.objects import broadcast_object
 from roundel.errors import UsageError
 from roundel.options import Max
-from roundel.torch import clipping, levelling
+from roundel.torch import _compat, clipping, levelling
 from roundel.torch.exchange import GradientExchange
 from roundel.torch.fsdp import refuse_fsdp
 from roundel.torch.functions import broadcast_parameters
@@ -286,7 +286,10 @@ class AdasumWrapper(Wrapper):
 
 
 def _is_finite(gradient: Tensor) -> bool:
-    return bool((gradient._values() if gradient.is_sparse else gradient).isfinite().all())
+    if gradient.is_sparse:
+        _compat.SPARSE.require()
+        gradient = gradient._values()
+    return bool(gradient.isfinite().all())
 
 
 def _unless_absent(closure: Closure | None, args: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -15,6 +15,7 @@ from roundel.errors import UsageError
 from roundel.keras._version import IS_KERAS_3, keras
 from roundel.shard_loads import REMEDY
 from roundel.sharded_tables import DEFAULT_CHUNK, Shard, ShardedTables
+from roundel.tensorflow import _compat
 from roundel.tensorflow._backward_order import in_order
 from roundel.tensorflow.embedding._initializers import initializer_of
 from roundel.tensorflow.embedding._layers import (
@@ -156,6 +157,7 @@ class DistributedEmbedding(Layer):
         self._register_shards()
 
     def _register_shards(self) -> None:
+        _compat.EMBEDDING.require()
         for shard, held in self._held():
             if not shard.replicated:
                 embedding_shards[id(held)] = held

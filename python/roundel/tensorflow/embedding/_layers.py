@@ -6,11 +6,11 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.saved_model.save_context import in_save_context
 
 from roundel.errors import UsageError
 from roundel.keras._version import BACKEND, IS_KERAS_3, keras
 from roundel.sharded_tables import check_axes, check_combiner, whole_number
+from roundel.tensorflow._compat import in_save_context
 from roundel.tensorflow._compiled import is_compiling, refusal
 from roundel.tensorflow._ops import no_autograph
 from roundel.vocabulary import Vocabulary

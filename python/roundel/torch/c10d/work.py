@@ -18,6 +18,7 @@ from torch.futures import Future
 from roundel._core import runtime
 from roundel._native import Handle
 from roundel.errors import CollectiveError
+from roundel.torch import _compat
 from roundel.torch.staging import Delivery, gpu_of
 from roundel.torch.uncompiled import uncompiled
 
@@ -161,6 +162,7 @@ class Ledger:
     """
 
     def __init__(self, on_one_host: bool) -> None:
+        _compat.BACK_END.require()
         self._on_one_host = on_one_host
         self._lock = threading.Lock()
         self._unclaimed: dict[Work, None] = {}

@@ -13,6 +13,7 @@ from roundel._core.runtime import size
 from roundel.errors import MismatchError, UsageError
 from roundel.shard_loads import REMEDY
 from roundel.sharded_tables import DEFAULT_CHUNK, SHARD_MARK, Shard, ShardBags, ShardedTables
+from roundel.torch import _compat
 from roundel.torch.embedding._layers import UNIFORM_BOUND, Embedding, bags_of, pool
 from roundel.torch.shards import all_shards
 from roundel.torch.shards import layers as _layers
@@ -48,8 +49,11 @@ def _combiner_of(table: int, embedding: Any) -> str | None:
 
 def _refuse_replication() -> None:
     """DistributedDataParallel would average each rank's shards with the others'."""
-    # The method is private, and the layer must work on a PyTorch that has dropped it.
-    wrapper = getattr(DistributedDataParallel, "_get_active_ddp_module", lambda: None)()
+    if _compat.EMBEDDING_BESIDE_DDP.missing:
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            _compat.EMBEDDING_BESIDE_DDP.require()
+        return
+    wrapper = DistributedDataParallel._get_active_ddp_module()
     if wrapper is None:
         return
     shards = set(map(id, all_shards()))
@@ -119,6 +123,7 @@ class DistributedEmbedding(torch.nn.Module):  # type: ignore[misc]
         *,
         device: torch.device | str | None = None,
     ) -> None:
+        _compat.EMBEDDING.require()
         super().__init__()
         layers = list(embeddings)
         self._tables = ShardedTables(
@@ -147,6 +152,7 @@ class DistributedEmbedding(torch.nn.Module):  # type: ignore[misc]
         _layers.add(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        _compat.EMBEDDING.require()
         super().__setstate__(state)
         _layers.add(self)
 
