@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from roundel.basics import local_size, rank, size
 from roundel.keras import _compat
 from roundel.keras._checkpoint_parts import path_of_part
-from roundel.keras._meetings import Meetings
+from roundel.keras._sync_points import Meetings
 from roundel.keras._version import keras
 
 _PATHS = {

@@ -16,9 +16,9 @@ from roundel.keras._checkpoint_parts import Loaded, check_parts, take_loaded
 from roundel.keras._files import Writers
 from roundel.keras._input_layers import compare_applied, take_applied
 from roundel.keras._metrics import JobResults, Logs, are_equal, numbers_in, samples_seen
+from roundel.keras._replica_sync import Team
 from roundel.keras._replicas import Replica
 from roundel.keras._start import Start
-from roundel.keras._team import Team
 from roundel.keras._version import keras
 from roundel.keras.callbacks import LearningRateScheduleCallback, MetricAverageCallback
 from roundel.keras.elastic import UpdateBatchStateCallback

@@ -8,6 +8,7 @@ from roundel.errors import MismatchError
 from roundel.keras._backend import dialect
 from roundel.keras._preprocessing import broadcast_learnt
 from roundel.keras._reduction import optimizers_of
+from roundel.keras._replica_sync import Team
 from roundel.keras._replicas import (
     broadcast_variables,
     has_own_train_step,
@@ -16,7 +17,6 @@ from roundel.keras._replicas import (
     weights_of,
     without,
 )
-from roundel.keras._team import Team
 from roundel.sharded_tables import is_shard
 
 

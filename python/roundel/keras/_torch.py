@@ -13,7 +13,7 @@ from roundel.keras._multi_backend import *  # noqa: F403
 from roundel.keras._version import keras
 from roundel.torch import reducer
 from roundel.torch.compression import wire_of
-from roundel.torch.exchange import GradientExchange
+from roundel.torch.gradient_allreduce import GradientExchange
 
 #: Keeps `torch.compile` out of a function.
 untraced = torch.compiler.disable

@@ -13,7 +13,7 @@ from roundel._core.gradient_plan import fill_buckets
 from roundel.options import Max
 from roundel.process_sets import ProcessSet
 from roundel.torch.complex_pairs import from_pairs
-from roundel.torch.flights import key_of
+from roundel.torch.early_buckets import key_of
 from roundel.torch.interception import has_aliases, unobserved
 
 _NEVER = np.iinfo(np.int32).max

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from torch import Tensor
 
 from roundel.errors import MismatchError
-from roundel.torch import ballot
+from roundel.torch import voting
 
 
 class Discards:
@@ -56,14 +56,14 @@ class Discards:
 
     def flags(self) -> list[int]:
         if self._has_discarded:
-            return [ballot.HAS_DISCARDED]
-        return [] if self._abstains or self._kept is None else [ballot.HAS_KEPT_ALL]
+            return [voting.HAS_DISCARDED]
+        return [] if self._abstains or self._kept is None else [voting.HAS_KEPT_ALL]
 
     def judge(self, votes: bytearray) -> None:
         """Takes the vote in which all ranks have met."""
         has_discarded = self._has_discarded
         self.restart()
-        if votes[ballot.HAS_DISCARDED] and votes[ballot.HAS_KEPT_ALL]:
+        if votes[voting.HAS_DISCARDED] and votes[voting.HAS_KEPT_ALL]:
             raise MismatchError(
                 f"{'this' if has_discarded else 'another'} rank has cleared the gradients of a "
                 "backward pass, but they were reduced with those that the next step is to use. "

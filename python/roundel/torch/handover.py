@@ -20,9 +20,9 @@ from roundel._native import Handle, call
 from roundel.options import Sum
 from roundel.process_sets import ProcessSet
 from roundel.torch import forms
-from roundel.torch.ballot import start_handing_over
 from roundel.torch.complex_pairs import as_pairs, from_pairs
 from roundel.torch.compression import UNCOMPRESSED
+from roundel.torch.voting import start_handing_over
 
 #: An optimizer's serial number, and how often its gradients were cleared since its last step. What
 #: is offered under another key than the receiver's is what the script has thrown away since.

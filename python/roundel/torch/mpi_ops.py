@@ -25,14 +25,14 @@ from roundel.errors import CollectiveError, UsageError
 from roundel.options import Average, Sum, resolve_op
 from roundel.process_sets import ProcessSet, global_process_set
 from roundel.torch import differentiable, forms, handover
-from roundel.torch.ballot import settle_buckets
 from roundel.torch.compression import UNCOMPRESSED, NoneCompressor, reduce_compressed, wire_of
 from roundel.torch.differentiable import Reduction
 from roundel.torch.handles import poll, register, synchronize
-from roundel.torch.levelling import level
+from roundel.torch.missed_steps import level
 from roundel.torch.reducer import reducers_in
 from roundel.torch.sparse import start_sparse_allreduce
 from roundel.torch.uncompiled import uncompiled
+from roundel.torch.voting import settle_buckets
 
 __all__ = [
     "HorovodInternalError",

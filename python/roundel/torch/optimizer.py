@@ -17,7 +17,7 @@ from roundel.options import Adasum, Average, Max, Min, Product, Sum
 from roundel.process_sets import ProcessSet, global_process_set
 from roundel.torch import _compat
 from roundel.torch.compression import Compression, wire_of
-from roundel.torch.exchange import GradientExchange
+from roundel.torch.gradient_allreduce import GradientExchange
 from roundel.torch.wrappers import AdasumWrapper, ReducingWrapper, Wrapper
 
 __all__ = ["DistributedOptimizer"]

@@ -5,11 +5,11 @@ from contextlib import contextmanager
 
 from torch import Tensor
 
-from roundel.torch import ballot
+from roundel.torch import voting
 from roundel.torch.backward import Watch
 from roundel.torch.buckets import BucketPlan, can_send_early
-from roundel.torch.exchange import GradientExchange
-from roundel.torch.flights import Landed
+from roundel.torch.early_buckets import Landed
+from roundel.torch.gradient_allreduce import GradientExchange
 
 
 class Overlap:
@@ -29,7 +29,7 @@ class Overlap:
         unseen = None if self._watch.has_other_hooks(newest) else newest
         if all(can_send_early(each.grad, is_unseen=each is unseen) for each in parameters):
             self._watch.streams.wait_for(positions)
-            flights = ballot.flights_of(self._exchange.process_set)
+            flights = voting.flights_of(self._exchange.process_set)
             flights.start(key, parameters, self._exchange.start)
 
     def results(self, landed: Landed) -> dict[int, Tensor]:

@@ -36,19 +36,19 @@ from roundel.errors import (
 )
 from roundel.options import Average, Sum
 from roundel.process_sets import ProcessSet
-from roundel.torch import ballot, handover
+from roundel.torch import handover, voting
 from roundel.torch.backward import BackwardPasses, Watch
-from roundel.torch.ballot import COMPARES, EDITING, IN_PASS, NOT_REDUCED, STEPPING, WANTS, WILLING
 from roundel.torch.buckets import store_gradient
 from roundel.torch.discards import Discards
-from roundel.torch.exchange import GradientExchange
-from roundel.torch.flights import Landed
+from roundel.torch.early_buckets import Landed
+from roundel.torch.gradient_allreduce import GradientExchange
 from roundel.torch.gradient_check import NO_PROBE, REPLACED, compare_gradients, probes_agree
 from roundel.torch.interception import can_observe, unobserved
 from roundel.torch.local_gradients import LocalGradients, refusal
 from roundel.torch.overlap import Overlap
 from roundel.torch.pass_count import PassCount
 from roundel.torch.reduced_gradients import ReducedGradients
+from roundel.torch.voting import COMPARES, EDITING, IN_PASS, NOT_REDUCED, STEPPING, WANTS, WILLING
 
 _serials: defaultdict[tuple[int, ...], Iterator[int]] = defaultdict(itertools.count)
 _reducers: weakref.WeakSet["Reducer"] = weakref.WeakSet()
@@ -73,7 +73,7 @@ class Reducer:
         self.paused = False
         self._names = names or {}
         self._serial = next(_serials[tuple(exchange.process_set.ranks)])
-        self._seat = ballot.SEATS[self._serial % len(ballot.SEATS)]
+        self._seat = voting.SEATS[self._serial % len(voting.SEATS)]
         self._superseded = False
         #: The reducers with which this one has parameters in common.
         self._rivals: weakref.WeakSet[Reducer] = weakref.WeakSet()
@@ -209,9 +209,9 @@ class Reducer:
         if stage == STEPPING and not self._rivals and checks_replicas():
             flags += self._discards.flags()
         probe = self._reduced.probe() if stage == STEPPING or NOT_REDUCED in flags else NO_PROBE
-        votes, landed = ballot.vote(process_set, flags, seats, probe)
+        votes, landed = voting.vote(process_set, flags, seats, probe)
 
-        if votes[ballot.HANDS_OVER]:
+        if votes[voting.HANDS_OVER]:
             handover.receive([*reducers_in(process_set)], self not in stands_in, process_set)
             return False
         if not votes[IN_PASS] and not votes[EDITING]:
@@ -336,7 +336,7 @@ class Reducer:
         return self.exchange.op in (Average, Sum)
 
     def _compare_if_in_doubt(self, votes: bytearray) -> None:
-        if not votes[COMPARES] and probes_agree(votes[ballot.PROBE]):
+        if not votes[COMPARES] and probes_agree(votes[voting.PROBE]):
             return
         process_set, fates = self.exchange.process_set, self._reduced.fates()
         for position in compare_gradients(self.parameters, fates, self._names, process_set):
@@ -384,7 +384,7 @@ class Reducer:
     ) -> None:
         self._compare_if_in_doubt(votes)
         self._is_in_doubt |= bool(votes[STEPPING])
-        if votes[ballot.OVERLAPS] or landed:
+        if votes[voting.OVERLAPS] or landed:
             early = self._overlap.results(landed)
             with self._overlap.planning(order if self._overlaps() else []):
                 self._reduce(early, keeps)
@@ -471,13 +471,13 @@ def _reduce_those_due(reducers: list[Reducer], orders: dict[Reducer, list[int]])
     due = [reducer for reducer in reducers if reducer._is_due_after(reducer.passes.value)]
     if not due:
         return []
-    flags = [IN_PASS, ballot.OVERLAPS] if any(map(Reducer._overlaps, due)) else [IN_PASS]
+    flags = [IN_PASS, voting.OVERLAPS] if any(map(Reducer._overlaps, due)) else [IN_PASS]
     process_set, seats = due[0].exchange.process_set, {reducer._seat: WANTS for reducer in due}
     try:
-        votes, landed = ballot.vote(process_set, flags, seats)
-        while votes[ballot.HANDS_OVER]:
+        votes, landed = voting.vote(process_set, flags, seats)
+        while votes[voting.HANDS_OVER]:
             handover.receive([*reducers_in(process_set)], True, process_set)
-            votes, landed = ballot.vote(process_set, flags, seats)
+            votes, landed = voting.vote(process_set, flags, seats)
     except (CollectiveError, UsageError):
         # The job is over. That is no fault of a backward pass, and a step would report it.
         return due

@@ -13,11 +13,11 @@ from roundel._core.gradient_plan import check_passes
 from roundel._core.objects import broadcast_object
 from roundel.errors import UsageError
 from roundel.options import Max
-from roundel.torch import _compat, clipping, levelling
-from roundel.torch.exchange import GradientExchange
+from roundel.torch import _compat, clipping, missed_steps
 from roundel.torch.fsdp import refuse_fsdp
 from roundel.torch.functions import broadcast_parameters
-from roundel.torch.levelling import Progress
+from roundel.torch.gradient_allreduce import GradientExchange
+from roundel.torch.missed_steps import Progress
 from roundel.torch.mpi_ops import allreduce, allreduce_
 from roundel.torch.optimizer_state import copy_state
 from roundel.torch.reducer import Reducer
@@ -48,7 +48,7 @@ class Wrapper(torch.optim.Optimizer):  # type: ignore[misc]
         self._roundel_refuse_shards()
         if not self._roundel_alone:
             clipping.install()
-            levelling.enlist(self, process_set)
+            missed_steps.enlist(self, process_set)
 
     def _roundel_parameters(self) -> list[Tensor]:
         """Each once, in the order of their names, so that ranks may list them differently."""
@@ -90,7 +90,7 @@ class Wrapper(torch.optim.Optimizer):  # type: ignore[misc]
         parameters = self._roundel_parameters()
         is_scaled = broadcast_object(self._roundel_is_scaled, root, None, process_set)
         scalers = clipping.scaler_class() if is_scaled else None
-        levelling.level_companions(self.param_groups, scalers, root, process_set)
+        missed_steps.level_companions(self.param_groups, scalers, root, process_set)
         broadcast_parameters(parameters, root, process_set=process_set)
         # With Adasum each rank has a state of its own.
         copy_state(self, [] if isinstance(self, AdasumWrapper) else parameters, root, process_set)

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import roundel.torch as hvd
 from overlap import LAYERS, UNITS, expecting_overlap
-from roundel.torch.ballot import vote
+from roundel.torch.voting import vote
 from torch_adapter.support import (
     RANKS,
     assert_equal,

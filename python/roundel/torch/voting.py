@@ -9,7 +9,7 @@ from roundel._core import collectives
 from roundel._native import Handle
 from roundel.options import Max
 from roundel.process_sets import ProcessSet
-from roundel.torch.flights import SUMMARY_BYTES, Flights, Landed
+from roundel.torch.early_buckets import SUMMARY_BYTES, Flights, Landed
 from roundel.torch.gradient_check import NO_PROBE, PROBE_BYTES
 
 # A vote takes the maximum of each byte, so that the zeros of a rank that has joined change nothing.

@@ -9,7 +9,6 @@ from roundel.errors import MismatchError
 from roundel.keras._backend import dialect
 from roundel.keras._best_weights import RESTORES_AT_END, BestWeights
 from roundel.keras._input_layers import Learnt, compare_applied, take_applied
-from roundel.keras._meetings import Meetings, Reports
 from roundel.keras._metrics import (
     JobResults,
     Logs,
@@ -30,6 +29,7 @@ from roundel.keras._replicas import (
     without,
     write_flattened,
 )
+from roundel.keras._sync_points import Meetings, Reports
 
 
 class _Steps(NamedTuple):
