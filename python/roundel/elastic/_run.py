@@ -10,7 +10,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 import numpy as np
 
 from roundel._core.collectives import allreduce_async
-from roundel.elastic._session import Ledger, current_session
+from roundel.elastic._session import StoredCommits, current_session
 from roundel.elastic._state import State
 from roundel.errors import CollectiveError, HostsUpdatedInterrupt, UsageError
 
@@ -48,18 +48,18 @@ def _storing(state: State) -> Iterator[None]:
     if session is None:
         yield
         return
-    ledger = state._roundel_ledger
+    commits = state._roundel_commits
     with session.flushing():
-        if ledger is None:
-            ledger = state._roundel_ledger = Ledger(session, state)
-            if ledger.restore():
+        if commits is None:
+            commits = state._roundel_commits = StoredCommits(session, state)
+            if commits.restore():
                 state.on_reset()
                 state._roundel_resume()
-        ledger.depth += 1
+        commits.depth += 1
         try:
             yield
         finally:
-            ledger.depth -= 1
+            commits.depth -= 1
 
 
 def _repeat(state: State, call: Callable[[], Result]) -> Result:
@@ -72,9 +72,9 @@ def _repeat(state: State, call: Callable[[], Result]) -> Result:
                 state.sync()
             return call()
         except HostsUpdatedInterrupt as interrupt:
-            ledger = state._roundel_ledger
-            if isinstance(ledger, Ledger) and ledger.session.is_handing_over:
-                ledger.hand_over()
+            commits = state._roundel_commits
+            if isinstance(commits, StoredCommits) and commits.session.is_handing_over:
+                commits.hand_over()
             skip_sync = interrupt.skip_sync
         except CollectiveError as error:
             # The subclasses say that a rank is lost, or that the script is wrong.
@@ -92,10 +92,10 @@ def _repeat(state: State, call: Callable[[], Result]) -> Result:
 def _all_meet() -> bool:
     deadline = time.monotonic() + _SECONDS_TO_MEET
     with contextlib.suppress(CollectiveError):
-        meeting = allreduce_async(np.zeros(1), name="roundel.elastic.retry")
-        while not meeting.done() and time.monotonic() < deadline:
+        arrival = allreduce_async(np.zeros(1), name="roundel.elastic.retry")
+        while not arrival.done() and time.monotonic() < deadline:
             time.sleep(0.005)
-        if meeting.done():
-            meeting.wait()
+        if arrival.done():
+            arrival.wait()
             return True
     return False

@@ -100,7 +100,7 @@ def current_session() -> Session | None:
     return Session() if StateStore.is_wanted() else None
 
 
-class Ledger:
+class StoredCommits:
     """The stored commits of one state."""
 
     def __init__(self, session: Session, state: State) -> None:

@@ -43,6 +43,9 @@ class State:
     names start with an underscore, and then calls `restore`.
     """
 
+    #: From the first `run` on, if the job stores its commits.
+    _roundel_commits: Commits | None = None
+
     def __init__(
         self,
         bcast_object: Callable[[Any], Any] = broadcast_object,
@@ -52,8 +55,6 @@ class State:
         self._rank = get_rank
         self._roundel_callbacks: list[Callable[[], object]] = []
         self._roundel_assigned: set[str] = set()
-        #: From the first `run` on, if the job stores its commits.
-        self._roundel_ledger: Commits | None = None
 
     def register_reset_callbacks(self, callbacks: Iterable[Callable[[], object]]) -> None:
         """They run after `reset`, whenever training goes on from a restored state."""
@@ -69,17 +70,17 @@ class State:
 
         Every rank calls it.
         """
-        if self._roundel_ledger and self._roundel_ledger.depth:
+        if self._roundel_commits and self._roundel_commits.depth:
             self._roundel_check_complete()
         self._roundel_save()
-        if self._roundel_ledger:
-            self._roundel_ledger.commit()
+        if self._roundel_commits:
+            self._roundel_commits.commit()
         self.check_host_updates()
 
     def check_host_updates(self) -> None:
         """If the hosts are to change, commits and raises HostsUpdatedInterrupt on every rank."""
-        if self._roundel_ledger:
-            self._roundel_ledger.check_hosts()
+        if self._roundel_commits:
+            self._roundel_commits.check_hosts()
 
     def save(self) -> None:
         """Copies the state in memory."""

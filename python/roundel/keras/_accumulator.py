@@ -45,11 +45,11 @@ class Accumulator:
             self._used.difference_update(map(id, variables))
         return gradients
 
-    def lodge_in(self, optimizer: Any) -> None:
+    def add_to(self, optimizer: Any) -> None:
         """Lists the sums among a Keras 3 optimizer's variables, from when it is built. They are the
         only state that `stateless_apply`, and so `fit` on JAX, carries from step to step."""
 
-        def enlist() -> None:
+        def add_variables() -> None:
             for variable in optimizer._trainable_variables:
                 self._sum_for(variable)
             optimizer._variables.extend(self.variables)
@@ -57,22 +57,22 @@ class Accumulator:
         def build(*args: Any, **kwargs: Any) -> None:
             type(optimizer).build(optimizer, *args, **kwargs)
             del vars(optimizer)["build"]
-            enlist()
+            add_variables()
 
         if optimizer.built:
-            enlist()
+            add_variables()
         else:
             vars(optimizer)["build"] = build
 
-    def leave(self, optimizer: Any) -> None:
-        """Undoes `lodge_in`."""
+    def remove_from(self, optimizer: Any) -> None:
+        """Undoes `add_to`."""
         own = set(map(id, self.variables))
         optimizer._variables[:] = [each for each in optimizer._variables if id(each) not in own]
         for method in ("build", "save_own_variables", "load_own_variables"):
             vars(optimizer).pop(method, None)
 
     def keep_out_of_files(self, optimizer: Any, host: Any) -> None:
-        """Makes an optimizer save and load what a plain one does. The sums lodge in `host`."""
+        """Makes an optimizer save and load what a plain one does. The sums are listed in `host`."""
 
         def without_sums(method: str, store: Any) -> None:
             with self._hidden(host):

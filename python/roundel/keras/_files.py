@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from roundel.basics import local_size, rank, size
 from roundel.keras import _compat
 from roundel.keras._checkpoint_parts import path_of_part
-from roundel.keras._sync_points import Meetings
+from roundel.keras._sync_points import SyncPoints
 from roundel.keras._version import keras
 
 _PATHS = {
@@ -67,12 +67,12 @@ def _like(writer: _Writer) -> Any:
 class Writers:
     """Every member makes one, and calls its methods together with the others."""
 
-    def __init__(self, meetings: Meetings, callbacks: Sequence[Any], in_parts: bool) -> None:
+    def __init__(self, points: SyncPoints, callbacks: Sequence[Any], in_parts: bool) -> None:
         """`in_parts`: the ranks hold weights of their own, so one's checkpoint is not enough."""
-        self._meetings = meetings
+        self._points = points
         self._callbacks = list(callbacks)
         self._own = list(map(_describe, callbacks))
-        reports = meetings.gather((in_parts, list(filter(None, self._own))))
+        reports = points.gather((in_parts, list(filter(None, self._own))))
         self.in_parts = any(each[0] for each in reports.values())
         self._writers: dict[int, list[_Writer]] = {m: each[1] for m, each in reports.items()}
 
@@ -98,11 +98,11 @@ class Writers:
                     with contextlib.suppress(OSError):  # The callback will say so itself.
                         probe = tempfile.NamedTemporaryFile(prefix=".roundel", dir=folder)  # noqa: SIM115
                         made[path] = probes.enter_context(probe).name
-            everyone = self._meetings.gather(made)
+            everyone = self._points.gather(made)
             for path in doubtful:
                 seen = (m for m, at in everyone.items() if path in at and Path(at[path]).exists())
                 first[path] = next(seen, rank())
-            self._meetings.gather(None)  # All have looked.
+            self._points.gather(None)  # All have looked.
         return first
 
     def _parted(self, kind: str) -> list[_Writer]:
@@ -134,7 +134,7 @@ class Writers:
         """A checkpoint callback that wrote nothing still tells the script the best value."""
         pairs = zip(self._callbacks, self._own, strict=True)
         own = {w.path: each for each, w in pairs if w and w.kind == "ModelCheckpoint"}
-        everyone = self._meetings.gather({path: each.best for path, each in own.items()})
+        everyone = self._points.gather({path: each.best for path, each in own.items()})
         for path, callback in own.items():
             callback.best = everyone[self._holders(path)[0]][path]
 

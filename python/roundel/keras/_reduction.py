@@ -81,11 +81,11 @@ class Reduction:
         if previous is self:
             return
         if _HAS_STATELESS_APPLY and previous and previous.accumulator:
-            previous.accumulator.leave(optimizer)
+            previous.accumulator.remove_from(optimizer)
         if _HAS_STATELESS_APPLY and self.accumulator:
             self.accumulator.keep_out_of_files(optimizer, inner)
             if inner is optimizer:
-                self.accumulator.lodge_in(optimizer)
+                self.accumulator.add_to(optimizer)
 
         own = vars(optimizer)
         own[_ATTRIBUTE] = self

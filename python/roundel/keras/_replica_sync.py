@@ -29,7 +29,7 @@ from roundel.keras._replicas import (
     without,
     write_flattened,
 )
-from roundel.keras._sync_points import Meetings, Reports
+from roundel.keras._sync_points import Reports, SyncPoints
 
 
 class _Steps(NamedTuple):
@@ -51,12 +51,12 @@ class _Changes(NamedTuple):
     own_have_changed: bool | None
 
 
-class Team:
-    """The methods that take reports conclude meetings, and run on every member."""
+class ReplicaSync:
+    """The methods that take reports conclude synchronisation points, and run on every member."""
 
     def __init__(self, replica: Replica, callbacks: Sequence[Any]) -> None:
         self.replica = replica
-        self.meetings = Meetings(replica.model, replica.process_set)
+        self.points = SyncPoints(replica.model, replica.process_set)
         self.root = replica.process_set.ranks[0]
         self._best = BestWeights(replica, callbacks)
         self._best_rank: int | None = None
@@ -69,17 +69,17 @@ class Team:
     def _preference(self) -> list[int]:
         """Whose word counts, where the callbacks of several ranks have acted differently."""
         best = [] if self._best_rank is None else [self._best_rank]
-        return [*best, *self.meetings.stopped_by, self.root, *self.replica.process_set.ranks]
+        return [*best, *self.points.stopped_by, self.root, *self.replica.process_set.ranks]
 
     def _broadcast(self, variables: Sequence[Any], leader: int) -> None:
         broadcast_variables(variables, leader, self.replica.process_set)
 
     def end_steps(self, executions: int, samples: float) -> JobResults:
-        """Levels the replicas, and returns the job's training metrics."""
+        """Makes the replicas equal, and returns the job's training metrics."""
         self._metric_state = state = MetricState(self.replica.model)
         applied = take_applied(self.replica.model)
         own = _Steps((*self.replica.progress(), executions), samples, state.tally, applied)
-        return self.meetings.hold(self.conclude_steps, own)
+        return self.points.reach(self.conclude_steps, own)
 
     def conclude_steps(self, reports: Reports) -> JobResults:
         replica = self.replica
@@ -111,14 +111,14 @@ class Team:
 
     def end_validation(self, has_validated: bool) -> JobResults:
         self._metric_state = state = MetricState(self.replica.model) if has_validated else None
-        return self.meetings.hold(self.conclude_validation, state and state.tally)
+        return self.points.reach(self.conclude_validation, state and state.tally)
 
     def conclude_validation(self, reports: Reports) -> JobResults:
         return self._pool({m: each for m, each in reports.items() if each}, is_validation=True)
 
     def average(self, logs: Logs, samples: float, validation_samples: float) -> Logs:
         """The means of all that any rank gives, less those that this one has already."""
-        means = self.meetings.hold(self.conclude_logs, weighed(logs, samples, validation_samples))
+        means = self.points.reach(self.conclude_logs, weighed(logs, samples, validation_samples))
         return {
             key: mean
             for key, mean in means.items()
@@ -157,7 +157,7 @@ class Team:
         self._digests, self._own_digests = digests, own
         has_new_best = self._best.has_improved()
         report = _Changes(digests, changed, self._is_thorough, has_new_best, own_have_changed)
-        self.meetings.hold(self.conclude_changes, report)
+        self.points.reach(self.conclude_changes, report)
 
     def conclude_changes(self, reports: Reports) -> None:
         first = next(iter(reports.values()))
@@ -193,14 +193,14 @@ class Team:
     def end_epochs(self) -> None:
         """Waits for the ranks that have more epochs."""
         model = self.replica.model
-        if self.meetings.attend_remaining(self):
+        if self.points.reach_remaining(self):
             # `fit` did this too early, before those epochs' weights arrived.
             finalize = getattr(model.optimizer, "finalize_variable_values", None)
             if finalize and dialect.is_built(model.optimizer):
                 finalize(model.trainable_weights)
 
     def choose_best_weights(self) -> None:
-        restores = self.meetings.gather(self._best.will_restore())
+        restores = self.points.gather(self._best.will_restore())
         self._best_rank = next((each for each in self._preference if restores[each]), None)
         if self._best_rank is not None:
             self._best.follow(self._best_rank)

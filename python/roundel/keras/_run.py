@@ -16,7 +16,7 @@ from roundel.keras._checkpoint_parts import Loaded, check_parts, take_loaded
 from roundel.keras._files import Writers
 from roundel.keras._input_layers import compare_applied, take_applied
 from roundel.keras._metrics import JobResults, Logs, are_equal, numbers_in, samples_seen
-from roundel.keras._replica_sync import Team
+from roundel.keras._replica_sync import ReplicaSync
 from roundel.keras._replicas import Replica
 from roundel.keras._start import Start
 from roundel.keras._version import keras
@@ -60,21 +60,21 @@ class Run:
     ) -> None:
         """Every member makes one. `undo` is closed when `fit` ends, however it does."""
         self._model, self._undo = replica.model, undo
-        self._team = team = Team(replica, callbacks)
+        self._sync = sync = ReplicaSync(replica, callbacks)
         in_parts = self._model.built and bool(replica.own_weights())
-        self._writers = Writers(team.meetings, callbacks, in_parts)
+        self._writers = Writers(sync.points, callbacks, in_parts)
         self._callbacks = own = self._writers.arrange(undo)
         loaded = take_loaded(replica)
         entry = _Entry(initial_epoch, request, Powers.of(own), marks_of(own), loaded)
-        entries: dict[int, _Entry] = team.meetings.gather(entry)
+        entries: dict[int, _Entry] = sync.points.gather(entry)
         check_parts({member: each.loaded for member, each in entries.items()})
 
         requests = [each.request for each in entries.values() if each.request]
         if len(roots := {each.root_rank for each in requests}) > 1:
             raise MismatchError(f"the broadcast callbacks name different roots: {sorted(roots)}")
-        team.root = roots.pop() if roots else team.root
-        self.initial_epoch = entries[team.root].initial_epoch
-        self.start: Start | None = Start(team, any(each.is_first for each in requests))
+        sync.root = roots.pop() if roots else sync.root
+        self.initial_epoch = entries[sync.root].initial_epoch
+        self.start: Start | None = Start(sync, any(each.is_first for each in requests))
         self._powers = Powers.of_any(each.powers for each in entries.values())
         self._common_marks = common_marks([each.marks for each in entries.values()])
         custom = entry.powers.acts_before_batches or entry.powers.acts_after_batches
@@ -127,10 +127,10 @@ class Run:
         return self.start is not None and self.start.is_pending
 
     def _open_training(self, logs: Any = None) -> None:
-        compare_applied(self._team.meetings.gather(take_applied(self._model)))
+        compare_applied(self._sync.points.gather(take_applied(self._model)))
         self._steps = self._opening.params.get("steps")
         self._at_once = int(getattr(self._model, "steps_per_execution", None) or 1)
-        lengths = self._team.meetings.gather((self._steps, self._at_once))
+        lengths = self._sync.points.gather((self._steps, self._at_once))
         steps, at_once = zip(*lengths.values(), strict=True)
         if len(set(at_once)) > 1 or (self._at_once > 1 and None in steps):
             self._agreement = None  # No rank can tell whether the others' executions end with its.
@@ -145,7 +145,7 @@ class Run:
         if not self._powers.loads_at_start:
             return
         own = dialect.resume_point(self._model, self._steps)
-        points = self._team.meetings.gather(own)
+        points = self._sync.points.gather(own)
         latest = max(points.values())
         if self._writers.in_parts and len(set(points.values())) > 1:
             raise MismatchError(
@@ -160,7 +160,7 @@ class Run:
             self.start.send_what_exists()
 
     def _watch(self) -> None:
-        self._team.watch(self._powers.writes_between_epochs and not self._is_pending)
+        self._sync.watch(self._powers.writes_between_epochs and not self._is_pending)
 
     def _open_epoch(self, epoch: int, logs: Any = None) -> None:
         if not self._averaged:  # Otherwise the last epoch's end has left the watch running.
@@ -168,7 +168,7 @@ class Run:
         self._is_stepping, self._has_validated, self._executions = True, False, 0
 
     def _agree_on_epoch(self, epoch: int, logs: Any = None) -> None:
-        self._team.spread_changes()
+        self._sync.spread_changes()
         if self._agreement:
             self._agreement.begin_epoch()
 
@@ -201,23 +201,23 @@ class Run:
             given = self._given.samples if self._given else 1
             guess = given if given != 1 else self._executions
             self._samples = samples_seen(self._model) or guess or 1
-            self._training = self._team.end_steps(self._executions, self._samples)
+            self._training = self._sync.end_steps(self._executions, self._samples)
             self._watch()
 
     def _end_validation(self, logs: Logs) -> None:
         self._has_validated = True
         given = self._given.validation_samples if self._given else 1
         self._validation_samples = samples_seen(self._model) or given
-        self._validation = self._team.end_validation(has_validated=True)
+        self._validation = self._sync.end_validation(has_validated=True)
         self._validation.put_into(logs)
 
     def _share_logs(self, epoch: int, logs: Logs) -> None:
         self._end_steps()
         if not self._has_validated:
-            self._validation = self._team.end_validation(has_validated=False)
+            self._validation = self._sync.end_validation(has_validated=False)
         self._training.put_into(logs)
         self._validation.put_into(logs, "val_")
-        logs.update(self._team.average(logs, self._samples, self._validation_samples))
+        logs.update(self._sync.average(logs, self._samples, self._validation_samples))
         self._averaged = numbers_in(logs)
 
     def _share_added_logs(self, epoch: int, logs: Logs) -> None:
@@ -227,19 +227,19 @@ class Run:
             for key, value in numbers_in(logs).items()
             if key not in self._averaged or not are_equal(value, self._averaged[key])
         }
-        means = self._team.average(added, self._samples, self._validation_samples)
+        means = self._sync.average(added, self._samples, self._validation_samples)
         logs.update({key: mean for key, mean in means.items() if key in added})
         self._averaged = numbers_in(logs)
 
     def _close_epoch(self, epoch: int, logs: Logs) -> None:
         self._share_added_logs(epoch, logs)
-        self._team.spread_changes()
+        self._sync.spread_changes()
 
     def _end_epochs(self, logs: Any = None) -> None:
-        self._team.end_epochs()
-        self._team.choose_best_weights()
-        self._team.watch(self._powers.writes_at_end and not self._is_pending)
+        self._sync.end_epochs()
+        self._sync.choose_best_weights()
+        self._sync.watch(self._powers.writes_at_end and not self._is_pending)
 
     def _close_training(self, logs: Any = None) -> None:
-        self._team.spread_changes()
+        self._sync.spread_changes()
         self._writers.share_records()

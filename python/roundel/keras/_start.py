@@ -8,7 +8,7 @@ from roundel.errors import MismatchError
 from roundel.keras._backend import dialect
 from roundel.keras._preprocessing import broadcast_learnt
 from roundel.keras._reduction import optimizers_of
-from roundel.keras._replica_sync import Team
+from roundel.keras._replica_sync import ReplicaSync
 from roundel.keras._replicas import (
     broadcast_variables,
     has_own_train_step,
@@ -24,16 +24,16 @@ class Start:
     """On TensorFlow, variables may come into being only when the first step is traced. What exists
     before is sent at once, for the callbacks' sake, and everything again then."""
 
-    def __init__(self, team: Team, is_asked_for: bool) -> None:
+    def __init__(self, sync: ReplicaSync, is_asked_for: bool) -> None:
         """A broadcast callback asks for all that it was not told to leave out."""
-        self._team = team
+        self._sync = sync
         self._is_asked_for = is_asked_for
-        self.leader = team.root
+        self.leader = sync.root
         self.is_pending = False
 
     def sections(self) -> list[list[Any]]:
         """The rates, the weights and the optimizers' state."""
-        replica = self._team.replica
+        replica = self._sync.replica
         if not self._is_asked_for:
             return [replica.rates(), replica.weights(), replica.state()]
         weights, local = weights_of(replica.model), replica.declared_local
@@ -42,13 +42,13 @@ class Start:
         return [replica.rates(), *shared]
 
     def _send(self, variables: Sequence[Any]) -> None:
-        broadcast_variables(variables, self.leader, self._team.replica.process_set)
+        broadcast_variables(variables, self.leader, self._sync.replica.process_set)
 
     def send_what_exists(self) -> None:
-        replica = self._team.replica
+        replica = self._sync.replica
         broadcast_learnt(replica.model, self.leader, replica.process_set)
         sections = self.sections()
-        reports = self._team.meetings.gather((replica.is_built(), list(map(layout_of, sections))))
+        reports = self._sync.points.gather((replica.is_built(), list(map(layout_of, sections))))
         by_section = zip(*(layouts for _, layouts in reports.values()), strict=True)
         agree = [all(each == layouts[0] for each in layouts) for layouts in by_section]
         self.is_pending = not all(agree) or not all(is_built for is_built, _ in reports.values())
@@ -61,7 +61,7 @@ class Start:
             return
         variables = [each for section in self.sections()[1:] for each in section]
         names = map(dialect.name_of, variables)
-        everyone = self._team.meetings.gather(list(zip(layout_of(variables), names, strict=True)))
+        everyone = self._sync.points.gather(list(zip(layout_of(variables), names, strict=True)))
         for member, described in everyone.items():
             for ours, theirs in zip_longest(everyone[self.leader], described):
                 if ours is None or theirs is None or ours[0] != theirs[0]:

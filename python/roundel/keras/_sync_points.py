@@ -1,8 +1,8 @@
 """The points of `fit` at which ranks exchange reports.
 
 A rank that comes to one has joined, and so feeds zeros into the reductions of those that still
-train. Every meeting begins with the same exchange, so that a rank whose `fit` is over can attend
-those of the others without knowing which comes next.
+train. Every point begins with the same exchange, so that a rank whose `fit` is over can take part
+in those of the others without knowing which comes next.
 """
 
 from collections.abc import Callable
@@ -18,7 +18,7 @@ Result = TypeVar("Result")
 Reports = dict[int, Any]
 
 
-class Meetings:
+class SyncPoints:
     def __init__(self, model: Any, process_set: ProcessSet) -> None:
         self._model = model
         self._process_set = process_set
@@ -41,14 +41,14 @@ class Meetings:
             raise MismatchError(f"the ranks are at different points of fit: {topics}")
         return next(iter(topics.values()), None), {rank: everyone[rank][2] for rank in topics}
 
-    def hold(self, conclude: Callable[[Reports], Result], report: Any) -> Result:
+    def reach(self, conclude: Callable[[Reports], Result], report: Any) -> Result:
         """Every member calls `conclude`, which may communicate, with the same reports."""
         return conclude(self._exchange(conclude.__name__, report)[1])
 
-    def attend_remaining(self, owner: object) -> bool:
+    def reach_remaining(self, owner: object) -> bool:
         """Returns whether there were any. Their conclusions are methods of `owner`."""
-        attended = False
-        while (meeting := self._exchange(None, None))[0]:
-            getattr(owner, meeting[0])(meeting[1])
-            attended = True
-        return attended
+        were_any = False
+        while (point := self._exchange(None, None))[0]:
+            getattr(owner, point[0])(point[1])
+            were_any = True
+        return were_any

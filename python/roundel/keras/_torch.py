@@ -13,7 +13,7 @@ from roundel.keras._multi_backend import *  # noqa: F403
 from roundel.keras._version import keras
 from roundel.torch import reducer
 from roundel.torch.compression import wire_of
-from roundel.torch.gradient_allreduce import GradientExchange
+from roundel.torch.gradient_allreduce import GradientAllreduce
 
 #: Keeps `torch.compile` out of a function.
 untraced = torch.compiler.disable
@@ -34,13 +34,13 @@ class Reducer(DenseReducer):
         is_own_step = getattr(model.train_step, "__func__", None) is keras.Model.train_step
         if not is_own_step or model.jit_compile or accumulates or self.groups is not None:
             return
-        exchange = GradientExchange(
+        allreduce = GradientAllreduce(
             self.process_set, self.op, self.compression, self.gradient_predivide_factor, False
         )
         values = [each.value for each in model.trainable_weights]
-        if self.member_count() == 1 or not exchange.gains_from_overlap(values):
+        if self.member_count() == 1 or not allreduce.gains_from_overlap(values):
             return
-        watcher = reducer.Reducer(exchange, passes_per_step=1)
+        watcher = reducer.Reducer(allreduce, passes_per_step=1)
         watcher.paused = True
         train_function = model.train_function
 

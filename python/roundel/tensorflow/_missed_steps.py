@@ -44,7 +44,7 @@ def remember(process_set: ProcessSet, manifest: Manifest, variables: Sequence[tf
     models[model] = [weakref.ref(each, lambda _: models.pop(model, None)) for each in variables]
 
 
-def level_after(join: Callable[[], tf.Tensor], process_set: ProcessSet) -> tf.Tensor:
+def catch_up_after(join: Callable[[], tf.Tensor], process_set: ProcessSet) -> tf.Tensor:
     """Runs `join`. If the ranks took different numbers of steps with some variables, all then get
     those of the rank that took most."""
     if not tf.executing_eagerly():

@@ -13,7 +13,7 @@ from roundel.sharded_tables import refuse_to_broadcast_shards
 from roundel.tensorflow import _derivatives  # noqa: F401 (registers the gradients)
 from roundel.tensorflow._backward_order import in_order
 from roundel.tensorflow._compiled import is_compiling, refusal
-from roundel.tensorflow._missed_steps import level_after
+from roundel.tensorflow._missed_steps import catch_up_after
 from roundel.tensorflow._ops import Address, issue, no_autograph, size_op
 from roundel.tensorflow.compression import Compression, wire_format
 
@@ -272,4 +272,4 @@ def join(*, process_set: ProcessSet = global_process_set) -> tf.Tensor:
     if is_compiling():
         raise refusal("join", "it has no custom call")
     address = Address.of(process_set)
-    return level_after(lambda: issue("join", address), process_set)
+    return catch_up_after(lambda: issue("join", address), process_set)

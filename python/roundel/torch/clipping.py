@@ -176,7 +176,7 @@ def _norms_of_strays(strays: list[Tensor], reducer: Reducer, norm_type: float) -
     copies = [each.detach() for each in strays]
     for copy, stray in zip(copies, strays, strict=True):
         copy.grad = None if stray.grad is None else stray.grad.clone()
-    reduced, _ = reducer.exchange.run(copies, [each.grad for each in copies])
+    reduced, _ = reducer.allreduce.run(copies, [each.grad for each in copies])
     return _norms(reduced, norm_type)
 
 

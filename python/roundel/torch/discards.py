@@ -59,7 +59,7 @@ class Discards:
             return [voting.HAS_DISCARDED]
         return [] if self._abstains or self._kept is None else [voting.HAS_KEPT_ALL]
 
-    def judge(self, votes: bytearray) -> None:
+    def check(self, votes: bytearray) -> None:
         """Takes the vote in which all ranks have met."""
         has_discarded = self._has_discarded
         self.restart()

@@ -1,8 +1,8 @@
-"""The buckets that a process set has in flight.
+"""A process set's buckets of gradients that were sent ahead, during a backward pass.
 
 A rank starts a bucket on the guess that every other will, and that the gradients in it are final.
 The result goes to new tensors, so a wrong guess costs only time. The ranks' next vote carries a
-summary of what each has started, and ends every flight: a rank declines the buckets that only
+summary of what each has started, and ends them all: a rank declines the buckets that only
 others have started, so nobody is left waiting.
 """
 
@@ -21,11 +21,11 @@ from roundel.torch import forms
 from roundel.torch.interception import Observer, Use, is_observed_by, release
 
 #: The reduced gradients of buckets, by key.
-Landed = dict[int, list[Tensor]]
+ReducedBuckets = dict[int, list[Tensor]]
 
 _DIGEST_BYTES = 8
 SUMMARY_BYTES = 2 * _DIGEST_BYTES
-_ROLL_CALL = -1  # Not a key. Every rank that has not joined lists it.
+_ACTIVE_RANKS = -1  # Not a key. Every rank that has not joined lists it.
 
 
 def key_of(contents: object) -> int:
@@ -44,10 +44,10 @@ def _summary(key: int) -> bytes:
     return digest + bytes(255 - each for each in digest)
 
 
-_NO_FLIGHTS = _summary(0)
+_NO_BUCKETS = _summary(0)
 
 
-class _Flight(Observer):
+class _EarlyBucket(Observer):
     """A gradient's version shows what autograd adds to it, but not a write through `.data`. So any
     use by the script counts as a change."""
 
@@ -100,47 +100,49 @@ class _Flight(Observer):
         return False
 
 
-class Flights:
+class EarlyBuckets:
     def __init__(self) -> None:
-        self._flights: dict[int, _Flight] = {}
-        #: By key, whether the flight was current at the last `summarize`.
+        self._started: dict[int, _EarlyBucket] = {}
+        #: By key, whether the bucket was current at the last `summarize`.
         self._reported: dict[int, bool] = {}
 
     def __bool__(self) -> bool:
-        return bool(self._flights)
+        return bool(self._started)
 
     def start(
         self, key: int, parameters: list[Tensor], send: Callable[[list[Tensor], str], Handle]
     ) -> None:
-        """Does nothing if a pass that raised has left this bucket in flight."""
-        if key not in self._flights:
-            self._flights[key] = _Flight(parameters, lambda gradients: send(gradients, _name(key)))
+        """Does nothing if a pass that raised has left this bucket started."""
+        if key not in self._started:
+            self._started[key] = _EarlyBucket(
+                parameters, lambda gradients: send(gradients, _name(key))
+            )
 
     def summarize(self) -> bytes:
-        """This rank's part of a vote, whose maximum over the ranks goes to `land`."""
+        """This rank's part of a vote, whose maximum over the ranks goes to `finish`."""
         self._reported = {}
-        for key, flight in list(self._flights.items()):
-            is_current = flight.is_current()
-            if is_current or not flight.was_cut_off():
+        for key, bucket in list(self._started.items()):
+            is_current = bucket.is_current()
+            if is_current or not bucket.was_cut_off():
                 self._reported[key] = is_current
             else:
-                del self._flights[key]
-        return _summary(key_of(sorted(self._reported.items()))) if self._reported else _NO_FLIGHTS
+                del self._started[key]
+        return _summary(key_of(sorted(self._reported.items()))) if self._reported else _NO_BUCKETS
 
-    def land(self, process_set: ProcessSet, all_agree: bool) -> Landed:
-        """Ends every flight. Returns those that are current on all ranks, the same on each."""
-        if all_agree and not self._flights:
+    def finish(self, process_set: ProcessSet, all_agree: bool) -> ReducedBuckets:
+        """Ends them all. Returns those that are current on all ranks, the same on each."""
+        if all_agree and not self._started:
             return {}
-        flights, self._flights = self._flights, {}
+        started, self._started = self._started, {}
         usable = self._reported if all_agree else self._compare(process_set)
-        results = {key: flight.wait() for key, flight in flights.items()}
+        results = {key: bucket.wait() for key, bucket in started.items()}
         return {key: each for key, each in results.items() if each is not None and usable[key]}
 
     def _compare(self, process_set: ProcessSet) -> dict[int, bool]:
-        own = torch.tensor([(_ROLL_CALL, True), *self._reported.items()], device="cpu")
+        own = torch.tensor([(_ACTIVE_RANKS, True), *self._reported.items()], device="cpu")
         group = process_set.group
         rows = call(group, forms.ALLGATHER_FROM_ACTIVE, own, "roundel.gradients.started").tolist()
-        for key in {key for key, _ in rows} - {_ROLL_CALL, *self._reported}:
+        for key in {key for key, _ in rows} - {_ACTIVE_RANKS, *self._reported}:
             group.decline(Collective.ALLREDUCE, _name(key), "it has not filled this bucket")
         current = Counter(key for key, is_current in rows if is_current)
-        return {key: current[key] == current[_ROLL_CALL] for key in self._reported}
+        return {key: current[key] == current[_ACTIVE_RANKS] for key in self._reported}

@@ -26,7 +26,7 @@ _DENSE = 255
 
 
 @dataclass(frozen=True)
-class GradientExchange:
+class GradientAllreduce:
     process_set: ProcessSet
     op: int
     compression: Any

@@ -1,7 +1,7 @@
 """Passes on the gradients with which a rank joins, as micro-batches that no step has used.
 
 One process would have them in its next step, which the other ranks now take without this one. A
-rank in `join` can start nothing, so it starts everything beforehand: a ballot that raises a flag in
+rank in `join` can start nothing, so it starts everything beforehand: an entry that raises a flag in
 the others' next vote, a description of its offer, and a sum for each dense gradient. The others
 complete those operations, and one of them adds the results to its own gradients. If all join
 without another vote, the operations end by themselves and the rank keeps what it has.
@@ -51,7 +51,7 @@ class _Notice(NamedTuple):
     has_gradients: bool = False
 
 
-def _exchange(notice: _Notice, process_set: ProcessSet) -> Callable[[], list[_Notice]]:
+def _gather_notices(notice: _Notice, process_set: ProcessSet) -> Callable[[], list[_Notice]]:
     payload = torch.frombuffer(bytearray(pickle.dumps(notice)), dtype=torch.uint8)
     parts = [torch.tensor([len(payload)], device="cpu"), payload]
     form = forms.GROUPED_ALLGATHER_FROM_ACTIVE_ASYNC
@@ -91,7 +91,7 @@ def offer(accumulators: list[Accumulator], process_set: ProcessSet) -> Callable[
             offers[key][position] = gradient.detach().cpu() if gradient.is_sparse else None
             if not gradient.is_sparse:
                 handles.append(_start_sum(gradient, key, position, process_set))
-    wait_for_notices = _exchange(_Notice(rank(), offers), process_set)
+    wait_for_notices = _gather_notices(_Notice(rank(), offers), process_set)
 
     def finish() -> None:
         for handle in handles:
@@ -108,7 +108,7 @@ def receive(accumulators: list[Accumulator], has_gradients: bool, process_set: P
     """Every rank that has not joined calls it after a vote with the flag."""
     by_key = {each.handover_key(): each for each in accumulators}
     by_serial = {serial: each for (serial, _), each in by_key.items()}
-    notices = _exchange(_Notice(rank(), {}, list(by_key), has_gradients), process_set)()
+    notices = _gather_notices(_Notice(rank(), {}, list(by_key), has_gradients), process_set)()
     receiver = _receiver(notices)
     assert receiver is not None
     sums: dict[tuple[Key, int], Handle] = {}

@@ -42,12 +42,12 @@ _replicas: defaultdict[tuple[int, ...], weakref.WeakValueDictionary[int, Replica
 )
 
 
-def enlist(replica: Replica, process_set: ProcessSet) -> None:
+def register(replica: Replica, process_set: ProcessSet) -> None:
     ranks = tuple(process_set.ranks)
     _replicas[ranks][next(_serials[ranks])] = replica
 
 
-def level(process_set: ProcessSet, last_joined: int) -> None:
+def catch_up(process_set: ProcessSet, last_joined: int) -> None:
     """Every member calls it after a `join`. The last to have joined has missed nothing.
 
     With the check of replicas switched off, they are meant to differ.
@@ -69,7 +69,7 @@ def level(process_set: ProcessSet, last_joined: int) -> None:
         replica._roundel_count_from(furthest.passes if min(passes) < max(passes) else None)
 
 
-def level_companions(
+def copy_schedulers_and_scalers(
     param_groups: object, scaler_class: type | None, root: int, process_set: ProcessSet
 ) -> None:
     """Does the same for the schedulers of these groups, and for loss scalers, which count steps.
@@ -86,14 +86,12 @@ def level_companions(
     if _instances(schedulers, (lr_scheduler.SequentialLR, lr_scheduler.ChainedScheduler)):
         _compat.NESTED_SCHEDULERS.require()
     parts = {id(part) for each in schedulers for part in getattr(each, "_schedulers", ())}
-    companions = [each for each in schedulers if id(each) not in parts]
+    counters = [each for each in schedulers if id(each) not in parts]
     if scaler_class is not None:
-        companions += [
-            each for each in _instances(everything, (scaler_class,)) if each.is_enabled()
-        ]
+        counters += [each for each in _instances(everything, (scaler_class,)) if each.is_enabled()]
 
     by_class = defaultdict(list)
-    for each in sorted(companions, key=_settings):
+    for each in sorted(counters, key=_settings):
         by_class[type(each).__qualname__].append(each)
     states = None
     if rank() == root:
@@ -111,12 +109,12 @@ def _instances(objects: list[Any], bases: tuple[type, ...]) -> list[Any]:
     return [each for each in objects if type(each) in kinds]
 
 
-def _settings(companion: object) -> str:
+def _settings(counter: object) -> str:
     """Tells several of one class apart, alike on all ranks."""
     return repr(
         sorted(
             (name, value)
-            for name, value in vars(companion).items()
+            for name, value in vars(counter).items()
             if isinstance(value, int | float) and name[0] != "_" and name != "last_epoch"
         )
     )

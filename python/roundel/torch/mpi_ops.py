@@ -28,7 +28,7 @@ from roundel.torch import differentiable, forms, handover
 from roundel.torch.compression import UNCOMPRESSED, NoneCompressor, reduce_compressed, wire_of
 from roundel.torch.differentiable import Reduction
 from roundel.torch.handles import poll, register, synchronize
-from roundel.torch.missed_steps import level
+from roundel.torch.missed_steps import catch_up
 from roundel.torch.reducer import reducers_in
 from roundel.torch.sparse import start_sparse_allreduce
 from roundel.torch.uncompiled import uncompiled
@@ -501,5 +501,5 @@ def join(device: int = -1, *, process_set: ProcessSet = global_process_set) -> i
     end_offer = handover.offer([*reducers_in(process_set)], process_set)
     last_joined = collectives.join(process_set=process_set)
     end_offer()
-    level(process_set, last_joined)
+    catch_up(process_set, last_joined)
     return last_joined

@@ -17,7 +17,7 @@ from roundel.options import Adasum, Average, Max, Min, Product, Sum
 from roundel.process_sets import ProcessSet, global_process_set
 from roundel.torch import _compat
 from roundel.torch.compression import Compression, wire_of
-from roundel.torch.gradient_allreduce import GradientExchange
+from roundel.torch.gradient_allreduce import GradientAllreduce
 from roundel.torch.wrappers import AdasumWrapper, ReducingWrapper, Wrapper
 
 __all__ = ["DistributedOptimizer"]
@@ -65,7 +65,7 @@ def DistributedOptimizer(
     # A scheduler puts a `step` on the instance, which would bypass the subclass's.
     vars(wrapper).update((key, value) for key, value in vars(optimizer).items() if key != "step")
     wrapper._roundel_start(
-        GradientExchange(process_set, op, compression, gradient_predivide_factor, sparse_as_dense),
+        GradientAllreduce(process_set, op, compression, gradient_predivide_factor, sparse_as_dense),
         names,
         backward_passes_per_step,
     )

@@ -8,17 +8,17 @@ from torch import Tensor
 from roundel.torch import voting
 from roundel.torch.backward import Watch
 from roundel.torch.buckets import BucketPlan, can_send_early
-from roundel.torch.early_buckets import Landed
-from roundel.torch.gradient_allreduce import GradientExchange
+from roundel.torch.early_buckets import ReducedBuckets
+from roundel.torch.gradient_allreduce import GradientAllreduce
 
 
 class Overlap:
     def __init__(
-        self, serial: int, parameters: list[Tensor], exchange: GradientExchange, watch: Watch
+        self, serial: int, parameters: list[Tensor], allreduce: GradientAllreduce, watch: Watch
     ) -> None:
         self._plan = BucketPlan(serial, parameters)
         self._parameters = parameters
-        self._exchange = exchange
+        self._allreduce = allreduce
         self._watch = watch
 
     def send(self, index: int) -> None:
@@ -29,21 +29,21 @@ class Overlap:
         unseen = None if self._watch.has_other_hooks(newest) else newest
         if all(can_send_early(each.grad, is_unseen=each is unseen) for each in parameters):
             self._watch.streams.wait_for(positions)
-            flights = voting.flights_of(self._exchange.process_set)
-            flights.start(key, parameters, self._exchange.start)
+            started = voting.early_buckets_of(self._allreduce.process_set)
+            started.start(key, parameters, self._allreduce.start)
 
-    def results(self, landed: Landed) -> dict[int, Tensor]:
+    def results(self, buckets: ReducedBuckets) -> dict[int, Tensor]:
         """By the position of their parameters."""
         early: dict[int, Tensor] = {}
         for key, positions in self._plan.buckets:
-            if key in landed:
-                early.update(zip(positions, landed[key], strict=True))
+            if key in buckets:
+                early.update(zip(positions, buckets[key], strict=True))
         return early
 
     @contextmanager
     def planning(self, order: list[int]) -> Iterator[None]:
         """Meanwhile, the ranks agree on the buckets of the next pass. Every member enters it."""
-        finish_revising = self._plan.start_revising(self._exchange.process_set, order)
+        finish_revising = self._plan.start_revising(self._allreduce.process_set, order)
         try:
             yield
         finally:

@@ -40,8 +40,8 @@ from roundel.torch import handover, voting
 from roundel.torch.backward import BackwardPasses, Watch
 from roundel.torch.buckets import store_gradient
 from roundel.torch.discards import Discards
-from roundel.torch.early_buckets import Landed
-from roundel.torch.gradient_allreduce import GradientExchange
+from roundel.torch.early_buckets import ReducedBuckets
+from roundel.torch.gradient_allreduce import GradientAllreduce
 from roundel.torch.gradient_check import NO_PROBE, REPLACED, compare_gradients, probes_agree
 from roundel.torch.interception import can_observe, unobserved
 from roundel.torch.local_gradients import LocalGradients, refusal
@@ -58,9 +58,12 @@ class Reducer:
     """Follows the gradients of one optimizer from the first backward pass to the step."""
 
     def __init__(
-        self, exchange: GradientExchange, passes_per_step: int, names: dict[int, str] | None = None
+        self,
+        allreduce: GradientAllreduce,
+        passes_per_step: int,
+        names: dict[int, str] | None = None,
     ) -> None:
-        self.exchange = exchange
+        self.allreduce = allreduce
         self.passes_per_step = passes_per_step
         self.parameters: list[Tensor] = []
         #: The `id` of each.
@@ -72,13 +75,13 @@ class Reducer:
         #: Whether passes go unnoticed.
         self.paused = False
         self._names = names or {}
-        self._serial = next(_serials[tuple(exchange.process_set.ranks)])
-        self._seat = voting.SEATS[self._serial % len(voting.SEATS)]
+        self._serial = next(_serials[tuple(allreduce.process_set.ranks)])
+        self._slot = voting.SLOTS[self._serial % len(voting.SLOTS)]
         self._superseded = False
         #: The reducers with which this one has parameters in common.
-        self._rivals: weakref.WeakSet[Reducer] = weakref.WeakSet()
+        self._co_owners: weakref.WeakSet[Reducer] = weakref.WeakSet()
         self._watch: Watch = _backward_passes.watch(self, [])
-        self._overlap = Overlap(self._serial, [], exchange, self._watch)
+        self._overlap = Overlap(self._serial, [], allreduce, self._watch)
         self._local: LocalGradients | None = None
         self._discards = Discards()
         #: How often the gradients were cleared since the ranks last met to step or join.
@@ -105,7 +108,7 @@ class Reducer:
         self._reduced.adopt(previous)
         self._watch.end()
         self._watch = _backward_passes.watch(self, parameters)
-        self._overlap = Overlap(self._serial, parameters, self.exchange, self._watch)
+        self._overlap = Overlap(self._serial, parameters, self.allreduce, self._watch)
         self._set_share(self._share)
         # An optimizer that was replaced may linger, and must not reduce by its own settings.
         for other in _reducers:
@@ -113,8 +116,8 @@ class Reducer:
                 other._superseded = True
                 other.stop_guarding()
             if other is not self and not self.held.isdisjoint(other.held):
-                self._rivals.add(other)
-                other._rivals.add(self)
+                self._co_owners.add(other)
+                other._co_owners.add(self)
         _reducers.add(self)
 
     def reset(self) -> None:
@@ -130,7 +133,7 @@ class Reducer:
         self._reduced.forget()
         self._share = self._settled = None
         self._has_stood_in = self._is_in_doubt = self._is_spoilt = False
-        if self.exchange.op != Sum:
+        if self.allreduce.op != Sum:
             self._watch.end_before_accumulation()
 
     def finish(self) -> None:
@@ -191,31 +194,31 @@ class Reducer:
 
     def _vote_while_waiting(self, stage: int) -> bool:
         """Returns whether the wait is over."""
-        process_set = self.exchange.process_set
-        seated = {each._seat: each for each in reducers_in(process_set)}
-        offered = {seat: each for seat, each in seated.items() if each._can_stand_in()}
+        process_set = self.allreduce.process_set
+        by_slot = {each._slot: each for each in reducers_in(process_set)}
+        offered = {slot: each for slot, each in by_slot.items() if each._can_stand_in()}
         stands_in = set(offered.values())
-        offered[self._seat] = self
-        flags, seats = [stage], dict.fromkeys(offered, WILLING)
+        offered[self._slot] = self
+        flags, slots = [stage], dict.fromkeys(offered, WILLING)
         if self._has_stood_in or not self._reduced.are_all():
             flags.append(NOT_REDUCED)
-            seats[self._seat] = WANTS
+            slots[self._slot] = WANTS
             # What has replaced a sum may be made from it, or be this rank's own.
             if self._share is not None and REPLACED in self._reduced.fates():
                 flags.append(COMPARES)
         if self._is_in_doubt and stage == STEPPING:
             flags.append(COMPARES)
-        # Without the check of replicas, a `join` does not bring the ranks' records level.
-        if stage == STEPPING and not self._rivals and checks_replicas():
+        # Without the check of replicas, a `join` does not make the ranks' records equal.
+        if stage == STEPPING and not self._co_owners and checks_replicas():
             flags += self._discards.flags()
         probe = self._reduced.probe() if stage == STEPPING or NOT_REDUCED in flags else NO_PROBE
-        votes, landed = voting.vote(process_set, flags, seats, probe)
+        votes, buckets = voting.vote(process_set, flags, slots, probe)
 
         if votes[voting.HANDS_OVER]:
             handover.receive([*reducers_in(process_set)], self not in stands_in, process_set)
             return False
         if not votes[IN_PASS] and not votes[EDITING]:
-            self._discards.judge(votes)
+            self._discards.check(votes)
             self._compare_if_in_doubt(votes)
             if votes[NOT_REDUCED]:
                 self._reduce()
@@ -223,10 +226,10 @@ class Reducer:
         is_over = stage == EDITING and not votes[IN_PASS]
         self._is_in_doubt |= bool(votes[STEPPING])
         for each in sorted(offered.values(), key=lambda each: -each._serial):
-            if votes[each._seat] == WANTS:
+            if votes[each._slot] == WANTS:
                 keeps = each not in stands_in or (is_over and each is self)
-                (each._take_part if keeps else each._stand_in)(votes, landed, [])
-        if is_over and NOT_REDUCED in flags and votes[self._seat] != WANTS:
+                (each._take_part if keeps else each._stand_in)(votes, buckets, [])
+        if is_over and NOT_REDUCED in flags and votes[self._slot] != WANTS:
             raise UsageError(
                 "the ranks are at the gradients of different optimizers; wrap the optimizers, and "
                 "clip or unscale their gradients, in the same order on every rank"
@@ -236,13 +239,13 @@ class Reducer:
     def _can_stand_in(self) -> bool:
         return not self.passes.value and self._reduced.are_blank()
 
-    def _stand_in(self, votes: bytearray, landed: Landed, order: list[int]) -> None:
+    def _stand_in(self, votes: bytearray, buckets: ReducedBuckets, order: list[int]) -> None:
         own = self._reduced.current()
         self._forget()
         for parameter in self.parameters:
             parameter.grad = None
         try:
-            self._take_part(votes, landed, order, keeps=False)
+            self._take_part(votes, buckets, order, keeps=False)
         finally:
             for parameter, gradient in zip(self.parameters, own, strict=True):
                 parameter.grad = gradient
@@ -298,7 +301,7 @@ class Reducer:
 
     def _guard(self) -> LocalGradients:
         self.stop_guarding()
-        averages = self.exchange.op == Average
+        averages = self.allreduce.op == Average
         unreduced = self._reduced.unreduced_parameters()
         self._local = LocalGradients(unreduced, self._before_write, averages)
         return self._local
@@ -333,12 +336,12 @@ class Reducer:
     # Gradients that are.
 
     def _is_linear(self) -> bool:
-        return self.exchange.op in (Average, Sum)
+        return self.allreduce.op in (Average, Sum)
 
     def _compare_if_in_doubt(self, votes: bytearray) -> None:
         if not votes[COMPARES] and probes_agree(votes[voting.PROBE]):
             return
-        process_set, fates = self.exchange.process_set, self._reduced.fates()
+        process_set, fates = self.allreduce.process_set, self._reduced.fates()
         for position in compare_gradients(self.parameters, fates, self._names, process_set):
             if not self.synchronized:
                 self._reduced.known[position] = None
@@ -360,32 +363,32 @@ class Reducer:
             return
         self.stop_guarding()
         self._reduced.make_own(share)
-        self._tell_rivals()
+        self._tell_co_owners()
 
-    def _tell_rivals(self) -> None:
+    def _tell_co_owners(self) -> None:
         """Has those of the same ranks take note of what is reduced now."""
-        for rival in self._rivals:
-            theirs, own = rival.exchange, self.exchange
-            rival.stop_guarding()
-            if rival.paused or theirs.process_set.ranks != own.process_set.ranks:
+        for co_owner in self._co_owners:
+            theirs, own = co_owner.allreduce, self.allreduce
+            co_owner.stop_guarding()
+            if co_owner.paused or theirs.process_set.ranks != own.process_set.ranks:
                 continue
-            rival._reduced.adopt(self._reduced)
-            if rival._superseded:
+            co_owner._reduced.adopt(self._reduced)
+            if co_owner._superseded:
                 continue
             if self._share is not None:
-                rival._set_share(self._share)
-            if rival.passes.value and not rival._reduced.are_all():
-                rival._guard()
+                co_owner._set_share(self._share)
+            if co_owner.passes.value and not co_owner._reduced.are_all():
+                co_owner._guard()
 
     # Reducing.
 
     def _take_part(
-        self, votes: bytearray, landed: Landed, order: list[int], keeps: bool = True
+        self, votes: bytearray, buckets: ReducedBuckets, order: list[int], keeps: bool = True
     ) -> None:
         self._compare_if_in_doubt(votes)
         self._is_in_doubt |= bool(votes[STEPPING])
-        if votes[voting.OVERLAPS] or landed:
-            early = self._overlap.results(landed)
+        if votes[voting.OVERLAPS] or buckets:
+            early = self._overlap.results(buckets)
             with self._overlap.planning(order if self._overlaps() else []):
                 self._reduce(early, keeps)
         else:
@@ -399,20 +402,20 @@ class Reducer:
         gradients = self._reduced.own()
         for position in early or ():
             gradients[position] = None
-        self._reduced.known, holders = self.exchange.run(self.parameters, gradients, keeps)
+        self._reduced.known, holders = self.allreduce.run(self.parameters, gradients, keeps)
         for position, values in (early or {}).items():
             self._reduced.known[position] = store_gradient(self.parameters[position], values)
         self._has_stood_in = False
         self.reductions += 1
         if keeps:
             self._discards.note_kept(self.parameters, self._reduced.known)
-            self._set_share(self.exchange.share_of(holders))
-            self._tell_rivals()
+            self._set_share(self.allreduce.share_of(holders))
+            self._tell_co_owners()
 
     def _overlaps(self) -> bool:
-        # A rival's reduction would change the gradients after they were sent, and leave no trace.
-        return self.exchange.gains_from_overlap(self.parameters) and all(
-            rival._superseded for rival in self._rivals
+        # A co-owner's reduction would change the gradients after they were sent, without a trace.
+        return self.allreduce.gains_from_overlap(self.parameters) and all(
+            co_owner._superseded for co_owner in self._co_owners
         )
 
     # Backward passes.
@@ -435,7 +438,7 @@ class Reducer:
         self._discards.look(after_pass=True)
         self._clearings += self.passes.were_cleared(reached)
         self.passes.value = self.passes.with_pass(reached)
-        self.passes.note_witness(reached)
+        self.passes.note_sample(reached)
         self.synchronized, self._settled = False, None
         if not self._is_linear():
             self._is_spoilt = self.passes.value > 1 and (
@@ -450,7 +453,7 @@ def reducers_in(process_set: ProcessSet) -> list[Reducer]:
     current = [
         each
         for each in _reducers
-        if each.exchange.process_set is process_set and each._is_linear()
+        if each.allreduce.process_set is process_set and each._is_linear()
         if not (each.paused or each._superseded)
     ]
     return sorted(current, key=lambda each: each._serial)
@@ -463,7 +466,7 @@ def reducers_of(parameters: list[Tensor]) -> list[Reducer]:
         for each in _reducers
         if not (each.paused or each._superseded or each.held.isdisjoint(map(id, parameters)))
     ]
-    return sorted(current, key=lambda each: (each.exchange.process_set.ranks, -each._serial))
+    return sorted(current, key=lambda each: (each.allreduce.process_set.ranks, -each._serial))
 
 
 def _reduce_those_due(reducers: list[Reducer], orders: dict[Reducer, list[int]]) -> list[Reducer]:
@@ -472,18 +475,18 @@ def _reduce_those_due(reducers: list[Reducer], orders: dict[Reducer, list[int]])
     if not due:
         return []
     flags = [IN_PASS, voting.OVERLAPS] if any(map(Reducer._overlaps, due)) else [IN_PASS]
-    process_set, seats = due[0].exchange.process_set, {reducer._seat: WANTS for reducer in due}
+    process_set, slots = due[0].allreduce.process_set, {reducer._slot: WANTS for reducer in due}
     try:
-        votes, landed = voting.vote(process_set, flags, seats)
+        votes, buckets = voting.vote(process_set, flags, slots)
         while votes[voting.HANDS_OVER]:
             handover.receive([*reducers_in(process_set)], True, process_set)
-            votes, landed = voting.vote(process_set, flags, seats)
+            votes, buckets = voting.vote(process_set, flags, slots)
     except (CollectiveError, UsageError):
         # The job is over. That is no fault of a backward pass, and a step would report it.
         return due
-    agreed = [reducer for reducer in due if votes[reducer._seat] == WANTS]
+    agreed = [reducer for reducer in due if votes[reducer._slot] == WANTS]
     for reducer in agreed:
-        reducer._take_part(votes, landed, orders[reducer])
+        reducer._take_part(votes, buckets, orders[reducer])
     return agreed
 
 
@@ -492,10 +495,10 @@ def _end_pass(orders: dict[Reducer, list[int]]) -> None:
     by_set = defaultdict(list)
     for reducer in reached:
         reducer._count_pass(orders[reducer])
-        by_set[tuple(reducer.exchange.process_set.ranks)].append(reducer)
+        by_set[tuple(reducer.allreduce.process_set.ranks)].append(reducer)
     done = [each for ranks in sorted(by_set) for each in _reduce_those_due(by_set[ranks], orders)]
     for reducer in reached:
-        reducer.passes.note_witness(orders[reducer])  # A reduction may have replaced it.
+        reducer.passes.note_sample(orders[reducer])  # A reduction may have replaced it.
     for reducer in reached:
         if reducer not in done and not reducer._superseded and not reducer._reduced.are_all():
             reducer._guard()

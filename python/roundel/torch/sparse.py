@@ -32,8 +32,8 @@ def start_sparse_allreduce(
     for tensor in tensors:
         # The third has no rows. It makes the engine check that the ranks' shapes agree, without
         # which an index from a peer could lie outside the tensor.
-        witness = torch.empty((0, *tensor.shape), dtype=torch.uint8, device=tensor.device)
-        parts += [tensor._indices().T, *as_pairs([tensor._values()]), witness]
+        shape_check = torch.empty((0, *tensor.shape), dtype=torch.uint8, device=tensor.device)
+        parts += [tensor._indices().T, *as_pairs([tensor._values()]), shape_check]
     handle = call(group, forms.GROUPED_ALLGATHER_FROM_ACTIVE_ASYNC, parts, name)
 
     def wait() -> list[Tensor]:

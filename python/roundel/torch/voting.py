@@ -9,7 +9,7 @@ from roundel._core import collectives
 from roundel._native import Handle
 from roundel.options import Max
 from roundel.process_sets import ProcessSet
-from roundel.torch.early_buckets import SUMMARY_BYTES, Flights, Landed
+from roundel.torch.early_buckets import SUMMARY_BYTES, EarlyBuckets, ReducedBuckets
 from roundel.torch.gradient_check import NO_PROBE, PROBE_BYTES
 
 # A vote takes the maximum of each byte, so that the zeros of a rank that has joined change nothing.
@@ -24,44 +24,44 @@ HANDS_OVER = 6  # has joined with gradients that no step has used;
 HAS_DISCARDED = 7  # has cleared reduced gradients since the last step;
 HAS_KEPT_ALL = 8  # holds all that were reduced since then.
 PROBE = slice(9, 9 + PROBE_BYTES)
-# One for each optimizer, given out in turn. With the flights' summary that makes 64 bytes, the most
+# One for each optimizer, given out in turn. With the buckets' summary that makes 64 bytes, the most
 # that an announcement carries among any number of ranks.
-SEATS = range(PROBE.stop, 48)
+SLOTS = range(PROBE.stop, 48)
 # What a rank says to a reduction for an optimizer. It takes place if the maximum is WANTS.
 WILLING, WANTS, REFUSES = range(3)
 
 _NAME = "roundel.gradients.due"
-_flights: defaultdict[tuple[int, ...], Flights] = defaultdict(Flights)
+_early_buckets: defaultdict[tuple[int, ...], EarlyBuckets] = defaultdict(EarlyBuckets)
 
 
-def flights_of(process_set: ProcessSet) -> Flights:
-    return _flights[tuple(process_set.ranks)]
+def early_buckets_of(process_set: ProcessSet) -> EarlyBuckets:
+    return _early_buckets[tuple(process_set.ranks)]
 
 
 def vote(
-    process_set: ProcessSet, flags: Iterable[int], seats: Mapping[int, int], probe: bytes = NO_PROBE
-) -> tuple[bytearray, Landed]:
+    process_set: ProcessSet, flags: Iterable[int], slots: Mapping[int, int], probe: bytes = NO_PROBE
+) -> tuple[bytearray, ReducedBuckets]:
     """Returns the result, and the buckets that all ranks have reduced since their last vote."""
-    flights = flights_of(process_set)
-    summary = flights.summarize()
-    ballot = bytearray(bytes(PROBE.start) + probe + bytes([REFUSES]) * len(SEATS) + summary)
+    early = early_buckets_of(process_set)
+    summary = early.summarize()
+    votes = bytearray(bytes(PROBE.start) + probe + bytes([REFUSES]) * len(SLOTS) + summary)
     for flag in flags:
-        ballot[flag] = True
-    for seat, answer in seats.items():
-        ballot[seat] = answer
-    votes = np.frombuffer(ballot, np.uint8)
-    collectives.allreduce_(votes, name=_NAME, op=Max, process_set=process_set)
-    return ballot, flights.land(process_set, all_agree=ballot.endswith(summary))
+        votes[flag] = True
+    for slot, answer in slots.items():
+        votes[slot] = answer
+    values = np.frombuffer(votes, np.uint8)
+    collectives.allreduce_(values, name=_NAME, op=Max, process_set=process_set)
+    return votes, early.finish(process_set, all_agree=votes.endswith(summary))
 
 
 def start_handing_over(process_set: ProcessSet) -> Handle:
-    """Casts the ballot of a rank that has joined, but for that flag, in the next vote."""
-    ballot = np.zeros(SEATS.stop + SUMMARY_BYTES, np.uint8)
-    ballot[HANDS_OVER] = True
-    return collectives.allreduce_async_(ballot, name=_NAME, op=Max, process_set=process_set)
+    """Enters a rank that has joined in the next vote, with nothing but that flag."""
+    votes = np.zeros(SLOTS.stop + SUMMARY_BYTES, np.uint8)
+    votes[HANDS_OVER] = True
+    return collectives.allreduce_async_(votes, name=_NAME, op=Max, process_set=process_set)
 
 
 def settle_buckets(process_set: ProcessSet) -> None:
     """Ends the buckets of a pass that raised. A `join` would end them without this rank knowing."""
-    if flights_of(process_set):
+    if early_buckets_of(process_set):
         vote(process_set, [IN_PASS], {})

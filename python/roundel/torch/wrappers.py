@@ -16,7 +16,7 @@ from roundel.options import Max
 from roundel.torch import _compat, clipping, missed_steps
 from roundel.torch.fsdp import refuse_fsdp
 from roundel.torch.functions import broadcast_parameters
-from roundel.torch.gradient_allreduce import GradientExchange
+from roundel.torch.gradient_allreduce import GradientAllreduce
 from roundel.torch.missed_steps import Progress
 from roundel.torch.mpi_ops import allreduce, allreduce_
 from roundel.torch.optimizer_state import copy_state
@@ -33,10 +33,10 @@ class Wrapper(torch.optim.Optimizer):  # type: ignore[misc]
     """What the two kinds share. Attributes start with `_roundel`, to keep clear of the base's."""
 
     def _roundel_start(
-        self, exchange: GradientExchange, names: dict[int, str], passes_per_step: int
+        self, reduction: GradientAllreduce, names: dict[int, str], passes_per_step: int
     ) -> None:
-        process_set = exchange.process_set
-        self._roundel_exchange = exchange
+        process_set = reduction.process_set
+        self._roundel_allreduce = reduction
         self._roundel_names = names
         self._roundel_alone = not process_set.included() or process_set.size() == 1
         self.backward_passes_per_step = passes_per_step
@@ -48,7 +48,7 @@ class Wrapper(torch.optim.Optimizer):  # type: ignore[misc]
         self._roundel_refuse_shards()
         if not self._roundel_alone:
             clipping.install()
-            missed_steps.enlist(self, process_set)
+            missed_steps.register(self, process_set)
 
     def _roundel_parameters(self) -> list[Tensor]:
         """Each once, in the order of their names, so that ranks may list them differently."""
@@ -86,11 +86,11 @@ class Wrapper(torch.optim.Optimizer):  # type: ignore[misc]
         self._roundel_steps = 0
 
     def _roundel_copy_from(self, root: int) -> None:
-        process_set = self._roundel_exchange.process_set
+        process_set = self._roundel_allreduce.process_set
         parameters = self._roundel_parameters()
         is_scaled = broadcast_object(self._roundel_is_scaled, root, None, process_set)
         scalers = clipping.scaler_class() if is_scaled else None
-        missed_steps.level_companions(self.param_groups, scalers, root, process_set)
+        missed_steps.copy_schedulers_and_scalers(self.param_groups, scalers, root, process_set)
         broadcast_parameters(parameters, root, process_set=process_set)
         # With Adasum each rank has a state of its own.
         copy_state(self, [] if isinstance(self, AdasumWrapper) else parameters, root, process_set)
@@ -109,7 +109,7 @@ class Wrapper(torch.optim.Optimizer):  # type: ignore[misc]
         """If any rank's gradients have overflowed, makes this rank's do so too."""
         gradients = [each.grad for each in parameters if each.grad is not None]
         overflowed = torch.tensor(not all(map(_is_finite, gradients)), device="cpu")
-        process_set = self._roundel_exchange.process_set
+        process_set = self._roundel_allreduce.process_set
         if allreduce_(overflowed, name="roundel.overflow", op=Max, process_set=process_set):
             for gradient in gradients:
                 gradient.detach().mul_(torch.inf)
@@ -140,10 +140,10 @@ class ReducingWrapper(Wrapper):
     """Steps with gradients that have been reduced over the ranks."""
 
     def _roundel_start(
-        self, exchange: GradientExchange, names: dict[int, str], passes_per_step: int
+        self, reduction: GradientAllreduce, names: dict[int, str], passes_per_step: int
     ) -> None:
-        super()._roundel_start(exchange, names, passes_per_step)
-        self._roundel_reducer = Reducer(exchange, passes_per_step, names)
+        super()._roundel_start(reduction, names, passes_per_step)
+        self._roundel_reducer = Reducer(reduction, passes_per_step, names)
         self._roundel_skipping = False
         self._roundel_listed: list[int] = []
         self._roundel_follow()
@@ -188,9 +188,9 @@ class ReducingWrapper(Wrapper):
             if self._roundel_alone or not isinstance(self, torch.optim.LBFGS):
                 return loss
             # Its line search and its test for convergence must go the same way on every rank.
-            exchange = self._roundel_exchange
+            op, process_set = self._roundel_allreduce.op, self._roundel_allreduce.process_set
             loss = torch.as_tensor(loss).detach()
-            return allreduce(loss, op=exchange.op, process_set=exchange.process_set)
+            return allreduce(loss, op=op, process_set=process_set)
 
         return reducing
 
@@ -276,7 +276,7 @@ class AdasumWrapper(Wrapper):
         loss = super().step(*_unless_absent(closure, args), **kwargs)
         changes = [weight - start for weight, start in zip(weights, starts, strict=True)]
         try:
-            self._roundel_exchange.reduce_in_place(changes)
+            self._roundel_allreduce.reduce_in_place(changes)
             for start, change in zip(starts, changes, strict=True):
                 start.add_(change)
         finally:

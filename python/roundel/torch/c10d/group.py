@@ -15,7 +15,7 @@ from roundel._native import Collective, Form, Group, call
 from roundel.errors import MismatchError, UsageError
 from roundel.options import Average, Max, Min, Product, Sum
 from roundel.torch import forms
-from roundel.torch.c10d.work import Ledger, Work
+from roundel.torch.c10d.work import PendingWork, Work
 from roundel.torch.sparse import start_sparse_allreduce
 from roundel.torch.staging import copy_back, is_reachable
 from roundel.torch.uncompiled import uncompiled
@@ -79,10 +79,10 @@ def _runs_as(collective: Collective) -> Callable[[Callable[..., _Plan]], Callabl
             form = asynchronous if getattr(options, "asyncOp", True) else blocking
             result = call(self._group, form, inputs, name, op, 1.0, 1.0, 0, root, splits, into)
             if form is asynchronous:
-                return self._ledger.add(Work(self._ledger, outputs, result, deliver))
+                return self._pending.add(Work(self._pending, outputs, result, deliver))
             if deliver:
                 deliver(result)
-            return Work(self._ledger, outputs)
+            return Work(self._pending, outputs)
 
         return start
 
@@ -179,7 +179,7 @@ def _fill_from_peers(outputs: Tensors, expected: list[int], result: tuple[Tensor
     _fill(outputs, received)
 
 
-def _exchange(
+def _all_to_all(
     options: Any, outputs: Tensors, expected: list[int], flat: Tensor, lengths: list[int]
 ) -> _Plan:
     deliver = partial(_fill_from_peers, outputs, expected)
@@ -195,7 +195,7 @@ class RoundelProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         self._members = group.ranks
         self._name = name
         self._numbers = itertools.count()
-        self._ledger = Ledger(on_one_host=group.hosts == 1)
+        self._pending = PendingWork(on_one_host=group.hosts == 1)
 
     def getBackendName(self) -> str:
         return NAME
@@ -264,7 +264,7 @@ class RoundelProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         (total,) = start_sparse_allreduce([tensor.detach().coalesce()], self._group, op, name)()
         with torch.no_grad():
             tensor.copy_(total.coalesce())
-        return self._ledger.add(Work(self._ledger, [tensor]).note_delivery())
+        return self._pending.add(Work(self._pending, [tensor]).note_delivery())
 
     @_runs_as(Collective.ALLREDUCE)
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> _Plan:
@@ -350,7 +350,7 @@ class RoundelProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     @_runs_as(Collective.ALLTOALL)
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> _Plan:
         _require_room(self._one_each(outputs), self._one_each(inputs))
-        return _exchange(opts, outputs, _lengths(outputs), _joined(inputs), _lengths(inputs))
+        return _all_to_all(opts, outputs, _lengths(outputs), _joined(inputs), _lengths(inputs))
 
     @_runs_as(Collective.ALLTOALL)
     def all_to_all_single(
@@ -364,7 +364,7 @@ class RoundelProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         _require_room([output], [tensor])
         expected = self._lengths_of_splits(output, output_splits)
         lengths = self._lengths_of_splits(tensor, input_splits)
-        return _exchange(opts, [output], expected, _flat(tensor), lengths)
+        return _all_to_all(opts, [output], expected, _flat(tensor), lengths)
 
     @_runs_as(Collective.ALLTOALL)
     def gather(self, output_lists: list[Tensors], inputs: Tensors, opts: Any = None) -> _Plan:
@@ -372,7 +372,7 @@ class RoundelProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         outputs = self._one_each(output_lists[0]) if root == self.rank() else []
         _require_room(outputs, [tensor])
         flat, expected = _flat(tensor), _lengths(outputs) or [0] * len(self._members)
-        return _exchange(opts, outputs, expected, flat, self._only_for(root, len(flat)))
+        return _all_to_all(opts, outputs, expected, flat, self._only_for(root, len(flat)))
 
     @_runs_as(Collective.ALLTOALL)
     def gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> _Plan:
@@ -381,7 +381,7 @@ class RoundelProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         if root == self.rank():
             outputs, expected = [output], [len(flat)] * size
             _require_room(outputs, [tensor], tensor.numel() * size)
-        return _exchange(opts, outputs, expected, flat, self._only_for(root, len(flat)))
+        return _all_to_all(opts, outputs, expected, flat, self._only_for(root, len(flat)))
 
     @_runs_as(Collective.ALLTOALL)
     def scatter(self, outputs: Tensors, input_lists: list[Tensors], opts: Any = None) -> _Plan:
@@ -391,11 +391,11 @@ class RoundelProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             inputs = self._one_each(input_lists[0])
         _require_room([output], inputs)
         expected = self._only_for(root, _real(output).numel())
-        return _exchange(opts, [output], expected, _joined(inputs), _lengths(inputs))
+        return _all_to_all(opts, [output], expected, _joined(inputs), _lengths(inputs))
 
     @_runs_as(Collective.BARRIER)
     def barrier(self, opts: Any = None) -> _Plan:
-        earlier = self._ledger.outstanding()
+        earlier = self._pending.outstanding()
 
         def deliver(_: None) -> None:
             for work in earlier:

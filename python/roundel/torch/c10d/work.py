@@ -35,13 +35,13 @@ class Work(dist.Work):  # type: ignore[misc]
 
     def __init__(
         self,
-        ledger: "Ledger",
+        pending: "PendingWork",
         outputs: list[Tensor],
         handle: Handle | None = None,
         deliver: Callable[[Any], None] | None = None,
     ) -> None:
         super().__init__()
-        self._ledger = ledger
+        self._pending = pending
         self._outputs = outputs
         self._handle = handle
         self._deliver = deliver
@@ -88,7 +88,7 @@ class Work(dist.Work):  # type: ignore[misc]
 
     def is_completed(self) -> bool:
         if completed := self.poll():
-            self._ledger.claim(self)
+            self._pending.claim(self)
             self._order_current_stream()
         return completed
 
@@ -102,7 +102,7 @@ class Work(dist.Work):  # type: ignore[misc]
                 time.sleep(_POLL_SECONDS)
         self.result()
         # C++ always passes a timeout, and may ask for the result next.
-        self._ledger.claim(self, linger=timeout is not None)
+        self._pending.claim(self, linger=timeout is not None)
         return True
 
     def result(self) -> list[Tensor]:
@@ -120,11 +120,11 @@ class Work(dist.Work):  # type: ignore[misc]
             # Given its GPUs, a future orders the stream of whoever waits for it.
             settled = Future(devices=list({each.device for each in self._outputs if each.is_cuda}))
             self._future = settled.then(_value_or_error)
-            self._ledger.claim(self)
-            if self.poll() or self._ledger.should_wait_here(self._outputs):
+            self._pending.claim(self)
+            if self.poll() or self._pending.should_wait_here(self._outputs):
                 self.complete(settled)
             else:
-                self._ledger.complete_later(self, settled)
+                self._pending.complete_later(self, settled)
         return self._future
 
     def complete(self, settled: Future) -> None:
@@ -154,7 +154,7 @@ def _is_in_custom_hook() -> bool:
     return False
 
 
-class Ledger:
+class PendingWork:
     """One group's asynchronous operations.
 
     PyTorch's C++ may hold a `Work` without its Python half, and would wait for ever on one that has

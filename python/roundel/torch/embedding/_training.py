@@ -54,8 +54,8 @@ def DistributedOptimizer(optimizer: torch.optim.Optimizer, *args: Any, **kwargs:
         raise UsageError("LBFGS needs every parameter on every rank, and so cannot train shards")
     _refuse_whole_table_statistics(optimizer)
     wrapper = replicated.DistributedOptimizer(optimizer, *args, **kwargs, _kind=_KeepingShards)
-    exchange = wrapper._roundel_exchange
-    if exchange.op != Average or exchange.process_set.size() != size():
+    allreduce = wrapper._roundel_allreduce
+    if allreduce.op != Average or allreduce.process_set.size() != size():
         raise UsageError("sharded tables need op=Average, over all ranks")
     return wrapper
 
