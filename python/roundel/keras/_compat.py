@@ -26,6 +26,11 @@ LOOKUP_LAYERS = Feature(
     has={_LOOKUP: "_lookup_table_from_tokens"},
     uses={_LOOKUP: "_frozen_vocab_size"},
 )
+LARS = Feature(
+    "LARS",
+    has={_OPTIMIZER: "_apply_weight_decay _use_weight_decay"},
+    uses={_OPTIMIZER: "_get_variable_index"} if IS_KERAS_3 else {},
+)
 RESUMING_TF_DATA = Feature(
     "resuming an epoch of a tf.data pipeline",
     has={"tensorflow:data.Dataset": "_functions _inputs"},
@@ -45,9 +50,6 @@ if IS_KERAS_3:
     ELASTIC = Feature(
         "an elastic Keras state",
         has={SEEDS: "global_seed_generator", DATA_ADAPTERS: "__name__" if BACKEND == "jax" else ""},
-    )
-    LARS = Feature(
-        "LARS", has={_OPTIMIZER: "_apply_weight_decay _get_variable_index _use_weight_decay"}
     )
 else:
     _LEGACY = f"{_KERAS}:optimizers.legacy.Optimizer"
