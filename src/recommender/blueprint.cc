@@ -242,8 +242,10 @@ void Blueprint::design(Console& console) {
   // A run that was tuned stays so when it resumes, though its widths are then decided.
   const bool chooses = leaves_choices(settings, restored && !restored->search);
   if (settings.training() && settings.dataset_type != "synthetic") {
-    survey = survey_train_split(*dataset);
-    if (chooses && survey->samples > 0 && survey->samples < kLargeData) tuning.emplace();
+    survey = std::make_unique<Survey>(survey_train_split(*dataset));
+    if (chooses && survey->samples > 0 && survey->samples < kLargeData) {
+      tuning = std::make_unique<Tuning>();
+    }
   }
   if (!restored) {
     if (tuning) {

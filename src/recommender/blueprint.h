@@ -34,9 +34,9 @@ struct Blueprint {
   /// The flags, with what was chosen for those that the user left alone.
   Settings settings;
   /// Of the train split, if the run trains on real data.
-  std::optional<Survey> survey;
+  std::unique_ptr<Survey> survey;
   /// If anything was chosen.
-  std::optional<Tuning> tuning;
+  std::unique_ptr<Tuning> tuning;
   /// Whether the user asked, in preparing the data, that it be taken in order.
   bool keeps_order = false;
 

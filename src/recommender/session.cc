@@ -60,7 +60,7 @@ Session::Session(const Runtime& runtime, const Settings& settings, std::vector<L
   agree(group_, [&] { build_model(options); });
   // Only now, when the files of every rank's offloaded tables have taken their room.
   agree(group_, [&] {
-    if (store_) require_room_to_save(*settings_.save_checkpoint_path);
+    if (store_) require_room_to_save(settings_.save_checkpoint_path.value_or(""));
   });
   if (blueprint_.checkpoint) {
     blueprint_.checkpoint->load(*model_);

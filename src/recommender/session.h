@@ -42,6 +42,8 @@ class Session {
     std::vector<std::pair<double, std::size_t>> latencies{};
   };
 
+  enum class Verdict : std::uint8_t { kGoOn, kWentBack, kStop };
+
   // session.cc
   void open_feeds();
   void require_same_data(data::Split split, const Feed& feed);
@@ -65,6 +67,11 @@ class Session {
   [[nodiscard]] std::array<embedding::Update, 2> next_updates(double rate);
   void require_a_rate(const Schedule& schedule, std::size_t end);
   [[nodiscard]] bool scores_vary(const Input* last_input);
+  void describe_epoch(std::size_t batches);
+  /// Validates after batch `index`, if that is due, and acts on the result.
+  [[nodiscard]] Verdict watch(std::size_t index, std::size_t batches, bool last);
+  /// Takes the best weights, if the run has kept them, and stops it if they have learnt nothing.
+  void settle_weights(const Input* last_input);
   void save();
   void save_midway(const Input* last_input);
 

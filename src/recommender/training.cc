@@ -157,15 +157,57 @@ void Session::save() {
       fmt::format("Saved step {} in {}", manifest_.position.step, data::quote_path(directory)));
 }
 
-std::vector<LogEntry> Session::train() {
+void Session::describe_epoch(std::size_t batches) {
   const std::size_t batch_size = train_feed_->batch_size();
-  const std::size_t batches = train_feed_->samples() / batch_size;
   if (const std::size_t tail = train_feed_->samples() % batch_size;
       tail > 0 && (!stopping_ || blueprint_.keeps_order)) {
     console_.print(fmt::format("An epoch is {} batches, which leave out the last {} of {} samples",
                                batches, tail, train_feed_->samples()));
   }
   if (test_feed_->samples() == 0) console_.note("the test split is empty, so there is no AUC");
+}
+
+Session::Verdict Session::watch(std::size_t index, std::size_t batches, bool last) {
+  if (validation_feed_ &&
+      (last || is_evaluation_point(index, batches, blueprint_.tuning->validations_per_epoch))) {
+    validate();
+    if (last || stopping_->has_ended()) return Verdict::kStop;
+    if (!stopping_->begin_next_stage()) return Verdict::kGoOn;
+    console_.print(fmt::format(
+        "Back to step {}, to go on at {:g} times the rate in the dense layers and {:g} in the "
+        "tables",
+        manifest_.position.step, stopping_->stage().dense_rate, stopping_->stage().table_rate));
+    return Verdict::kWentBack;
+  }
+  return last ? Verdict::kStop : Verdict::kGoOn;
+}
+
+void Session::settle_weights(const Input* last_input) {
+  const Position& position = manifest_.position;
+  if (validation_feed_) {
+    const std::size_t last = position.step;
+    stopping_->swap_with_best();
+    console_.print(
+        fmt::format("Stopped after step {}, and kept the weights of step {}", last, position.step));
+  }
+  // A single step at a high rate is how gradients are read from a checkpoint.
+  if (!scores_vary(last_input) && settings_.max_steps != 1) {
+    console_.erase_bar();
+    agree(group_, [&] {
+      throw Error(
+          fmt::format("the model gives every sample the same score after {} steps, so it has "
+                      "learnt nothing and is not saved; "
+                      "unless all samples have the same features, try a lower --learning_rate (it "
+                      "is {}), or leave that to be chosen",
+                      position.step, settings_.learning_rate));
+    });
+  }
+}
+
+std::vector<LogEntry> Session::train() {
+  const std::size_t batch_size = train_feed_->batch_size();
+  const std::size_t batches = train_feed_->samples() / batch_size;
+  describe_epoch(batches);
   const Schedule schedule{.base_rate = settings_.learning_rate,
                           .warmup_steps = settings_.warmup_steps,
                           .decay_start_step = settings_.decay_start_step,
@@ -204,41 +246,13 @@ std::vector<LogEntry> Session::train() {
           position.step, samples / seconds / 1e6, seconds * 1e3, rate, loss));
     }
     console_.show_progress("train", position.step, end, timer.mean());
-    if (validation_feed_ &&
-        (position.step == end ||
-         is_evaluation_point(index, batches, blueprint_.tuning->validations_per_epoch))) {
-      validate();
-      if (stopping_->has_ended()) break;
-      if (position.step < end && stopping_->begin_next_stage()) {
-        console_.print(fmt::format(
-            "Back to step {}, to go on at {:g} times the rate in the dense layers and {:g} in the "
-            "tables",
-            position.step, stopping_->stage().dense_rate, stopping_->stage().table_rate));
-        continue;
-      }
-    }
-    if (position.step == end) break;
+    const Verdict verdict = watch(index, batches, position.step == end);
+    if (verdict == Verdict::kStop) break;
+    if (verdict == Verdict::kWentBack) continue;
     if (save_period > 0 && position.step % save_period == 0) save_midway(input);
     if (is_evaluation_point(index, batches, evaluations)) evaluate(test_feed_->batches(), false);
   }
-  if (validation_feed_ && steps > 0) {
-    const std::size_t last = position.step;
-    stopping_->swap_with_best();
-    console_.print(
-        fmt::format("Stopped after step {}, and kept the weights of step {}", last, position.step));
-  }
-  // A single step at a high rate is how gradients are read from a checkpoint.
-  if (steps > 0 && !scores_vary(input) && settings_.max_steps != 1) {
-    console_.erase_bar();
-    agree(group_, [&] {
-      throw Error(
-          fmt::format("the model gives every sample the same score after {} steps, so it has "
-                      "learnt nothing and is not saved; "
-                      "unless all samples have the same features, try a lower --learning_rate (it "
-                      "is {}), or leave that to be chosen",
-                      position.step, settings_.learning_rate));
-    });
-  }
+  if (steps > 0) settle_weights(input);
   // Saved first, so that a damaged test split does not cost the model.
   save();
   const Evaluation result = evaluate(test_feed_->batches(), true);
