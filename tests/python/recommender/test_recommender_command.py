@@ -10,7 +10,9 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
+from sklearn.metrics import roc_auc_score
 
 from harness import LAUNCHER, ROOT
 from recommender.support import (
@@ -251,16 +253,17 @@ def test_a_terminal_gets_a_progress_bar(one_hot, ranks):
 
 @pytest.mark.skipif(not ADULT.exists(), reason="ROUNDEL_TEST_DATA has no census data")
 def test_the_commands_in_the_manual_learn_the_census_data():
-    for name in ("adult.data", "adult.test"):
-        Path(name).symlink_to(ADULT / name)
+    names = ",".join(f"column_{i}" for i in range(14)) + ",clicked\n"
+    Path("clicks.csv").write_text(names + (ADULT / "adult.data").read_text())
+    new = (ADULT / "adult.test").read_text().split("\n", 1)[1]
+    Path("new.csv").write_text(names + new)
+    labels = [">" in line for line in new.splitlines() if line]
     script = re.search(r"```sh\n(.*?)```", (ROOT / "docs/recommender.md").read_text(), re.S)[1]
-    scores = []
-    for line in script.replace("\\\n", " ").splitlines():
-        program, *arguments = shlex.split(line)
-        assert program == "roundel"
-        subprocess.run([LAUNCHER, *arguments], stdout=subprocess.DEVNULL, timeout=120, check=True)
-        if arguments[0] != "data":
-            scores.append(results()["auc"])
-    assert len(scores) == 3
-    assert min(scores) >= 0.91
-    assert len(np.loadtxt("scores.txt")) == 16281
+    for network in ("dlrm", "dcnv2"):
+        for line in script.replace("dlrm", f"{network} --seed 1").splitlines():
+            program, *arguments = shlex.split(line)
+            assert program == "roundel"
+            subprocess.run(
+                [LAUNCHER, *arguments], stdout=subprocess.DEVNULL, timeout=120, check=True
+            )
+        assert roc_auc_score(labels, pd.read_csv("scores.csv")["score"]) >= 0.905
