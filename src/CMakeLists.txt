@@ -30,12 +30,14 @@ target_compile_options(roundel_kernels PRIVATE -ffp-contract=off)
 # x86 gets AVX-512, AVX2 and a portable fallback; the sets in between would only lengthen the build.
 target_compile_definitions(roundel_kernels PUBLIC "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SSE4)")
 
+add_subdirectory(cuda)
 add_subdirectory(transport)
 add_subdirectory(engine)
 
 add_library(roundel SHARED)
 add_library(roundel::roundel ALIAS roundel)
-target_link_libraries(roundel PRIVATE roundel_core roundel_kernels roundel_transport roundel_engine)
+target_link_libraries(roundel PRIVATE
+  roundel_core roundel_kernels roundel_cuda roundel_transport roundel_engine)
 target_include_directories(roundel INTERFACE
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
 target_compile_features(roundel INTERFACE cxx_std_20)

@@ -20,16 +20,16 @@ add_library(roundel_engine OBJECT
   runtime.cc
   shortcut.cc
   validation.cc
+  watch/activity_probe.cc
   watch/backlog.cc
-  watch/examiner.cc
+  watch/departure_reporter.cc
   watch/heartbeat.cc
-  watch/judge.cc
   watch/recorder.cc
+  watch/stall_detector.cc
   watch/status.cc
   watch/timeline.cc
   watch/trace_file.cc
-  watch/watchdog.cc
-  watch/witness.cc)
+  watch/watchdog.cc)
 target_link_libraries(roundel_engine PUBLIC roundel_settings PRIVATE nlohmann_json::nlohmann_json)
 set_source_files_properties(runtime.cc PROPERTIES
   COMPILE_DEFINITIONS ROUNDEL_VERSION="${PROJECT_VERSION}")

@@ -6,9 +6,9 @@
 #include <string_view>
 #include <vector>
 
-#include "engine/encoding.h"
 #include "roundel/request.h"
-#include "transport/stream.h"
+#include "transport/encoding.h"
+#include "transport/payload.h"
 
 namespace roundel {
 

@@ -13,7 +13,7 @@
 #include "engine/operands.h"
 #include "engine/validation.h"
 #include "roundel/errors.h"
-#include "transport/nccl/shared_gpu.h"
+#include "transport/device/nccl/backend.h"
 
 namespace roundel {
 namespace {

@@ -15,8 +15,8 @@
 #include "core/process.h"
 #include "engine/operation.h"
 #include "engine/process_set.h"
+#include "engine/watch/departure_reporter.h"
 #include "engine/watch/watchdog.h"
-#include "engine/watch/witness.h"
 #include "roundel/config.h"
 #include "transport/transport.h"
 

@@ -7,7 +7,7 @@
 
 #include "engine/gpu_transfers.h"
 #include "engine/host_copy.h"
-#include "transport/nccl/shared_gpu.h"
+#include "transport/device/nccl/backend.h"
 
 namespace roundel {
 namespace {

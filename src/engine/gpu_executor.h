@@ -13,9 +13,9 @@
 #include "core/log.h"
 #include "engine/alarm.h"
 #include "engine/executor.h"
-#include "engine/flight.h"
+#include "engine/gpu_work.h"
 #include "engine/launch_order.h"
-#include "transport/nccl/communicator_pool.h"
+#include "transport/device/communicator_pool.h"
 
 namespace roundel {
 

@@ -6,7 +6,7 @@
 
 #include "engine/matcher.h"
 #include "engine/membership.h"
-#include "transport/nccl/communicator.h"
+#include "transport/device/nccl/communicator.h"
 
 namespace roundel {
 

@@ -3,7 +3,7 @@
 #include <fmt/core.h>
 
 #include "engine/engine.h"
-#include "engine/flight.h"
+#include "engine/gpu_work.h"
 #include "roundel/errors.h"
 
 namespace roundel {

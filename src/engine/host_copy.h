@@ -2,9 +2,9 @@
 
 #include <vector>
 
+#include "cuda/gpu.h"
 #include "engine/matcher.h"
 #include "engine/membership.h"
-#include "transport/nccl/gpu.h"
 
 namespace roundel {
 

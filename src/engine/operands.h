@@ -6,7 +6,7 @@
 
 #include "engine/operation.h"
 #include "roundel/request.h"
-#include "transport/stream.h"
+#include "transport/payload.h"
 
 namespace roundel {
 

@@ -1,6 +1,6 @@
 #include "engine/operation.h"
 
-#include "engine/flight.h"
+#include "engine/gpu_work.h"
 
 namespace roundel {
 

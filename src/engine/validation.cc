@@ -7,9 +7,9 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include "cuda/gpu.h"
 #include "engine/announcement.h"
 #include "engine/operands.h"
-#include "transport/nccl/gpu.h"
 
 namespace roundel {
 namespace {

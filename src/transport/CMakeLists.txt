@@ -1,17 +1,21 @@
 add_library(roundel_transport OBJECT
   connect.cc
+  payload.cc
   shared_settings.cc
-  stream.cc
   cluster/alltoall.cc
   cluster/cluster_transport.cc
-  cluster/exchange.cc
-  cluster/geography.cc
+  cluster/host_map.cc
   cluster/link.cc
+  cluster/message_exchange.cc
   cluster/pipeline.cc
+  device/communicator_pool.cc
+  device/nccl/api.cc
+  device/nccl/backend.cc
+  device/nccl/communicator.cc
   mpi/api.cc
   mpi/communicator.cc
-  mpi/postbox.cc
   mpi/leftovers.cc
+  mpi/note_queue.cc
   mpi/search.cc
   mpi/session.cc
   shm/arena.cc
@@ -23,5 +27,3 @@ add_library(roundel_transport OBJECT
   shm/staged.cc
   shm/unix_socket.cc)
 target_link_libraries(roundel_transport PUBLIC roundel_settings ${CMAKE_DL_LIBS})
-
-add_subdirectory(nccl)

@@ -15,7 +15,7 @@
 #include "core/task.h"
 #include "transport/departure.h"
 #include "transport/notes.h"
-#include "transport/stream.h"
+#include "transport/payload.h"
 
 namespace roundel {
 

@@ -20,8 +20,8 @@ add_executable(engine_tests
 target_include_directories(engine_tests PRIVATE .)
 target_compile_options(engine_tests PRIVATE -O1 -ffp-contract=off)
 target_link_libraries(engine_tests PRIVATE
-  roundel_core roundel_kernels roundel_transport roundel_engine nlohmann_json::nlohmann_json
-  GTest::gmock GTest::gtest_main)
+  roundel_core roundel_kernels roundel_cuda roundel_transport roundel_engine
+  nlohmann_json::nlohmann_json GTest::gmock GTest::gtest_main)
 gtest_discover_tests(engine_tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 180)
 
 add_subdirectory(launch)

@@ -10,8 +10,8 @@
 #include <fmt/core.h>
 
 #include "core/hash.h"
-#include "engine/encoding.h"
 #include "roundel/errors.h"
+#include "transport/encoding.h"
 
 namespace roundel::replicas {
 namespace {

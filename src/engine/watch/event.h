@@ -5,8 +5,8 @@
 #include <string>
 #include <string_view>
 
-#include "engine/encoding.h"
 #include "roundel/request.h"
+#include "transport/encoding.h"
 
 namespace roundel::watch {
 

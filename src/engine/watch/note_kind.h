@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <string>
 
-#include "engine/encoding.h"
+#include "transport/encoding.h"
 
 namespace roundel::watch {
 

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "engine/encoding.h"
+#include "transport/encoding.h"
 
 namespace roundel::watch {
 

@@ -11,9 +11,9 @@
 #include <vector>
 
 #include "core/log.h"
-#include "engine/watch/examiner.h"
+#include "engine/watch/activity_probe.h"
 #include "engine/watch/heartbeat.h"
-#include "engine/watch/judge.h"
+#include "engine/watch/stall_detector.h"
 #include "engine/watch/timeline.h"
 
 namespace roundel::watch {

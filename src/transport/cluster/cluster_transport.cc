@@ -6,7 +6,7 @@
 #include <fmt/core.h>
 
 #include "transport/cluster/alltoall.h"
-#include "transport/cluster/exchange.h"
+#include "transport/cluster/message_exchange.h"
 #include "transport/cluster/pipeline.h"
 #include "transport/cluster/stages.h"
 

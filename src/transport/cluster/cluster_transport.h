@@ -3,7 +3,7 @@
 #include <memory>
 
 #include "roundel/config.h"
-#include "transport/network.h"
+#include "transport/point_to_point.h"
 #include "transport/transport.h"
 
 namespace roundel::cluster {

@@ -11,7 +11,7 @@
 #include "core/task.h"
 #include "roundel/errors.h"
 #include "transport/departure.h"
-#include "transport/network.h"
+#include "transport/point_to_point.h"
 
 namespace roundel::cluster {
 

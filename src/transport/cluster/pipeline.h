@@ -4,8 +4,8 @@
 #include <span>
 #include <vector>
 
-#include "transport/cluster/flights.h"
-#include "transport/cluster/geography.h"
+#include "transport/cluster/chunk_slots.h"
+#include "transport/cluster/host_map.h"
 #include "transport/cluster/link.h"
 #include "transport/transport.h"
 

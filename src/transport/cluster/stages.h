@@ -6,8 +6,8 @@
 #include <bit>
 #include <cmath>
 
-#include "transport/cluster/geography.h"
-#include "transport/stream.h"
+#include "transport/cluster/host_map.h"
+#include "transport/payload.h"
 
 namespace roundel::cluster {
 

@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "transport/mpi/api.h"
-#include "transport/mpi/postbox.h"
-#include "transport/network.h"
+#include "transport/mpi/note_queue.h"
+#include "transport/point_to_point.h"
 
 namespace roundel::mpi {
 

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "roundel/config.h"
-#include "transport/network.h"
+#include "transport/point_to_point.h"
 
 namespace roundel::mpi {
 

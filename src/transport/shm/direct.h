@@ -6,8 +6,8 @@
 
 #include "core/log.h"
 #include "core/task.h"
+#include "transport/payload.h"
 #include "transport/shm/arena.h"
-#include "transport/stream.h"
 
 namespace roundel::shm {
 

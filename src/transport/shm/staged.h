@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "core/task.h"
+#include "transport/payload.h"
 #include "transport/shm/arena.h"
-#include "transport/stream.h"
 
 namespace roundel::shm {
 

@@ -25,9 +25,10 @@ target_compile_options(device_tests PRIVATE -O1 -ffp-contract=off)
 set_source_files_properties(user.cc PROPERTIES
   COMPILE_DEFINITIONS GPU_DOUBLE="$<TARGET_FILE_NAME:gpu_double>")
 target_link_libraries(device_tests PRIVATE gpu_double
-  roundel_core roundel_kernels roundel_transport roundel_engine GTest::gmock GTest::gtest_main)
+  roundel_core roundel_kernels roundel_cuda roundel_transport roundel_engine
+  GTest::gmock GTest::gtest_main)
 gtest_discover_tests(device_tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 120)
 add_dependencies(sanitized_tests device_tests)
 
 add_executable(print_ptx print_ptx.cc)
-target_link_libraries(print_ptx PRIVATE roundel_core roundel_kernels roundel_transport)
+target_link_libraries(print_ptx PRIVATE roundel_core roundel_cuda)

@@ -2,6 +2,6 @@
 
 #include <cstdio>
 
-#include "transport/nccl/converter.h"
+#include "cuda/converter.h"
 
 int main() { return std::fputs(roundel::cuda::converter_source().c_str(), stdout) < 0 ? 1 : 0; }

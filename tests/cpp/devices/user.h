@@ -3,11 +3,11 @@
 #include <memory>
 #include <vector>
 
+#include "cuda/gpu.h"
 #include "devices/double/controls.h"
 #include "roundel/roundel.h"
 #include "support/job.h"
 #include "support/reference.h"
-#include "transport/nccl/gpu.h"
 
 namespace roundel::test {
 

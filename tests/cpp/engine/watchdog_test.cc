@@ -9,7 +9,7 @@
 #include <thread>
 
 #include "engine/watch/heartbeat.h"
-#include "engine/watch/judge.h"
+#include "engine/watch/stall_detector.h"
 #include "roundel/interpreter.h"
 #include "support/job.h"
 #include "support/memory_network.h"

@@ -9,7 +9,7 @@ add_executable(recommender_tests
 target_include_directories(recommender_tests PRIVATE ..)
 target_compile_options(recommender_tests PRIVATE -O0)
 target_link_libraries(recommender_tests PRIVATE
-  roundel_core roundel_kernels roundel_transport roundel_engine roundel_network
+  roundel_core roundel_kernels roundel_cuda roundel_transport roundel_engine roundel_network
   GTest::gmock GTest::gtest_main)
 gtest_discover_tests(recommender_tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 180)
 add_dependencies(sanitized_tests recommender_tests)

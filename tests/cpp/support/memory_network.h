@@ -9,7 +9,7 @@
 #include <set>
 #include <vector>
 
-#include "transport/network.h"
+#include "transport/point_to_point.h"
 
 namespace roundel::test {
 

@@ -17,7 +17,7 @@ PACKAGES = Path(sysconfig.get_path("platlib"))
 
 COMPARISON = """
 #include <type_traits>
-#include "transport/nccl/nccl_api.h"
+#include "transport/device/nccl/api.h"
 #include <cuda.h>
 #include <nccl.h>
 using namespace roundel;

@@ -1,4 +1,4 @@
-#include "transport/nccl/nccl_api.h"
+#include "transport/device/nccl/api.h"
 
 #include <string_view>
 

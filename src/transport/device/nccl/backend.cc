@@ -1,4 +1,4 @@
-#include "transport/nccl/shared_gpu.h"
+#include "transport/device/nccl/backend.h"
 
 #include <unistd.h>
 

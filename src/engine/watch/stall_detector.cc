@@ -1,4 +1,4 @@
-#include "engine/watch/judge.h"
+#include "engine/watch/stall_detector.h"
 
 #include <algorithm>
 #include <unordered_map>

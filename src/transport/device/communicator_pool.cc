@@ -1,4 +1,4 @@
-#include "transport/nccl/communicator_pool.h"
+#include "transport/device/communicator_pool.h"
 
 #include <algorithm>
 #include <initializer_list>

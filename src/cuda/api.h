@@ -6,7 +6,7 @@
 #include <array>
 #include <cstddef>
 
-#include "transport/nccl/vendor_library.h"
+#include "cuda/vendor_library.h"
 
 namespace roundel::cuda {
 

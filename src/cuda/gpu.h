@@ -6,8 +6,8 @@
 #include <cstdint>
 #include <memory>
 
+#include "cuda/api.h"
 #include "roundel/cuda.h"
-#include "transport/nccl/cuda_api.h"
 
 namespace roundel::cuda {
 

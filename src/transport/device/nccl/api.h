@@ -8,8 +8,8 @@
 
 #include <climits>
 
-#include "transport/nccl/cuda_api.h"
-#include "transport/nccl/vendor_library.h"
+#include "cuda/api.h"
+#include "cuda/vendor_library.h"
 
 namespace roundel::nccl {
 

@@ -1,4 +1,4 @@
-#include "transport/cluster/geography.h"
+#include "transport/cluster/host_map.h"
 
 #include <algorithm>
 #include <numeric>

@@ -1,4 +1,4 @@
-#include "transport/nccl/converter.h"
+#include "cuda/converter.h"
 
 #include <array>
 #include <cstdint>
@@ -9,7 +9,7 @@
 
 #include <fmt/core.h>
 
-#include "transport/nccl/gpu.h"
+#include "cuda/gpu.h"
 
 namespace roundel::cuda {
 namespace {

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "transport/mpi/api.h"
-#include "transport/network.h"
+#include "transport/point_to_point.h"
 
 namespace roundel::mpi {
 

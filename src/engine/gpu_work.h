@@ -4,7 +4,7 @@
 #include <atomic>
 #include <vector>
 
-#include "transport/nccl/gpu.h"
+#include "cuda/gpu.h"
 
 namespace roundel {
 

@@ -6,7 +6,7 @@
 #include <span>
 #include <string_view>
 
-#include "transport/nccl/communicator.h"
+#include "transport/device/nccl/communicator.h"
 
 namespace roundel::nccl {
 

@@ -1,4 +1,4 @@
-#include "engine/watch/witness.h"
+#include "engine/watch/departure_reporter.h"
 
 #include <fmt/core.h>
 

@@ -1,4 +1,4 @@
-#include "transport/mpi/postbox.h"
+#include "transport/mpi/note_queue.h"
 
 #include <algorithm>
 #include <array>

@@ -9,9 +9,9 @@
 #include <string_view>
 #include <vector>
 
-#include "transport/nccl/gpu.h"
-#include "transport/nccl/nccl_api.h"
-#include "transport/stream.h"
+#include "cuda/gpu.h"
+#include "transport/device/nccl/api.h"
+#include "transport/payload.h"
 
 namespace roundel::nccl {
 

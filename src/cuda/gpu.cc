@@ -1,10 +1,10 @@
-#include "transport/nccl/gpu.h"
+#include "cuda/gpu.h"
 
 #include <algorithm>
 #include <map>
 #include <mutex>
 
-#include "transport/nccl/nccl_api.h"
+#include "transport/device/nccl/api.h"
 
 namespace roundel::cuda {
 namespace {

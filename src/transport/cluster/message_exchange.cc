@@ -1,4 +1,4 @@
-#include "transport/cluster/exchange.h"
+#include "transport/cluster/message_exchange.h"
 
 #include <algorithm>
 #include <cstring>

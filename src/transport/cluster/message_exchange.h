@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "transport/cluster/geography.h"
+#include "transport/cluster/host_map.h"
 #include "transport/cluster/link.h"
 #include "transport/transport.h"
 

@@ -1,4 +1,4 @@
-#include "engine/watch/examiner.h"
+#include "engine/watch/activity_probe.h"
 
 #include <algorithm>
 #include <ctime>

@@ -1,4 +1,4 @@
-#include "transport/nccl/cuda_api.h"
+#include "cuda/api.h"
 
 #include <fmt/core.h>
 

@@ -1,4 +1,4 @@
-#include "transport/nccl/vendor_library.h"
+#include "cuda/vendor_library.h"
 
 #include <dlfcn.h>
 

@@ -1,4 +1,4 @@
-#include "transport/stream.h"
+#include "transport/payload.h"
 
 #include <array>
 #include <bit>

@@ -1,10 +1,10 @@
-#include "transport/nccl/communicator.h"
+#include "transport/device/nccl/communicator.h"
 
 #include <atomic>
 #include <optional>
 #include <utility>
 
-#include "transport/nccl/converter.h"
+#include "cuda/converter.h"
 
 namespace roundel::nccl {
 namespace {
