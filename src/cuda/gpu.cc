@@ -4,8 +4,6 @@
 #include <map>
 #include <mutex>
 
-#include "transport/device/nccl/api.h"
-
 namespace roundel::cuda {
 namespace {
 
@@ -115,29 +113,15 @@ void Event::hold_back(CudaStream stream) const {
   api().cuStreamWaitEvent(handle_of(stream), static_cast<EventHandle>(event_.get()), 0);
 }
 
-OwnStream::OwnStream(int device) : stream_{.device = device} {
+Stream::Stream(int device) : stream_{.device = device} {
   const OnGpu scope(device);
   StreamHandle handle = nullptr;
   api().cuStreamCreateWithPriority(&handle, kStreamNonBlocking, kHighPriority);
   stream_.handle = handle;
 }
 
-OwnStream::~OwnStream() {
+Stream::~Stream() {
   release_on(stream_.device, [this] { api().cuStreamDestroy_v2(handle_of(stream_)); });
-}
-
-void OwnStream::download(const void* source, void* host, std::size_t bytes) const {
-  if (bytes == 0) return;
-  const OnGpu scope(stream_.device);
-  api().cuMemcpyDtoHAsync_v2(host, source, bytes, handle_of(stream_));
-  api().cuStreamSynchronize(handle_of(stream_));
-}
-
-void OwnStream::upload(const void* host, void* destination, std::size_t bytes) const {
-  if (bytes == 0) return;
-  const OnGpu scope(stream_.device);
-  api().cuMemcpyHtoDAsync_v2(destination, host, bytes, handle_of(stream_));
-  api().cuStreamSynchronize(handle_of(stream_));
 }
 
 }  // namespace roundel::cuda
@@ -158,14 +142,6 @@ bool cuda_available() {
     return true;
   } catch (const Error&) {
     return false;
-  }
-}
-
-int nccl_version() {
-  try {
-    return nccl::api().version;
-  } catch (const Error&) {
-    return 0;
   }
 }
 

@@ -55,18 +55,14 @@ class Event {
 };
 
 /// A stream of ours. It has a high priority, and does not wait for the default stream.
-class OwnStream {
+class Stream {
  public:
-  explicit OwnStream(int device);
-  OwnStream(const OwnStream&) = delete;
-  OwnStream& operator=(const OwnStream&) = delete;
-  ~OwnStream();
+  explicit Stream(int device);
+  Stream(const Stream&) = delete;
+  Stream& operator=(const Stream&) = delete;
+  ~Stream();
 
   [[nodiscard]] CudaStream get() const { return stream_; }
-
-  // These two return when the copy has been made.
-  void download(const void* source, void* host, std::size_t bytes) const;
-  void upload(const void* host, void* destination, std::size_t bytes) const;
 
  private:
   CudaStream stream_;

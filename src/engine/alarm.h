@@ -7,7 +7,7 @@
 
 namespace roundel {
 
-/// Wakes the engine while it waits for a GPU or for NCCL, neither of which can wake it.
+/// Wakes the engine while it waits for a GPU or a communicator, neither of which can wake it.
 class Alarm {
  public:
   explicit Alarm(std::function<void()> wake);

@@ -13,7 +13,6 @@
 #include "engine/operands.h"
 #include "engine/validation.h"
 #include "roundel/errors.h"
-#include "transport/device/nccl/backend.h"
 
 namespace roundel {
 namespace {
@@ -70,7 +69,7 @@ Engine::Engine(Config config, std::unique_ptr<Transport> transport)
       timeline_(config_, *transport_, recorder_),
       watchdog_(config_, *transport_, timeline_, as_patient()),
       gpus_(std::make_unique<GpuCommons>()) {
-  nccl::pose_as_own_host_if_asked(config_);
+  device::backend().configure(config_);
   std::vector<int> everybody(config_.placement.size);
   std::iota(everybody.begin(), everybody.end(), 0);
   open_set(std::move(everybody));

@@ -7,7 +7,7 @@
 
 #include "engine/gpu_transfers.h"
 #include "engine/host_copy.h"
-#include "transport/device/nccl/backend.h"
+#include "transport/encoding.h"
 
 namespace roundel {
 namespace {
@@ -17,26 +17,6 @@ using namespace std::chrono_literals;
 constexpr auto kReportInterval = 100ms;
 // A peer that has shut down has first seen its own part end, so ours is about to.
 constexpr auto kWindDownTime = 3s;
-
-/// What a member tells the others before they make a communicator.
-struct Introduction {
-  std::string_view fault;
-  int version = 0;
-  /// Equal for two ranks that NCCL would find on one GPU.
-  std::string_view gpu;
-  /// The first member's only.
-  std::string_view unique_id;
-
-  static Introduction read(std::string_view message) {
-    Reader fields(message);
-    return {fields.text(), fields.number<int>(), fields.text(), fields.text()};
-  }
-};
-
-template <std::size_t kSize>
-std::string_view text_of(const std::array<char, kSize>& bytes) {
-  return {bytes.data(), kSize};
-}
 
 }  // namespace
 
@@ -72,8 +52,8 @@ std::optional<GpuExecutor::Gpus> GpuExecutor::gpus_of(const Match& match) {
     if (member.present() && member.gpu() < 0) return std::nullopt;
     gpus.push_back(member.gpu());
   }
-  const bool runs = match.own != nullptr ? nccl_can_run(match.own->request)
-                                         : nccl_can_run(match.first_present().request());
+  const bool runs = match.own != nullptr ? can_run_on_gpus(match.own->request)
+                                         : can_run_on_gpus(match.first_present().request());
   return runs ? std::optional(gpus) : std::nullopt;
 }
 
@@ -82,7 +62,7 @@ bool GpuExecutor::can_fuse(const Match& first, const Match& second) {
   return gpus && gpus == gpus_of(second);
 }
 
-nccl::Communicator* GpuExecutor::find_communicator(const Gpus& gpus) const {
+device::Communicator* GpuExecutor::find_communicator(const Gpus& gpus) const {
   // A member that has joined takes part with whichever GPU it has used with the others' before.
   const auto fits = [](int wanted, int has) {
     return wanted == Announcement::kNoGpu || wanted == has;
@@ -99,7 +79,7 @@ Task GpuExecutor::transfer(std::span<const Match* const> batch) {
       std::ranges::count(cliques_, *gpus, &Clique::gpus) == 0) {
     co_await connect(*gpus);
   }
-  if (nccl::Communicator* communicator = gpus ? find_communicator(*gpus) : nullptr) {
+  if (device::Communicator* communicator = gpus ? find_communicator(*gpus) : nullptr) {
     co_await launch(*communicator, batch);
     co_return;
   }
@@ -108,77 +88,63 @@ Task GpuExecutor::transfer(std::span<const Match* const> batch) {
 
 std::string GpuExecutor::write_introduction(int gpu) {
   std::string fault;
-  int version = 0;
-  cuda::Uuid uuid{};
-  nccl::UniqueId id{};
-  const bool first = membership_.self == 0;
+  std::string introduction;
   try {
     connecting_ = &commons_.communicators.add(gpu, membership_.size(), membership_.self);
-    uuid = cuda::uuid_of(gpu);
-    if (connecting_->has_peers()) {
-      version = nccl::api().version;
-      if (first) nccl::api().ncclGetUniqueId(&id);
-    }
+    introduction = connecting_->introduce();
   } catch (const Error& error) {
     fault = error.what();
   }
   std::string message;
   put_text(message, fault);
-  put_number(message, version);
-  put_text(message, std::string(text_of(uuid)) + nccl::posed_host());
-  put_text(message, first ? text_of(id) : "");
-  return message;
+  return message + introduction;
 }
 
-std::string GpuExecutor::find_obstacle() const {
-  const int first_version = Introduction::read(inbox_[0]).version;
-  std::map<std::string_view, int> owners;
-  for (std::size_t member = 0; member < inbox_.size(); ++member) {
-    const Introduction theirs = Introduction::read(inbox_[member]);
-    const int rank = membership_.ranks[member];
-    if (!theirs.fault.empty()) return fmt::format("on rank {}, {}", rank, theirs.fault);
-    if (theirs.version != first_version) {
-      return fmt::format("rank {} has NCCL {}, and rank {} has {}", membership_.ranks[0],
-                         nccl::name_version(first_version), rank,
-                         nccl::name_version(theirs.version));
-    }
-    if (const auto [owner, is_new] = owners.emplace(theirs.gpu, rank); !is_new) {
-      return fmt::format("ranks {} and {} use the same GPU", owner->second, rank);
-    }
+std::vector<std::string> GpuExecutor::read_introductions() {
+  std::vector<std::string> introductions;
+  std::string_view fault;
+  for (const std::string& message : inbox_) {
+    Reader fields(message);
+    fault = fields.text();
+    if (!fault.empty()) break;
+    introductions.emplace_back(fields.rest());
   }
-  return "";
+  fault_ = device::backend().find_obstacle(introductions, membership_.ranks);
+  if (fault_.empty() && !fault.empty()) {
+    fault_ = fmt::format("on rank {}, {}", membership_.ranks[introductions.size()], fault);
+  }
+  return introductions;
 }
 
 Task GpuExecutor::connect(Gpus gpus) {
-  const std::string introduction = write_introduction(gpus[membership_.self]);
-  co_await channel_.exchange(introduction, inbox_);
-  fault_ = find_obstacle();
+  const std::string message = write_introduction(gpus[membership_.self]);
+  co_await channel_.exchange(message, inbox_);
+  const std::vector<std::string> introductions = read_introductions();
 
   if (fault_.empty()) {
-    nccl::UniqueId id{};
-    Introduction::read(inbox_[0]).unique_id.copy(id.data(), id.size());
     const Clock::time_point deadline = Clock::now() + start_timeout_;
     bool started = false;
     const auto readiness = [&]() -> std::optional<std::string> {
       try {
-        if (!std::exchange(started, true)) connecting_->connect(id);
+        if (!std::exchange(started, true)) connecting_->connect(introductions);
         if (connecting_->idle()) return "";
       } catch (const Error& error) {
         return error.what();
       }
       if (Clock::now() < deadline) return std::nullopt;
-      return "NCCL did not connect within the start timeout";
+      return fmt::format("{} did not connect within the start timeout", device::backend().name());
     };
     co_await await_members(readiness);
   }
-  nccl::Communicator* made = std::exchange(connecting_, nullptr);
+  device::Communicator* made = std::exchange(connecting_, nullptr);
   cliques_.push_back({std::move(gpus), fault_.empty() ? made : nullptr});
   if (fault_.empty()) co_return;
   if (made != nullptr) commons_.communicators.retire(*made);
   commons_.communicators.end_retired();
   if (membership_.self == 0) {
     log_.write(LogLevel::kWarning,
-               "CUDA tensors will go through host memory, which is slower than NCCL: " + fault_);
+               fmt::format("CUDA tensors will go through host memory, which is slower than {}: {}",
+                           device::backend().name(), fault_));
   }
 }
 
@@ -214,7 +180,7 @@ Task GpuExecutor::await_turn(LaunchOrder::Ticket& ticket) {
   });
 }
 
-Task GpuExecutor::launch(nccl::Communicator& communicator, std::span<const Match* const> batch) {
+Task GpuExecutor::launch(device::Communicator& communicator, std::span<const Match* const> batch) {
   std::optional<LaunchOrder::Ticket> ticket;
   if (communicator.has_peers()) co_await await_turn(ticket.emplace(commons_.order, set_));
   check();  // Another set may have had every communicator aborted in the meantime.
@@ -228,12 +194,13 @@ Task GpuExecutor::launch(nccl::Communicator& communicator, std::span<const Match
   }
   commons_.communicators.begin(communicator, transfers_);
 
-  // NCCL connects to a peer when it first needs it, and does not notice one that has died.
+  // It may connect to a peer only when it first needs it, and not notice one that has died.
   const Clock::time_point deadline = Clock::now() + start_timeout_;
   co_await Until([&] {
     if (communicator.idle()) return true;
     if (Clock::now() >= deadline) {
-      throw Error("NCCL could not reach the other ranks within the start timeout");
+      throw Error(fmt::format("{} could not reach the other ranks within the start timeout",
+                              device::backend().name()));
     }
     poll_soon();
     return false;
@@ -257,7 +224,7 @@ Task GpuExecutor::stage(const Match& match) {
   std::optional<HostCopy> copy;
   if (inputs_ready != nullptr) {
     const int gpu = inputs_ready->device();
-    copy.emplace(match, membership_, copy_streams_.try_emplace(gpu, gpu).first->second);
+    copy.emplace(match, membership_, copiers_.try_emplace(gpu, gpu).first->second);
   }
   const std::array batch{copy ? &copy->match() : &match};
   co_await host_.transfer(batch);
@@ -288,7 +255,7 @@ bool GpuExecutor::wind_down() noexcept {
   };
   bool all_drained = true;
   for (const Clique& clique : cliques_) {
-    nccl::Communicator* communicator = clique.communicator;
+    device::Communicator* communicator = clique.communicator;
     if (communicator == nullptr) continue;
     const auto idle = [communicator] { return communicator->idle(); };
     bool drained = false;

@@ -16,20 +16,21 @@
 #include "engine/gpu_work.h"
 #include "engine/launch_order.h"
 #include "transport/device/communicator_pool.h"
+#include "transport/device/staged/copier.h"
 
 namespace roundel {
 
 /// What the process sets of one rank have in common. For the thread that drives the engine.
 struct GpuCommons {
   LaunchOrder order;
-  nccl::CommunicatorPool communicators;
+  device::CommunicatorPool communicators;
 };
 
 /// Runs the matched operations in which some member has tensors on a CUDA GPU.
 ///
-/// They go through NCCL where it can run them, and otherwise through host memory. That choice rests
-/// only on what all members have been told, so all make the same one. Nothing here waits for a
-/// GPU, but to copy to or from the host.
+/// They go through a communicator where one can run them, and otherwise through host memory. That
+/// choice rests only on what all members have been told, so all make the same one. Nothing here
+/// waits for a GPU, but to copy to or from the host.
 class GpuExecutor {
  public:
   GpuExecutor(int set, Channel& channel, Executor& host, const Membership& membership,
@@ -65,25 +66,26 @@ class GpuExecutor {
 
   struct Clique {
     Gpus gpus;
-    /// Null if NCCL has proved unusable for these GPUs.
-    nccl::Communicator* communicator = nullptr;
+    /// Null if these GPUs could not be connected.
+    device::Communicator* communicator = nullptr;
   };
 
-  /// Nothing if NCCL cannot run the match, whatever the GPUs.
+  /// Nothing if no communicator can run the match, whatever the GPUs.
   static std::optional<Gpus> gpus_of(const Match& match);
-  [[nodiscard]] nccl::Communicator* find_communicator(const Gpus& gpus) const;
+  [[nodiscard]] device::Communicator* find_communicator(const Gpus& gpus) const;
 
   Task connect(Gpus gpus);
   /// Makes `connecting_`, if it can.
   std::string write_introduction(int gpu);
-  [[nodiscard]] std::string find_obstacle() const;
+  /// By member, from `inbox_`. Leaves in `fault_` the first reason, if any, not to connect.
+  std::vector<std::string> read_introductions();
   /// Ends when every member is ready, or one is at fault, which `fault_` then names. Members report
   /// at intervals, so that the channel notices a lost one.
   Task await_members(Readiness readiness);
 
   /// Ends when no launch of another process set comes first.
   Task await_turn(LaunchOrder::Ticket& ticket);
-  Task launch(nccl::Communicator& communicator, std::span<const Match* const> batch);
+  Task launch(device::Communicator& communicator, std::span<const Match* const> batch);
   Task stage(const Match& match);
 
   const int set_;
@@ -96,11 +98,11 @@ class GpuExecutor {
 
   std::vector<std::string> inbox_;
   std::string fault_;
-  std::vector<nccl::Transfer> transfers_;
+  std::vector<device::Transfer> transfers_;
   /// In order of creation, which is the same on every member.
   std::list<Clique> cliques_;
-  nccl::Communicator* connecting_ = nullptr;
-  std::map<int, cuda::OwnStream> copy_streams_;
+  device::Communicator* connecting_ = nullptr;
+  std::map<int, staged::Copier> copiers_;
   Alarm alarm_;
 };
 

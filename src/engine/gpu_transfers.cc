@@ -8,8 +8,8 @@
 namespace roundel {
 namespace {
 
-using Kind = nccl::Transfer::Kind;
-using Transfers = std::vector<nccl::Transfer>;
+using Kind = device::Transfer::Kind;
+using Transfers = std::vector<device::Transfer>;
 
 bool are_equal(const Splits& rows) {
   return std::ranges::adjacent_find(rows, std::not_equal_to()) == rows.end();
@@ -46,7 +46,7 @@ void append_arrivals(Kind kind, const Operand& operand, const Splits& rows, std:
   }
 }
 
-void append_departures(const Operand& operand, std::size_t members, Transfers& transfers) {
+void append_sends(const Operand& operand, std::size_t members, Transfers& transfers) {
   const auto* input = static_cast<const std::byte*>(operand.input);
   for (std::size_t member = 0; member < members; ++member) {
     const std::size_t bytes = rows_for(operand, member, members) * row_bytes(operand);
@@ -66,7 +66,7 @@ void append_uneven(const Match& match, Operation& operation, const Membership& m
     const Splits& rows = arriving[index];
     std::byte* output = allocate_rows(operation, index, rows, stream);
     if (!gathers) {
-      append_departures(operand, rows.size(), transfers);
+      append_sends(operand, rows.size(), transfers);
       append_arrivals(Kind::kReceive, operand, rows, output, transfers);
     } else if (are_equal(rows)) {
       transfers.push_back(
@@ -80,10 +80,10 @@ void append_uneven(const Match& match, Operation& operation, const Membership& m
 
 }  // namespace
 
-bool nccl_can_run(const Request& request) {
+bool can_run_on_gpus(const Request& request) {
   return !reduces(request.collective) ||
          std::ranges::all_of(request.operands, [&](const Operand& operand) {
-           return nccl::can_reduce(reduction_piece(request, operand));
+           return device::backend().can_reduce(reduction_piece(request, operand));
          });
 }
 

@@ -4,9 +4,9 @@
 
 namespace roundel {
 
-HostCopy::HostCopy(const Match& match, const Membership& membership, const cuda::OwnStream& stream)
+HostCopy::HostCopy(const Match& match, const Membership& membership, const staged::Copier& copier)
     : original_(*match.own),
-      stream_(stream),
+      copier_(copier),
       match_{.members = match.members, .own = &copy_},
       inputs_(original_.request.operands.size()),
       outputs_(inputs_.size()) {
@@ -22,7 +22,7 @@ HostCopy::HostCopy(const Match& match, const Membership& membership, const cuda:
     if (!is_on_gpu(index)) continue;
     Operand& operand = request.operands[index];
     inputs_[index] = Tensor(operand.dtype, operand.shape);
-    if (sends) stream_.download(operand.input, inputs_[index].data(), input_bytes(operand));
+    if (sends) copier_.download(operand.input, inputs_[index].data(), input_bytes(operand));
     operand.input = inputs_[index].data();
     if (request.collective == Collective::kReducescatter) {
       operand.output = request.allocate(
@@ -46,10 +46,10 @@ void HostCopy::deliver() {
     if (!is_on_gpu(index)) continue;
     const Tensor& result =
         uneven || collective == Collective::kReducescatter ? outputs_[index] : inputs_[index];
-    void* output = uneven ? allocate_rows(original_, index, {result.shape()[0]}, stream_.get())
+    void* output = uneven ? allocate_rows(original_, index, {result.shape()[0]}, copier_.stream())
                           : original_.request.operands[index].output;
     if (original_.error) return;
-    stream_.upload(result.data(), output, element_count(result.shape()) * size_of(result.dtype()));
+    copier_.upload(result.data(), output, element_count(result.shape()) * size_of(result.dtype()));
   }
 }
 

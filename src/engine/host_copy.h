@@ -2,9 +2,9 @@
 
 #include <vector>
 
-#include "cuda/gpu.h"
 #include "engine/matcher.h"
 #include "engine/membership.h"
+#include "transport/device/staged/copier.h"
 
 namespace roundel {
 
@@ -12,7 +12,7 @@ namespace roundel {
 class HostCopy {
  public:
   /// Downloads the inputs of `match.own`, which must be ready.
-  HostCopy(const Match& match, const Membership& membership, const cuda::OwnStream& stream);
+  HostCopy(const Match& match, const Membership& membership, const staged::Copier& copier);
   HostCopy(const HostCopy&) = delete;
   HostCopy& operator=(const HostCopy&) = delete;
   ~HostCopy() = default;
@@ -26,7 +26,7 @@ class HostCopy {
   [[nodiscard]] bool is_on_gpu(std::size_t operand) const;
 
   Operation& original_;
-  const cuda::OwnStream& stream_;
+  const staged::Copier& copier_;
   Operation copy_;
   Match match_;
   // By operand, and empty for one that is in host memory anyway.

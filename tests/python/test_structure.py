@@ -15,8 +15,9 @@ CPP_EDGES = {
     "core": "",
     "os": "core",
     "kernels": "core",
-    "transport": "core kernels",
-    "engine": "core kernels transport",
+    "cuda": "core",
+    "transport": "core kernels cuda",
+    "engine": "core kernels cuda transport",
     "launch": "core os transport",
     "embedding": "core",
     "data": "core os kernels embedding",
@@ -110,6 +111,23 @@ def test_each_folder_includes_only_what_it_may():
         if included not in ("roundel", path.parts[1], *CPP_EDGES[path.parts[1]].split())
     ]
     assert forbidden == []
+
+
+def test_the_engine_reaches_gpus_only_through_the_seam():
+    """It may hold streams and events, as the API does, but knows no library that moves data."""
+    vendors = r"(?i:nccl|nvidia)|cuda/api\.h|cuda::api|\bcu[A-Z]"
+    engine = {path: text for path, text in sources().items() if path.parts[1] == "engine"}
+    assert engine
+    assert [str(path) for path, text in engine.items() if re.search(vendors, text)] == []
+
+
+def test_one_file_chooses_the_library_for_gpus():
+    choosers = [
+        str(path)
+        for path, text in sources().items()
+        if "nccl" not in path.parts and re.search(r"nccl(/|::)", text)
+    ]
+    assert choosers == ["src/transport/device/communicator_pool.cc"]
 
 
 def test_each_part_of_the_package_imports_only_what_it_may():

@@ -4,26 +4,21 @@
 #include <initializer_list>
 #include <vector>
 
-#include <fmt/core.h>
+#include "transport/device/nccl/backend.h"
 
-namespace roundel::nccl {
+namespace roundel::device {
 namespace {
 
-/// In one group, so that every kernel is told to stop before any is waited for.
-void abort_together(std::initializer_list<std::list<Communicator>*> lists,
+void abort_together(std::initializer_list<std::list<std::unique_ptr<Communicator>>*> lists,
                     std::string_view reason) noexcept {
   try {
     std::vector<Communicator*> connected;
-    for (std::list<Communicator>* list : lists) {
-      for (Communicator& each : *list) {
-        if (each.is_connected()) connected.push_back(&each);
+    for (const auto* list : lists) {
+      for (const auto& each : *list) {
+        if (each->is_connected()) connected.push_back(each.get());
       }
     }
-    if (connected.empty()) return;
-    const cuda::OnGpu scope(connected.front()->stream().device);
-    api().ncclGroupStart.unchecked();
-    for (Communicator* each : connected) each->abort(reason);
-    api().ncclGroupEnd.unchecked();
+    if (!connected.empty()) backend().abort(connected, reason);
   } catch (const std::exception&) {
     return;  // The context is gone, and the communicators with it.
   }
@@ -31,22 +26,20 @@ void abort_together(std::initializer_list<std::list<Communicator>*> lists,
 
 }  // namespace
 
+const Backend& backend() { return nccl::backend(); }
+
 Communicator& CommunicatorPool::add(int device, std::size_t members, std::size_t self) {
   end_retired();
-  if (members > 1 && api().version < kOldestVersionForSeveral &&
-      (std::ranges::any_of(active_, &Communicator::has_peers) ||
-       std::ranges::any_of(retired_, &Communicator::is_connected))) {
-    throw Error(fmt::format("NCCL {} can serve only one process set; {} or later serves several",
-                            name_version(api().version), name_version(kOldestVersionForSeveral)));
-  }
-  return active_.emplace_back(device, members, self);
+  const bool is_first = std::ranges::none_of(active_, &Communicator::has_peers) &&
+                        std::ranges::none_of(retired_, &Communicator::is_connected);
+  return *active_.emplace_back(backend().make(device, members, self, is_first));
 }
 
 void CommunicatorPool::retire(const Communicator& communicator) noexcept {
   if (launching_ == &communicator) launching_ = nullptr;
   std::erase_if(latest_,
                 [&](const auto& entry) { return entry.second.communicator == &communicator; });
-  const auto is_it = [&](const Communicator& each) { return &each == &communicator; };
+  const auto is_it = [&](const auto& each) { return each.get() == &communicator; };
   retired_.splice(retired_.end(), active_, std::ranges::find_if(active_, is_it));
 }
 
@@ -92,4 +85,4 @@ cuda::Event CommunicatorPool::end(Communicator& communicator) {
   return end;
 }
 
-}  // namespace roundel::nccl
+}  // namespace roundel::device

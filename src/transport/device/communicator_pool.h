@@ -3,18 +3,19 @@
 #include <cstddef>
 #include <list>
 #include <map>
+#include <memory>
 #include <span>
 #include <string_view>
 
-#include "transport/device/nccl/communicator.h"
+#include "transport/device/communicator.h"
 
-namespace roundel::nccl {
+namespace roundel::device {
 
-/// Owns a rank's communicators, and keeps the rules that NCCL has for using several.
+/// Owns a rank's communicators, and keeps the rules for using several.
 ///
-/// A kernel of NCCL's holds its GPU until its peers' have run, so those of two communicators never
-/// run side by side. Ending a communicator waits for every kernel on its GPU, so that happens only
-/// when none is left, or to all communicators at once. For one thread at a time.
+/// A collective's kernel holds its GPU until its peers' have run, so those of two communicators
+/// never run side by side. Ending a communicator waits for every kernel on its GPU, so that happens
+/// only when none is left, or to all communicators at once. For one thread at a time.
 class CommunicatorPool {
  public:
   CommunicatorPool() = default;
@@ -22,7 +23,7 @@ class CommunicatorPool {
   CommunicatorPool& operator=(const CommunicatorPool&) = delete;
   ~CommunicatorPool() { abort_all("this rank has shut down"); }
 
-  /// It lasts until it is retired. Throws Error if NCCL is missing, or cannot have another.
+  /// It lasts until it is retired. Throws Error if the back end is missing, or cannot have another.
   Communicator& add(int device, std::size_t members, std::size_t self);
   /// Takes back one that has no work left on its GPU, or has been aborted.
   void retire(const Communicator& communicator) noexcept;
@@ -44,11 +45,11 @@ class CommunicatorPool {
 
   [[nodiscard]] bool has_kernels_left() const noexcept;
 
-  std::list<Communicator> active_;
-  std::list<Communicator> retired_;
+  std::list<std::unique_ptr<Communicator>> active_;
+  std::list<std::unique_ptr<Communicator>> retired_;
   const Communicator* launching_ = nullptr;
   /// By GPU.
   std::map<int, Launch> latest_;
 };
 
-}  // namespace roundel::nccl
+}  // namespace roundel::device

@@ -29,7 +29,7 @@ class GpuUser {
   }
 
  private:
-  cuda::OwnStream stream_;
+  cuda::Stream stream_;
   int earlier_groups_;
   std::vector<std::shared_ptr<void>> memory_;
 };

@@ -4,6 +4,8 @@
 
 #include <fmt/core.h>
 
+#include "roundel/cuda.h"
+
 namespace roundel::nccl {
 
 const Api& api() { return load_once<Api>(); }
@@ -29,3 +31,11 @@ void Api::check(const char* function, int result) {
 }
 
 }  // namespace roundel::nccl
+
+int roundel::nccl_version() {
+  try {
+    return nccl::api().version;
+  } catch (const Error&) {
+    return 0;
+  }
+}

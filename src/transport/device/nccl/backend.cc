@@ -3,15 +3,21 @@
 #include <unistd.h>
 
 #include <cstdlib>
+#include <map>
 
 #include <fmt/core.h>
 
 #include "core/environment.h"
 #include "core/ranks.h"
 #include "core/settings.h"
+#include "transport/device/nccl/communicator.h"
 
 namespace roundel::nccl {
+namespace {
 
+// NCCL refuses two ranks on one GPU, unless it takes them for two hosts. It then connects them by
+// sockets, which is slow, but lets a machine with one GPU run the very code that a cluster runs.
+// It reads its variables once, when it is first used.
 // NOLINTBEGIN(concurrency-mt-unsafe): NCCL can be told in no other way.
 void pose_as_own_host_if_asked(const Config& config) {
   const auto setting = Environment::of_this_process().get("ROUNDEL_NCCL_SHARE_GPU");
@@ -25,9 +31,56 @@ void pose_as_own_host_if_asked(const Config& config) {
 }
 // NOLINTEND(concurrency-mt-unsafe)
 
-std::string posed_host() {
-  const auto setting = Environment::of_this_process().get("NCCL_HOSTID");
-  return setting ? setting->value : "";
+class Backend final : public device::Backend {
+ public:
+  [[nodiscard]] std::string_view name() const override { return "NCCL"; }
+  void configure(const Config& config) const override { pose_as_own_host_if_asked(config); }
+  [[nodiscard]] bool can_reduce(const Piece& piece) const override {
+    return nccl::can_reduce(piece);
+  }
+
+  [[nodiscard]] std::unique_ptr<device::Communicator> make(int device, std::size_t members,
+                                                           std::size_t self,
+                                                           bool is_first) const override {
+    if (members > 1 && api().version < kOldestVersionForSeveral && !is_first) {
+      throw Error(fmt::format("NCCL {} can serve only one process set; {} or later serves several",
+                              name_version(api().version), name_version(kOldestVersionForSeveral)));
+    }
+    return std::make_unique<Communicator>(device, members, self);
+  }
+
+  [[nodiscard]] std::string find_obstacle(std::span<const std::string> introductions,
+                                          std::span<const int> ranks) const override {
+    std::map<std::string_view, int> owners;
+    for (std::size_t member = 0; member < introductions.size(); ++member) {
+      const Introduction theirs = Introduction::read(introductions[member]);
+      if (const int first = Introduction::read(introductions[0]).version; theirs.version != first) {
+        return fmt::format("rank {} has NCCL {}, and rank {} has {}", ranks[0], name_version(first),
+                           ranks[member], name_version(theirs.version));
+      }
+      if (const auto [owner, is_new] = owners.emplace(theirs.gpu, ranks[member]); !is_new) {
+        return fmt::format("ranks {} and {} use the same GPU", owner->second, ranks[member]);
+      }
+    }
+    return "";
+  }
+
+  // In one group, so that every kernel is told to stop before any is waited for.
+  void abort(std::span<device::Communicator* const> communicators,
+             std::string_view reason) const override {
+    const cuda::OnGpu scope(communicators.front()->stream().device);
+    api().ncclGroupStart.unchecked();
+    for (device::Communicator* each : communicators)
+      static_cast<Communicator*>(each)->abort(reason);
+    api().ncclGroupEnd.unchecked();
+  }
+};
+
+}  // namespace
+
+const device::Backend& backend() {
+  static constexpr Backend kBackend;
+  return kBackend;
 }
 
 }  // namespace roundel::nccl

@@ -4,7 +4,9 @@
 #include <optional>
 #include <utility>
 
+#include "core/environment.h"
 #include "cuda/converter.h"
+#include "transport/encoding.h"
 
 namespace roundel::nccl {
 namespace {
@@ -84,6 +86,11 @@ std::size_t scratch_for_destination(const Piece& piece, std::size_t received) {
 
 }  // namespace
 
+Introduction Introduction::read(std::string_view message) {
+  Reader fields(message);
+  return {fields.number<int>(), fields.text(), fields.text()};
+}
+
 bool can_reduce(const Piece& piece) {
   const auto& [op, prescale, postscale] = piece.reduction;
   if (op == ReduceOp::kAdasum || !type_of(piece.wire)) return false;
@@ -93,15 +100,29 @@ bool can_reduce(const Piece& piece) {
 }
 
 Communicator::Communicator(int device, std::size_t members, std::size_t self)
-    : members_(members), self_(self), stream_(device) {
+    : device::Communicator(device, members, self) {
   cuda::load_converter(device);
 }
 
-void Communicator::connect(const UniqueId& id) {
+std::string Communicator::introduce() const {
+  const cuda::Uuid uuid = cuda::uuid_of(stream().device);
+  const auto posed_host = Environment::of_this_process().get("NCCL_HOSTID");
+  std::string message;
+  put_number(message, has_peers() ? api().version : 0);
+  put_text(message, std::string(uuid.data(), uuid.size()) + (posed_host ? posed_host->value : ""));
+  UniqueId id{};
+  if (has_peers() && self() == 0) api().ncclGetUniqueId(&id);
+  put_text(message, {id.data(), self() == 0 ? id.size() : 0});
+  return message;
+}
+
+void Communicator::connect(std::span<const std::string> introductions) {
   if (!has_peers()) return;
+  UniqueId id{};
+  Introduction::read(introductions[0]).unique_id.copy(id.data(), id.size());
   const cuda::OnGpu scope(stream().device);
   Settings settings;
-  api().ncclCommInitRankConfig(&handle_, static_cast<int>(members_), id, static_cast<int>(self_),
+  api().ncclCommInitRankConfig(&handle_, static_cast<int>(members()), id, static_cast<int>(self()),
                                &settings);
 }
 
@@ -128,16 +149,16 @@ void Communicator::finalize() {
 
 Communicator::Step Communicator::step_for(const Transfer& transfer) const {
   const std::size_t count = transfer.piece.count;
-  const std::size_t if_root = transfer.member == self_ ? count : 0;
+  const std::size_t if_root = transfer.member == self() ? count : 0;
   switch (transfer.kind) {
     case Kind::kAllReduce:
       return {transfer, count, count};
     case Kind::kReduceScatter:
-      return {transfer, count * members_, count};
+      return {transfer, count * members(), count};
     case Kind::kReduce:
       return {transfer, count, if_root};
     case Kind::kAllGather:
-      return {transfer, count, count * members_};
+      return {transfer, count, count * members()};
     case Kind::kBroadcast:
       return {transfer, if_root, count};
     case Kind::kSend:
