@@ -41,7 +41,7 @@ std::optional<Report> decode_report(std::string_view datagram) {
   if (datagram.size() < sizeof header) return std::nullopt;
   std::memcpy(&header, datagram.data(), sizeof header);
   if (header.version != kVersion ||
-      header.kind > static_cast<std::uint32_t>(Report::Kind::kStarted)) {
+      header.kind > static_cast<std::uint32_t>(Report::Kind::kEndedPeer)) {
     return std::nullopt;
   }
   return Report{.kind = static_cast<Report::Kind>(header.kind),

@@ -30,6 +30,8 @@ struct Report {
     kStarting,
     /// It has left that `init`, with success or not.
     kStarted,
+    /// As kLostPeer, where `peer` had left without a failure.
+    kEndedPeer,
   };
 
   Kind kind = Kind::kFailed;

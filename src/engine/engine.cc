@@ -353,8 +353,8 @@ bool Engine::poll(std::unique_lock<std::mutex> driving) {
   for (const std::shared_ptr<ProcessSet>& set : sets_) {
     try {
       advanced |= set->advance(finished);
-    } catch (const PeerLostError& loss) {
-      witness_.report_loss(loss);
+    } catch (const DepartureError& loss) {
+      witness_.report_loss(loss.departure());
       watchdog_.spare(loss.rank());
       set->close(std::current_exception(), finished);
     } catch (...) {
@@ -428,7 +428,7 @@ void Engine::abort(const Departure& verdict) {
   if (!driving || std::exchange(aborted_, true)) return;
   leave(verdict);
   Operations finished;
-  const auto reason = std::make_exception_ptr(PeerLostError(verdict.culprit, verdict.reason));
+  const auto reason = std::make_exception_ptr(DepartureError(verdict));
   for (const std::shared_ptr<ProcessSet>& set : sets_) set->close(reason, finished);
   driving.unlock();
   complete(finished);

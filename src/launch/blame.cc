@@ -13,7 +13,6 @@
 #include "launch/process.h"
 #include "launch/signals.h"
 #include "launch/words.h"
-#include "transport/departure.h"
 
 namespace roundel::launch {
 namespace {
@@ -48,10 +47,12 @@ void Blame::record_report(const Report& report, Time now) {
   if (!is_rank(report.rank)) return;
   Rank& sender = ranks_[report.rank];
   const bool names_peer = is_rank(report.peer) && report.peer != report.rank;
+  const bool is_loss =
+      report.kind == Report::Kind::kLostPeer || report.kind == Report::Kind::kEndedPeer;
   if (report.kind == Report::Kind::kFailed && !sender.failure) {
     sender.failure = {.report = report, .at = now};
     has_failure_ = true;
-  } else if (report.kind == Report::Kind::kLostPeer && names_peer && !sender.failure) {
+  } else if (is_loss && names_peer && !sender.failure) {
     if (!sender.loss || now - sender.loss->at > Report::kRecoveryTime) {
       sender.loss = {.report = report, .at = now};
     }
@@ -131,7 +132,7 @@ std::optional<int> Blame::explained_by(int rank) const {
 
 bool Blame::saw_ordinary_end(int witness, int rank) const {
   const std::optional<Heard>& loss = ranks_[witness].loss;
-  return loss && loss->report.peer == rank && is_ordinary(loss->report.text);
+  return loss && loss->report.peer == rank && loss->report.kind == Report::Kind::kEndedPeer;
 }
 
 // Across a cut link each side names the other. The one that is named more often is the smaller.

@@ -1,6 +1,6 @@
 #pragma once
 
-// The primitives of the engine's messages. Numbers are little-endian base 128, so that the
+// The primitives of messages between ranks. Numbers are little-endian base 128, so that the
 // announcement of a typical small operation fits in one cache line.
 
 #include <cstdint>

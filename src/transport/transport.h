@@ -32,7 +32,8 @@ struct Traffic {
 /// The communication of one process set.
 ///
 /// All members run the same tasks in the same order, one at a time. Arguments must outlive the
-/// task. A task throws PeerLostError if it needs a rank that is gone, and the channel is then dead.
+/// task. A task throws DepartureError if it needs a rank that is gone, and the channel is then
+/// dead.
 class Channel {
  public:
   virtual ~Channel() = default;

@@ -18,7 +18,7 @@ CPP_EDGES = {
     "cuda": "core",
     "transport": "core kernels cuda",
     "engine": "core kernels cuda transport",
-    "launch": "core os transport",
+    "launch": "core os",
     "embedding": "core",
     "data": "core os kernels embedding",
     "recommender": "core os kernels launch embedding data",

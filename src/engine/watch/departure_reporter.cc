@@ -6,6 +6,17 @@
 #include "core/ranks.h"
 
 namespace roundel::watch {
+namespace {
+
+Report report_on_peer(const Departure& departure) {
+  Report report{
+      .kind = Report::Kind::kLostPeer, .peer = departure.culprit, .text = departure.reason};
+  if (departure.cause == Departure::Cause::kEnded) report.kind = Report::Kind::kEndedPeer;
+  if (departure.cause == Departure::Cause::kSilent) report.kind = Report::Kind::kSilentPeer;
+  return report;
+}
+
+}  // namespace
 
 void Witness::send(Report report) const {
   const auto launchers_number = [this](int rank) {
@@ -22,21 +33,19 @@ std::optional<Departure> Witness::recent_loss() {
   return loss_;
 }
 
-void Witness::report_loss(const PeerLostError& loss) {
+void Witness::report_loss(Departure loss) {
   if (recent_loss()) return;
-  send({.kind = Report::Kind::kLostPeer, .peer = loss.rank(), .text = loss.what()});
+  // Only the watchdog's verdict makes a rank give up on MPI, and not a peer's word of one.
+  if (loss.cause == Departure::Cause::kSilent) loss.cause = Departure::Cause::kFailed;
+  send(report_on_peer(loss));
   const std::scoped_lock lock(mutex_);
-  loss_ = {.culprit = loss.rank(), .reason = loss.what()};
+  loss_ = std::move(loss);
   lost_at_ = Clock::now();
 }
 
 void Witness::report_verdict(const Departure& verdict) const {
-  Report report{.kind = Report::Kind::kLostPeer, .peer = verdict.culprit, .text = verdict.reason};
-  if (verdict.culprit == config_.placement.rank) {
-    report.kind = Report::Kind::kFailed;
-  } else if (verdict.culprit_is_silent) {
-    report.kind = Report::Kind::kSilentPeer;
-  }
+  Report report = report_on_peer(verdict);
+  if (verdict.culprit == config_.placement.rank) report.kind = Report::Kind::kFailed;
   send(report);
 }
 
@@ -58,7 +67,7 @@ Departure Witness::report_failure(std::string_view cause) {
 
 Departure Witness::departure() {
   const int rank = config_.placement.rank;
-  return recent_loss().value_or(ordinary_departure(rank, name_rank(config_, rank)));
+  return recent_loss().value_or(Departure::ended(rank, name_rank(config_, rank)));
 }
 
 }  // namespace roundel::watch

@@ -7,7 +7,6 @@
 
 #include "core/report.h"
 #include "roundel/config.h"
-#include "roundel/errors.h"
 #include "transport/departure.h"
 
 namespace roundel::watch {
@@ -18,7 +17,7 @@ class Witness {
  public:
   explicit Witness(const Config& config) : config_(config) {}
 
-  void report_loss(const PeerLostError& loss);
+  void report_loss(Departure loss);
   void report_verdict(const Departure& verdict) const;
   void report_summary(const Report& summary) const;
   [[nodiscard]] Departure report_failure(std::string_view cause);

@@ -26,11 +26,7 @@ Duration fraction_of(std::initializer_list<std::chrono::milliseconds> limits, in
 }
 
 std::string note_of(const Departure& verdict) {
-  std::string note = begin_note(NoteKind::kVerdict);
-  put_number(note, verdict.culprit);
-  put_text(note, verdict.reason);
-  put_number(note, verdict.culprit_is_silent);
-  return note;
+  return begin_note(NoteKind::kVerdict).append(verdict.encode(verdict.reason.size()));
 }
 
 }  // namespace
@@ -137,10 +133,7 @@ void Watchdog::read(const Note& note, Clock::time_point now) {
     case NoteKind::kStatus:
       return judge_.hear(note.sender, read_status(reader), now);
     case NoteKind::kVerdict:
-      return accept({.culprit = reader.number<int>(),
-                     .reason = std::string(reader.text()),
-                     .culprit_is_silent = reader.number() != 0},
-                    now);
+      return accept(Departure::read(reader), now);
     default:
       return timeline_.read(note.sender, kind, reader);
   }
@@ -166,7 +159,7 @@ void Watchdog::beat(Clock::time_point now, Clock::duration elapsed) {
            "{} has sent no heartbeat for {} s, the limit set by ROUNDEL_PEER_TIMEOUT: {}",
            name_rank(config_, *silent), std::chrono::duration<double>(config_.peer_timeout).count(),
            near ? "it is frozen" : "it is frozen or dead, or the link to its host is cut"),
-       .culprit_is_silent = true},
+       .cause = Departure::Cause::kSilent},
       now);
 }
 

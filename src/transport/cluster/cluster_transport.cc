@@ -134,8 +134,9 @@ class ClusterTransport final : public Transport {
     for (const std::weak_ptr<Link>& each : links_) {
       if (const std::shared_ptr<Link> link = each.lock()) link->say_farewell(departure);
     }
-    network_->close(departure.culprit == config_.placement.rank && is_ordinary(departure.reason));
-    if (departure.culprit_is_silent) network_->abandon();
+    network_->close(departure.culprit == config_.placement.rank &&
+                    departure.cause == Departure::Cause::kEnded);
+    if (departure.cause == Departure::Cause::kSilent) network_->abandon();
     local_->leave(departure);
   }
 

@@ -1,7 +1,6 @@
 #include "transport/cluster/link.h"
 
 #include <algorithm>
-#include <array>
 #include <bit>
 #include <cstddef>
 #include <cstring>
@@ -14,14 +13,8 @@ namespace {
 /// How far all its senders together may be ahead of a receiver, besides their chunks in flight.
 constexpr std::size_t kMostBytesAhead = std::size_t{16} << 20;
 
-struct Farewell {
-  std::uint64_t completed = 0;
-  std::uint32_t member = 0;
-  /// The sender, unless it stops because it has lost another rank.
-  std::int32_t culprit = 0;
-  /// Only as much is sent as the text and its final zero take.
-  std::array<char, Departure::kMaxReasonBytes + 1> reason{};
-};
+/// Two numbers, the sender's completed tasks and its place among the members, and its Departure.
+constexpr std::size_t kMaxFarewellBytes = 20 + Departure::kMaxBytes;
 
 // In a large job, telling everybody would open a connection between every two ranks just to end it.
 // Those who are told pass the news on when it fails a task of theirs, and until they run one, no
@@ -42,14 +35,14 @@ Link::Link(std::shared_ptr<Network> network, std::vector<int> ranks, std::size_t
       self_(self),
       first_tag_(first_tag),
       unconfirmed_(ranks_.size()),
-      farewell_(std::make_shared<Parcel>(sizeof(Farewell))) {
+      farewell_(std::make_shared<Parcel>(kMaxFarewellBytes)) {
   await_farewell();
 }
 
 // A set that all members remove together needs no farewell.
 Link::~Link() {
   const int rank = ranks_[self_];
-  if (running_) say_farewell(ordinary_departure(rank, fmt::format("rank {}", rank)));
+  if (running_) say_farewell(Departure::ended(rank, fmt::format("rank {}", rank)));
   network_->withdraw(first_tag_, first_tag_ + kTagsPerSet);
 }
 
@@ -83,11 +76,11 @@ bool Link::advance(Task& task) {
   try {
     if (task.poll()) return true;
     if (!doomed()) return task.poll();
-  } catch (const PeerLostError& on_this_host) {
+  } catch (const DepartureError& on_this_host) {
     // A neighbour may have left only because of a loss elsewhere, which is then the one to name.
-    if (!doomed()) loss_ = on_this_host;
+    if (!doomed()) loss_ = on_this_host.departure();
   }
-  throw PeerLostError(loss_.value());  // NOLINT(bugprone-unchecked-optional-access): see doomed.
+  throw DepartureError(loss_.value());  // NOLINT(bugprone-unchecked-optional-access): see doomed.
 }
 
 void Link::await_farewell() {
@@ -97,35 +90,35 @@ void Link::await_farewell() {
 bool Link::doomed() {
   network_->poll();
   if (!said_farewell_ && farewell_->settled()) {
-    Farewell farewell;
-    std::memcpy(&farewell, farewell_->bytes().data(), sizeof farewell);
-    await_farewell();
-    departed_.insert(farewell.member);
-    if (farewell.completed < possible_) {
-      possible_ = farewell.completed;
-      loss_.emplace(farewell.culprit, farewell.reason.data());
+    Reader farewell({reinterpret_cast<const char*>(farewell_->bytes().data()), kMaxFarewellBytes});
+    const auto completed = farewell.number<std::uint64_t>();
+    departed_.insert(farewell.number());
+    if (completed < possible_) {
+      possible_ = completed;
+      loss_ = Departure::read(farewell);
     }
+    await_farewell();  // Last, since the next may overwrite this one at once.
   }
   for (const auto& [rank, reason] : network_->failures()) {
     if (possible_ <= completed_ || !std::ranges::binary_search(ranks_, rank)) continue;
     possible_ = completed_;
-    loss_.emplace(rank, fmt::format("the connection to rank {} failed: {}", rank, reason));
+    loss_ = {rank, fmt::format("the connection to rank {} failed: {}", rank, reason)};
   }
   return possible_ <= completed_;
 }
 
 void Link::say_farewell(const Departure& departure) {
   if (std::exchange(said_farewell_, true)) return;
-  if (!loss_ || !running_) loss_.emplace(departure.culprit, departure.reason);
+  if (!loss_ || !running_) loss_ = departure;
   possible_ = 0;
-  Farewell farewell{completed_, static_cast<std::uint32_t>(self_), loss_->rank()};
-  const std::size_t bytes =
-      offsetof(Farewell, reason) + 1 +
-      std::string_view(loss_->what()).copy(farewell.reason.data(), Departure::kMaxReasonBytes);
-  const auto parcel = std::make_shared<Parcel>(bytes);
-  std::memcpy(parcel->bytes().data(), &farewell, bytes);
+  std::string farewell;
+  put_number(farewell, completed_);
+  put_number(farewell, self_);
+  farewell += loss_->encode();
+  const auto parcel = std::make_shared<Parcel>(farewell.size());
+  std::memcpy(parcel->bytes().data(), farewell.data(), farewell.size());
   for (std::size_t member = 0; member < ranks_.size(); ++member) {
-    if (departed_.contains(member) || ranks_[member] == farewell.culprit) continue;
+    if (departed_.contains(member) || ranks_[member] == loss_->culprit) continue;
     if (hears_farewell(member, self_, ranks_.size()))
       send(parcel, parcel->bytes(), member, Tag::kFarewell);
   }

@@ -9,7 +9,6 @@
 #include <vector>
 
 #include "core/task.h"
-#include "roundel/errors.h"
 #include "transport/departure.h"
 #include "transport/point_to_point.h"
 
@@ -88,7 +87,7 @@ class Link {
   std::set<std::size_t> departed_;
   /// How many tasks can complete, and why no more can.
   std::uint64_t possible_ = UINT64_MAX;
-  std::optional<PeerLostError> loss_;
+  std::optional<Departure> loss_;
 };
 
 }  // namespace roundel::cluster

@@ -86,7 +86,7 @@ class Arena {
   [[nodiscard]] Mailbox& mailbox(std::size_t member, std::uint64_t letter) const;
   [[nodiscard]] std::byte* board(std::size_t member, std::uint64_t step) const;
   [[nodiscard]] bool has_arrived(std::size_t member) const;
-  /// Throws PeerLostError if somebody never will.
+  /// Throws DepartureError if somebody never will.
   [[nodiscard]] bool all_arrived() const;
   void ring_peers() const;
 

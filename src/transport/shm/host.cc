@@ -16,7 +16,6 @@
 
 #include "core/arithmetic.h"
 #include "core/ranks.h"
-#include "roundel/errors.h"
 
 namespace roundel::shm {
 
@@ -63,9 +62,10 @@ void Host::require_present(std::span<const int> ranks) const {
   }
   if (!first) return;
   const State& state = states_[*first];
-  if ((state.fate & 1U) == 0) throw PeerLostError(state.culprit, state.reason.data());
-  throw PeerLostError(job_ranks()[*first],
-                      fmt::format("{} died, or exited without shutting down", names_[*first]));
+  Reader record({state.departure.data(), state.departure.size()});
+  if ((state.fate & 1U) == 0) throw DepartureError(Departure::read(record));
+  throw DepartureError({job_ranks()[*first],
+                        fmt::format("{} died, or exited without shutting down", names_[*first])});
 }
 
 void Host::record_departure(int rank, bool died) const {
@@ -75,8 +75,7 @@ void Host::record_departure(int rank, bool died) const {
 
 void Host::leave(const Departure& departure) {
   if (!is_gone(rank_)) {
-    states_[rank_].culprit = departure.culprit;
-    departure.reason.copy(states_[rank_].reason.data(), Departure::kMaxReasonBytes);
+    departure.encode().copy(states_[rank_].departure.data(), Departure::kMaxBytes);
     record_departure(rank_, /*died=*/false);
   }
   if (watcher_.joinable()) {

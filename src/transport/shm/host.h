@@ -26,7 +26,7 @@ class Host {
   Host(const Config& config, Meeting meeting);
   Host(const Host&) = delete;
   Host& operator=(const Host&) = delete;
-  ~Host() { leave(ordinary_departure(job_ranks()[rank_], names_[rank_])); }
+  ~Host() { leave(Departure::ended(job_ranks()[rank_], names_[rank_])); }
 
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return static_cast<int>(meeting_.peers.size()); }
@@ -48,7 +48,7 @@ class Host {
   /// Whatever a rank published before it went is visible once these say that it has gone.
   [[nodiscard]] bool anybody_gone() const { return header_->departures.load() != 0; }
   [[nodiscard]] bool is_gone(int rank) const { return states_[rank].fate.load() != 0; }
-  /// Throws PeerLostError for the first of `ranks` to have gone, if any has. Later departures are
+  /// Throws DepartureError for the first of `ranks` to have gone, if any has. Later departures are
   /// usually its consequence.
   void require_present(std::span<const int> ranks) const;
 
@@ -68,9 +68,8 @@ class Host {
     std::atomic<std::uint32_t> sleepers;
     /// 0 while present; then twice its place in the order of departures, plus 1 if it died.
     std::atomic<std::uint32_t> fate;
-    /// Unless it died: its Departure, stored before its fate.
-    std::int32_t culprit;
-    std::array<char, Departure::kMaxReasonBytes + 1> reason;
+    /// Unless it died: its Departure, encoded and stored before its fate.
+    std::array<char, Departure::kMaxBytes> departure;
   };
 
   void ring_sleeper(int rank) const;

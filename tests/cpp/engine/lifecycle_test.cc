@@ -4,12 +4,15 @@
 #include <linux/seccomp.h>
 #include <poll.h>
 #include <sys/prctl.h>
+#include <sys/socket.h>
 #include <sys/syscall.h>
+#include <sys/un.h>
 
 #include <array>
 #include <latch>
 #include <thread>
 
+#include "core/report.h"
 #include "support/job.h"
 #include "transport/shm/rendezvous.h"
 
@@ -38,6 +41,36 @@ TEST_P(Lifecycle, RanksThatLeaveAreNamedAndSetsWithoutThemGoOn) {
     }
     EXPECT_EQ(sum_over(pair, 1), 2);
   });
+}
+
+/// What rank 0 tells the launcher of rank 2, which does `leave` while the others need it.
+Report report_after(const std::function<void(Runtime&)>& leave) {
+  const std::string name = unique_job_id();
+  const FileDescriptor launcher(socket(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK, 0));
+  sockaddr_un address{.sun_family = AF_UNIX, .sun_path = {}};
+  const auto length =
+      offsetof(sockaddr_un, sun_path) + 1 + name.copy(address.sun_path + 1, name.size());
+  EXPECT_EQ(bind(launcher.get(), reinterpret_cast<sockaddr*>(&address), length), 0);
+  const auto body = [&](Runtime& runtime, int rank) {
+    if (rank == 2) return leave(runtime);
+    EXPECT_THROW(runtime.world().barrier(), PeerLostError);
+  };
+  run_job(3, body, {.configure = [&](Config& config) {
+            if (config.placement.rank == 0) config.report_socket = name;
+          }});
+  std::string datagram(Report::kMaxBytes, 0);
+  datagram.resize(std::max<ssize_t>(0, recv(launcher.get(), datagram.data(), datagram.size(), 0)));
+  return decode_report(datagram).value_or(Report{});
+}
+
+TEST_P(Lifecycle, ACleanEndIsToldFromAFailureWhateverItsWords) {
+  const Report ended = report_after([](Runtime&) {});
+  EXPECT_EQ(ended.kind, Report::Kind::kEndedPeer);
+  EXPECT_EQ(ended.peer, 2);
+  const Report failed = report_after([&](Runtime& runtime) { runtime.fail(ended.text); });
+  EXPECT_EQ(failed.kind, Report::Kind::kLostPeer);
+  EXPECT_EQ(failed.peer, 2);
+  EXPECT_THAT(failed.text, testing::EndsWith(ended.text));
 }
 
 TEST_P(Lifecycle, AnOperationThatIsAlreadyAnnouncedFailsToo) {

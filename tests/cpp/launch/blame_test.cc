@@ -6,8 +6,6 @@
 
 #include <gtest/gtest.h>
 
-#include "transport/departure.h"
-
 namespace roundel::launch {
 namespace {
 
@@ -83,9 +81,7 @@ TEST_F(Blaming, FollowsLossesToTheirSourceAndNamesNoneOfThem) {
 }
 
 TEST_F(Blaming, ACrashAfterAnEarlyEndDoesNotHideThatEnd) {
-  Report loss = lost(3, 1);
-  loss.text = ordinary_departure(1, "rank 1").reason;
-  blame.record_report(loss, at(1));
+  blame.record_report({.kind = kEndedPeer, .rank = 3, .peer = 1}, at(1));
   blame.record_exit(3, exited(1), at(2));
   blame.record_exit(1, SIGSEGV, at(3));
   EXPECT_EQ(verdict(),
