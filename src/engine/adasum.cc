@@ -58,9 +58,9 @@ Piece raw(std::byte* data, std::size_t count, DType dtype) {
   return {.input = data, .output = data, .count = count, .dtype = dtype, .wire = dtype};
 }
 
-void assign(Stream& stream, const Piece& piece) {
-  stream.clear();
-  stream.append(piece);
+void assign(Payload& payload, const Piece& piece) {
+  payload.clear();
+  payload.append(piece);
 }
 
 }  // namespace
@@ -119,7 +119,7 @@ Task Adasum::reduce(Piece tensor) {
     co_await collect_shares(window_at(first));
     kernels::accumulate_gram(tensor.wire, shares_, share_of(window_at(first), self_).count, gram);
   }
-  Stream products;
+  Payload products;
   products.append(raw(reinterpret_cast<std::byte*>(gram.data()), gram.size(), DType::kFloat64));
   co_await channel_.allreduce(products);
 

@@ -34,8 +34,8 @@ class Adasum {
   std::size_t share_bytes_;
   std::vector<std::byte> scratch_;
   std::vector<const std::byte*> shares_;
-  std::vector<Stream> outgoing_;
-  std::vector<Stream> incoming_;
+  std::vector<Payload> outgoing_;
+  std::vector<Payload> incoming_;
 };
 
 }  // namespace roundel

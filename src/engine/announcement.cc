@@ -150,7 +150,7 @@ std::vector<Splits> rows_arriving(std::span<const Announcement> members, std::si
   return rows;
 }
 
-bool is_eager(const Request& request, std::size_t members, Stream& data) {
+bool is_eager(const Request& request, std::size_t members, Payload& data) {
   if (request.collective != Collective::kAllreduce || request.op == ReduceOp::kAdasum) return false;
   // Every member reduces all of it, so the more members, the less it pays.
   const std::size_t limit = std::clamp(2 * kMaxEagerBytes / members, kCacheLine, kMaxEagerBytes);
@@ -162,7 +162,7 @@ bool is_eager(const Request& request, std::size_t members, Stream& data) {
   return true;
 }
 
-void announce(const Request& request, std::size_t members, const Stream* eager_data,
+void announce(const Request& request, std::size_t members, const Payload* eager_data,
               std::string& message) {
   put_text_with(message, [&] { put_signature(request, message); });
   put_text(message, request.name);

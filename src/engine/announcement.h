@@ -58,10 +58,10 @@ std::vector<Splits> rows_arriving(std::span<const Announcement> members, std::si
 inline constexpr std::size_t kMaxEagerBytes = 1024;
 
 /// Whether a request's data travels inside its announcement. If so, `data` is left describing it.
-bool is_eager(const Request& request, std::size_t members, Stream& data);
+bool is_eager(const Request& request, std::size_t members, Payload& data);
 
 /// Appends a request's announcement. It ends with the bytes of `eager_data`, if that is given.
-void announce(const Request& request, std::size_t members, const Stream* eager_data,
+void announce(const Request& request, std::size_t members, const Payload* eager_data,
               std::string& message);
 std::string announce_declined(Collective collective, std::string_view name,
                               std::string_view reason);

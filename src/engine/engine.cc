@@ -64,11 +64,11 @@ Engine::Engine(Config config, std::unique_ptr<Transport> transport)
       log_(config_),
       transport_(std::move(transport)),
       may_spin_(!transport_->oversubscribed()),
-      witness_(config_),
+      reporter_(config_),
       recorder_(config_.summary),
       timeline_(config_, *transport_, recorder_),
-      watchdog_(config_, *transport_, timeline_, as_patient()),
-      gpus_(std::make_unique<GpuCommons>()) {
+      watchdog_(config_, *transport_, timeline_, access_for_watchdog()),
+      gpus_(std::make_unique<SharedGpuState>()) {
   device::backend().configure(config_);
   std::vector<int> everybody(config_.placement.size);
   std::iota(everybody.begin(), everybody.end(), 0);
@@ -165,7 +165,7 @@ std::shared_ptr<Operation> Engine::prepare(ProcessSet& set, Request&& request) {
             "its output could not be allocated");
     throw;
   }
-  Stream data;
+  Payload data;
   const bool eager = is_eager(operation->request, membership.size(), data);
   announce(operation->request, membership.size(), eager ? &data : nullptr, operation->announcement);
   return operation;
@@ -354,12 +354,12 @@ bool Engine::poll(std::unique_lock<std::mutex> driving) {
     try {
       advanced |= set->advance(finished);
     } catch (const DepartureError& loss) {
-      witness_.report_loss(loss.departure());
+      reporter_.report_loss(loss.departure());
       watchdog_.spare(loss.rank());
       set->close(std::current_exception(), finished);
     } catch (...) {
       // This rank has fallen out of step, and its peers would wait for it for ever.
-      leave(witness_.report_failure(message_of(std::current_exception())));
+      leave(reporter_.report_failure(message_of(std::current_exception())));
       set->close(std::current_exception(), finished);
     }
   }
@@ -391,10 +391,10 @@ void Engine::complete(const Operations& finished) {
   transport_->wake();
 }
 
-watch::Watchdog::Patient Engine::as_patient() {
+watch::Watchdog::EngineAccess Engine::access_for_watchdog() {
   return {.snapshot = [this](Clock::time_point now) { return snapshot(now); },
           .record_unfinished = [this](const std::string& error) { record_unfinished(error); },
-          .report = [this](const Departure& verdict) { witness_.report_verdict(verdict); },
+          .report = [this](const Departure& verdict) { reporter_.report_verdict(verdict); },
           .abort = [this](const Departure& verdict) { abort(verdict); },
           .members =
               [this](int id) {
@@ -445,11 +445,12 @@ void Engine::shutdown(std::optional<std::string_view> failure) {
     if (!failure) {
       for (const std::shared_ptr<ProcessSet>& set : sets()) set->await_devices();
     }
-    if (config_.summary) witness_.report_summary(recorder_.summary());
+    if (config_.summary) reporter_.report_summary(recorder_.summary());
     // The events are gathered before a failure is reported, upon which the launcher ends the ranks.
     // Rank 0 writes its own afterwards, so that no disk can delay that for long.
     const std::shared_ptr<watch::TraceFile> trace = timeline_.finish(failure.has_value());
-    const Departure departure = failure ? witness_.report_failure(*failure) : witness_.departure();
+    const Departure departure =
+        failure ? reporter_.report_failure(*failure) : reporter_.departure();
     watchdog_.stop();
     stopping_ = true;
     {

@@ -84,7 +84,7 @@ class Engine {
   void sleep(Duration limit, Stop stop);
   void complete(const Operations& finished);
 
-  watch::Watchdog::Patient as_patient();
+  watch::Watchdog::EngineAccess access_for_watchdog();
   std::optional<watch::Snapshot> snapshot(Clock::time_point now);
   void record_unfinished(const std::string& error);
   void abort(const Departure& verdict);
@@ -96,7 +96,7 @@ class Engine {
   const ForkDetector fork_detector_;
   const std::unique_ptr<Transport> transport_;
   const bool may_spin_;
-  watch::Witness witness_;
+  watch::DepartureReporter reporter_;
   watch::Recorder recorder_;
   watch::Timeline timeline_;
   watch::Watchdog watchdog_;
@@ -104,7 +104,7 @@ class Engine {
   /// Held during a poll. Changing `sets_` takes both mutexes, so reading it takes either.
   std::mutex drive_mutex_;
   mutable std::mutex sets_mutex_;
-  const std::unique_ptr<GpuCommons> gpus_;  // Guarded by drive_mutex_.
+  const std::unique_ptr<SharedGpuState> gpus_;  // Guarded by drive_mutex_.
   std::vector<std::shared_ptr<ProcessSet>> sets_;
   int next_set_id_ = 0;   // Guarded by drive_mutex_.
   bool aborted_ = false;  // Guarded by drive_mutex_.

@@ -73,9 +73,9 @@ void Executor::reduce_announced(const Match& match) {
       blocks_.push_back(zeros_.data());
     }
   }
-  stream_.clear();
-  append_reduction(request, /*some_have_joined=*/false, stream_);
-  stream_.reduce({0, kMaxEagerBytes}, blocks_, self, /*share=*/false);
+  payload_.clear();
+  append_reduction(request, /*some_have_joined=*/false, payload_);
+  payload_.reduce({0, kMaxEagerBytes}, blocks_, self, /*share=*/false);
 }
 
 bool Executor::can_fuse(const Match& match) {
@@ -96,16 +96,16 @@ Operation& Executor::operation_for(const Match& match) {
 Task Executor::transfer(std::span<const Match* const> batch) {
   const Match& match = *batch.front();
   if (can_fuse(match)) {
-    stream_.clear();
+    payload_.clear();
     for (const Match* each : batch) {
       append_reduction(operation_for(*each).request,
-                       !std::ranges::all_of(each->members, &Announcement::present), stream_);
+                       !std::ranges::all_of(each->members, &Announcement::present), payload_);
     }
-    return channel_.allreduce(stream_);
+    return channel_.allreduce(payload_);
   }
 
-  for (Stream& stream : outgoing_) stream.clear();
-  for (Stream& stream : incoming_) stream.clear();
+  for (Payload& payload : outgoing_) payload.clear();
+  for (Payload& payload : incoming_) payload.clear();
   Operation& operation = operation_for(match);
   switch (operation.request.collective) {
     case Collective::kAllreduce:
@@ -148,7 +148,7 @@ Task Executor::reducescatter(const Request& request) {
 
 // A broadcast is an allgather to which only the root contributes.
 Task Executor::broadcast(const Request& request) {
-  Stream& block = incoming_[membership_.member_of(request.root)];
+  Payload& block = incoming_[membership_.member_of(request.root)];
   for (const Operand& operand : request.operands) {
     block.append(bytes_piece(operand.input, operand.output, input_bytes(operand)));
   }
@@ -174,7 +174,7 @@ Task Executor::allgather(const Match& match, Operation& operation) {
     expect_rows(operation, index, rows[index],
                 static_cast<const std::byte*>(operands[index].input));
   }
-  const std::size_t longest = std::ranges::max_element(incoming_, {}, &Stream::bytes)->bytes();
+  const std::size_t longest = std::ranges::max_element(incoming_, {}, &Payload::bytes)->bytes();
   return channel_.allgather(incoming_, {longest, operands.size(), true});
 }
 

@@ -49,9 +49,9 @@ class Executor {
   std::size_t staging_bytes_;
 
   // Kept between operations, so that their memory is reused.
-  Stream stream_;
-  std::vector<Stream> outgoing_;
-  std::vector<Stream> incoming_;
+  Payload payload_;
+  std::vector<Payload> outgoing_;
+  std::vector<Payload> incoming_;
   std::vector<std::byte*> blocks_;
   std::array<std::byte, kMaxEagerBytes> scratch_{};
   std::array<std::byte, kMaxEagerBytes> zeros_{};

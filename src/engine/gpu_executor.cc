@@ -21,23 +21,23 @@ constexpr auto kWindDownTime = 3s;
 }  // namespace
 
 GpuExecutor::GpuExecutor(int set, Channel& channel, Executor& host, const Membership& membership,
-                         const Config& config, GpuCommons& commons, std::function<void()> wake)
+                         const Config& config, SharedGpuState& shared, std::function<void()> wake)
     : set_(set),
       channel_(channel),
       host_(host),
       membership_(membership),
-      commons_(commons),
+      shared_(shared),
       log_(config),
       start_timeout_(config.start_timeout),
       inbox_(membership.size()),
       alarm_(std::move(wake)) {}
 
 GpuExecutor::~GpuExecutor() {
-  if (connecting_ != nullptr) commons_.communicators.retire(*connecting_);
+  if (connecting_ != nullptr) shared_.communicators.retire(*connecting_);
   for (const Clique& clique : cliques_) {
-    if (clique.communicator != nullptr) commons_.communicators.retire(*clique.communicator);
+    if (clique.communicator != nullptr) shared_.communicators.retire(*clique.communicator);
   }
-  commons_.communicators.end_retired();
+  shared_.communicators.end_retired();
 }
 
 bool GpuExecutor::is_needed(const Match& match) {
@@ -90,7 +90,7 @@ std::string GpuExecutor::write_introduction(int gpu) {
   std::string fault;
   std::string introduction;
   try {
-    connecting_ = &commons_.communicators.add(gpu, membership_.size(), membership_.self);
+    connecting_ = &shared_.communicators.add(gpu, membership_.size(), membership_.self);
     introduction = connecting_->introduce();
   } catch (const Error& error) {
     fault = error.what();
@@ -139,8 +139,8 @@ Task GpuExecutor::connect(Gpus gpus) {
   device::Communicator* made = std::exchange(connecting_, nullptr);
   cliques_.push_back({std::move(gpus), fault_.empty() ? made : nullptr});
   if (fault_.empty()) co_return;
-  if (made != nullptr) commons_.communicators.retire(*made);
-  commons_.communicators.end_retired();
+  if (made != nullptr) shared_.communicators.retire(*made);
+  shared_.communicators.end_retired();
   if (membership_.self == 0) {
     log_.write(LogLevel::kWarning,
                fmt::format("CUDA tensors will go through host memory, which is slower than {}: {}",
@@ -182,9 +182,9 @@ Task GpuExecutor::await_turn(LaunchOrder::Ticket& ticket) {
 
 Task GpuExecutor::launch(device::Communicator& communicator, std::span<const Match* const> batch) {
   std::optional<LaunchOrder::Ticket> ticket;
-  if (communicator.has_peers()) co_await await_turn(ticket.emplace(commons_.order, set_));
+  if (communicator.has_peers()) co_await await_turn(ticket.emplace(shared_.order, set_));
   check();  // Another set may have had every communicator aborted in the meantime.
-  commons_.communicators.end_retired();
+  shared_.communicators.end_retired();
 
   transfers_.clear();
   for (const Match* match : batch) {
@@ -192,7 +192,7 @@ Task GpuExecutor::launch(device::Communicator& communicator, std::span<const Mat
     if (operation.inputs_ready) operation.inputs_ready->hold_back(communicator.stream());
     append_transfers(*match, operation, membership_, communicator.stream(), transfers_);
   }
-  commons_.communicators.begin(communicator, transfers_);
+  shared_.communicators.begin(communicator, transfers_);
 
   // It may connect to a peer only when it first needs it, and not notice one that has died.
   const Clock::time_point deadline = Clock::now() + start_timeout_;
@@ -206,10 +206,10 @@ Task GpuExecutor::launch(device::Communicator& communicator, std::span<const Mat
     return false;
   });
 
-  const auto flight = std::make_shared<Flight>();
-  flight->ends.push_back(commons_.communicators.end(communicator));
+  const auto gpu_work = std::make_shared<GpuWork>();
+  gpu_work->ends.push_back(shared_.communicators.end(communicator));
   for (const Match* match : batch) {
-    if (match->own != nullptr) match->own->flight = flight;
+    if (match->own != nullptr) match->own->gpu_work = gpu_work;
   }
 }
 
@@ -237,12 +237,12 @@ void GpuExecutor::check() const {
   }
 }
 
-std::shared_ptr<Flight> GpuExecutor::launched() const {
-  auto flight = std::make_shared<Flight>();
+std::shared_ptr<GpuWork> GpuExecutor::launched() const {
+  auto gpu_work = std::make_shared<GpuWork>();
   for (const Clique& clique : cliques_) {
-    if (clique.communicator != nullptr) flight->ends.emplace_back(clique.communicator->stream());
+    if (clique.communicator != nullptr) gpu_work->ends.emplace_back(clique.communicator->stream());
   }
-  return flight;
+  return gpu_work;
 }
 
 bool GpuExecutor::wind_down() noexcept {

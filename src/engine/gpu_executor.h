@@ -21,7 +21,7 @@
 namespace roundel {
 
 /// What the process sets of one rank have in common. For the thread that drives the engine.
-struct GpuCommons {
+struct SharedGpuState {
   LaunchOrder order;
   device::CommunicatorPool communicators;
 };
@@ -34,7 +34,7 @@ struct GpuCommons {
 class GpuExecutor {
  public:
   GpuExecutor(int set, Channel& channel, Executor& host, const Membership& membership,
-              const Config& config, GpuCommons& commons, std::function<void()> wake);
+              const Config& config, SharedGpuState& shared, std::function<void()> wake);
   GpuExecutor(const GpuExecutor&) = delete;
   GpuExecutor& operator=(const GpuExecutor&) = delete;
   /// Call `wind_down` first.
@@ -44,7 +44,7 @@ class GpuExecutor {
   /// Whether two such matches can be launched as one group.
   static bool can_fuse(const Match& first, const Match& second);
 
-  /// Leaves a flight in each of this rank's operations that has been launched, rather than run.
+  /// Leaves `gpu_work` in each of this rank's operations that is launched, rather than run.
   Task transfer(std::span<const Match* const> batch);
 
   /// Throws Error if a communicator has failed.
@@ -52,7 +52,7 @@ class GpuExecutor {
   /// Has the engine poll again soon.
   void poll_soon() { alarm_.set(); }
   /// All that has been launched so far.
-  [[nodiscard]] std::shared_ptr<Flight> launched() const;
+  [[nodiscard]] std::shared_ptr<GpuWork> launched() const;
   /// Gives what has been launched a little time to end and to reach the peers. Blocks.
   /// Returns false if a kernel is left, which only aborting every communicator can stop.
   bool wind_down() noexcept;
@@ -92,7 +92,7 @@ class GpuExecutor {
   Channel& channel_;
   Executor& host_;
   const Membership& membership_;
-  GpuCommons& commons_;
+  SharedGpuState& shared_;
   const Log log_;
   const std::chrono::milliseconds start_timeout_;
 

@@ -9,12 +9,12 @@
 namespace roundel {
 
 /// Work that has been queued on GPUs, and may not have run yet.
-struct Flight {
+struct GpuWork {
   std::vector<cuda::Event> ends;
   /// It was cut short, so that its outputs hold no result although `ends` are reached.
   std::atomic<bool> aborted = false;
 
-  [[nodiscard]] bool landed() const { return std::ranges::all_of(ends, &cuda::Event::reached); }
+  [[nodiscard]] bool has_run() const { return std::ranges::all_of(ends, &cuda::Event::reached); }
 };
 
 }  // namespace roundel

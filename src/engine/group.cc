@@ -13,7 +13,7 @@ Result take_result(const std::shared_ptr<Operation>& operation) {
   if (!operation) return {};
   operation->hold_back_stream();
   if (operation->error) std::rethrow_exception(operation->error);
-  if (operation->flight && operation->flight->aborted) {
+  if (operation->gpu_work && operation->gpu_work->aborted) {
     throw Error(fmt::format("{} was aborted on the GPU, because its process set failed",
                             describe(operation->request.collective, operation->request.name)));
   }

@@ -65,13 +65,13 @@ Piece reduction_piece(const Request& request, const Operand& operand) {
           .reduction = {request.op, request.prescale, request.postscale}};
 }
 
-void append_reduction(const Request& request, bool some_have_joined, Stream& stream) {
+void append_reduction(const Request& request, bool some_have_joined, Payload& payload) {
   const bool prescales_first =
       some_have_joined && request.prescale != 1.0 && !has_zero_as_identity(request.op);
   for (const Operand& operand : request.operands) {
     Piece piece = reduction_piece(request, operand);
     piece.prescales_first = prescales_first;
-    stream.append(piece);
+    payload.append(piece);
   }
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// How a request's operands are cut into rows and laid out as streams.
+// How a request's operands are cut into rows and laid out as payloads.
 
 #include <cstddef>
 
@@ -45,7 +45,7 @@ Piece bytes_piece(const void* input, void* output, std::size_t bytes);
 /// The whole operand, as the request wants it compressed and reduced.
 Piece reduction_piece(const Request& request, const Operand& operand);
 
-void append_reduction(const Request& request, bool some_have_joined, Stream& stream);
+void append_reduction(const Request& request, bool some_have_joined, Payload& payload);
 
 /// Elements [first, first + count) of a piece.
 Piece slice(Piece piece, std::size_t first, std::size_t count);

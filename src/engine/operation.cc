@@ -26,8 +26,8 @@ void* Operation::allocate(std::size_t operand, const Shape& shape,
 }
 
 void Operation::hold_back_stream() const {
-  if (!flight || !request.cuda) return;
-  for (const cuda::Event& end : flight->ends) end.hold_back(*request.cuda);
+  if (!gpu_work || !request.cuda) return;
+  for (const cuda::Event& end : gpu_work->ends) end.hold_back(*request.cuda);
 }
 
 std::string message_of(const std::exception_ptr& error) {

@@ -16,7 +16,7 @@ namespace roundel {
 namespace cuda {
 class Event;
 }
-struct Flight;
+struct GpuWork;
 
 /// A request on its way through the engine. Until `done`, only the driving thread may use the
 /// fields that are not atomic; afterwards they belong to the caller.
@@ -41,7 +41,7 @@ struct Operation {
   /// The point in the request's CUDA stream at which it was submitted.
   std::shared_ptr<const cuda::Event> inputs_ready;
   /// Set once it has been queued on a GPU.
-  std::shared_ptr<Flight> flight;
+  std::shared_ptr<GpuWork> gpu_work;
   /// Set in an operation that takes the place of this one, which its caller has back, until the GPU
   /// has run it. So the engine goes on watching for errors and lost peers.
   std::shared_ptr<Operation> shadowed;
@@ -67,7 +67,7 @@ struct Operation {
   /// A new buffer for an operand, from the request's allocator or else kept in the result.
   /// `writer` is the stream that will write one on a GPU, if that does not wait for the request's.
   void* allocate(std::size_t operand, const Shape& shape, std::optional<CudaStream> writer = {});
-  /// Makes the request's CUDA stream wait for the flight, if there is one.
+  /// Makes the request's CUDA stream wait for `gpu_work`, if there is any.
   void hold_back_stream() const;
 };
 

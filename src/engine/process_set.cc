@@ -50,20 +50,21 @@ bool can_fuse(const Match& first, const Match& second) {
 
 }  // namespace
 
-ProcessSet::Link::Link(std::unique_ptr<Channel> opened, const Membership& membership,
-                       std::size_t staging_bytes)
+ProcessSet::Connection::Connection(std::unique_ptr<Channel> opened, const Membership& membership,
+                                   std::size_t staging_bytes)
     : channel(std::move(opened)),
       matcher(membership.size(), membership.self),
       executor(*channel, membership, staging_bytes),
       shortcut(membership) {}
 
-ProcessSet::Link::~Link() = default;
+ProcessSet::Connection::~Connection() = default;
 
 ProcessSet::ProcessSet(int id, std::vector<int> ranks, int rank, std::unique_ptr<Channel> channel,
                        std::size_t staging_bytes)
     : id_(id), rank_(rank), membership_{std::move(ranks)}, inbox_(membership_.size()) {
   membership_.self = membership_.member_of(rank);
-  if (channel) link_ = std::make_unique<Link>(std::move(channel), membership_, staging_bytes);
+  if (channel)
+    connection_ = std::make_unique<Connection>(std::move(channel), membership_, staging_bytes);
 }
 
 const Membership& ProcessSet::membership() const {
@@ -86,9 +87,9 @@ bool ProcessSet::enqueue(std::shared_ptr<Operation> operation) {
 }
 
 void ProcessSet::await_devices() const {
-  if (!has_flights_) return;
+  if (!has_gpu_work_) return;
   const auto deadline = std::chrono::steady_clock::now() + config_->start_timeout;
-  while (has_flights_ && std::chrono::steady_clock::now() < deadline) {
+  while (has_gpu_work_ && std::chrono::steady_clock::now() < deadline) {
     wake_();
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
@@ -110,12 +111,12 @@ void ProcessSet::track(std::shared_ptr<Operation> operation) {
 }
 
 ProcessSet::Outcome ProcessSet::try_shortcut(const Request& request, int polls) {
-  if (!link_ || has_submissions_ || !unfinished_.empty() || link_->round ||
-      replicas_.has_reports() || !link_->matcher.idle() ||
-      !link_->shortcut.begin(request, outbox_)) {
+  if (!connection_ || has_submissions_ || !unfinished_.empty() || connection_->round ||
+      replicas_.has_reports() || !connection_->matcher.idle() ||
+      !connection_->shortcut.begin(request, outbox_)) {
     return Outcome::kNotTried;
   }
-  Task& exchange = link_->exchange = link_->channel->exchange(outbox_, inbox_);
+  Task& exchange = connection_->exchange = connection_->channel->exchange(outbox_, inbox_);
   try {
     for (; !exchange.poll(); relax_processor()) {
       if (--polls <= 0) return Outcome::kAnnounced;
@@ -123,7 +124,7 @@ ProcessSet::Outcome ProcessSet::try_shortcut(const Request& request, int polls) 
   } catch (...) {
     return Outcome::kAnnounced;  // The round will meet the same error, and deal with it.
   }
-  if (!link_->shortcut.finish(inbox_)) return Outcome::kAnnounced;
+  if (!connection_->shortcut.finish(inbox_)) return Outcome::kAnnounced;
   ++matches_;
   return Outcome::kFinished;
 }
@@ -135,7 +136,7 @@ void ProcessSet::adopt(std::shared_ptr<Operation> operation) {
   }
   announcing_.assign(1, operation.get());
   track(std::move(operation));
-  link_->round = run_round(*link_);
+  connection_->round = run_round(*connection_);
 }
 
 void ProcessSet::write_announcements() {
@@ -150,40 +151,41 @@ void ProcessSet::write_announcements() {
 }
 
 bool ProcessSet::advance(Operations& finished) {
-  if (!link_) return false;
+  if (!connection_) return false;
   if (has_submissions_) take_submissions();
-  const std::uint64_t before = link_->channel->activity();
-  if (link_->gpus) watch_flights();
-  if (!link_->round && !unfinished_.empty()) {
+  const std::uint64_t before = connection_->channel->activity();
+  if (connection_->gpus) watch_gpu_work();
+  if (!connection_->round && !unfinished_.empty()) {
     write_announcements();
-    if (!announcing_.empty() || link_->channel->exchange_wanted()) {
+    if (!announcing_.empty() || connection_->channel->exchange_wanted()) {
       replicas_.send(outbox_);
-      link_->exchange = link_->channel->exchange(outbox_, inbox_);
-      link_->round = run_round(*link_);
+      connection_->exchange = connection_->channel->exchange(outbox_, inbox_);
+      connection_->round = run_round(*connection_);
     }
   }
-  if (!link_->round && finished_.empty()) return false;
+  if (!connection_->round && finished_.empty()) return false;
 
-  const bool round_over = link_->round && link_->round.poll();
-  if (round_over) link_->round = {};
-  const bool advanced = round_over || !finished_.empty() || link_->channel->activity() != before;
+  const bool round_over = connection_->round && connection_->round.poll();
+  if (round_over) connection_->round = {};
+  const bool advanced =
+      round_over || !finished_.empty() || connection_->channel->activity() != before;
   std::ranges::move(finished_, std::back_inserter(finished));
   finished_.clear();
   return advanced;
 }
 
-Task ProcessSet::run_round(Link& link) {
-  co_await Until([&link] { return link.exchange.poll(); });
+Task ProcessSet::run_round(Connection& connection) {
+  co_await Until([&connection] { return connection.exchange.poll(); });
   ready_.clear();
-  replicas_.receive(inbox_, ranks(), link.matcher);
-  link.matcher.add_round(inbox_, announcing_, ready_);
+  replicas_.receive(inbox_, ranks(), connection.matcher);
+  connection.matcher.add_round(inbox_, announcing_, ready_);
   replicas_.follow(ready_);
   matches_ += ready_.size();
 
   // Operations end in the order of their matches, so a barrier ends after all that preceded it.
   for (std::size_t next = 0; next < ready_.size();) {
-    const std::size_t end = plan_batch(link.executor, next);
-    if (!batch_.empty()) co_await transfer_batch(link);
+    const std::size_t end = plan_batch(connection.executor, next);
+    if (!batch_.empty()) co_await transfer_batch(connection);
     for (; next < end; ++next) {
       if (ready_[next].own != nullptr) conclude(*ready_[next].own);
     }
@@ -209,70 +211,70 @@ std::size_t ProcessSet::plan_batch(Executor& executor, std::size_t begin) {
   return ready_.size();
 }
 
-Task ProcessSet::transfer_batch(Link& link) {
-  if (!GpuExecutor::is_needed(*batch_.front())) return link.executor.transfer(batch_);
-  if (!link.gpus) {
-    link.gpus = std::make_unique<GpuExecutor>(id_, *link.channel, link.executor, membership_,
-                                              *config_, *commons_, wake_);
+Task ProcessSet::transfer_batch(Connection& connection) {
+  if (!GpuExecutor::is_needed(*batch_.front())) return connection.executor.transfer(batch_);
+  if (!connection.gpus) {
+    connection.gpus = std::make_unique<GpuExecutor>(id_, *connection.channel, connection.executor,
+                                                    membership_, *config_, *shared_, wake_);
   }
-  return link.gpus->transfer(batch_);
+  return connection.gpus->transfer(batch_);
 }
 
 void ProcessSet::conclude(Operation& operation) {
   // What this rank has launched while it stood in for others must be watched as well.
-  if (link_->gpus && operation.is_join()) operation.flight = link_->gpus->launched();
-  if (!operation.flight) return finish(operation);
+  if (connection_->gpus && operation.is_join()) operation.gpu_work = connection_->gpus->launched();
+  if (!operation.gpu_work) return finish(operation);
 
-  has_flights_ = true;
-  if (operation.request.on_done) return flying_.push_back(&operation);
+  has_gpu_work_ = true;
+  if (operation.request.on_done) return on_gpu_.push_back(&operation);
   auto shadow = std::make_shared<Operation>();
   shadow->request = {.collective = operation.request.collective, .name = operation.request.name};
-  shadow->flight = operation.flight;
+  shadow->gpu_work = operation.gpu_work;
   shadow->timing = operation.timing;
   shadow->slot = operation.slot;
   shadow->shadowed = std::exchange(unfinished_[operation.slot], shadow);
-  flying_.push_back(shadow.get());
+  on_gpu_.push_back(shadow.get());
   release_claims(operation);
   operation.request.allocate = nullptr;
   operation.done = true;
   wake_();
 }
 
-void ProcessSet::watch_flights() {
+void ProcessSet::watch_gpu_work() {
   if (unfinished_.empty()) return;
-  link_->gpus->check();
-  for (; !flying_.empty() && flying_.front()->flight->landed(); flying_.pop_front()) {
-    finish(*flying_.front());
+  connection_->gpus->check();
+  for (; !on_gpu_.empty() && on_gpu_.front()->gpu_work->has_run(); on_gpu_.pop_front()) {
+    finish(*on_gpu_.front());
   }
-  has_flights_ = !flying_.empty();
+  has_gpu_work_ = !on_gpu_.empty();
   // Nobody waits for a shadow, so the engine's own occasional poll will do for those.
   const auto is_awaited = [](const Operation* operation) { return !operation->shadowed; };
-  if (std::ranges::any_of(flying_, is_awaited)) link_->gpus->poll_soon();
+  if (std::ranges::any_of(on_gpu_, is_awaited)) connection_->gpus->poll_soon();
 }
 
-void ProcessSet::abort_flights(const std::exception_ptr& reason) {
-  GpuExecutor& gpus = *link_->gpus;
+void ProcessSet::abort_gpu_work(const std::exception_ptr& reason) {
+  GpuExecutor& gpus = *connection_->gpus;
   const bool drained = gpus.wind_down();
   try {
-    watch_flights();
+    watch_gpu_work();
   } catch (const Error& error) {
     Log(*config_).write(LogLevel::kDebug, error.what());
   }
-  for (const Operation* operation : flying_) operation->flight->aborted = true;
-  if (!flying_.empty()) {
-    const Request& request = flying_.front()->request;
+  for (const Operation* operation : on_gpu_) operation->gpu_work->aborted = true;
+  if (!on_gpu_.empty()) {
+    const Request& request = on_gpu_.front()->request;
     Log(*config_).write(
         LogLevel::kError,
         fmt::format("{} was aborted on the GPU, so its outputs are not valid: {}",
                     describe(request.collective, request.name), message_of(reason)));
   }
-  flying_.clear();
-  if (!drained) commons_->communicators.abort_all(message_of(reason));
+  on_gpu_.clear();
+  if (!drained) shared_->communicators.abort_all(message_of(reason));
   try {
     // An operation that was being launched may have conversions queued, which use its buffers.
-    const std::shared_ptr<Flight> rest = gpus.launched();
+    const std::shared_ptr<GpuWork> rest = gpus.launched();
     for (const auto& operation : unfinished_) {
-      if (operation->transferring && !operation->flight) operation->flight = rest;
+      if (operation->transferring && !operation->gpu_work) operation->gpu_work = rest;
     }
   } catch (const Error& error) {
     Log(*config_).write(LogLevel::kDebug, error.what());
@@ -302,9 +304,9 @@ void ProcessSet::close(const std::exception_ptr& reason, Operations& finished) {
     names_.clear();
   }
   take_submissions();
-  if (link_ && link_->gpus) abort_flights(reason);
-  link_.reset();
-  has_flights_ = false;
+  if (connection_ && connection_->gpus) abort_gpu_work(reason);
+  connection_.reset();
+  has_gpu_work_ = false;
   unannounced_.clear();
   for (const auto& operation : unfinished_) operation->error = blame(reason, operation->request);
   std::ranges::move(finished_, std::back_inserter(finished));
@@ -314,7 +316,7 @@ void ProcessSet::close(const std::exception_ptr& reason, Operations& finished) {
 }
 
 void ProcessSet::inspect(Operation::Time now, watch::Snapshot& snapshot) {
-  if (!link_) return;
+  if (!connection_) return;
   if (has_submissions_) take_submissions();
   // A join that an open round holds back is as good as announced.
   const bool joined = joining_ || std::ranges::any_of(unannounced_, &Operation::is_join);

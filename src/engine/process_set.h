@@ -26,7 +26,7 @@
 namespace roundel {
 
 class GpuExecutor;
-struct GpuCommons;
+struct SharedGpuState;
 
 /// One process set's operations on this rank, from submission to completion.
 ///
@@ -43,9 +43,9 @@ class ProcessSet {
   /// For operations on GPUs, which the transport does not see. Call it before the set is shared.
   /// The references must outlive the set's closing. `wake` ends the engine's sleep, from any
   /// thread.
-  void serve_devices(const Config& config, GpuCommons& commons, std::function<void()> wake) {
+  void serve_devices(const Config& config, SharedGpuState& shared, std::function<void()> wake) {
     config_ = &config;
-    commons_ = &commons;
+    shared_ = &shared;
     wake_ = std::move(wake);
   }
 
@@ -82,11 +82,12 @@ class ProcessSet {
   [[nodiscard]] const Operations& unfinished() const { return unfinished_; }
 
  private:
-  struct Link {
-    Link(std::unique_ptr<Channel> opened, const Membership& membership, std::size_t staging_bytes);
-    Link(const Link&) = delete;
-    Link& operator=(const Link&) = delete;
-    ~Link();
+  struct Connection {
+    Connection(std::unique_ptr<Channel> opened, const Membership& membership,
+               std::size_t staging_bytes);
+    Connection(const Connection&) = delete;
+    Connection& operator=(const Connection&) = delete;
+    ~Connection();
 
     std::unique_ptr<Channel> channel;
     Matcher matcher;
@@ -102,25 +103,25 @@ class ProcessSet {
   void take_submissions();
   void track(std::shared_ptr<Operation> operation);
   void write_announcements();
-  Task run_round(Link& link);
+  Task run_round(Connection& connection);
   /// Settles matches from `begin` on, and leaves in `batch_` the next that need one transfer.
   /// Returns the end of the matches that are over once that has run.
   std::size_t plan_batch(Executor& executor, std::size_t begin);
-  Task transfer_batch(Link& link);
-  /// Finishes an operation whose match is over, or else lets it fly.
+  Task transfer_batch(Connection& connection);
+  /// Finishes an operation whose match is over, or else leaves it to its GPU.
   void conclude(Operation& operation);
   void finish(Operation& operation);
   /// Lets the caller use the operation's name again, or submit more after a join.
   void release_claims(const Operation& operation);
-  void watch_flights();
-  /// Finishes the flights that end soon, and marks the others as aborted.
-  void abort_flights(const std::exception_ptr& reason);
+  void watch_gpu_work();
+  /// Finishes what the GPUs end soon, and marks the rest as aborted.
+  void abort_gpu_work(const std::exception_ptr& reason);
 
   int id_;
   int rank_;
   Membership membership_;
   const Config* config_ = nullptr;
-  GpuCommons* commons_ = nullptr;
+  SharedGpuState* shared_ = nullptr;
   std::function<void()> wake_;
 
   std::mutex mutex_;
@@ -132,8 +133,8 @@ class ProcessSet {
   Operations unfinished_;
   Operations finished_;
   /// Those of `unfinished_` that are left to a GPU, oldest first.
-  std::deque<Operation*> flying_;
-  std::atomic<bool> has_flights_ = false;
+  std::deque<Operation*> on_gpu_;
+  std::atomic<bool> has_gpu_work_ = false;
   std::deque<Operation*> unannounced_;
   /// While a join is pending this rank stands in for everything, so it must announce nothing.
   bool joining_ = false;
@@ -144,7 +145,7 @@ class ProcessSet {
   std::vector<Match> ready_;
   std::vector<const Match*> batch_;
   replicas::Monitor replicas_;
-  std::unique_ptr<Link> link_;
+  std::unique_ptr<Connection> connection_;
 };
 
 }  // namespace roundel

@@ -26,7 +26,7 @@ class Shortcut {
 
  private:
   const Membership& membership_;
-  Stream data_;
+  Payload data_;
   std::vector<std::byte*> blocks_;
 };
 

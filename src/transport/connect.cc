@@ -31,13 +31,13 @@ struct Greeting {
 };
 
 /// Fills in the hosts, and an id for the ranks of this one.
-std::shared_ptr<Network> meet_through_mpi(Config& config, const std::vector<int>& members,
-                                          int rank) {
+std::shared_ptr<PointToPoint> meet_through_mpi(Config& config, const std::vector<int>& members,
+                                               int rank) {
   std::random_device random;
   Greeting own{SharedSettings(config), (std::uint64_t{random()} << 32U) | random()};
   own_host_identity().copy(own.host.data(), own.host.size());
   std::vector<Greeting> greetings(members.size());
-  std::shared_ptr<Network> network =
+  std::shared_ptr<PointToPoint> network =
       mpi::connect(config, members, std::as_bytes(std::span(&own, 1)),
                    std::as_writable_bytes(std::span(greetings)));
   if (std::ssize(members) == config.placement.size) mpi::unlink_mpich_memory();
@@ -108,7 +108,7 @@ std::unique_ptr<Transport> connect(Config& config) {
   const auto rank = static_cast<int>(found - members.begin());
   config.hosts.assign(members.size(), 0);
   config.host_names.clear();
-  std::shared_ptr<Network> network =
+  std::shared_ptr<PointToPoint> network =
       through_mpi ? meet_through_mpi(config, members, rank) : nullptr;
   if (!through_mpi) config.host_names = {printable(own_host_name())};
   require_room_on_hosts(config.hosts);

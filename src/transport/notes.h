@@ -17,9 +17,9 @@ struct Note {
 
 /// Short messages between ranks, which pass whatever the collectives are doing. Those of one sender
 /// arrive in order. Any thread may call, and no call waits for another rank.
-class Post {
+class NoteCarrier {
  public:
-  virtual ~Post() = default;
+  virtual ~NoteCarrier() = default;
 
   /// Returns false, and sends nothing, if the receiver has too many unread or either has left.
   virtual bool post(int rank, std::string_view note) = 0;

@@ -53,10 +53,10 @@ void unpack_part(const Piece& part, const std::byte* packed, Stores stores) {
   }
 }
 
-/// Walks a plain stream by bytes, through its pieces and the padding between and after them.
+/// Walks a plain payload by bytes, through its pieces and the padding between and after them.
 class Cursor {
  public:
-  Cursor(std::span<const Stream::Entry> ahead, std::size_t position)
+  Cursor(std::span<const Payload::Entry> ahead, std::size_t position)
       : ahead_(ahead), position_(position) {}
 
   [[nodiscard]] bool in_piece() const { return !ahead_.empty() && ahead_[0].offset <= position_; }
@@ -78,7 +78,7 @@ class Cursor {
  private:
   [[nodiscard]] std::size_t into_piece() const { return position_ - ahead_[0].offset; }
 
-  std::span<const Stream::Entry> ahead_;
+  std::span<const Payload::Entry> ahead_;
   std::size_t position_;
 };
 
@@ -130,13 +130,13 @@ std::uint64_t identity_bits(ReduceOp op, DType dtype) {
   }
 }
 
-void Stream::clear() {
+void Payload::clear() {
   entries_.clear();
   bytes_ = 0;
   plain_ = true;
 }
 
-void Stream::append(const Piece& piece) {
+void Payload::append(const Piece& piece) {
   if (piece.count == 0) return;
   const std::size_t element = size_of(piece.wire);
   const std::size_t offset = (bytes_ + element - 1) & ~(element - 1);
@@ -145,20 +145,20 @@ void Stream::append(const Piece& piece) {
   plain_ &= piece.input != nullptr && piece.output != nullptr && piece.travels_as_it_is();
 }
 
-std::span<const Stream::Entry> Stream::entries_from(std::size_t position) const {
+std::span<const Payload::Entry> Payload::entries_from(std::size_t position) const {
   return {std::ranges::upper_bound(entries_, position, {}, &Entry::end), entries_.end()};
 }
 
-void Stream::pack(Window window, std::byte* block) const {
+void Payload::pack(Window window, std::byte* block) const {
   for_each_part(window, [&](const Piece& part, std::size_t at) { pack_part(part, block + at); });
 }
 
-void Stream::unpack(Window window, const std::byte* block, Stores stores) const {
+void Payload::unpack(Window window, const std::byte* block, Stores stores) const {
   for_each_part(window,
                 [&](const Piece& part, std::size_t at) { unpack_part(part, block + at, stores); });
 }
 
-void Stream::relay(Window leaving, Window arriving, std::byte* block) const {
+void Payload::relay(Window leaving, Window arriving, std::byte* block) const {
   if (!plain_) {
     unpack(leaving, block);
     pack(arriving, block);
@@ -182,24 +182,24 @@ void Stream::relay(Window leaving, Window arriving, std::byte* block) const {
   }
 }
 
-void Stream::copy_through(Window window, Stores stores) const {
+void Payload::copy_through(Window window, Stores stores) const {
   for_each_part(window, [&](const Piece& part, std::size_t /*at*/) {
     if (part.input != nullptr && part.input != part.output) unpack_part(part, part.input, stores);
   });
 }
 
-void Stream::reduce(Window window, std::span<std::byte* const> blocks, std::size_t self,
-                    bool share) const {
+void Payload::reduce(Window window, std::span<std::byte* const> blocks, std::size_t self,
+                     bool share) const {
   reduce(window, blocks, self, share ? Copies::kPeers : Copies::kNone);
 }
 
-void Stream::reduce_and_keep(Window window, std::span<std::byte* const> blocks,
-                             std::size_t self) const {
+void Payload::reduce_and_keep(Window window, std::span<std::byte* const> blocks,
+                              std::size_t self) const {
   reduce(window, blocks, self, Copies::kOwn);
 }
 
-void Stream::reduce(Window window, std::span<std::byte* const> blocks, std::size_t self,
-                    Copies copies) const {
+void Payload::reduce(Window window, std::span<std::byte* const> blocks, std::size_t self,
+                     Copies copies) const {
   // The lists are on the stack for all but the largest jobs.
   constexpr std::size_t kNearby = 512;
   std::array<const std::byte*, kNearby> few_sources;

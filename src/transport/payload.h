@@ -35,7 +35,7 @@ struct Piece {
   [[nodiscard]] bool travels_as_it_is() const { return wire == dtype && !prescales_first; }
 };
 
-/// The bytes [begin, begin + bytes) of a stream. It may reach past the end. Both numbers are
+/// The bytes [begin, begin + bytes) of a payload. It may reach past the end. Both numbers are
 /// multiples of 8, so that it never cuts an element in two.
 struct Window {
   std::size_t begin = 0;
@@ -46,7 +46,7 @@ enum class Stores : bool { kCached, kAroundCache };
 
 /// Lets a transport treat a list of tensors as one run of bytes, without gathering them anywhere.
 /// Each piece starts at a multiple of its element size on the wire.
-class Stream {
+class Payload {
  public:
   struct Entry : Piece {
     std::size_t offset = 0;

@@ -13,9 +13,9 @@ namespace roundel {
 
 /// Memory that messages travel from and into. The network shares it until its transfers are over,
 /// so a collective can be abandoned at any point. That is why no message touches a user's tensor.
-class Parcel {
+class MessageBuffer {
  public:
-  explicit Parcel(std::size_t bytes) : storage_(new std::byte[bytes]), bytes_(bytes) {}
+  explicit MessageBuffer(std::size_t bytes) : storage_(new std::byte[bytes]), bytes_(bytes) {}
 
   [[nodiscard]] std::span<std::byte> bytes() const { return {storage_.get(), bytes_}; }
   [[nodiscard]] bool settled() const { return partners.empty(); }
@@ -33,7 +33,7 @@ class Parcel {
 ///
 /// Messages from one rank with one tag meet the receives for them in order. A transfer that fails
 /// stays unfinished, and its partner is reported by `failures`.
-class Network : public Post {
+class PointToPoint : public NoteCarrier {
  public:
   static constexpr int kAnyRank = -1;
   static constexpr std::size_t kMaxMessageBytes = std::size_t{1} << 30;
@@ -48,13 +48,13 @@ class Network : public Post {
 
   [[nodiscard]] virtual int max_tag() const = 0;
 
-  /// `bytes` lie in `parcel`.
-  virtual void send(const std::shared_ptr<Parcel>& parcel, std::span<const std::byte> bytes,
+  /// `bytes` lie in `buffer`.
+  virtual void send(const std::shared_ptr<MessageBuffer>& buffer, std::span<const std::byte> bytes,
                     int rank, int tag, Finish finish) = 0;
   /// The message may be shorter than `bytes`.
-  virtual void receive(const std::shared_ptr<Parcel>& parcel, std::span<std::byte> bytes, int rank,
-                       int tag) = 0;
-  /// Moves data, and updates the parcels of the transfers that have finished.
+  virtual void receive(const std::shared_ptr<MessageBuffer>& buffer, std::span<std::byte> bytes,
+                       int rank, int tag) = 0;
+  /// Moves data, and updates the buffers of the transfers that have finished.
   virtual void poll() = 0;
   [[nodiscard]] virtual std::span<const Failure> failures() const = 0;
 

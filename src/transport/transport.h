@@ -21,9 +21,9 @@ namespace roundel {
 
 /// What every member knows, and passes alike, about an allgather or alltoall.
 struct Traffic {
-  /// The longest stream that any member sends to any other.
+  /// The longest payload that any member sends to any other.
   std::size_t longest = 0;
-  /// The most pieces that a stream may hold.
+  /// The most pieces that a payload may hold.
   std::size_t pieces = 0;
   /// No piece is converted or stands for zeros, so that tensors can be copied as they lie.
   bool verbatim = false;
@@ -46,18 +46,18 @@ class Channel {
   [[nodiscard]] virtual std::uint64_t activity() const = 0;
 
   /// Folds in member order, so that the bits depend on neither timing nor buffer sizes.
-  virtual Task allreduce(const Stream& stream) = 0;
+  virtual Task allreduce(const Payload& payload) = 0;
   /// `shares[m]` is reduced into the outputs that member m has for it.
-  virtual Task reducescatter(std::span<const Stream> shares) = 0;
+  virtual Task reducescatter(std::span<const Payload> shares) = 0;
   /// Member m's inputs for `blocks[m]` reach every member's outputs for it, its own included.
-  virtual Task allgather(std::span<const Stream> blocks, Traffic traffic) = 0;
+  virtual Task allgather(std::span<const Payload> blocks, Traffic traffic) = 0;
   /// `outgoing[m]` goes to member m, and `incoming[m]` comes from it. A member's `incoming` entry
   /// for itself is copied from its inputs to its outputs.
-  virtual Task alltoall(std::span<const Stream> outgoing, std::span<const Stream> incoming,
+  virtual Task alltoall(std::span<const Payload> outgoing, std::span<const Payload> incoming,
                         Traffic traffic) = 0;
 };
 
-class Transport : public Post {
+class Transport : public NoteCarrier {
  public:
   /// Every rank of the job calls this, in the same order. Those not in `ranks` get null.
   virtual std::unique_ptr<Channel> open_channel(const std::vector<int>& ranks) = 0;

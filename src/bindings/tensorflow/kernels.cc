@@ -171,9 +171,9 @@ void write_result(Collective collective, const Result& result, const Call& call)
 
 /// An asynchronous execution, held by the thread that starts it and by the engine. The last to let
 /// go tells TensorFlow, so an operation that ends at once does that outside the engine.
-class Flight {
+class AsyncCall {
  public:
-  Flight(TF_OpKernelContext* context, std::function<void()> done)
+  AsyncCall(TF_OpKernelContext* context, std::function<void()> done)
       : call_(context), done_(std::move(done)) {}
 
   [[nodiscard]] const Call& call() const { return call_; }
@@ -253,26 +253,26 @@ void run_collective(void* kernel, TF_OpKernelContext* context) noexcept {
 void start_collective(void* kernel, TF_OpKernelContext* context,
                       TF_AsyncOpKernelDoneCallback* done) noexcept {
   const auto& self = *static_cast<const CollectiveKernel*>(kernel);
-  const auto flight = std::make_shared<Flight>(context, keep_done_callback(done));
+  const auto running = std::make_shared<AsyncCall>(context, keep_done_callback(done));
   try {
     const Group group = self.group();
-    Request request = self.prepare(group, flight->call());
+    Request request = self.prepare(group, running->call());
     request.from_graph = true;
-    request.on_done = [flight, &self](Result& result, const std::exception_ptr& error) {
+    request.on_done = [running, &self](Result& result, const std::exception_ptr& error) {
       try {
         if (error) std::rethrow_exception(error);
-        write_result(self.collective(), result, flight->call());
+        write_result(self.collective(), result, running->call());
       } catch (const std::exception&) {
-        self.fail(flight->call());
+        self.fail(running->call());
       }
-      flight->release();
+      running->release();
     };
     group.attempt(std::move(request), kPatience).detach();
   } catch (const std::exception&) {
-    self.fail(flight->call());
-    flight->release();  // For the engine, which did not accept the request.
+    self.fail(running->call());
+    running->release();  // For the engine, which did not accept the request.
   }
-  flight->release();
+  running->release();
 }
 
 void begin_allreduce(void* kernel, TF_OpKernelContext* context) noexcept {

@@ -26,7 +26,7 @@ std::vector<std::uint64_t> fingerprint_of(const Snapshot& snapshot) {
 
 }  // namespace
 
-void Examiner::hear_interpreter() {
+void ActivityProbe::hear_interpreter() {
   if (!question_.valid() || question_.wait_for(0s) != std::future_status::ready) return;
   try {
     Interpreter::Inspection inspection = question_.get();
@@ -36,7 +36,7 @@ void Examiner::hear_interpreter() {
   }
 }
 
-void Examiner::ask_interpreter(std::vector<int> waiters) {
+void ActivityProbe::ask_interpreter(std::vector<int> waiters) {
   if (question_.valid()) return;
   const auto task = std::make_shared<std::packaged_task<Interpreter::Inspection()>>(
       [interpreter = interpreter_, waiters = std::move(waiters)] {
@@ -48,13 +48,13 @@ void Examiner::ask_interpreter(std::vector<int> waiters) {
   start_background_thread("roundel-inspect", [task] { (*task)(); }).detach();
 }
 
-void Examiner::reset() {
+void ActivityProbe::reset() {
   fingerprint_.clear();
   question_is_current_ = false;
   answer_.reset();
 }
 
-bool Examiner::is_busy(Clock::time_point now) {
+bool ActivityProbe::is_busy(Clock::time_point now) {
   timespec time{};
   clock_gettime(CLOCK_PROCESS_CPUTIME_ID, &time);
   const auto total = std::chrono::seconds(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec);
@@ -63,7 +63,7 @@ bool Examiner::is_busy(Clock::time_point now) {
   return used * 5 > now - std::exchange(examined_at_, now);
 }
 
-Status Examiner::examine(Snapshot snapshot, Clock::time_point now) {
+Status ActivityProbe::examine(Snapshot snapshot, Clock::time_point now) {
   const bool busy = is_busy(now);
   std::vector<std::uint64_t> fingerprint = fingerprint_of(snapshot);
   const bool changed = fingerprint != fingerprint_;

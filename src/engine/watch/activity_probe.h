@@ -13,12 +13,12 @@
 namespace roundel::watch {
 
 /// Finds out whether this rank, whose operations are late, could still submit another.
-class Examiner {
+class ActivityProbe {
  public:
   using Clock = std::chrono::steady_clock;
 
   /// `interpreter` may be null.
-  explicit Examiner(std::shared_ptr<Interpreter> interpreter)
+  explicit ActivityProbe(std::shared_ptr<Interpreter> interpreter)
       : interpreter_(std::move(interpreter)) {}
 
   /// Call it before taking each snapshot. What the interpreter saw then lies between two snapshots,

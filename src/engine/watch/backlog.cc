@@ -44,7 +44,7 @@ void add_backlog(Backlog backlog, const Operations& unfinished, Operation::Time 
     const Operation::Time since = operation->waiting_since.value_or(now);
     operation->waiting_since = since;
     backlog.keys.push_back(key_of(*operation));
-    backlog.on_gpu = backlog.on_gpu || operation->flight != nullptr;
+    backlog.on_gpu = backlog.on_gpu || operation->gpu_work != nullptr;
     backlog.under_way = backlog.under_way || backlog.on_gpu || operation->transferring;
     // Nobody waits for a declined operation.
     if (operation->declined) continue;

@@ -18,7 +18,7 @@ Report report_on_peer(const Departure& departure) {
 
 }  // namespace
 
-void Witness::send(Report report) const {
+void DepartureReporter::send(Report report) const {
   const auto launchers_number = [this](int rank) {
     return config_.members.empty() || rank < 0 ? rank : config_.members[rank];
   };
@@ -27,13 +27,13 @@ void Witness::send(Report report) const {
   send_report(config_.report_socket, report);
 }
 
-std::optional<Departure> Witness::recent_loss() {
+std::optional<Departure> DepartureReporter::recent_loss() {
   const std::scoped_lock lock(mutex_);
   if (loss_ && Clock::now() - lost_at_ > Report::kRecoveryTime) loss_.reset();
   return loss_;
 }
 
-void Witness::report_loss(Departure loss) {
+void DepartureReporter::report_loss(Departure loss) {
   if (recent_loss()) return;
   // Only the watchdog's verdict makes a rank give up on MPI, and not a peer's word of one.
   if (loss.cause == Departure::Cause::kSilent) loss.cause = Departure::Cause::kFailed;
@@ -43,20 +43,20 @@ void Witness::report_loss(Departure loss) {
   lost_at_ = Clock::now();
 }
 
-void Witness::report_verdict(const Departure& verdict) const {
+void DepartureReporter::report_verdict(const Departure& verdict) const {
   Report report = report_on_peer(verdict);
   if (verdict.culprit == config_.placement.rank) report.kind = Report::Kind::kFailed;
   send(report);
 }
 
-void Witness::report_summary(const Report& summary) const {
+void DepartureReporter::report_summary(const Report& summary) const {
   if (!config_.report_socket.empty()) return send(summary);
   Log(config_).write(LogLevel::kWarning,
                      fmt::format("{:.2f} s computing, {:.2f} s waiting, {:.2f} s transferring",
                                  summary.computing, summary.waiting, summary.transferring));
 }
 
-Departure Witness::report_failure(std::string_view cause) {
+Departure DepartureReporter::report_failure(std::string_view cause) {
   send({.kind = Report::Kind::kFailed, .text = std::string(cause)});
   const int rank = config_.placement.rank;
   return recent_loss().value_or(
@@ -65,7 +65,7 @@ Departure Witness::report_failure(std::string_view cause) {
                                       printable(own_host_name()), printable(cause))});
 }
 
-Departure Witness::departure() {
+Departure DepartureReporter::departure() {
   const int rank = config_.placement.rank;
   return recent_loss().value_or(Departure::ended(rank, name_rank(config_, rank)));
 }

@@ -13,9 +13,9 @@ namespace roundel::watch {
 
 /// Tells the launcher what this rank knows, and words its departure for the other ranks, so that
 /// both name the first failure and not one that followed from it. Any thread may call.
-class Witness {
+class DepartureReporter {
  public:
-  explicit Witness(const Config& config) : config_(config) {}
+  explicit DepartureReporter(const Config& config) : config_(config) {}
 
   void report_loss(Departure loss);
   void report_verdict(const Departure& verdict) const;

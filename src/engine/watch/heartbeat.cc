@@ -24,11 +24,11 @@ void Heartbeats::heard(int rank) {
 void Heartbeats::left(int rank) {
   left_[rank] = true;
   silences_.erase(rank);
-  while (judge_ < rank_ && left_[judge_]) ++judge_;
+  while (lowest_present_ < rank_ && left_[lowest_present_]) ++lowest_present_;
 }
 
 void Heartbeats::all_left_below(int rank) {
-  while (judge_ < std::min(rank, rank_)) left(judge_);
+  while (lowest_present_ < std::min(rank, rank_)) left(lowest_present_);
 }
 
 std::optional<int> Heartbeats::age(Duration elapsed, Duration limit) {

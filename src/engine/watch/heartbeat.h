@@ -23,15 +23,15 @@ class Heartbeats {
   /// Takes another rank's word that all below `rank` have left.
   void all_left_below(int rank);
   [[nodiscard]] bool has_left(int rank) const { return left_[rank]; }
-  /// The lowest rank that is not known to have left. It judges stalls.
-  [[nodiscard]] int judge() const { return judge_; }
+  /// The lowest rank that is not known to have left. Its stall detector serves the job.
+  [[nodiscard]] int lowest_present() const { return lowest_present_; }
 
   /// Lets time pass, and returns a neighbour that has now been silent for `limit`.
   std::optional<int> age(Duration elapsed, Duration limit);
 
  private:
   int rank_;
-  int judge_ = 0;
+  int lowest_present_ = 0;
   std::vector<bool> left_;
   std::map<int, Duration> silences_;
 };

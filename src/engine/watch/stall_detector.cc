@@ -51,7 +51,7 @@ std::string list_ranks(const std::vector<int>& ranks) {
   return fmt::format("{}", fmt::join(runs, ", "));
 }
 
-void Judge::hear(int rank, Status status, Clock::time_point now) {
+void StallDetector::hear(int rank, Status status, Clock::time_point now) {
   if (status.backlogs.empty()) {
     heard_.erase(rank);
   } else {
@@ -59,7 +59,7 @@ void Judge::hear(int rank, Status status, Clock::time_point now) {
   }
 }
 
-Judge::Findings Judge::review(Clock::time_point now) {
+StallDetector::Findings StallDetector::review(Clock::time_point now) {
   constexpr auto kLifetime = 5s;
   std::erase_if(heard_, [&](const auto& each) { return now - each.second.at > kLifetime; });
   Findings findings;
@@ -70,7 +70,7 @@ Judge::Findings Judge::review(Clock::time_point now) {
 
 // The statuses need not be simultaneous. The first of these ranks to get on after its status would
 // need a submission that another had not made by the time of its own, and so had to get on to make.
-std::vector<int> Judge::find_knot(Activity least) const {
+std::vector<int> StallDetector::find_knot(Activity least) const {
   std::vector<int> knot;
   for (const auto& [rank, heard] : heard_) {
     if (heard.status.activity >= least) knot.push_back(rank);
@@ -97,7 +97,7 @@ std::vector<int> Judge::find_knot(Activity least) const {
   return knot;
 }
 
-std::vector<std::string> Judge::describe_waits(const std::vector<int>& knot) const {
+std::vector<std::string> StallDetector::describe_waits(const std::vector<int>& knot) const {
   std::vector<std::pair<std::string, std::vector<int>>> waits;
   for (const int rank : knot) {
     const Status& status = heard_.at(rank).status;
@@ -126,7 +126,7 @@ std::vector<std::string> Judge::describe_waits(const std::vector<int>& knot) con
   return lines;
 }
 
-void Judge::review_deadlock(Clock::time_point now, Findings& findings) {
+void StallDetector::review_deadlock(Clock::time_point now, Findings& findings) {
   const std::vector<int> knot = find_knot(Activity::kIdle);
   std::vector<std::uint64_t> identity(knot.begin(), knot.end());
   for (const int rank : knot) {
@@ -161,7 +161,7 @@ void Judge::review_deadlock(Clock::time_point now, Findings& findings) {
   }
 }
 
-std::vector<int> Judge::missing_from(const Backlog& late) const {
+std::vector<int> StallDetector::missing_from(const Backlog& late) const {
   std::vector<int> ranks = late.under_way ? std::vector<int>() : members_(late.set);
   std::erase_if(ranks, [&](int rank) {
     const auto found = heard_.find(rank);
@@ -172,7 +172,7 @@ std::vector<int> Judge::missing_from(const Backlog& late) const {
   return ranks;
 }
 
-std::string Judge::name_missing(const Backlog& late, const std::vector<int>& ranks) const {
+std::string StallDetector::name_missing(const Backlog& late, const std::vector<int>& ranks) const {
   if (ranks.empty()) {
     return fmt::format("Every rank has submitted it, but the {} has not finished it",
                        late.on_gpu ? "GPU" : "transport");
@@ -186,7 +186,7 @@ std::string Judge::name_missing(const Backlog& late, const std::vector<int>& ran
   return fmt::format("{} (on {})", text, fmt::join(hosts, ", "));
 }
 
-std::map<int, const Backlog*> Judge::find_latest() {
+std::map<int, const Backlog*> StallDetector::find_latest() {
   std::map<int, const Backlog*> latest;
   std::map<int, std::uint64_t> still_warned;
   for (const auto& [rank, heard] : heard_) {
@@ -203,7 +203,7 @@ std::map<int, const Backlog*> Judge::find_latest() {
   return latest;
 }
 
-void Judge::review_delays(Findings& findings) {
+void StallDetector::review_delays(Findings& findings) {
   for (const auto& [set, late] : find_latest()) {
     if (config_.stall_shutdown > 0ms && late->waited >= config_.stall_shutdown) {
       const std::vector<int> missing = missing_from(*late);

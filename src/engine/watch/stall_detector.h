@@ -20,7 +20,7 @@ namespace roundel::watch {
 std::string list_ranks(const std::vector<int>& ranks);
 
 /// Tells slow ranks from deadlocked ones, by the statuses of all ranks whose operations are late.
-class Judge {
+class StallDetector {
  public:
   using Clock = std::chrono::steady_clock;
   /// A set's ranks; none if it has been removed.
@@ -34,7 +34,7 @@ class Judge {
   };
 
   /// Late ranks send a status once in each `period`.
-  Judge(const Config& config, Members members, Clock::duration period)
+  StallDetector(const Config& config, Members members, Clock::duration period)
       : config_(config), members_(std::move(members)), period_(period) {}
 
   void hear(int rank, Status status, Clock::time_point now);

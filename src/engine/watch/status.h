@@ -48,7 +48,7 @@ enum class Activity : std::uint8_t {
   kStuck,
 };
 
-/// What a rank tells the judge while an operation of its own is late. No backlogs: that is over.
+/// What a rank reports while an operation of its own is late. No backlogs: that is over.
 struct Status {
   std::vector<Backlog> backlogs{};
   Activity activity = Activity::kRunning;

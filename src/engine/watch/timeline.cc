@@ -24,8 +24,8 @@ std::string answer_to(std::uint64_t order) {
 
 }  // namespace
 
-Timeline::Timeline(const Config& config, Post& post, Recorder& recorder)
-    : config_(config), post_(post), recorder_(recorder) {}
+Timeline::Timeline(const Config& config, NoteCarrier& carrier, Recorder& recorder)
+    : config_(config), carrier_(carrier), recorder_(recorder) {}
 
 Timeline::~Timeline() = default;
 
@@ -66,9 +66,9 @@ std::shared_ptr<TraceFile> Timeline::finish(bool failing) {
       if (attempt()) return;
     }
   };
-  retry([this] { return ship_events() && post_.post(0, answer_to(kEveryOrder)); });
+  retry([this] { return ship_events() && carrier_.post(0, answer_to(kEveryOrder)); });
   if (failing) {
-    retry([this] { return post_.post(0, begin_note(NoteKind::kFlush)); });
+    retry([this] { return carrier_.post(0, begin_note(NoteKind::kFlush)); });
     retry([this] { return flushed_; });
   }
   return file;
@@ -81,7 +81,7 @@ void Timeline::order_others(bool record) {
   unanswered_.clear();
   for (int rank = 1; rank < config_.placement.size; ++rank) {
     if (gone_.contains(rank)) continue;
-    post_.post(rank, note);
+    carrier_.post(rank, note);
     unanswered_.insert(rank);
   }
 }
@@ -89,20 +89,23 @@ void Timeline::order_others(bool record) {
 bool Timeline::ship_events() {
   return recorder_.drain([this](const std::string& events) {
     if (is_writer()) return !file_ || file_->add(0, events);
-    return cut_off_ || gone_.contains(0) || post_.post(0, begin_note(NoteKind::kEvents) + events);
+    return cut_off_ || gone_.contains(0) ||
+           carrier_.post(0, begin_note(NoteKind::kEvents) + events);
   });
 }
 
 void Timeline::ship() {
   const std::scoped_lock lock(mutex_);
-  if (ship_events() && owes_answer_) owes_answer_ = !post_.post(0, answer_to(order_));
+  if (ship_events() && owes_answer_) owes_answer_ = !carrier_.post(0, answer_to(order_));
   if (unanswered_.empty()) confirm_flushes();
   if (recorder_.take_dropped() > 0) warn_of_loss();
 }
 
 void Timeline::confirm_flushes() {
   for (const int rank : std::exchange(flushing_, {})) {
-    const auto confirm = [&post = post_, rank] { post.post(rank, begin_note(NoteKind::kFlushed)); };
+    const auto confirm = [&carrier = carrier_, rank] {
+      carrier.post(rank, begin_note(NoteKind::kFlushed));
+    };
     if (file_) {
       file_->after_writing(confirm);
     } else {

@@ -20,7 +20,7 @@ class TraceFile;
 /// to, by its own program or by rank 0. Any thread may call.
 class Timeline {
  public:
-  Timeline(const Config& config, Post& post, Recorder& recorder);
+  Timeline(const Config& config, NoteCarrier& carrier, Recorder& recorder);
   Timeline(const Timeline&) = delete;
   Timeline& operator=(const Timeline&) = delete;
   ~Timeline();
@@ -55,7 +55,7 @@ class Timeline {
   void warn_of_loss();
 
   const Config& config_;
-  Post& post_;
+  NoteCarrier& carrier_;
   Recorder& recorder_;
 
   /// Held throughout `start` and `stop`.

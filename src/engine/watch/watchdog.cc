@@ -31,18 +31,19 @@ std::string note_of(const Departure& verdict) {
 
 }  // namespace
 
-Watchdog::Watchdog(const Config& config, Post& post, Timeline& timeline, Patient patient)
+Watchdog::Watchdog(const Config& config, NoteCarrier& carrier, Timeline& timeline,
+                   EngineAccess engine)
     : config_(config),
       log_(config),
-      post_(post),
+      carrier_(carrier),
       timeline_(timeline),
-      patient_(std::move(patient)),
+      engine_(std::move(engine)),
       neighbours_(neighbours_of(config.placement.rank, config.placement.size)),
       period_(fraction_of({config.stall_warning, config.stall_shutdown}, 8)),
       beat_interval_(fraction_of({config.peer_timeout}, 8)),
       heartbeats_(config.placement.rank, config.placement.size),
-      examiner_(config.interpreter),
-      judge_(config, patient_.members, period_) {}
+      activity_probe_(config.interpreter),
+      stall_detector_(config, engine_.members, period_) {}
 
 void Watchdog::start() {
   thread_ = start_background_thread("roundel-dog", [this] { run(); });
@@ -65,7 +66,7 @@ void Watchdog::say_goodbye() {
 }
 
 void Watchdog::tell(int rank, std::string_view note) {
-  if (rank != lost_rank_) post_.post(rank, note);
+  if (rank != lost_rank_) carrier_.post(rank, note);
 }
 
 void Watchdog::tell_neighbours(std::string_view note) {
@@ -95,10 +96,10 @@ void Watchdog::run() {
 }
 
 void Watchdog::tick(Clock::time_point now, Clock::duration elapsed) {
-  const int judge = heartbeats_.judge();
-  for (const Note& note : post_.collect()) read(note, now);
-  // A new judge has yet to hear from the others.
-  if (heartbeats_.judge() != judge) next_review_ = now + 3 * period_;
+  const int lowest = heartbeats_.lowest_present();
+  for (const Note& note : carrier_.collect()) read(note, now);
+  // A new lowest rank has yet to hear from the others.
+  if (heartbeats_.lowest_present() != lowest) next_review_ = now + 3 * period_;
   timeline_.ship();
   if (gone_) return;
   look_for_signal(now);
@@ -106,7 +107,7 @@ void Watchdog::tick(Clock::time_point now, Clock::duration elapsed) {
   if (!verdict_) look_at_engine(now);
   if (!verdict_ && now >= next_review_) {
     next_review_ = now + period_ / 4;
-    const Judge::Findings findings = judge_.review(now);
+    const StallDetector::Findings findings = stall_detector_.review(now);
     for (const std::string& warning : findings.warnings) remark(log_, LogLevel::kWarning, warning);
     if (findings.verdict) pronounce(*findings.verdict, now);
   }
@@ -114,15 +115,15 @@ void Watchdog::tick(Clock::time_point now, Clock::duration elapsed) {
 }
 
 void Watchdog::carry_out(const Departure& verdict, Clock::time_point now) {
-  if (now < carry_out_at_) return patient_.record_unfinished(verdict.reason);
-  if (std::exchange(must_report_, false)) patient_.report(verdict);
-  patient_.abort(verdict);
+  if (now < carry_out_at_) return engine_.record_unfinished(verdict.reason);
+  if (std::exchange(must_report_, false)) engine_.report(verdict);
+  engine_.abort(verdict);
 }
 
 void Watchdog::read(const Note& note, Clock::time_point now) {
   if (note.bytes.empty()) {
     heartbeats_.left(note.sender);
-    judge_.hear(note.sender, {}, now);
+    stall_detector_.hear(note.sender, {}, now);
     return timeline_.forget(note.sender);
   }
   heartbeats_.heard(note.sender);
@@ -131,7 +132,7 @@ void Watchdog::read(const Note& note, Clock::time_point now) {
     case NoteKind::kBeat:
       return heartbeats_.all_left_below(reader.number<int>());
     case NoteKind::kStatus:
-      return judge_.hear(note.sender, read_status(reader), now);
+      return stall_detector_.hear(note.sender, read_status(reader), now);
     case NoteKind::kVerdict:
       return accept(Departure::read(reader), now);
     default:
@@ -143,7 +144,7 @@ void Watchdog::beat(Clock::time_point now, Clock::duration elapsed) {
   if (now >= next_beat_ && now >= hushed_until_) {
     next_beat_ = now + beat_interval_;
     std::string note = begin_note(NoteKind::kBeat);
-    put_number(note, heartbeats_.judge());
+    put_number(note, heartbeats_.lowest_present());
     for (const int rank : neighbours_) {
       if (!heartbeats_.has_left(rank)) tell(rank, note);
     }
@@ -188,8 +189,8 @@ void Watchdog::make_way_for_signal(const Snapshot& snapshot, Clock::time_point n
 }
 
 void Watchdog::look_at_engine(Clock::time_point now) {
-  examiner_.hear_interpreter();
-  std::optional<Snapshot> snapshot = patient_.snapshot(now);
+  activity_probe_.hear_interpreter();
+  std::optional<Snapshot> snapshot = engine_.snapshot(now);
   if (!snapshot) return;
   make_way_for_signal(*snapshot, now);
   if (config_.stall_warning == 0ms && config_.stall_shutdown == 0ms) return;
@@ -197,17 +198,17 @@ void Watchdog::look_at_engine(Clock::time_point now) {
       snapshot->backlogs, [this](const Backlog& each) { return each.waited >= 2 * period_; });
   if (late && now >= next_status_) {
     next_status_ = now + period_;
-    tell_judge(examiner_.examine(std::move(*snapshot), now), now);
+    send_status(activity_probe_.examine(std::move(*snapshot), now), now);
     was_late_ = true;
   } else if (!late && std::exchange(was_late_, false)) {
-    examiner_.reset();
-    tell_judge({}, now);
+    activity_probe_.reset();
+    send_status({}, now);
   }
 }
 
-void Watchdog::tell_judge(Status status, Clock::time_point now) {
-  const int judge = heartbeats_.judge();
-  if (judge == config_.placement.rank) return judge_.hear(judge, std::move(status), now);
+void Watchdog::send_status(Status status, Clock::time_point now) {
+  const int lowest = heartbeats_.lowest_present();
+  if (lowest == config_.placement.rank) return stall_detector_.hear(lowest, std::move(status), now);
   if (now < hushed_until_) return;
   const auto encode = [&] {
     std::string note = begin_note(NoteKind::kStatus);
@@ -223,7 +224,7 @@ void Watchdog::tell_judge(Status status, Clock::time_point now) {
     for (Backlog& backlog : status.backlogs) backlog.keys = {backlog.oldest_key};
     note = encode();
   }
-  tell(judge, note);
+  tell(lowest, note);
 }
 
 void Watchdog::pronounce(const Departure& verdict, Clock::time_point now) {

@@ -19,13 +19,13 @@
 namespace roundel::watch {
 
 /// A thread that goes on whatever the program does. It beats, listens for its neighbours' beats,
-/// tells the judge of late operations, carries out verdicts, and ships the timeline.
+/// reports late operations, carries out verdicts, and ships the timeline.
 class Watchdog {
  public:
   using Clock = std::chrono::steady_clock;
 
   /// What it needs of the engine. None of these waits for the thread that is driving it.
-  struct Patient {
+  struct EngineAccess {
     /// Nothing if the engine is in the middle of a poll.
     std::function<std::optional<Snapshot>(Clock::time_point now)> snapshot;
     /// Ends the timeline's spans of the operations that are about to fail.
@@ -34,10 +34,10 @@ class Watchdog {
     std::function<void(const Departure&)> report;
     /// Fails every operation and leaves the job, unless the engine is in the middle of a poll.
     std::function<void(const Departure&)> abort;
-    Judge::Members members;
+    StallDetector::Members members;
   };
 
-  Watchdog(const Config& config, Post& post, Timeline& timeline, Patient patient);
+  Watchdog(const Config& config, NoteCarrier& carrier, Timeline& timeline, EngineAccess engine);
   Watchdog(const Watchdog&) = delete;
   Watchdog& operator=(const Watchdog&) = delete;
   ~Watchdog() { stop(); }
@@ -58,7 +58,7 @@ class Watchdog {
   void look_at_engine(Clock::time_point now);
   void look_for_signal(Clock::time_point now);
   void make_way_for_signal(const Snapshot& snapshot, Clock::time_point now);
-  void tell_judge(Status status, Clock::time_point now);
+  void send_status(Status status, Clock::time_point now);
   void pronounce(const Departure& verdict, Clock::time_point now);
   void accept(const Departure& verdict, Clock::time_point now);
   void carry_out(const Departure& verdict, Clock::time_point now);
@@ -67,17 +67,17 @@ class Watchdog {
 
   const Config& config_;
   const Log log_;
-  Post& post_;
+  NoteCarrier& carrier_;
   Timeline& timeline_;
-  const Patient patient_;
+  const EngineAccess engine_;
   const std::vector<int> neighbours_;
   /// An operation is late once it has waited for two of these. Its rank then reports once in each.
   const Clock::duration period_;
   const Clock::duration beat_interval_;
 
   Heartbeats heartbeats_;
-  Examiner examiner_;
-  Judge judge_;
+  ActivityProbe activity_probe_;
+  StallDetector stall_detector_;
   Clock::time_point next_beat_;
   Clock::time_point next_status_;
   Clock::time_point next_review_;

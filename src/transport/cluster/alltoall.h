@@ -15,24 +15,25 @@ namespace roundel::cluster {
 /// hosts deals directly, while the neighbours exchange theirs through shared memory.
 class Alltoall {
  public:
-  Alltoall(Link& link, Channel& local, Flights& flights, const Geography& geography,
+  Alltoall(Link& link, Channel& local, ChunkSlots& slots, const HostMap& host_map,
            std::size_t staging_bytes);
 
-  Task run(std::span<const Stream> outgoing, std::span<const Stream> incoming, Traffic traffic);
+  Task run(std::span<const Payload> outgoing, std::span<const Payload> incoming, Traffic traffic);
 
  private:
-  Task with_other_hosts(std::span<const Stream> outgoing, std::span<const Stream> incoming);
-  Task cross(std::span<const Stream> outgoing, std::span<const Stream> incoming, std::size_t chunk);
+  Task with_other_hosts(std::span<const Payload> outgoing, std::span<const Payload> incoming);
+  Task cross(std::span<const Payload> outgoing, std::span<const Payload> incoming,
+             std::size_t chunk);
 
   Link& link_;
   Channel& local_;
-  Flights& flights_;
-  const Geography& geography_;
+  ChunkSlots& slots_;
+  const HostMap& host_map_;
   std::size_t block_bytes_;
   /// The members on other hosts, starting after this one, so that not all turn to the same.
   std::vector<std::size_t> strangers_;
-  std::vector<Stream> local_outgoing_;
-  std::vector<Stream> local_incoming_;
+  std::vector<Payload> local_outgoing_;
+  std::vector<Payload> local_incoming_;
 };
 
 }  // namespace roundel::cluster

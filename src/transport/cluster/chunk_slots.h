@@ -17,40 +17,41 @@ inline std::size_t block_bytes_for(std::size_t blocks, std::size_t staging_bytes
   // queues behind the data going the other way, which left a 1 Gbit/s link idle a quarter of the
   // time.
   constexpr std::size_t kMaxBlockBytes = std::size_t{60} << 10;
-  // Beyond this many, parcels grow, so that messages shrink no further.
+  // Beyond this many, buffers grow, so that messages shrink no further.
   constexpr std::size_t kMaxBlocksInStaging = 32;
   return std::min(kMaxBlockBytes,
                   round_up(staging_bytes / std::min(blocks, kMaxBlocksInStaging), kCacheLine));
 }
 
-/// The chunks of one collective that are crossing the network. Each has a *slot*, with a parcel and
+/// The chunks of one collective that are crossing the network. Each has a *slot*, with a buffer and
 /// a task, and the tasks go on whatever else the collective waits for.
-class Flights {
+class ChunkSlots {
  public:
   /// The more blocks a chunk has, the fewer chunks it takes to keep a link busy.
-  explicit Flights(std::size_t blocks_in_chunk)
-      : parcels_(std::clamp(4 * kMaxSlots / blocks_in_chunk, std::size_t{4}, kMaxSlots)),
-        tasks_(parcels_.size()) {}
+  explicit ChunkSlots(std::size_t blocks_in_chunk)
+      : buffers_(std::clamp(4 * kMaxSlots / blocks_in_chunk, std::size_t{4}, kMaxSlots)),
+        tasks_(buffers_.size()) {}
 
-  [[nodiscard]] std::size_t slots() const { return tasks_.size(); }
-  [[nodiscard]] std::size_t slot_of(std::size_t chunk) const { return chunk % slots(); }
+  [[nodiscard]] std::size_t count() const { return tasks_.size(); }
+  [[nodiscard]] std::size_t slot_of(std::size_t chunk) const { return chunk % count(); }
 
-  /// Gives every slot a parcel of at least `bytes`. None may be in flight.
+  /// Gives every slot a buffer of at least `bytes`. None may be in use.
   void reserve(std::size_t bytes) {
-    for (std::shared_ptr<Parcel>& parcel : parcels_) {
-      if (!parcel || parcel->bytes().size() < bytes) parcel = std::make_shared<Parcel>(bytes);
+    for (std::shared_ptr<MessageBuffer>& buffer : buffers_) {
+      if (!buffer || buffer->bytes().size() < bytes)
+        buffer = std::make_shared<MessageBuffer>(bytes);
     }
   }
-  [[nodiscard]] const std::shared_ptr<Parcel>& parcel(std::size_t slot) const {
-    return parcels_[slot];
+  [[nodiscard]] const std::shared_ptr<MessageBuffer>& buffer(std::size_t slot) const {
+    return buffers_[slot];
   }
 
-  void launch(std::size_t slot, Task flight) {
-    if (!flight.poll()) tasks_[slot] = std::move(flight);
+  void start(std::size_t slot, Task task) {
+    if (!task.poll()) tasks_[slot] = std::move(task);
   }
 
   // For `co_await`.
-  auto landed(std::size_t slot) {
+  auto vacant(std::size_t slot) {
     return Until([this, slot] {
       advance();
       return !tasks_[slot];
@@ -70,7 +71,7 @@ class Flights {
     }
   }
 
-  std::vector<std::shared_ptr<Parcel>> parcels_;
+  std::vector<std::shared_ptr<MessageBuffer>> buffers_;
   std::vector<Task> tasks_;
 };
 

@@ -18,17 +18,17 @@ using Clock = std::chrono::steady_clock;
 
 class ClusterChannel final : public Channel {
  public:
-  ClusterChannel(std::shared_ptr<Link> link, std::unique_ptr<Channel> local, Geography geography,
+  ClusterChannel(std::shared_ptr<Link> link, std::unique_ptr<Channel> local, HostMap host_map,
                  std::size_t staging_bytes)
       : link_(std::move(link)),
         local_(std::move(local)),
-        geography_(std::move(geography)),
-        flights_(geography_.most_owners()),
-        exchange_(*link_, *local_, geography_),
-        staged_(*link_, *local_, flights_, geography_, staging_bytes),
-        unstaged_(*link_, *local_, flights_,
-                  Geography::scattered(geography_.members(), geography_.self()), staging_bytes),
-        alltoall_(*link_, *local_, flights_, geography_, staging_bytes) {}
+        host_map_(std::move(host_map)),
+        slots_(host_map_.most_owners()),
+        exchange_(*link_, *local_, host_map_),
+        staged_(*link_, *local_, slots_, host_map_, staging_bytes),
+        unstaged_(*link_, *local_, slots_,
+                  HostMap::scattered(host_map_.members(), host_map_.self()), staging_bytes),
+        alltoall_(*link_, *local_, slots_, host_map_, staging_bytes) {}
 
   Task exchange(std::string_view message, std::span<std::string> inbox) override {
     return link_->run(exchange_.run(message, inbox));
@@ -40,32 +40,34 @@ class ClusterChannel final : public Channel {
     return link_->activity() + local_->activity();
   }
 
-  Task allreduce(const Stream& stream) override { return link_->run(reduce({&stream, 1})); }
-  Task reducescatter(std::span<const Stream> shares) override { return link_->run(reduce(shares)); }
-  Task allgather(std::span<const Stream> blocks, Traffic /*traffic*/) override {
+  Task allreduce(const Payload& payload) override { return link_->run(reduce({&payload, 1})); }
+  Task reducescatter(std::span<const Payload> shares) override {
+    return link_->run(reduce(shares));
+  }
+  Task allgather(std::span<const Payload> blocks, Traffic /*traffic*/) override {
     return link_->run(staged_.allgather(blocks));
   }
-  Task alltoall(std::span<const Stream> outgoing, std::span<const Stream> incoming,
+  Task alltoall(std::span<const Payload> outgoing, std::span<const Payload> incoming,
                 Traffic traffic) override {
     return link_->run(alltoall_.run(outgoing, incoming, traffic));
   }
 
  private:
-  /// An allreduce of one stream, or a reducescatter of one for each member.
-  Task reduce(std::span<const Stream> streams) {
-    const auto through = [](Pipeline& pipeline, std::span<const Stream> chosen) {
+  /// An allreduce of one payload, or a reducescatter of one for each member.
+  Task reduce(std::span<const Payload> payloads) {
+    const auto through = [](Pipeline& pipeline, std::span<const Payload> chosen) {
       return chosen.size() == 1 ? pipeline.allreduce(chosen[0]) : pipeline.reducescatter(chosen);
     };
-    if (std::ranges::all_of(streams, [](const Stream& stream) {
-          return std::ranges::all_of(stream.entries(), has_stages);
+    if (std::ranges::all_of(payloads, [](const Payload& payload) {
+          return std::ranges::all_of(payload.entries(), has_stages);
         })) {
-      co_await through(staged_, streams);
+      co_await through(staged_, payloads);
       co_return;
     }
-    std::vector<Stream> with_stages(streams.size());
-    std::vector<Stream> without(streams.size());
-    for (std::size_t index = 0; index < streams.size(); ++index) {
-      for (const Piece& piece : streams[index].entries()) {
+    std::vector<Payload> with_stages(payloads.size());
+    std::vector<Payload> without(payloads.size());
+    for (std::size_t index = 0; index < payloads.size(); ++index) {
+      for (const Piece& piece : payloads[index].entries()) {
         (has_stages(piece) ? with_stages : without)[index].append(piece);
       }
     }
@@ -75,9 +77,9 @@ class ClusterChannel final : public Channel {
 
   std::shared_ptr<Link> link_;
   std::unique_ptr<Channel> local_;
-  Geography geography_;
-  Flights flights_;
-  Exchange exchange_;
+  HostMap host_map_;
+  ChunkSlots slots_;
+  MessageExchange exchange_;
   Pipeline staged_;
   /// Sends every member's own values to the owner, for what cannot be reduced host by host.
   Pipeline unstaged_;
@@ -87,7 +89,7 @@ class ClusterChannel final : public Channel {
 class ClusterTransport final : public Transport {
  public:
   ClusterTransport(Config config, std::unique_ptr<Transport> local,
-                   std::shared_ptr<Network> network)
+                   std::shared_ptr<PointToPoint> network)
       : config_(std::move(config)), local_(std::move(local)), network_(std::move(network)) {}
 
   std::unique_ptr<Channel> open_channel(const std::vector<int>& ranks) override {
@@ -103,8 +105,8 @@ class ClusterTransport final : public Transport {
     auto link = std::make_shared<Link>(network_, ranks, self, first_tag);
     std::erase_if(links_, [](const std::weak_ptr<Link>& each) { return each.expired(); });
     links_.push_back(link);
-    return std::make_unique<ClusterChannel>(std::move(link), std::move(local),
-                                            Geography(hosts, self), config_.staging_bytes);
+    return std::make_unique<ClusterChannel>(std::move(link), std::move(local), HostMap(hosts, self),
+                                            config_.staging_bytes);
   }
 
   // MPI offers nothing to sleep on, so a sleeper naps, and looks in between. Naps lengthen with the
@@ -164,7 +166,7 @@ class ClusterTransport final : public Transport {
 
   Config config_;
   std::unique_ptr<Transport> local_;
-  std::shared_ptr<Network> network_;
+  std::shared_ptr<PointToPoint> network_;
   std::vector<std::weak_ptr<Link>> links_;
   int next_tag_ = 0;
   std::atomic<Clock::time_point> timed_out_at_;
@@ -173,7 +175,7 @@ class ClusterTransport final : public Transport {
 }  // namespace
 
 std::unique_ptr<Transport> make_transport(const Config& config, std::unique_ptr<Transport> local,
-                                          std::shared_ptr<Network> network) {
+                                          std::shared_ptr<PointToPoint> network) {
   return std::make_unique<ClusterTransport>(config, std::move(local), std::move(network));
 }
 

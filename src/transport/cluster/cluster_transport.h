@@ -11,6 +11,6 @@ namespace roundel::cluster {
 /// The transport of a job on several hosts, which `config.hosts` tells apart. `local` connects the
 /// ranks of this host.
 std::unique_ptr<Transport> make_transport(const Config& config, std::unique_ptr<Transport> local,
-                                          std::shared_ptr<Network> network);
+                                          std::shared_ptr<PointToPoint> network);
 
 }  // namespace roundel::cluster

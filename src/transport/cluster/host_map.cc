@@ -8,7 +8,7 @@
 
 namespace roundel::cluster {
 
-Geography::Geography(std::span<const int> labels, std::size_t self)
+HostMap::HostMap(std::span<const int> labels, std::size_t self)
     : self_(self), place_(labels.size()) {
   std::unordered_map<int, std::size_t> numbers;
   for (std::size_t member = 0; member < labels.size(); ++member) {
@@ -25,14 +25,14 @@ Geography::Geography(std::span<const int> labels, std::size_t self)
   }
 }
 
-Geography Geography::scattered(std::size_t members, std::size_t self) {
+HostMap HostMap::scattered(std::size_t members, std::size_t self) {
   std::vector<int> labels(members);
   std::iota(labels.begin(), labels.end(), 0);
   return {labels, self};
 }
 
 // Owners are dealt to the host's members in turn, beginning with those members themselves.
-std::size_t Geography::agent(std::size_t host, std::size_t owner) const {
+std::size_t HostMap::agent(std::size_t host, std::size_t owner) const {
   const std::vector<std::size_t>& residents = residents_[host];
   const std::size_t turn = (place_[owner] + members() - place_[residents[0]]) % members();
   return residents[turn % residents.size()];

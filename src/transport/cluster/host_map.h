@@ -7,12 +7,12 @@
 namespace roundel::cluster {
 
 /// Which members of a process set share a host. Hosts are numbered by their lowest members.
-class Geography {
+class HostMap {
  public:
   /// `labels[m]` is equal for members on the same host.
-  Geography(std::span<const int> labels, std::size_t self);
+  HostMap(std::span<const int> labels, std::size_t self);
   /// As if each member had a host to itself.
-  static Geography scattered(std::size_t members, std::size_t self);
+  static HostMap scattered(std::size_t members, std::size_t self);
 
   [[nodiscard]] std::size_t members() const { return host_of_.size(); }
   [[nodiscard]] std::size_t hosts() const { return residents_.size(); }

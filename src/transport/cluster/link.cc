@@ -28,14 +28,14 @@ bool hears_farewell(std::size_t member, std::size_t sender, std::size_t members)
 
 }  // namespace
 
-Link::Link(std::shared_ptr<Network> network, std::vector<int> ranks, std::size_t self,
+Link::Link(std::shared_ptr<PointToPoint> network, std::vector<int> ranks, std::size_t self,
            int first_tag)
     : network_(std::move(network)),
       ranks_(std::move(ranks)),
       self_(self),
       first_tag_(first_tag),
       unconfirmed_(ranks_.size()),
-      farewell_(std::make_shared<Parcel>(kMaxFarewellBytes)) {
+      farewell_(std::make_shared<MessageBuffer>(kMaxFarewellBytes)) {
   await_farewell();
 }
 
@@ -46,23 +46,23 @@ Link::~Link() {
   network_->withdraw(first_tag_, first_tag_ + kTagsPerSet);
 }
 
-void Link::send(const std::shared_ptr<Parcel>& parcel, std::span<const std::byte> bytes,
+void Link::send(const std::shared_ptr<MessageBuffer>& buffer, std::span<const std::byte> bytes,
                 std::size_t member, Tag tag) {
-  network_->send(parcel, bytes, ranks_[member], number(tag), Network::Finish::kWhenCopied);
+  network_->send(buffer, bytes, ranks_[member], number(tag), PointToPoint::Finish::kWhenCopied);
 }
 
-void Link::send_paced(const std::shared_ptr<Parcel>& parcel, std::span<const std::byte> bytes,
-                      std::size_t member, Tag tag) {
+void Link::send_paced(const std::shared_ptr<MessageBuffer>& buffer,
+                      std::span<const std::byte> bytes, std::size_t member, Tag tag) {
   unconfirmed_[member] += bytes.size();
   if (unconfirmed_[member] < kMostBytesAhead / ranks_.size())
-    return send(parcel, bytes, member, tag);
+    return send(buffer, bytes, member, tag);
   unconfirmed_[member] = 0;
-  network_->send(parcel, bytes, ranks_[member], number(tag), Network::Finish::kWhenMet);
+  network_->send(buffer, bytes, ranks_[member], number(tag), PointToPoint::Finish::kWhenMet);
 }
 
-void Link::receive(const std::shared_ptr<Parcel>& parcel, std::span<std::byte> bytes,
+void Link::receive(const std::shared_ptr<MessageBuffer>& buffer, std::span<std::byte> bytes,
                    std::size_t member, Tag tag) {
-  network_->receive(parcel, bytes, ranks_[member], number(tag));
+  network_->receive(buffer, bytes, ranks_[member], number(tag));
 }
 
 Task Link::run(Task task) {
@@ -84,7 +84,7 @@ bool Link::advance(Task& task) {
 }
 
 void Link::await_farewell() {
-  network_->receive(farewell_, farewell_->bytes(), Network::kAnyRank, number(Tag::kFarewell));
+  network_->receive(farewell_, farewell_->bytes(), PointToPoint::kAnyRank, number(Tag::kFarewell));
 }
 
 bool Link::doomed() {
@@ -115,12 +115,12 @@ void Link::say_farewell(const Departure& departure) {
   put_number(farewell, completed_);
   put_number(farewell, self_);
   farewell += loss_->encode();
-  const auto parcel = std::make_shared<Parcel>(farewell.size());
-  std::memcpy(parcel->bytes().data(), farewell.data(), farewell.size());
+  const auto buffer = std::make_shared<MessageBuffer>(farewell.size());
+  std::memcpy(buffer->bytes().data(), farewell.data(), farewell.size());
   for (std::size_t member = 0; member < ranks_.size(); ++member) {
     if (departed_.contains(member) || ranks_[member] == loss_->culprit) continue;
     if (hears_farewell(member, self_, ranks_.size()))
-      send(parcel, parcel->bytes(), member, Tag::kFarewell);
+      send(buffer, buffer->bytes(), member, Tag::kFarewell);
   }
 }
 

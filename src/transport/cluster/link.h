@@ -39,23 +39,24 @@ constexpr Tag in_slot(Tag tag, std::size_t slot) {
 /// everywhere, in whatever order the messages arrive, and the next one cannot.
 class Link {
  public:
-  Link(std::shared_ptr<Network> network, std::vector<int> ranks, std::size_t self, int first_tag);
+  Link(std::shared_ptr<PointToPoint> network, std::vector<int> ranks, std::size_t self,
+       int first_tag);
   Link(const Link&) = delete;
   Link& operator=(const Link&) = delete;
   ~Link();
 
-  void send(const std::shared_ptr<Parcel>& parcel, std::span<const std::byte> bytes,
+  void send(const std::shared_ptr<MessageBuffer>& buffer, std::span<const std::byte> bytes,
             std::size_t member, Tag tag);
   /// A `send` for which this rank awaits nothing in return. Open MPI would take such messages
   /// without limit, and keep a copy of all that the receiver is not ready for. So now and then one
   /// finishes only when the receiver has come to it.
-  void send_paced(const std::shared_ptr<Parcel>& parcel, std::span<const std::byte> bytes,
+  void send_paced(const std::shared_ptr<MessageBuffer>& buffer, std::span<const std::byte> bytes,
                   std::size_t member, Tag tag);
-  void receive(const std::shared_ptr<Parcel>& parcel, std::span<std::byte> bytes,
+  void receive(const std::shared_ptr<MessageBuffer>& buffer, std::span<std::byte> bytes,
                std::size_t member, Tag tag);
   /// For `co_await`, inside a task that `run` runs.
-  auto settled(const Parcel& parcel) {
-    return Until([this, &parcel] { return parcel.settled() && ++activity_ != 0; });
+  auto settled(const MessageBuffer& buffer) {
+    return Until([this, &buffer] { return buffer.settled() && ++activity_ != 0; });
   }
 
   /// Runs one of the set's tasks, and polls the network for it.
@@ -71,7 +72,7 @@ class Link {
   void await_farewell();
   [[nodiscard]] int number(Tag tag) const { return first_tag_ + static_cast<int>(tag); }
 
-  std::shared_ptr<Network> network_;
+  std::shared_ptr<PointToPoint> network_;
   std::vector<int> ranks_;
   std::size_t self_;
   int first_tag_;
@@ -82,7 +83,7 @@ class Link {
   std::uint64_t completed_ = 0;
   bool running_ = false;
   bool said_farewell_ = false;
-  std::shared_ptr<Parcel> farewell_;
+  std::shared_ptr<MessageBuffer> farewell_;
   /// The members whose farewells have come. They may be dead by now, and get none in return.
   std::set<std::size_t> departed_;
   /// How many tasks can complete, and why no more can.

@@ -20,8 +20,8 @@ struct Run {
 /// Calls `transfer` for each message that carries a part of `bytes`.
 template <typename Transfer>
 void in_messages(std::span<std::byte> bytes, Transfer transfer) {
-  for (std::size_t at = 0; at < bytes.size(); at += Network::kMaxMessageBytes) {
-    transfer(bytes.subspan(at, std::min(Network::kMaxMessageBytes, bytes.size() - at)));
+  for (std::size_t at = 0; at < bytes.size(); at += PointToPoint::kMaxMessageBytes) {
+    transfer(bytes.subspan(at, std::min(PointToPoint::kMaxMessageBytes, bytes.size() - at)));
   }
 }
 
@@ -31,33 +31,32 @@ std::string_view as_text(std::span<const std::byte> bytes) {
 
 }  // namespace
 
-Exchange::Exchange(Link& link, Channel& local, const Geography& geography)
-    : link_(link),
-      local_(local),
-      geography_(geography),
-      local_inbox_(geography.neighbours().size()) {
-  const std::size_t hosts = geography.hosts();
+MessageExchange::MessageExchange(Link& link, Channel& local, const HostMap& host_map)
+    : link_(link), local_(local), host_map_(host_map), local_inbox_(host_map.neighbours().size()) {
+  const std::size_t hosts = host_map.hosts();
   const auto residents_at = [&](std::size_t distance) -> const std::vector<std::size_t>& {
-    return geography.residents((geography.home() + distance) % hosts);
+    return host_map.residents((host_map.home() + distance) % hosts);
   };
   for (std::size_t distance = 0; distance < hosts; ++distance) {
     starts_.push_back(order_.size());
     std::ranges::copy(residents_at(distance), std::back_inserter(order_));
   }
   starts_.push_back(order_.size());
-  if (geography.self() != order_[0]) return;
+  if (host_map.self() != order_[0]) return;
 
   for (std::size_t distance = 1; distance < hosts; distance *= 2) {
-    const Hop& hop = hops_.emplace_back(Hop{
-        distance, residents_at(hosts - distance)[0], residents_at(distance)[0],
-        std::make_shared<Parcel>(kFirstMessageBytes), std::make_shared<Parcel>(kFirstMessageBytes),
-        distance > 1 ? std::make_shared<Parcel>(0) : nullptr});
+    const Hop& hop = hops_.emplace_back(
+        Hop{distance, residents_at(hosts - distance)[0], residents_at(distance)[0],
+            std::make_shared<MessageBuffer>(kFirstMessageBytes),
+            std::make_shared<MessageBuffer>(kFirstMessageBytes),
+            distance > 1 ? std::make_shared<MessageBuffer>(0) : nullptr});
     link_.receive(hop.letter, hop.letter->bytes(), hop.source, Tag::kLetter);
     if (hop.knock) link_.receive(hop.knock, {}, hop.source, Tag::kKnock);
   }
 }
 
-void Exchange::encode(std::span<const std::string> inbox, std::size_t first, std::size_t count) {
+void MessageExchange::encode(std::span<const std::string> inbox, std::size_t first,
+                             std::size_t count) {
   bundle_.clear();
   const std::size_t end = starts_[first + count];
   for (std::size_t next = starts_[first]; next < end;) {
@@ -69,8 +68,8 @@ void Exchange::encode(std::span<const std::string> inbox, std::size_t first, std
   }
 }
 
-void Exchange::decode(std::string_view bundle, std::span<std::string> inbox,
-                      std::size_t first) const {
+void MessageExchange::decode(std::string_view bundle, std::span<std::string> inbox,
+                             std::size_t first) const {
   for (std::size_t next = starts_[first]; !bundle.empty();) {
     Run run{};
     std::memcpy(&run, bundle.data(), sizeof run);
@@ -81,11 +80,11 @@ void Exchange::decode(std::string_view bundle, std::span<std::string> inbox,
   }
 }
 
-void Exchange::send_letter(Hop& hop, std::span<const std::string> inbox) {
-  encode(inbox, 0, std::min(hop.distance, geography_.hosts() - hop.distance));
+void MessageExchange::send_letter(Hop& hop, std::span<const std::string> inbox) {
+  encode(inbox, 0, std::min(hop.distance, host_map_.hosts() - hop.distance));
   const Length length = bundle_.size();
   const std::size_t total = sizeof length + length;
-  if (total > hop.outgoing->bytes().size()) hop.outgoing = std::make_shared<Parcel>(total);
+  if (total > hop.outgoing->bytes().size()) hop.outgoing = std::make_shared<MessageBuffer>(total);
   const std::span<std::byte> letter = hop.outgoing->bytes().first(total);
   std::memcpy(letter.data(), &length, sizeof length);
   std::memcpy(letter.data() + sizeof length, bundle_.data(), length);
@@ -96,18 +95,18 @@ void Exchange::send_letter(Hop& hop, std::span<const std::string> inbox) {
   });
 }
 
-Task Exchange::among_leaders(std::span<std::string> inbox) {
+Task MessageExchange::among_leaders(std::span<std::string> inbox) {
   for (const Hop& hop : hops_) {
     if (hop.knock) link_.send(knocks_, {}, hop.target, Tag::kKnock);
   }
   for (Hop& hop : hops_) {
     send_letter(hop, inbox);
     co_await link_.settled(*hop.letter);
-    std::shared_ptr<Parcel> whole = hop.letter;
+    std::shared_ptr<MessageBuffer> whole = hop.letter;
     Length length = 0;
     std::memcpy(&length, whole->bytes().data(), sizeof length);
     if (sizeof length + length > kFirstMessageBytes) {
-      whole = std::make_shared<Parcel>(sizeof length + length);
+      whole = std::make_shared<MessageBuffer>(sizeof length + length);
       std::ranges::copy(hop.letter->bytes(), whole->bytes().begin());
       in_messages(whole->bytes().subspan(kFirstMessageBytes), [&](std::span<std::byte> part) {
         link_.receive(whole, part, hop.source, Tag::kLetterRest);
@@ -125,10 +124,10 @@ Task Exchange::among_leaders(std::span<std::string> inbox) {
   co_await link_.settled(*knocks_);
 }
 
-Task Exchange::run(std::string_view message, std::span<std::string> inbox) {
-  const std::vector<std::size_t>& neighbours = geography_.neighbours();
+Task MessageExchange::run(std::string_view message, std::span<std::string> inbox) {
+  const std::vector<std::size_t>& neighbours = host_map_.neighbours();
   if (neighbours.size() == 1) {
-    inbox[geography_.self()] = message;
+    inbox[host_map_.self()] = message;
     co_await among_leaders(inbox);
     co_return;
   }
@@ -140,13 +139,13 @@ Task Exchange::run(std::string_view message, std::span<std::string> inbox) {
   const bool leads = !hops_.empty();
   if (leads) {
     co_await among_leaders(inbox);
-    encode(inbox, 1, geography_.hosts() - 1);
+    encode(inbox, 1, host_map_.hosts() - 1);
   }
   co_await local_.exchange(bundle_, local_inbox_);
   if (!leads) decode(local_inbox_[0], inbox, 1);
 }
 
-bool Exchange::wanted() const {
+bool MessageExchange::wanted() const {
   return local_.exchange_wanted() || std::ranges::any_of(hops_, [](const Hop& hop) {
            return (hop.knock ? hop.knock : hop.letter)->settled();
          });

@@ -21,10 +21,10 @@ namespace roundel::cluster {
 ///
 /// A host that has no news of its own joins an exchange when it hears of one. So that this spreads
 /// in log time too, a leader that begins *knocks* at every host that gets a later letter from it.
-class Exchange {
+class MessageExchange {
  public:
   /// `local` connects this host's members.
-  Exchange(Link& link, Channel& local, const Geography& geography);
+  MessageExchange(Link& link, Channel& local, const HostMap& host_map);
 
   Task run(std::string_view message, std::span<std::string> inbox);
   [[nodiscard]] bool wanted() const;
@@ -34,10 +34,10 @@ class Exchange {
     std::size_t distance;
     std::size_t target;
     std::size_t source;
-    std::shared_ptr<Parcel> outgoing;
+    std::shared_ptr<MessageBuffer> outgoing;
     // Receives are always posted for these two, which is how `wanted` learns of an exchange.
-    std::shared_ptr<Parcel> letter;
-    std::shared_ptr<Parcel> knock;
+    std::shared_ptr<MessageBuffer> letter;
+    std::shared_ptr<MessageBuffer> knock;
   };
 
   Task among_leaders(std::span<std::string> inbox);
@@ -48,13 +48,13 @@ class Exchange {
 
   Link& link_;
   Channel& local_;
-  const Geography& geography_;
+  const HostMap& host_map_;
   /// The members, host after host, beginning with this host; and where each host's begin.
   std::vector<std::size_t> order_;
   std::vector<std::size_t> starts_;
   /// Empty unless this rank is a leader.
   std::vector<Hop> hops_;
-  std::shared_ptr<Parcel> knocks_ = std::make_shared<Parcel>(0);
+  std::shared_ptr<MessageBuffer> knocks_ = std::make_shared<MessageBuffer>(0);
   std::vector<std::string> local_inbox_;
   std::string bundle_;
 };

@@ -14,8 +14,8 @@ namespace roundel::cluster {
 /// Allreduce, reducescatter and allgather across hosts. See Channel for what each computes.
 ///
 /// The data is cut into chunks, and each chunk into one block for each member, its *owner*. Every
-/// host has one *agent* for each owner; see Geography. A block passes through up to four stages:
-///   1. each host reduces it, through shared memory, into its agent's parcel;
+/// host has one *agent* for each owner; see HostMap. A block passes through up to four stages:
+///   1. each host reduces it, through shared memory, into its agent's buffer;
 ///   2. the agents send these partial results inward to the owner, who folds them in host order;
 ///   3. the owner sends the result outward to the agents;
 ///   4. each agent hands it to its neighbours, through shared memory.
@@ -24,18 +24,18 @@ namespace roundel::cluster {
 /// the local stages.
 class Pipeline {
  public:
-  /// `local` connects this host's members. It is not used if the geography shows no neighbour.
-  Pipeline(Link& link, Channel& local, Flights& flights, Geography geography,
+  /// `local` connects this host's members. It is not used if the map shows no neighbour.
+  Pipeline(Link& link, Channel& local, ChunkSlots& slots, HostMap host_map,
            std::size_t staging_bytes);
 
-  Task allreduce(const Stream& stream);
-  Task reducescatter(std::span<const Stream> shares);
-  Task allgather(std::span<const Stream> blocks);
+  Task allreduce(const Payload& payload);
+  Task reducescatter(std::span<const Payload> shares);
+  Task allgather(std::span<const Payload> blocks);
 
  private:
   struct Plan {
     /// One for each owner, or else one that they share.
-    std::span<const Stream> streams;
+    std::span<const Payload> payloads;
     std::size_t block_bytes = 0;
     std::size_t chunks = 0;
     bool reduces = false;
@@ -46,15 +46,15 @@ class Pipeline {
     std::size_t answered_chunks = 0;
   };
   struct Block {
-    const Stream& stream;
+    const Payload& payload;
     Window window;
-    /// What the stream has in the window.
+    /// What the payload has in the window.
     std::size_t bytes;
   };
 
-  [[nodiscard]] Plan plan_for(std::span<const Stream> streams) const;
+  [[nodiscard]] Plan plan_for(std::span<const Payload> payloads) const;
   [[nodiscard]] Block block(std::size_t chunk, std::size_t owner) const;
-  /// Where a chunk's parcel holds the block of an owner for whom this rank is the agent.
+  /// Where a chunk's buffer holds the block of an owner for whom this rank is the agent.
   [[nodiscard]] std::span<std::byte> held(std::size_t chunk, std::size_t owner) const;
   /// Where it holds another host's contribution to this rank's own block.
   [[nodiscard]] std::span<std::byte> inbound(std::size_t chunk, std::size_t host) const;
@@ -73,8 +73,8 @@ class Pipeline {
 
   Link& link_;
   Channel& local_;
-  Flights& flights_;
-  Geography geography_;
+  ChunkSlots& slots_;
+  HostMap host_map_;
   std::size_t max_block_bytes_;
   /// By neighbour: the owners for whom it is the agent.
   std::vector<std::vector<std::size_t>> owners_;
@@ -84,7 +84,7 @@ class Pipeline {
   std::vector<std::size_t> positions_;
 
   Plan plan_;
-  std::vector<Stream> local_streams_;
+  std::vector<Payload> local_payloads_;
   std::vector<std::byte*> operands_;
 };
 

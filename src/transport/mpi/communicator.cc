@@ -15,7 +15,7 @@ constexpr std::chrono::microseconds kProbeInterval(100);
 }  // namespace
 
 Communicator::Communicator(const Api& api, std::span<const int> members)
-    : api_(api), sent_to_(members.size()), has_left_(members.size()), postbox_(api) {
+    : api_(api), sent_to_(members.size()), has_left_(members.size()), notes_(api) {
   Handle everybody = 0;
   Handle group = 0;
   constexpr std::string_view kPurpose = "make a communicator";
@@ -41,28 +41,29 @@ void Communicator::allgather(std::span<const std::byte> own, std::span<std::byte
              "introduce the ranks");
 }
 
-void Communicator::send(const std::shared_ptr<Parcel>& parcel, std::span<const std::byte> bytes,
-                        int rank, int tag, Network::Finish finish) {
+void Communicator::send(const std::shared_ptr<MessageBuffer>& buffer,
+                        std::span<const std::byte> bytes, int rank, int tag,
+                        PointToPoint::Finish finish) {
   if (has_left_[rank]) return;
-  parcel->partners.push_back(rank);
+  buffer->partners.push_back(rank);
   if (state_ != State::kOpen) return;
   sent_to_[rank] = true;
   Handle request = 0;
-  const Api::Send begin = finish == Network::Finish::kWhenMet ? api_.issend : api_.isend;
+  const Api::Send begin = finish == PointToPoint::Finish::kWhenMet ? api_.issend : api_.isend;
   const int error =
       begin(bytes.data(), static_cast<int>(bytes.size()), api_.byte, rank, tag, handle_, &request);
-  track(error, request, {parcel, rank, tag, Kind::kSend});
+  track(error, request, {buffer, rank, tag, Kind::kSend});
 }
 
-void Communicator::receive(const std::shared_ptr<Parcel>& parcel, std::span<std::byte> bytes,
+void Communicator::receive(const std::shared_ptr<MessageBuffer>& buffer, std::span<std::byte> bytes,
                            int rank, int tag) {
-  parcel->partners.push_back(rank);
+  buffer->partners.push_back(rank);
   if (state_ != State::kOpen) return;
-  if (rank == Network::kAnyRank) return open_receives_.push_back({parcel, bytes, tag});
+  if (rank == PointToPoint::kAnyRank) return open_receives_.push_back({buffer, bytes, tag});
   Handle request = 0;
   const int error = api_.irecv(bytes.data(), static_cast<int>(bytes.size()), api_.byte, rank, tag,
                                handle_, &request);
-  track(error, request, {parcel, rank, tag, Kind::kReceive});
+  track(error, request, {buffer, rank, tag, Kind::kReceive});
 }
 
 std::optional<Communicator::Arrival> Communicator::probe(int tag) const {
@@ -85,8 +86,8 @@ void Communicator::match_open_receives() {
   std::erase_if(open_receives_, [this](const OpenReceive& open) {
     const std::optional<Arrival> arrival = probe(open.tag);
     if (!arrival) return false;
-    std::erase(open.parcel->partners, Network::kAnyRank);
-    receive(open.parcel, open.bytes, arrival->rank, open.tag);
+    std::erase(open.buffer->partners, PointToPoint::kAnyRank);
+    receive(open.buffer, open.bytes, arrival->rank, open.tag);
     return true;
   });
 }
@@ -101,9 +102,9 @@ void Communicator::track(int error, Handle request, Transfer transfer) {
 void Communicator::finish(const Transfer& transfer, int error) {
   if (state_ != State::kOpen || transfer.kind == Kind::kWithdrawn) return;
   if (error == 0) {
-    std::vector<int>& partners = transfer.parcel->partners;
+    std::vector<int>& partners = transfer.buffer->partners;
     partners.erase(std::ranges::find(partners, transfer.rank));
-  } else if (std::ranges::count(failures_, transfer.rank, &Network::Failure::rank) == 0) {
+  } else if (std::ranges::count(failures_, transfer.rank, &PointToPoint::Failure::rank) == 0) {
     failures_.push_back({transfer.rank, api_.describe(error)});
   }
 }
@@ -152,19 +153,19 @@ bool Communicator::post(int rank, std::string_view note) {
   receive_notes();
   if (has_left_[rank]) return false;
   sent_to_[rank] = true;
-  return postbox_.send(handle_, rank, note_tag(), note);
+  return notes_.send(handle_, rank, note_tag(), note);
 }
 
 std::vector<Note> Communicator::collect() {
   if (state_ != State::kOpen) return {};
   receive_notes();
-  return postbox_.collect();
+  return notes_.collect();
 }
 
 void Communicator::receive_notes() {
   while (const std::optional<Arrival> arrival = probe(note_tag())) {
     if (arrival->bytes == 0) has_left_[arrival->rank] = true;
-    if (!postbox_.receive(handle_, arrival->rank, note_tag(), arrival->bytes)) break;
+    if (!notes_.receive(handle_, arrival->rank, note_tag(), arrival->bytes)) break;
   }
 }
 
@@ -176,9 +177,9 @@ void Communicator::close(bool all_well) {
   withdraw(0, max_tag_ + 1);
   state_ = State::kClosed;
   closed_at_ = std::chrono::steady_clock::now();
-  for (const Postbox::Letter& letter : postbox_.surrender()) {
-    track(0, letter.request,
-          {letter.parcel, letter.rank, note_tag(), letter.outgoing ? Kind::kSend : Kind::kClosing});
+  for (const NoteQueue::OpenNote& open : notes_.surrender()) {
+    track(0, open.request,
+          {open.buffer, open.rank, note_tag(), open.outgoing ? Kind::kSend : Kind::kClosing});
   }
   if (!all_well) return;
   // Ranks that still need this one will fail, and may be dead by the time that this process exits.
@@ -200,7 +201,7 @@ void Communicator::discard_arrivals() {
     const auto [rank, tag, bytes] = *arrival;
     // Its sender would go on to the barrier, while this process may be about to fail.
     if (tag == closing_tag() && state_ == State::kClosed) return;
-    const auto bin = std::make_shared<Parcel>(bytes);
+    const auto bin = std::make_shared<MessageBuffer>(bytes);
     Handle request = 0;
     const int error =
         api_.irecv(bin->bytes().data(), bytes, api_.byte, rank, tag, handle_, &request);
@@ -231,7 +232,7 @@ void Communicator::tend(std::chrono::steady_clock::duration patience) {
   state_ = State::kAtBarrier;
   Handle request = 0;
   const int error = api_.ibarrier(handle_, &request);
-  track(error, request, {nullptr, Network::kAnyRank, 0, Kind::kClosing});
+  track(error, request, {nullptr, PointToPoint::kAnyRank, 0, Kind::kClosing});
 }
 
 bool Communicator::flushed() const {

@@ -13,7 +13,7 @@
 namespace roundel::mpi {
 
 /// One job's communicator and its unfinished requests. Callers hold the session's mutex.
-/// See Network for the calls of the same names.
+/// See PointToPoint for the calls of the same names.
 class Communicator {
  public:
   /// Blocks until each of `members`, which are ranks in MPI's world, has done the same.
@@ -23,18 +23,18 @@ class Communicator {
   /// Blocks. `all` has room for every rank's bytes.
   void allgather(std::span<const std::byte> own, std::span<std::byte> all) const;
 
-  void send(const std::shared_ptr<Parcel>& parcel, std::span<const std::byte> bytes, int rank,
-            int tag, Network::Finish finish);
-  void receive(const std::shared_ptr<Parcel>& parcel, std::span<std::byte> bytes, int rank,
+  void send(const std::shared_ptr<MessageBuffer>& buffer, std::span<const std::byte> bytes,
+            int rank, int tag, PointToPoint::Finish finish);
+  void receive(const std::shared_ptr<MessageBuffer>& buffer, std::span<std::byte> bytes, int rank,
                int tag);
   void poll();
-  [[nodiscard]] std::span<const Network::Failure> failures() const { return failures_; }
+  [[nodiscard]] std::span<const PointToPoint::Failure> failures() const { return failures_; }
   void withdraw(int first, int last);
   void close(bool all_well);
   bool post(int rank, std::string_view note);
   std::vector<Note> collect();
 
-  /// Moves data but changes no parcel, so that any thread may call it. After `close` it also takes
+  /// Moves data but changes no buffer, so that any thread may call it. After `close` it also takes
   /// the next steps towards freeing the communicator. They need all ranks, and MPICH can crash
   /// in them if one has died, so they are taken only `patience` after `close`.
   void tend(std::chrono::steady_clock::duration patience);
@@ -47,7 +47,7 @@ class Communicator {
   enum class State : std::uint8_t { kOpen, kClosed, kDraining, kAtBarrier, kFreed };
   enum class Kind : std::uint8_t { kSend, kReceive, kWithdrawn, kClosing };
   struct Transfer {
-    std::shared_ptr<Parcel> parcel;
+    std::shared_ptr<MessageBuffer> buffer;
     int rank;
     int tag;
     Kind kind;
@@ -60,7 +60,7 @@ class Communicator {
   };
   /// A receive from any rank, which waits here until a probe has found its sender.
   struct OpenReceive {
-    std::shared_ptr<Parcel> parcel;
+    std::shared_ptr<MessageBuffer> buffer;
     std::span<std::byte> bytes;
     int tag;
   };
@@ -83,11 +83,11 @@ class Communicator {
   std::vector<bool> sent_to_;
   /// By rank: its goodbye has come. It reads nothing more and may be dead, so messages are dropped.
   std::vector<bool> has_left_;
-  std::vector<Network::Failure> failures_;
+  std::vector<PointToPoint::Failure> failures_;
   std::vector<OpenReceive> open_receives_;
   std::chrono::steady_clock::time_point next_probe_;
   std::chrono::steady_clock::time_point closed_at_;
-  Postbox postbox_;
+  NoteQueue notes_;
 
   /// `requests_` is the array of handles that MPI takes, one for each transfer.
   std::vector<Transfer> transfers_;

@@ -7,63 +7,63 @@
 
 namespace roundel::mpi {
 
-bool Postbox::send(Handle communicator, int rank, int tag, std::string_view note) {
+bool NoteQueue::send(Handle communicator, int rank, int tag, std::string_view note) {
   constexpr int kMostUnsent = 64;
-  const auto is_unsent = [&](const Letter& each) { return each.outgoing && each.rank == rank; };
+  const auto is_unsent = [&](const OpenNote& each) { return each.outgoing && each.rank == rank; };
   // A goodbye always goes, or else the silence would be taken for a fault.
-  if (!note.empty() && std::ranges::count_if(letters_, is_unsent) >= kMostUnsent) return false;
-  Letter letter{std::make_shared<Parcel>(note.size()), rank, true};
-  std::ranges::copy(std::as_bytes(std::span(note)), letter.parcel->bytes().begin());
-  if (api_.isend(letter.parcel->bytes().data(), static_cast<int>(note.size()), api_.byte, rank, tag,
-                 communicator, &letter.request) != 0) {
+  if (!note.empty() && std::ranges::count_if(open_, is_unsent) >= kMostUnsent) return false;
+  OpenNote open{std::make_shared<MessageBuffer>(note.size()), rank, true};
+  std::ranges::copy(std::as_bytes(std::span(note)), open.buffer->bytes().begin());
+  if (api_.isend(open.buffer->bytes().data(), static_cast<int>(note.size()), api_.byte, rank, tag,
+                 communicator, &open.request) != 0) {
     return false;
   }
-  letters_.push_back(std::move(letter));
+  open_.push_back(std::move(open));
   return true;
 }
 
-bool Postbox::receive(Handle communicator, int rank, int tag, int bytes) {
-  Letter letter{std::make_shared<Parcel>(bytes), rank, false};
-  if (api_.irecv(letter.parcel->bytes().data(), bytes, api_.byte, rank, tag, communicator,
-                 &letter.request) != 0) {
+bool NoteQueue::receive(Handle communicator, int rank, int tag, int bytes) {
+  OpenNote open{std::make_shared<MessageBuffer>(bytes), rank, false};
+  if (api_.irecv(open.buffer->bytes().data(), bytes, api_.byte, rank, tag, communicator,
+                 &open.request) != 0) {
     return false;
   }
-  letters_.push_back(std::move(letter));
+  open_.push_back(std::move(open));
   return true;
 }
 
-bool Postbox::has_finished(Letter& letter) const {
-  if (letter.finished) return true;
+bool NoteQueue::has_finished(OpenNote& open) const {
+  if (open.finished) return true;
   std::array<int, Api::kMaxStatusInts> status{};
   int count = 0;
   int index = 0;
-  const int error = api_.testsome(1, &letter.request, &count, &index, status.data());
+  const int error = api_.testsome(1, &open.request, &count, &index, status.data());
   // A note that failed is lost. The heartbeat deals with whatever caused that.
-  if (error != 0) letter.parcel = nullptr;
-  return letter.finished = error != 0 || count != 0;
+  if (error != 0) open.buffer = nullptr;
+  return open.finished = error != 0 || count != 0;
 }
 
-std::vector<Note> Postbox::collect() {
+std::vector<Note> NoteQueue::collect() {
   std::vector<Note> notes;
   std::set<int> held_up;
-  letters_.remove_if([&](Letter& letter) {
-    if (letter.outgoing) return has_finished(letter);
-    if (held_up.contains(letter.rank) || !has_finished(letter)) {
-      held_up.insert(letter.rank);
+  open_.remove_if([&](OpenNote& open) {
+    if (open.outgoing) return has_finished(open);
+    if (held_up.contains(open.rank) || !has_finished(open)) {
+      held_up.insert(open.rank);
       return false;
     }
-    if (letter.parcel) {
-      const std::span<const std::byte> bytes = letter.parcel->bytes();
-      notes.push_back({letter.rank, {reinterpret_cast<const char*>(bytes.data()), bytes.size()}});
+    if (open.buffer) {
+      const std::span<const std::byte> bytes = open.buffer->bytes();
+      notes.push_back({open.rank, {reinterpret_cast<const char*>(bytes.data()), bytes.size()}});
     }
     return true;
   });
   return notes;
 }
 
-std::list<Postbox::Letter> Postbox::surrender() {
-  letters_.remove_if([](const Letter& letter) { return letter.finished; });
-  return std::exchange(letters_, {});
+std::list<NoteQueue::OpenNote> NoteQueue::surrender() {
+  open_.remove_if([](const OpenNote& open) { return open.finished; });
+  return std::exchange(open_, {});
 }
 
 }  // namespace roundel::mpi

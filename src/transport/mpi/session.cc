@@ -237,24 +237,24 @@ class Session {
   std::thread keeper_;
 };
 
-class MpiNetwork final : public Network {
+class MpiPointToPoint final : public PointToPoint {
  public:
-  MpiNetwork(Session& session, std::shared_ptr<Communicator> communicator)
+  MpiPointToPoint(Session& session, std::shared_ptr<Communicator> communicator)
       : session_(session), communicator_(std::move(communicator)) {}
-  MpiNetwork(const MpiNetwork&) = delete;
-  MpiNetwork& operator=(const MpiNetwork&) = delete;
-  ~MpiNetwork() override { close(/*all_well=*/false); }
+  MpiPointToPoint(const MpiPointToPoint&) = delete;
+  MpiPointToPoint& operator=(const MpiPointToPoint&) = delete;
+  ~MpiPointToPoint() override { close(/*all_well=*/false); }
 
   [[nodiscard]] int max_tag() const override { return communicator_->max_tag(); }
-  void send(const std::shared_ptr<Parcel>& parcel, std::span<const std::byte> bytes, int rank,
-            int tag, Finish finish) override {
+  void send(const std::shared_ptr<MessageBuffer>& buffer, std::span<const std::byte> bytes,
+            int rank, int tag, Finish finish) override {
     const auto held = session_.lock();
-    communicator_->send(parcel, bytes, rank, tag, finish);
+    communicator_->send(buffer, bytes, rank, tag, finish);
   }
-  void receive(const std::shared_ptr<Parcel>& parcel, std::span<std::byte> bytes, int rank,
+  void receive(const std::shared_ptr<MessageBuffer>& buffer, std::span<std::byte> bytes, int rank,
                int tag) override {
     const auto held = session_.lock();
-    communicator_->receive(parcel, bytes, rank, tag);
+    communicator_->receive(buffer, bytes, rank, tag);
   }
   void poll() override {
     const auto held = session_.lock();
@@ -302,12 +302,13 @@ bool threads_supported(const Config& config) {
   return session != nullptr ? session->allows_threads() : config.mpi_threads;
 }
 
-std::shared_ptr<Network> connect(const Config& config, std::span<const int> members,
-                                 std::span<const std::byte> greeting,
-                                 std::span<std::byte> greetings) {
+std::shared_ptr<PointToPoint> connect(const Config& config, std::span<const int> members,
+                                      std::span<const std::byte> greeting,
+                                      std::span<std::byte> greetings) {
   start(config);
   Session& session = *Session::instance;
-  return std::make_shared<MpiNetwork>(session, session.open(config, members, greeting, greetings));
+  return std::make_shared<MpiPointToPoint>(session,
+                                           session.open(config, members, greeting, greetings));
 }
 
 void before_end(std::function<void()> leave) {

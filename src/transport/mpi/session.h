@@ -29,9 +29,9 @@ bool threads_supported(const Config& config);
 
 /// Joins `members`, which are ranks of the launcher, in a network that numbers them in that order.
 /// Leaves each one's `greeting`, of one size, in `greetings`.
-std::shared_ptr<Network> connect(const Config& config, std::span<const int> members,
-                                 std::span<const std::byte> greeting,
-                                 std::span<std::byte> greetings);
+std::shared_ptr<PointToPoint> connect(const Config& config, std::span<const int> members,
+                                      std::span<const std::byte> greeting,
+                                      std::span<std::byte> greetings);
 
 /// Has `leave` called just before MPI ends, if it has been started. It must close its network.
 void before_end(std::function<void()> leave);

@@ -15,7 +15,7 @@
 namespace roundel::shm {
 namespace {
 
-// A message is a list of words: where each outgoing stream's addresses start, then the addresses.
+// A message is a list of words: where each outgoing payload's addresses start, then the addresses.
 using Word = std::uintptr_t;
 
 void append_word(std::string& message, Word word) {
@@ -28,15 +28,15 @@ Word word_at(const std::string& message, std::size_t index) {
   return word;
 }
 
-void write_addresses(std::span<const Stream> outgoing, std::string& message) {
+void write_addresses(std::span<const Payload> outgoing, std::string& message) {
   message.clear();
   std::size_t start = outgoing.size();
-  for (const Stream& stream : outgoing) {
+  for (const Payload& payload : outgoing) {
     append_word(message, start);
-    start += stream.entries().size();
+    start += payload.entries().size();
   }
-  for (const Stream& stream : outgoing) {
-    for (const Piece& piece : stream.entries()) {
+  for (const Payload& payload : outgoing) {
+    for (const Piece& piece : payload.entries()) {
       append_word(message, reinterpret_cast<Word>(piece.input));
     }
   }
@@ -85,10 +85,11 @@ class RemoteReader {
   int error_ = 0;
 };
 
-int read_stream(pid_t pid, const std::string& addresses, std::size_t which, const Stream& stream) {
+int read_payload(pid_t pid, const std::string& addresses, std::size_t which,
+                 const Payload& payload) {
   RemoteReader reader(pid);
   std::size_t next = word_at(addresses, which);
-  for (const Piece& piece : stream.entries()) {
+  for (const Piece& piece : payload.entries()) {
     const Word source = word_at(addresses, next++);
     if (piece.output != nullptr)
       reader.read(source, piece.output, piece.count * size_of(piece.dtype));
@@ -98,7 +99,7 @@ int read_stream(pid_t pid, const std::string& addresses, std::size_t which, cons
 
 }  // namespace
 
-Task DirectDelivery::deliver(std::span<const Stream> outgoing, std::span<const Stream> incoming,
+Task DirectDelivery::deliver(std::span<const Payload> outgoing, std::span<const Payload> incoming,
                              Stores stores) {
   write_addresses(outgoing, message_);
   co_await arena_.exchange(message_, inbox_);
@@ -106,10 +107,10 @@ Task DirectDelivery::deliver(std::span<const Stream> outgoing, std::span<const S
   int error = 0;
   for (const std::size_t peer : arena_.peers()) {
     if (error != 0) break;
-    error = read_stream(arena_.host().pid_of(arena_.ranks()[peer]), inbox_[peer],
-                        outgoing.size() == 1 ? 0 : arena_.self(), incoming[peer]);
+    error = read_payload(arena_.host().pid_of(arena_.ranks()[peer]), inbox_[peer],
+                         outgoing.size() == 1 ? 0 : arena_.self(), incoming[peer]);
   }
-  const Stream& own = incoming[arena_.self()];
+  const Payload& own = incoming[arena_.self()];
   own.copy_through({0, round_up(own.bytes(), kCacheLine)}, stores);
 
   // A sender keeps its tensors until it has every verdict, unless it gives up because some member

@@ -22,9 +22,9 @@ class DirectDelivery {
   /// The same on every member.
   [[nodiscard]] bool works() const { return works_; }
 
-  /// As StagedCollectives::deliver, for verbatim streams. Afterwards, unless `works()`, the
+  /// As StagedCollectives::deliver, for verbatim payloads. Afterwards, unless `works()`, the
   /// delivery must be repeated by staging.
-  Task deliver(std::span<const Stream> outgoing, std::span<const Stream> incoming, Stores stores);
+  Task deliver(std::span<const Payload> outgoing, std::span<const Payload> incoming, Stores stores);
 
  private:
   Arena& arena_;

@@ -55,7 +55,7 @@ class Host {
   /// See Transport::leave. Not for concurrent calls.
   void leave(const Departure& departure);
 
-  /// See Post. These number the ranks within the whole job.
+  /// See NoteCarrier. These number the ranks within the whole job.
   bool post(int job_rank, std::string_view note);
   std::vector<Note> collect();
 

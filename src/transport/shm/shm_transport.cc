@@ -48,17 +48,17 @@ class ShmChannel final : public Channel {
 
   // Reductions are always staged: the trays fuse the transfer with the arithmetic, whereas a direct
   // read would have to land in a buffer first, and the result be read a second time.
-  Task allreduce(const Stream& stream) override { return staged_.allreduce(stream); }
-  Task reducescatter(std::span<const Stream> shares) override {
+  Task allreduce(const Payload& payload) override { return staged_.allreduce(payload); }
+  Task reducescatter(std::span<const Payload> shares) override {
     return staged_.reducescatter(shares);
   }
 
-  Task allgather(std::span<const Stream> blocks, Traffic traffic) override {
-    const bool one_way = std::ranges::count(blocks, 0U, &Stream::bytes) + 1 == std::ssize(blocks);
+  Task allgather(std::span<const Payload> blocks, Traffic traffic) override {
+    const bool one_way = std::ranges::count(blocks, 0U, &Payload::bytes) + 1 == std::ssize(blocks);
     return deliver(blocks.subspan(arena_.self(), 1), blocks, traffic,
                    one_way ? kMinDirectBytesOneWay : kNeverDirect);
   }
-  Task alltoall(std::span<const Stream> outgoing, std::span<const Stream> incoming,
+  Task alltoall(std::span<const Payload> outgoing, std::span<const Payload> incoming,
                 Traffic traffic) override {
     return deliver(outgoing, incoming, traffic, kMinDirectBytesAlltoall);
   }
@@ -70,11 +70,11 @@ class ShmChannel final : public Channel {
            traffic.longest >= std::max(min_direct_bytes, traffic.pieces * kMinDirectBytesPerPiece);
   }
 
-  Task deliver(std::span<const Stream> outgoing, std::span<const Stream> incoming, Traffic traffic,
-               std::size_t min_direct_bytes) {
+  Task deliver(std::span<const Payload> outgoing, std::span<const Payload> incoming,
+               Traffic traffic, std::size_t min_direct_bytes) {
     std::size_t touched = 0;
-    for (const Stream& stream : outgoing) touched += stream.bytes();
-    for (const Stream& stream : incoming) touched += stream.bytes();
+    for (const Payload& payload : outgoing) touched += payload.bytes();
+    for (const Payload& payload : incoming) touched += payload.bytes();
     const Stores stores = touched > cache_bytes_ ? Stores::kAroundCache : Stores::kCached;
 
     if (prefers_direct(traffic, min_direct_bytes)) {

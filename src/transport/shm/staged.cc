@@ -9,24 +9,24 @@ namespace roundel::shm {
 StagedCollectives::StagedCollectives(Arena& arena)
     : arena_(arena), scratch_(arena.lane_bytes()), blocks_(arena.size(), scratch_.data()) {}
 
-void StagedCollectives::reduce_trays(const Stream& stream, Window window, std::size_t lane,
+void StagedCollectives::reduce_trays(const Payload& payload, Window window, std::size_t lane,
                                      bool share) {
   for (const std::size_t peer : arena_.peers()) blocks_[peer] = arena_.tray(peer, lane);
-  stream.reduce(window, blocks_, arena_.self(), share);
+  payload.reduce(window, blocks_, arena_.self(), share);
 }
 
-// The stream is cut into chunks, and each chunk into one block for each member, its owner. Chunk c
+// The payload is cut into chunks, and each chunk into one block for each member, its owner. Chunk c
 // uses lane c % 2 for three steps:
 //   step c:      every member packs each peer's block into the tray for that peer;
 //   step c + 1:  the owner reduces the trays, and leaves the result in them;
 //   step c + 2:  every member unpacks the results, while packing chunk c + 2 over them.
 // A chunk is still in cache when its result arrives, so a tensor crosses the memory bus once in
 // each direction, however many members there are.
-Task StagedCollectives::allreduce(const Stream& stream) {
-  if (stream.bytes() == 0) co_return;
+Task StagedCollectives::allreduce(const Payload& payload) {
+  if (payload.bytes() == 0) co_return;
   const std::size_t members = arena_.size();
-  const std::size_t chunks = divide_up(stream.bytes(), members * arena_.lane_bytes());
-  const std::size_t block = round_up(divide_up(stream.bytes(), chunks * members), kCacheLine);
+  const std::size_t chunks = divide_up(payload.bytes(), members * arena_.lane_bytes());
+  const std::size_t block = round_up(divide_up(payload.bytes(), chunks * members), kCacheLine);
   const auto window = [=](std::size_t chunk, std::size_t owner) {
     return Window{(chunk * members + owner) * block, block};
   };
@@ -36,22 +36,22 @@ Task StagedCollectives::allreduce(const Stream& stream) {
       std::byte* const tray = arena_.tray(peer, step % 2);
       // A window past the last chunk is empty.
       if (step >= 2) {
-        stream.relay(window(step - 2, peer), window(step, peer), tray);
+        payload.relay(window(step - 2, peer), window(step, peer), tray);
       } else {
-        stream.pack(window(step, peer), tray);
+        payload.pack(window(step, peer), tray);
       }
     }
     if (step > chunks) break;
     if (step >= 1) {
-      reduce_trays(stream, window(step - 1, arena_.self()), (step - 1) % 2, /*share=*/true);
+      reduce_trays(payload, window(step - 1, arena_.self()), (step - 1) % 2, /*share=*/true);
     }
     arena_.finish_step();
     co_await arena_.next_step();
   }
 }
 
-Task StagedCollectives::reducescatter(std::span<const Stream> shares) {
-  const std::size_t longest = std::ranges::max_element(shares, {}, &Stream::bytes)->bytes();
+Task StagedCollectives::reducescatter(std::span<const Payload> shares) {
+  const std::size_t longest = std::ranges::max_element(shares, {}, &Payload::bytes)->bytes();
   for (Window window{0, arena_.lane_bytes()}; window.begin < longest;
        window.begin += window.bytes) {
     for (const std::size_t peer : arena_.peers()) shares[peer].pack(window, arena_.tray(peer));
@@ -61,11 +61,12 @@ Task StagedCollectives::reducescatter(std::span<const Stream> shares) {
   }
 }
 
-Task StagedCollectives::deliver(std::span<const Stream> outgoing, std::span<const Stream> incoming,
-                                std::size_t longest, Stores stores) {
+Task StagedCollectives::deliver(std::span<const Payload> outgoing,
+                                std::span<const Payload> incoming, std::size_t longest,
+                                Stores stores) {
   // With one reader a tray is faster than a board; with more, a board saves writing it again.
   const bool use_boards = outgoing.size() == 1 && arena_.size() > 2;
-  const Stream& own = incoming[arena_.self()];
+  const Payload& own = incoming[arena_.self()];
   Window window{0, arena_.lane_bytes()};
   for (; window.begin < longest; window.begin += window.bytes) {
     if (use_boards) {

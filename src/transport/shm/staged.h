@@ -15,14 +15,14 @@ class StagedCollectives {
  public:
   explicit StagedCollectives(Arena& arena);
 
-  Task allreduce(const Stream& stream);
-  Task reducescatter(std::span<const Stream> shares);
-  /// Allgather if `outgoing` is a single stream, which then goes to everybody; otherwise alltoall.
-  Task deliver(std::span<const Stream> outgoing, std::span<const Stream> incoming,
+  Task allreduce(const Payload& payload);
+  Task reducescatter(std::span<const Payload> shares);
+  /// Allgather if `outgoing` is a single payload, which then goes to everybody; otherwise alltoall.
+  Task deliver(std::span<const Payload> outgoing, std::span<const Payload> incoming,
                std::size_t longest, Stores stores);
 
  private:
-  void reduce_trays(const Stream& stream, Window window, std::size_t lane, bool share);
+  void reduce_trays(const Payload& payload, Window window, std::size_t lane, bool share);
 
   Arena& arena_;
   std::vector<std::byte> scratch_;

@@ -222,7 +222,7 @@ watch::Status status_of(int rank, const Waits& waits, const std::vector<std::vec
   return watch::read_status(reader);
 }
 
-TEST(Judge, EndsExactlyTheJobsInWhichSomebodyWouldWaitForEver) {
+TEST(StallDetector, EndsExactlyTheJobsInWhichSomebodyWouldWaitForEver) {
   const std::vector<std::vector<int>> sets{{0, 1, 2, 3}, {0, 1}, {1, 2}, {0, 2, 3}};
   const Config config;
   std::minstd_rand random(7);
@@ -233,20 +233,20 @@ TEST(Judge, EndsExactlyTheJobsInWhichSomebodyWouldWaitForEver) {
       const auto set = static_cast<int>(random() % sets.size());
       waits[sets[set][random() % sets[set].size()]].emplace(set, random() % 2);
     }
-    watch::Judge judge(config, [&](int set) { return sets[set]; }, 1s);
-    const watch::Judge::Clock::time_point now(1h);
+    watch::StallDetector detector(config, [&](int set) { return sets[set]; }, 1s);
+    const watch::StallDetector::Clock::time_point now(1h);
     for (int rank = 0; rank < 4; ++rank) {
-      if (!waits[rank].empty()) judge.hear(rank, status_of(rank, waits, sets), now);
+      if (!waits[rank].empty()) detector.hear(rank, status_of(rank, waits, sets), now);
     }
-    ASSERT_FALSE(judge.review(now).verdict);
-    const bool ended = judge.review(now + 2s).verdict.has_value();
+    ASSERT_FALSE(detector.review(now).verdict);
+    const bool ended = detector.review(now + 2s).verdict.has_value();
     ASSERT_EQ(ended, somebody_waits_for_ever(waits, sets)) << testing::PrintToString(waits);
     ++outcomes.at(ended ? 1 : 0);
   }
   EXPECT_THAT(outcomes, testing::Each(testing::Gt(200)));
 }
 
-TEST(Judge, ListsRanksBriefly) {
+TEST(StallDetector, ListsRanksBriefly) {
   EXPECT_EQ(watch::list_ranks({0, 1, 2, 3, 7, 9, 10}), "0-3, 7, 9, 10");
   EXPECT_EQ(watch::list_ranks({0, 2, 4, 6, 8, 10, 12, 14, 16, 18}),
             "0, 2, 4, 6, 8, 10, 12, 14 and 2 more");

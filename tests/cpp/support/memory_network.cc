@@ -8,7 +8,7 @@
 
 namespace roundel::test {
 
-class MemoryNetwork final : public Network {
+class MemoryNetwork final : public PointToPoint {
  public:
   MemoryNetwork(std::shared_ptr<Switchboard> switchboard, int rank)
       : board_(std::move(switchboard)), rank_(rank), random_(rank) {}
@@ -16,13 +16,13 @@ class MemoryNetwork final : public Network {
   [[nodiscard]] int max_tag() const override { return 32767; }
   [[nodiscard]] std::span<const Failure> failures() const override { return {}; }
 
-  void send(const std::shared_ptr<Parcel>& parcel, std::span<const std::byte> bytes, int rank,
-            int tag, Finish when) override {
-    parcel->partners.push_back(rank);
+  void send(const std::shared_ptr<MessageBuffer>& buffer, std::span<const std::byte> bytes,
+            int rank, int tag, Finish when) override {
+    buffer->partners.push_back(rank);
     if (closed_) return;
     const auto message =
         std::make_shared<Message>(Message{rank_, tag, {bytes.begin(), bytes.end()}});
-    sends_.push_back({parcel,
+    sends_.push_back({buffer,
                       {const_cast<std::byte*>(bytes.data()), bytes.size()},
                       rank,
                       tag,
@@ -34,12 +34,12 @@ class MemoryNetwork final : public Network {
     board_->sent_[rank_][rank].bytes += bytes.size();
   }
 
-  void receive(const std::shared_ptr<Parcel>& parcel, std::span<std::byte> bytes, int rank,
+  void receive(const std::shared_ptr<MessageBuffer>& buffer, std::span<std::byte> bytes, int rank,
                int tag) override {
-    parcel->partners.push_back(rank);
+    buffer->partners.push_back(rank);
     if (closed_) return;
     std::ranges::fill(bytes, std::byte{0xEE});
-    receives_.push_back({parcel, bytes, rank, tag, nullptr});
+    receives_.push_back({buffer, bytes, rank, tag, nullptr});
   }
 
   void poll() override {
@@ -88,7 +88,7 @@ class MemoryNetwork final : public Network {
  private:
   using Message = Switchboard::Message;
   struct Transfer {
-    std::shared_ptr<Parcel> parcel;
+    std::shared_ptr<MessageBuffer> buffer;
     std::span<std::byte> bytes;
     int rank;
     int tag;
@@ -111,7 +111,7 @@ class MemoryNetwork final : public Network {
   bool is_delayed() { return random_() % 8 == 0; }
 
   static bool finish(const Transfer& transfer) {
-    std::vector<int>& partners = transfer.parcel->partners;
+    std::vector<int>& partners = transfer.buffer->partners;
     partners.erase(std::ranges::find(partners, transfer.rank));
     return true;
   }
@@ -124,7 +124,7 @@ class MemoryNetwork final : public Network {
   std::list<Transfer> receives_;
 };
 
-std::shared_ptr<Network> plug_in(std::shared_ptr<Switchboard> switchboard, int rank) {
+std::shared_ptr<PointToPoint> plug_in(std::shared_ptr<Switchboard> switchboard, int rank) {
   return std::make_shared<MemoryNetwork>(std::move(switchboard), rank);
 }
 

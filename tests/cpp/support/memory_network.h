@@ -53,6 +53,6 @@ class Switchboard {
   std::vector<std::vector<Tally>> sent_;
 };
 
-std::shared_ptr<Network> plug_in(std::shared_ptr<Switchboard> switchboard, int rank);
+std::shared_ptr<PointToPoint> plug_in(std::shared_ptr<Switchboard> switchboard, int rank);
 
 }  // namespace roundel::test
