@@ -28,6 +28,12 @@ void* require_symbol(const char* name) {
   return address;
 }
 
+const char* tensorflow_version() {
+  void* const runtime = dlopen("libtensorflow_cc.so.2", RTLD_LAZY | RTLD_NOLOAD);
+  void* const function = runtime == nullptr ? nullptr : dlsym(runtime, "TF_Version");
+  return function == nullptr ? nullptr : reinterpret_cast<const char* (*)()>(function)();
+}
+
 const Api& tf() {
   static const Api api;
   return api;

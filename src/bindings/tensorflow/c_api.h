@@ -57,6 +57,8 @@ enum class DataType : int {
 void* find_symbol(const char* name);
 /// Throws, naming the symbol, where `find_symbol` gives null.
 void* require_symbol(const char* name);
+/// Such as "2.15.1" or "2.22.0-rc0". Null if TensorFlow does not say.
+const char* tensorflow_version();
 
 template <typename Signature>
 class Function;

@@ -10,8 +10,7 @@ namespace roundel::tensorflow {
 bool supports_async_kernels();
 
 /// Returns a function that completes an asynchronous kernel, and that stays valid after the
-/// kernel's compute function has returned. Call this on the thread that was handed `done`, and
-/// call the result exactly once.
+/// kernel's compute function has returned. Call the result exactly once.
 std::function<void()> keep_done_callback(TF_AsyncOpKernelDoneCallback* done);
 
 }  // namespace roundel::tensorflow
