@@ -6,7 +6,6 @@
 #include <functional>
 #include <memory>
 #include <span>
-#include <vector>
 
 #include "roundel/config.h"
 #include "transport/point_to_point.h"
