@@ -110,15 +110,16 @@ bool Link::doomed() {
 void Link::say_farewell(const Departure& departure) {
   if (std::exchange(said_farewell_, true)) return;
   if (!loss_ || !running_) loss_ = departure;
+  const Departure& loss = *loss_;
   possible_ = 0;
   std::string farewell;
   put_number(farewell, completed_);
   put_number(farewell, self_);
-  farewell += loss_->encode();
+  farewell += loss.encode();
   const auto buffer = std::make_shared<MessageBuffer>(farewell.size());
   std::memcpy(buffer->bytes().data(), farewell.data(), farewell.size());
   for (std::size_t member = 0; member < ranks_.size(); ++member) {
-    if (departed_.contains(member) || ranks_[member] == loss_->culprit) continue;
+    if (departed_.contains(member) || ranks_[member] == loss.culprit) continue;
     if (hears_farewell(member, self_, ranks_.size()))
       send(buffer, buffer->bytes(), member, Tag::kFarewell);
   }
