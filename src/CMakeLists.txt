@@ -45,6 +45,7 @@ target_link_options(roundel PRIVATE -Wl,--version-script=${PROJECT_SOURCE_DIR}/c
                     -Wl,-Bsymbolic-functions)
 add_dependencies(installed roundel)
 
+add_subdirectory(state)
 add_subdirectory(launch)
 add_subdirectory(embedding)
 add_subdirectory(data)

@@ -3,7 +3,7 @@
 #include <fmt/core.h>
 
 #include "cli/inventory.h"
-#include "launch/mpirun.h"
+#include "launch/mpirun/mpirun.h"
 
 namespace roundel::cli {
 

@@ -5,8 +5,8 @@
 #include "cli/knobs.h"
 #include "core/text.h"
 #include "data/yaml.h"
-#include "launch/words.h"
 #include "os/text_input.h"
+#include "os/words.h"
 #include "roundel/errors.h"
 
 namespace roundel::cli {
@@ -42,7 +42,7 @@ class ConfigReader {
  private:
   [[nodiscard]] std::vector<YamlNode::Pointer> parse() const {
     try {
-      return data::parse_yaml(read_text_file(path_, launch::kMaxTextBytes));
+      return data::parse_yaml(read_text_file(path_, kMaxTextBytes));
     } catch (const data::YamlError& error) {
       throw UsageError(place(error.line) + error.what());
     }
@@ -73,7 +73,7 @@ class ConfigReader {
   void take(const std::string& name, const YamlNode& key, const YamlNode& value) {
     const auto knob = std::ranges::find(knobs(), name, &Knob::key);
     if (name.empty() || knob == knobs().end()) {
-      unknown_.push_back(fmt::format("{} (line {})", launch::shown(name), key.line));
+      unknown_.push_back(fmt::format("{} (line {})", shown(name), key.line));
       return;
     }
     if (value.kind == Kind::kNull) return;
@@ -88,7 +88,7 @@ class ConfigReader {
 
   std::string path_;
   KnobValues values_;
-  launch::Words unknown_;
+  Words unknown_;
 };
 
 }  // namespace

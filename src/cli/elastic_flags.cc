@@ -9,7 +9,7 @@
 #include "cli/arguments.h"
 #include "cli/knobs.h"
 #include "launch/hosts.h"
-#include "launch/words.h"
+#include "os/words.h"
 #include "roundel/errors.h"
 
 namespace roundel::cli {
@@ -19,14 +19,14 @@ constexpr int kMostRestarts = 1'000'000;
 constexpr int kLongestCooldown = 3600;
 
 launch::elastic::Cooldown parse_cooldown(const std::string& text) {
-  const launch::Words words = launch::split(text, ' ');
-  const int least = launch::whole_number(words.front()).value_or(0);
-  const int most = launch::whole_number(words.back()).value_or(0);
+  const Words words = split(text, ' ');
+  const int least = whole_number(words.front()).value_or(0);
+  const int most = whole_number(words.back()).value_or(0);
   if (words.size() != 2 || least < 1 || least > most || most > kLongestCooldown) {
     throw UsageError(
         fmt::format("--blacklist-cooldown-range takes two whole numbers of seconds, with 1 <= LO "
                     "<= HI <= {}, not {}",
-                    kLongestCooldown, launch::shown(text)));
+                    kLongestCooldown, shown(text)));
   }
   return {.least = least, .most = most};
 }
@@ -43,11 +43,10 @@ void add_elastic_flags(CLI::App& app, launch::elastic::Options& options) {
   const auto add_number = [&](const std::string& names, std::optional<int>& number, int least,
                               int most, const std::string& help) {
     const auto take = [=, &number](const std::string& text) {
-      number = launch::whole_number(text);
+      number = whole_number(text);
       if (number >= least && number <= most) return;
       throw UsageError(fmt::format("{} must be a whole number from {} to {}, not {}",
-                                   names.substr(0, names.find(',')), least, most,
-                                   launch::shown(text)));
+                                   names.substr(0, names.find(',')), least, most, shown(text)));
     };
     add(names, "N", take, help);
   };

@@ -10,8 +10,8 @@
 #include "cli/arguments.h"
 #include "core/text.h"
 #include "launch/network.h"
-#include "launch/words.h"
 #include "os/text_input.h"
+#include "os/words.h"
 #include "roundel/errors.h"
 
 namespace roundel::cli {
@@ -27,10 +27,10 @@ std::string readable_file(const std::string& path) {
 
 // Not left to CLI11, which reads "010" as eight.
 int parse_count(std::string_view flag, const std::string& text, int most) {
-  const int count = launch::whole_number(text).value_or(0);
+  const int count = whole_number(text).value_or(0);
   if (count < 1 || count > most) {
-    throw UsageError(fmt::format("{} must be a whole number from 1 to {}, not {}", flag, most,
-                                 launch::shown(text)));
+    throw UsageError(
+        fmt::format("{} must be a whole number from 1 to {}, not {}", flag, most, shown(text)));
   }
   return count;
 }
@@ -49,7 +49,7 @@ void add_reach_flags(CLI::App& app, std::optional<launch::HostList>& hosts,
   add_option(
       "--hostfile", "FILE",
       [&hosts](const std::string& path) {
-        hosts = launch::parse_hostfile(read_text_file(path, launch::kMaxTextBytes), path);
+        hosts = launch::parse_hostfile(read_text_file(path, kMaxTextBytes), path);
       },
       "The same as lines of the form `a slots=4`")
       ->excludes(inline_hosts);
@@ -62,7 +62,7 @@ void add_reach_flags(CLI::App& app, std::optional<launch::HostList>& hosts,
       [&mpi](const std::string& path) { mpi.ssh.identity_file = readable_file(path); },
       "The private key for ssh");
   const auto add_interfaces = [&mpi](const std::string& list) {
-    for (const std::string& choice : launch::split(list, ',')) {
+    for (const std::string& choice : split(list, ',')) {
       launch::check_interface_choice(mpi.interfaces.emplace_back(trim(choice)));
     }
   };
@@ -71,7 +71,7 @@ void add_reach_flags(CLI::App& app, std::optional<launch::HostList>& hosts,
       ->trigger_on_parse();
   add_option(
       "--mpi-args", kArgumentsType,
-      [&mpi](const std::string& line) { mpi.arguments = launch::split_like_shell(line); },
+      [&mpi](const std::string& line) { mpi.arguments = split_like_shell(line); },
       "More arguments for mpirun");
 }
 

@@ -39,14 +39,14 @@ std::string python_program(const Environment& environment) {
   return python ? python->value : "python3";
 }
 
-launch::Words inventory_command(const Environment& environment) {
+Words inventory_command(const Environment& environment) {
   return {python_program(environment), "-c", kListInstalled};
 }
 
 Inventory parse_inventory(std::string_view output) {
   Inventory inventory;
-  for (const std::string& line : launch::split(output, '\n')) {
-    const launch::Words words = launch::split(line, ' ');
+  for (const std::string& line : split(output, '\n')) {
+    const Words words = split(line, ' ');
     if (words.size() == 3 && words[0] == "roundel-has") inventory[words[1]] = words[2];
   }
   return inventory;

@@ -9,7 +9,7 @@
 #include <string_view>
 
 #include "core/environment.h"
-#include "launch/words.h"
+#include "os/words.h"
 
 namespace roundel::cli {
 
@@ -21,7 +21,7 @@ using Inventory = std::map<std::string, std::string, std::less<>>;
 std::string python_program(const Environment& environment);
 
 /// Imports no framework, which would take seconds.
-launch::Words inventory_command(const Environment& environment);
+Words inventory_command(const Environment& environment);
 Inventory parse_inventory(std::string_view output);
 
 /// This host's. Empty if it has no Python.

@@ -8,7 +8,7 @@
 
 #include "core/config.h"
 #include "core/text.h"
-#include "launch/words.h"
+#include "os/words.h"
 #include "roundel/errors.h"
 
 namespace roundel::cli {
@@ -64,8 +64,8 @@ constexpr auto kKnobs = std::to_array<Knob>({
 });
 
 [[noreturn]] void refuse(const KnobValue& value, std::string_view expected) {
-  throw UsageError(fmt::format("{}{} must be {}, not {}", value.place, value.name, expected,
-                               launch::shown(value.text)));
+  throw UsageError(
+      fmt::format("{}{} must be {}, not {}", value.place, value.name, expected, shown(value.text)));
 }
 
 double parse_number(const KnobValue& value, int most) {
@@ -94,7 +94,7 @@ std::string checked_value(const Knob& knob, const KnobValue& value) {
     case kNegatedSwitch:
       return parse_switch(value) == (knob.kind == kSwitch) ? "1" : "0";
     case kCount:
-      if (!launch::whole_number(value.text)) refuse(value, "a whole number of 0 or more");
+      if (!whole_number(value.text)) refuse(value, "a whole number of 0 or more");
       break;
     case kNumber:
     case kFraction:
@@ -123,7 +123,7 @@ std::chrono::milliseconds parse_seconds(const KnobValue& value) {
 
 Environment::Variables knob_variables(const KnobValues& values) {
   Environment::Variables variables;
-  launch::Words meaningless;
+  Words meaningless;
   for (const Knob& knob : kKnobs) {
     const auto found = values.find(knob.flag);
     if (found == values.end()) continue;

@@ -4,8 +4,8 @@
 
 #include "cli/subcommands.h"
 #include "launch/elastic/keeper.h"
-#include "launch/preflight.h"
-#include "launch/remote_rank.h"
+#include "launch/mpirun/preflight.h"
+#include "launch/mpirun/remote_rank.h"
 #include "launch/supervisor.h"
 
 namespace roundel::cli {

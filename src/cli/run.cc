@@ -139,7 +139,7 @@ class RunCommand {
     add_preset("--gloo", "controller", "gloo")->group(kHidden);
     add_option(
         "--binding-args", kArgumentsType,
-        [&mpi](const std::string& line) { mpi.binding_arguments = launch::split_like_shell(line); },
+        [&mpi](const std::string& line) { mpi.binding_arguments = split_like_shell(line); },
         "Have mpirun bind the ranks, with these arguments")
         ->excludes("--no-bind");
     app_.add_flag_callback(

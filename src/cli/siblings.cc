@@ -5,14 +5,14 @@
 
 #include "cli/subcommands.h"
 #include "launch/process.h"
-#include "launch/words.h"
+#include "os/words.h"
 #include "roundel/errors.h"
 
 namespace roundel::cli {
 namespace {
 
 /// Becomes the program that the first of `words` names, and appends `arguments` to the others.
-[[noreturn]] void become_sibling(launch::Words words, Arguments arguments) {
+[[noreturn]] void become_sibling(Words words, Arguments arguments) {
   words.front() = launch::this_executable().replace_filename(words.front());
   if (!launch::is_program(words.front())) {
     throw Error(fmt::format("{} is missing; reinstall the package", words.front()));

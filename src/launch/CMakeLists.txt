@@ -1,37 +1,33 @@
 add_library(roundel_launch STATIC
-  blame.cc
   capture.cc
-  cgroups.cc
-  cluster_job.cc
-  cpu_quota.cc
-  frames.cc
   hosts.cc
   job.cc
-  job_watcher.cc
-  line_prefixer.cc
-  local_job.cc
-  mpirun.cc
-  mpirun_supervisor.cc
+  local/local_job.cc
+  local/placement.cc
+  local/rank_environment.cc
+  local/rendezvous.cc
+  local/topology.cc
+  mpirun/cluster_job.cc
+  mpirun/frames.cc
+  mpirun/mpirun.cc
+  mpirun/mpirun_supervisor.cc
+  mpirun/preflight.cc
+  mpirun/rank_relay.cc
+  mpirun/remote_rank.cc
+  mpirun/slurm.cc
+  mpirun/ssh.cc
   network.cc
-  outcome.cc
-  output.cc
-  placement.cc
-  preflight.cc
   process.cc
-  rank_environment.cc
-  rank_relay.cc
-  remote_rank.cc
-  rendezvous.cc
-  report_socket.cc
+  report/blame.cc
+  report/job_watcher.cc
+  report/line_prefixer.cc
+  report/outcome.cc
+  report/output.cc
+  report/report_socket.cc
+  report/summary.cc
   signals.cc
-  slurm.cc
-  ssh.cc
-  summary.cc
   supervisor.cc
-  topology.cc
-  watcher.cc
-  words.cc
-  writer.cc)
+  watcher.cc)
 # Starting a job needs no speed, and compiles sooner this way.
 target_compile_options(roundel_launch PRIVATE -O1)
 target_compile_definitions(roundel_launch PRIVATE ROUNDEL_VERSION="${PROJECT_VERSION}")

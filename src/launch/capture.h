@@ -7,7 +7,7 @@
 
 #include "core/environment.h"
 #include "core/file_descriptor.h"
-#include "launch/words.h"
+#include "os/words.h"
 
 namespace roundel::launch {
 

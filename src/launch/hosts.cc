@@ -12,7 +12,7 @@
 #include <fmt/core.h>
 
 #include "core/text.h"
-#include "launch/words.h"
+#include "os/words.h"
 #include "roundel/errors.h"
 
 namespace roundel::launch {

@@ -5,10 +5,10 @@
 #include <fmt/format.h>
 
 #include "core/ranks.h"
-#include "launch/cluster_job.h"
-#include "launch/local_job.h"
+#include "launch/local/local_job.h"
+#include "launch/mpirun/cluster_job.h"
+#include "launch/mpirun/slurm.h"
 #include "launch/network.h"
-#include "launch/slurm.h"
 #include "roundel/errors.h"
 
 namespace roundel::launch {

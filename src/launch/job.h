@@ -8,10 +8,10 @@
 
 #include "core/environment.h"
 #include "launch/hosts.h"
-#include "launch/output.h"
-#include "launch/ssh.h"
+#include "launch/mpirun/ssh.h"
+#include "launch/report/output.h"
 #include "launch/supervisor.h"
-#include "launch/words.h"
+#include "os/words.h"
 
 namespace roundel::launch {
 

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "launch/words.h"
+#include "os/words.h"
 
 namespace roundel::launch {
 

@@ -10,7 +10,7 @@
 
 #include "core/environment.h"
 #include "core/file_descriptor.h"
-#include "launch/topology.h"
+#include "launch/local/topology.h"
 
 namespace roundel::launch {
 

@@ -8,8 +8,8 @@
 #include <fmt/core.h>
 
 #include "core/ranks.h"
-#include "launch/job_watcher.h"
-#include "launch/report_socket.h"
+#include "launch/report/job_watcher.h"
+#include "launch/report/report_socket.h"
 #include "roundel/errors.h"
 
 namespace roundel::launch {

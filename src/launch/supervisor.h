@@ -4,9 +4,9 @@
 #include <exception>
 #include <vector>
 
-#include "launch/outcome.h"
-#include "launch/output.h"
 #include "launch/process.h"
+#include "launch/report/outcome.h"
+#include "launch/report/output.h"
 
 namespace roundel::launch {
 

@@ -1,59 +1,59 @@
-add_library(roundel_architecture STATIC architecture.cc)
+add_library(roundel_architecture STATIC model/architecture.cc)
 target_link_libraries(roundel_architecture PUBLIC roundel_settings)
 
 # The arithmetic of the dense layers.
 add_library(roundel_network STATIC
-  activations.cc
-  bfloat16_multiplier.cc
-  dot_interaction.cc
-  float32_multiplier.cc
-  metrics.cc
-  network.cc
-  parameters.cc
-  propagation.cc
-  schedule.cc)
+  cpu/activations.cc
+  cpu/bfloat16_multiplier.cc
+  cpu/dot_interaction.cc
+  cpu/float32_multiplier.cc
+  cpu/network.cc
+  cpu/parameters.cc
+  cpu/propagation.cc
+  model/metrics.cc
+  model/schedule.cc)
 # OpenMP is linked only to keep oneDNN on one thread.
 target_link_libraries(roundel_network PUBLIC roundel_architecture roundel_embedding
                       PRIVATE roundel_array_simd dnnl::dnnl gomp)
 
 # The files of checkpoints, for programs that build no model too.
 add_library(roundel_checkpoint STATIC
-  checked_file.cc
-  checkpoint_files.cc
-  checkpoint_folders.cc
-  checkpoint_store.cc
-  json.cc
-  model_preparation.cc
-  npy.cc)
-set_source_files_properties(checkpoint_files.cc checkpoint_folders.cc checkpoint_store.cc
+  checkpoint/checked_file.cc
+  checkpoint/checkpoint_files.cc
+  checkpoint/checkpoint_folders.cc
+  checkpoint/checkpoint_store.cc
+  checkpoint/json.cc
+  checkpoint/model_preparation.cc
+  checkpoint/npy.cc)
+set_source_files_properties(checkpoint/checkpoint_files.cc checkpoint/checkpoint_folders.cc checkpoint/checkpoint_store.cc
   PROPERTIES COMPILE_OPTIONS -O1)
-set_source_files_properties(json.cc PROPERTIES COMPILE_OPTIONS -O0)
+set_source_files_properties(checkpoint/json.cc PROPERTIES COMPILE_OPTIONS -O0)
 target_link_libraries(roundel_checkpoint
   PUBLIC roundel_architecture roundel_data PRIVATE nlohmann_json::nlohmann_json)
 
 # What runs once a step or less often, and is not worth optimizing.
 add_library(roundel_recommender STATIC
-  blueprint.cc
-  checkpoint.cc
-  checkpoint_preparation.cc
-  console.cc
-  early_stopping.cc
-  evaluation.cc
-  feed.cc
-  footprint.cc
-  initialization.cc
-  job.cc
-  model.cc
-  resources.cc
-  run_log.cc
-  session.cc
-  survey.cc
-  trace.cc
-  training.cc
-  tuning.cc)
+  checkpoint/checkpoint.cc
+  checkpoint/checkpoint_preparation.cc
+  cpu/initialization.cc
+  cpu/model.cc
+  run/blueprint.cc
+  run/console.cc
+  run/early_stopping.cc
+  run/evaluation.cc
+  run/feed.cc
+  run/footprint.cc
+  run/job.cc
+  run/resources.cc
+  run/run_log.cc
+  run/session.cc
+  run/survey.cc
+  run/trace.cc
+  run/training.cc
+  run/tuning.cc)
 target_compile_options(roundel_recommender PRIVATE -O1)
 target_link_libraries(roundel_recommender
-  PUBLIC roundel_network roundel_checkpoint roundel_data PRIVATE roundel_launch)
+  PUBLIC roundel_network roundel_checkpoint roundel_data)
 
 add_library(roundel_scoring STATIC
   scoring/block_reader.cc

@@ -18,11 +18,12 @@ CPP_EDGES = {
     "cuda": "core",
     "transport": "core kernels cuda",
     "engine": "core kernels cuda transport",
-    "launch": "core os",
+    "state": "core",
+    "launch": "core os state",
     "embedding": "core",
     "data": "core os kernels embedding",
-    "recommender": "core os kernels launch embedding data",
-    "bindings": "core os launch embedding data recommender",
+    "recommender": "core os kernels embedding data",
+    "bindings": "core os state embedding data recommender",
     "cli": "core os launch data recommender",
 }
 

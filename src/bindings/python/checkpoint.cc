@@ -21,8 +21,8 @@
 #include "data/encoding/cell_encoding.h"
 #include "data/encoding/vocabulary.h"
 #include "data/real.h"
-#include "recommender/checkpoint_files.h"
-#include "recommender/model_preparation.h"
+#include "recommender/checkpoint/checkpoint_files.h"
+#include "recommender/checkpoint/model_preparation.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;

@@ -9,7 +9,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings/python/gil.h"
-#include "launch/elastic/state_store.h"
+#include "state/state_store.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -17,9 +17,9 @@ using namespace nb::literals;
 namespace roundel::python {
 namespace {
 
-using launch::elastic::Commit;
-using launch::elastic::Mark;
-using launch::elastic::StateStore;
+using state::Commit;
+using state::Mark;
+using state::StateStore;
 
 /// Lends `bytes` objects to the store's thread, which never takes the GIL.
 class LendingStore {
@@ -89,7 +89,7 @@ void bind_elastic(nb::module_& module) {
       .def("flush", &LendingStore::flush, "milliseconds"_a)
       .def("is_asked_to_resize",
            [](const LendingStore& self) { return self.store().is_asked_to_resize(); })
-      .attr("HAND_OVER_STATUS") = launch::elastic::kHandOverStatus;
+      .attr("HAND_OVER_STATUS") = state::kHandOverStatus;
 }
 
 }  // namespace roundel::python

@@ -7,7 +7,7 @@ if(NOT ROUNDEL_SANITIZE)
                  transcode.cc transcribe.cc)
   target_compile_options(roundel-data PRIVATE -O0)
   target_link_libraries(roundel-data PRIVATE
-    roundel_core roundel_kernels roundel_launch roundel_prepare roundel_checkpoint roundel_absl_flags)
+    roundel_core roundel_kernels roundel_prepare roundel_checkpoint roundel_absl_flags)
   install(TARGETS roundel-data RUNTIME DESTINATION bin)
   add_dependencies(installed roundel-data)
 endif()

@@ -9,7 +9,7 @@
 #include <utility>
 
 #include "data/refuse.h"
-#include "launch/cpu_quota.h"
+#include "os/cpu_quota.h"
 
 namespace roundel::cli {
 namespace {
@@ -19,7 +19,7 @@ std::size_t usable_cpus() {
   const double cpus = sched_getaffinity(0, sizeof(allowed), &allowed) == 0
                           ? CPU_COUNT(&allowed)
                           : static_cast<int>(std::thread::hardware_concurrency());
-  const double quota = std::ceil(launch::cpu_quota().value_or(cpus));
+  const double quota = std::ceil(cpu_quota().value_or(cpus));
   return static_cast<std::size_t>(std::max(1.0, std::min(cpus, quota)));
 }
 

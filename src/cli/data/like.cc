@@ -2,8 +2,8 @@
 
 #include "data/file.h"
 #include "data/refuse.h"
-#include "recommender/checkpoint_files.h"
-#include "recommender/checkpoint_store.h"
+#include "recommender/checkpoint/checkpoint_files.h"
+#include "recommender/checkpoint/checkpoint_store.h"
 
 namespace roundel::cli {
 namespace {

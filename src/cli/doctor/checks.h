@@ -6,7 +6,7 @@
 #include "cli/doctor/findings.h"
 #include "core/environment.h"
 #include "launch/job.h"
-#include "launch/mpirun.h"
+#include "launch/mpirun/mpirun.h"
 
 namespace roundel::cli::doctor {
 

@@ -6,7 +6,7 @@
 #include "cli/knobs.h"
 #include "cli/subcommands.h"
 #include "core/ranks.h"
-#include "launch/rank_environment.h"
+#include "launch/local/rank_environment.h"
 #include "roundel/errors.h"
 
 namespace roundel::cli {
@@ -35,7 +35,7 @@ int examine(Arguments arguments) {
   if (!rest) return launch::kSuccess;
   if (!rest->empty()) {
     throw UsageError(fmt::format("unexpected {}; hosts follow -H, as in `roundel doctor -H a,b`",
-                                 launch::shown(rest->front())));
+                                 shown(rest->front())));
   }
 
   doctor::Findings findings;

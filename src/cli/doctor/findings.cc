@@ -13,10 +13,10 @@ namespace {
 
 void print(std::string_view mark, std::string_view subject, std::string_view text,
            std::string_view remedy = {}) {
-  launch::Words lines = launch::split(text, '\n');
+  Words lines = split(text, '\n');
   if (!remedy.empty()) lines.push_back(fmt::format("Remedy: {}", remedy));
   for (const std::string& line : lines) {
-    fmt::print("  {:<4}  {:<14} {}\n", mark, subject, launch::one_line(line));
+    fmt::print("  {:<4}  {:<14} {}\n", mark, subject, one_line(line));
     mark = subject = "";
   }
   std::fflush(stdout);
@@ -62,7 +62,7 @@ std::string failure_of(const launch::Captured& answer, int lines) {
   if (*answer.status > kSignalled && *answer.status < kSignalled + NSIG) {
     return "it was killed by " + launch::signal_name(*answer.status - kSignalled);
   }
-  launch::Words said = launch::split(answer.error, '\n');
+  Words said = split(answer.error, '\n');
   // Open MPI frames its messages with hyphens.
   std::erase_if(said, [](const std::string& line) {
     return line.find_first_not_of("- \t\r") == std::string::npos;

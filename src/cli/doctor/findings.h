@@ -4,7 +4,7 @@
 #include <string_view>
 
 #include "launch/capture.h"
-#include "launch/outcome.h"
+#include "launch/report/outcome.h"
 
 namespace roundel::cli::doctor {
 

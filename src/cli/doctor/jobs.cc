@@ -9,9 +9,9 @@
 #include "cli/doctor/checks.h"
 #include "cli/inventory.h"
 #include "core/ranks.h"
-#include "launch/cluster_job.h"
+#include "launch/mpirun/cluster_job.h"
+#include "launch/mpirun/preflight.h"
 #include "launch/network.h"
-#include "launch/preflight.h"
 #include "launch/process.h"
 #include "roundel/errors.h"
 
@@ -20,7 +20,6 @@ namespace {
 
 using launch::Captured;
 using launch::Host;
-using launch::Words;
 
 constexpr int kLinesOfError = 6;
 /// A link that is this many times slower than the best is worth a warning.
@@ -53,7 +52,7 @@ Words job_command(const Visit& visit, const std::vector<Host>& hosts, const Word
 }
 
 Words reach_flags(const launch::MpiOptions& mpi) {
-  Words flags{"--mpi-args=" + launch::shell_line(mpi.arguments)};
+  Words flags{"--mpi-args=" + shell_line(mpi.arguments)};
   if (mpi.ssh.port) flags.push_back(fmt::format("--ssh-port={}", *mpi.ssh.port));
   if (!mpi.ssh.identity_file.empty())
     flags.push_back("--ssh-identity-file=" + mpi.ssh.identity_file);
@@ -80,7 +79,7 @@ struct Speed {
 /// That of all ranks together, and then of rank 0 with each other one, if there are more than two.
 std::vector<Speed> speeds_in(const Captured& answer) {
   std::vector<Speed> speeds;
-  for (const std::string& line : launch::split(answer.output, '\n')) {
+  for (const std::string& line : split(answer.output, '\n')) {
     std::istringstream words(line);
     std::string mark;
     Speed speed;

@@ -11,13 +11,12 @@
 
 #include "cli/doctor/checks.h"
 #include "core/text.h"
-#include "launch/cpu_quota.h"
-#include "launch/placement.h"
+#include "launch/local/placement.h"
+#include "os/cpu_quota.h"
 
 namespace roundel::cli::doctor {
 namespace {
 
-using launch::Words;
 
 constexpr double kGibibyte = 1 << 30;
 
@@ -41,11 +40,11 @@ void check_cpu(Findings& findings) {
   std::string text =
       fmt::format("{}{}cores: {}, CPUs: {}", model, model.empty() ? "" : "; ",
                   launch::divide_cpus(machine, 1).threads, launch::format_cpus(machine.cpus));
-  if (const auto quota = launch::cpu_quota()) text += fmt::format(", quota: {:.3g}", *quota);
+  if (const auto quota = cpu_quota()) text += fmt::format(", quota: {:.3g}", *quota);
   Findings::works("CPU", text);
 
   const std::string x86 = cpu_fact("flags");
-  const Words all = launch::split(x86.empty() ? cpu_fact("Features") : x86, ' ');
+  const Words all = split(x86.empty() ? cpu_fact("Features") : x86, ' ');
   Words useful{"avx2",     "fma",   "f16c", "avx512f", "avx512_bf16", "avx512_vnni",
                "amx_bf16", "asimd", "sve",  "sve2",    "bf16"};
   std::erase_if(useful,

@@ -6,15 +6,14 @@
 #include "cli/doctor/checks.h"
 #include "cli/inventory.h"
 #include "core/config.h"
+#include "launch/local/rank_environment.h"
 #include "launch/process.h"
-#include "launch/rank_environment.h"
 #include "roundel/errors.h"
 
 namespace roundel::cli::doctor {
 namespace {
 
 using launch::Captured;
-using launch::Words;
 
 struct Framework {
   std::string_view title;
@@ -117,14 +116,14 @@ void check_settings(const Visit& visit, Findings& findings) {
 void check_gpu(const Visit& visit, const Inventory& installed, Findings& findings) {
   const std::string program = launch::this_executable().replace_filename(kExchangeProgram);
   const Captured answer = launch::capture({program, "gpu"}, visit.environment);
-  const Words said = launch::split_like_shell(answer.output);
+  const Words said = split_like_shell(answer.output);
   if (answer.status != 0 || said.size() != 2) {
     return findings.fail("NCCL", "cannot ask for it: " + failure_of(answer),
                          "reinstall Roundel, or correct ROUNDEL_NCCL_LIBRARY");
   }
   const bool has_driver = said[0] == "1";
   std::string version;
-  if (const int number = launch::whole_number(said[1]).value_or(0); number != 0) {
+  if (const int number = whole_number(said[1]).value_or(0); number != 0) {
     version = fmt::format("{}.{}.{}", number / 10000, number / 100 % 100, number % 100);
   } else if (const auto package = installed.find("nccl");
              package != installed.end() && package->second != "?" &&

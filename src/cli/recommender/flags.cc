@@ -2,8 +2,8 @@
 
 #include <fmt/core.h>
 
-#include "recommender/architecture.h"
-#include "recommender/blueprint.h"
+#include "recommender/model/architecture.h"
+#include "recommender/run/blueprint.h"
 #include "roundel/config.h"
 #include "roundel/errors.h"
 

@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "cli/data/absl_flags.h"
-#include "recommender/run_log.h"
-#include "recommender/settings.h"
+#include "recommender/run/run_log.h"
+#include "recommender/run/settings.h"
 
 namespace roundel::cli {
 

@@ -22,9 +22,9 @@
 #include "cli/recommender/predict_flags.h"
 #include "core/file_descriptor.h"
 #include "data/file.h"
-#include "recommender/job.h"
+#include "recommender/run/job.h"
+#include "recommender/run/session.h"
 #include "recommender/scoring/scoring.h"
-#include "recommender/session.h"
 #include "roundel/roundel.h"
 
 namespace roundel::cli {

@@ -5,8 +5,8 @@
 #include <fmt/core.h>
 
 #include "cli/recommender/flags.h"
-#include "recommender/blueprint.h"
-#include "recommender/checkpoint_store.h"
+#include "recommender/checkpoint/checkpoint_store.h"
+#include "recommender/run/blueprint.h"
 
 namespace roundel::cli {
 

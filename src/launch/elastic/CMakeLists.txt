@@ -1,12 +1,3 @@
-# What a rank needs to store and restore commits. Users link roundel_core too.
-add_library(roundel_state STATIC
-  commit_file.cc
-  commit_writer.cc
-  folders.cc
-  state_store.cc)
-target_compile_options(roundel_state PRIVATE -O1)
-target_link_libraries(roundel_state PUBLIC roundel_settings PRIVATE z::z)
-
 add_library(roundel_elastic STATIC
   children.cc
   discovery.cc

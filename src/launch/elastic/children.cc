@@ -15,7 +15,7 @@
 
 #include "core/text.h"
 #include "launch/capture.h"
-#include "launch/writer.h"
+#include "os/writer.h"
 
 namespace roundel::launch::elastic {
 namespace {

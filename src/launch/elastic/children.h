@@ -14,7 +14,7 @@
 #include "core/environment.h"
 #include "core/file_descriptor.h"
 #include "launch/process.h"
-#include "launch/words.h"
+#include "os/words.h"
 
 namespace roundel::launch::elastic {
 

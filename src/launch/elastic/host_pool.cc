@@ -195,7 +195,7 @@ bool HostPool::bring_commit_to(const std::vector<Host>& hosts) {
   const auto best = std::ranges::max_element(answers, {}, [&](const auto& entry) {
     return std::pair(entry.second.newest, includes(hosts, entry.first));
   });
-  if (best == answers.end() || best->second.newest == CommitId{}) {
+  if (best == answers.end() || best->second.newest == state::CommitId{}) {
     return !keepers_.have_seen_commit();
   }
   return includes(hosts, best->first) || copy_commits(best->first, hosts.front().name);

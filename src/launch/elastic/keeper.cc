@@ -19,10 +19,10 @@
 
 #include <fmt/core.h>
 
-#include "launch/elastic/folders.h"
 #include "launch/process.h"
-#include "launch/writer.h"
+#include "os/writer.h"
 #include "roundel/errors.h"
+#include "state/folders.h"
 
 namespace roundel::launch::elastic {
 namespace {
@@ -35,14 +35,14 @@ constexpr std::string_view kFile = "roundel-commit";
 constexpr std::chrono::seconds kWaitForSuccessor{30};
 
 /// Each keeper of a folder holds a shared lock on it.
-FileDescriptor hold(const JobFolder& folder) {
+FileDescriptor hold(const state::JobFolder& folder) {
   folder.create();
   FileDescriptor held(open(folder.path().c_str(), O_RDONLY | O_CLOEXEC));
   flock(held.get(), LOCK_SH);
   return held;
 }
 
-void keep(const JobFolder& folder) {
+void keep(const state::JobFolder& folder) {
   // What ends the launcher, or all of a scheduler's job, must leave this process to clean up.
   prctl(PR_SET_PDEATHSIG, 0);
   for (const int signal : {SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGPIPE}) {
@@ -54,12 +54,12 @@ void keep(const JobFolder& folder) {
     Question asked;
     std::istringstream(line) >> asked.serial >> asked.run >> asked.wants_resize;
     if (!folder.exists()) held = hold(folder);
-    folder.set(Mark::kResize, asked.run, asked.wants_resize);
+    folder.set(state::Mark::kResize, asked.run, asked.wants_resize);
     const Answer answer{
         .serial = asked.serial,
-        .newest = newest_commit(folder.path()),
-        .handed_over = folder.has(Mark::kHandedOver, asked.run),
-        .refused = folder.has(Mark::kRefused, asked.run),
+        .newest = state::newest_commit(folder.path()),
+        .handed_over = folder.has(state::Mark::kHandedOver, asked.run),
+        .refused = folder.has(state::Mark::kRefused, asked.run),
     };
     std::ignore = write_all(STDOUT_FILENO, answer.line());
   }
@@ -80,9 +80,9 @@ void copy_bytes(std::istream& from, std::ostream& to, std::uint64_t size) {
 }
 
 /// The newest of each state.
-void send(const JobFolder& folder) {
+void send(const state::JobFolder& folder) {
   std::vector<std::uint64_t> sent;
-  for (const CommitName& name : list_commits(folder.path())) {
+  for (const state::CommitName& name : state::list_commits(folder.path())) {
     if (std::ranges::count(sent, name.state) > 0) continue;
     sent.push_back(name.state);
     const fs::path path = folder.path() / name.text();
@@ -93,18 +93,18 @@ void send(const JobFolder& folder) {
   }
 }
 
-void receive(const JobFolder& folder) {
+void receive(const state::JobFolder& folder) {
   umask(077);
   for (std::string line; std::getline(std::cin, line);) {
     std::string tag;
     std::string name;
     std::uint64_t size = 0;
     std::istringstream(line) >> tag >> name >> size;
-    if (tag != kFile || !CommitName::parse(name)) continue;
+    if (tag != kFile || !state::CommitName::parse(name)) continue;
     const fs::path path = folder.path() / name;
-    std::ofstream file(unfinished(path), std::ios::binary);
+    std::ofstream file(state::unfinished(path), std::ios::binary);
     copy_bytes(std::cin, file, size);
-    fs::rename(unfinished(path), path);
+    fs::rename(state::unfinished(path), path);
   }
 }
 
@@ -137,7 +137,7 @@ int run_keeper(std::span<const std::string> arguments) {
   if (role == kRoles.end()) {
     throw UsageError("this subcommand is for the launcher's own use; see `roundel run --help`");
   }
-  const JobFolder folder(arguments[1]);
+  const state::JobFolder folder(arguments[1]);
   const auto chosen = static_cast<KeeperRole>(role - kRoles.begin());
   if (chosen == KeeperRole::kKeep) {
     keep(folder);

@@ -11,8 +11,8 @@
 #include <string>
 #include <string_view>
 
-#include "launch/elastic/commit_file.h"
-#include "launch/words.h"
+#include "os/words.h"
+#include "state/commit_file.h"
 
 namespace roundel::launch::elastic {
 
@@ -31,7 +31,7 @@ struct Question {
 /// The line that it gets back.
 struct Answer {
   std::uint64_t serial = 0;
-  CommitId newest;
+  state::CommitId newest;
   bool handed_over = false;
   bool refused = false;
 

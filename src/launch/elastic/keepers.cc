@@ -11,8 +11,8 @@
 #include <fmt/core.h>
 
 #include "core/ranks.h"
-#include "launch/ssh.h"
-#include "launch/writer.h"
+#include "launch/mpirun/ssh.h"
+#include "os/writer.h"
 #include "roundel/errors.h"
 
 namespace roundel::launch::elastic {
@@ -102,7 +102,7 @@ void Keepers::read_answers(Link& link) {
     connection.answer = answer;
     connection.owes_answer = false;
     link.was_ready = true;
-    have_seen_commit_ = have_seen_commit_ || answer->newest != CommitId{};
+    have_seen_commit_ = have_seen_commit_ || answer->newest != state::CommitId{};
   }
 }
 
@@ -174,7 +174,7 @@ std::map<std::string, Answer> Keepers::answers(Clock::time_point now) const {
 bool Keepers::may_hold_commit() const {
   return std::ranges::any_of(links_, [](const auto& entry) {
     const std::optional<Connection>& connection = entry.second.connection;
-    return connection && connection->answer && connection->answer->newest != CommitId{};
+    return connection && connection->answer && connection->answer->newest != state::CommitId{};
   });
 }
 

@@ -14,16 +14,16 @@
 #include "core/ranks.h"
 #include "core/settings.h"
 #include "launch/elastic/children.h"
-#include "launch/elastic/folders.h"
 #include "launch/elastic/host_pool.h"
 #include "launch/elastic/keepers.h"
 #include "launch/elastic/restart_policy.h"
+#include "launch/local/rank_environment.h"
+#include "launch/mpirun/slurm.h"
 #include "launch/network.h"
-#include "launch/rank_environment.h"
 #include "launch/signals.h"
-#include "launch/slurm.h"
-#include "launch/writer.h"
+#include "os/writer.h"
 #include "roundel/errors.h"
+#include "state/folders.h"
 
 namespace roundel::launch::elastic {
 namespace {
@@ -57,14 +57,14 @@ Environment with(Variables added, const Environment& environment) {
 /// store over them. A state folder that the rank has chosen for it stays. So do the launch's id and
 /// count of restarts, by which a trainer that starts its own ranks knows to resume.
 Environment without_outer_job(const Environment& environment) {
-  const auto outer = environment.get(kJobVariable);
+  const auto outer = environment.get(state::kJobVariable);
   if (!outer) return environment;
   Variables variables = environment.variables();
-  variables.erase(kJobVariable);
+  variables.erase(state::kJobVariable);
   variables.erase(kResizesVariable);
-  if (const auto folder = environment.get(kStateFolderVariable);
-      folder && sees_claim(folder->value, outer->value)) {
-    variables.erase(kStateFolderVariable);
+  if (const auto folder = environment.get(state::kStateFolderVariable);
+      folder && state::sees_claim(folder->value, outer->value)) {
+    variables.erase(state::kStateFolderVariable);
   }
   return Environment(std::move(variables));
 }
@@ -91,11 +91,11 @@ class Supervisor {
               [this](const std::function<bool()>& done) { return wait_unless_stopped(done); }),
         policy_(options.max_restarts, options.reset_limit) {
     if (job_.dry_run) return;
-    job_.settings[kJobVariable] = name_;
+    job_.settings[state::kJobVariable] = name_;
     job_.settings[kLaunchVariable] = name_.substr(name_.rfind('-') + 1);
     if (options.state_folder.empty()) return;
-    claim_ = claim_state_folder(options.state_folder, name_);
-    job_.settings[kStateFolderVariable] = options.state_folder;
+    claim_ = state::claim_state_folder(options.state_folder, name_);
+    job_.settings[state::kStateFolderVariable] = options.state_folder;
   }
   Supervisor(const Supervisor&) = delete;
   Supervisor& operator=(const Supervisor&) = delete;
@@ -110,7 +110,7 @@ class Supervisor {
     });
     linger(kTimeToEnd, [&] { return !children_.reap(); });
     if (children_.reap()) ProcessTree::signal_all(SIGKILL);
-    if (claim_.is_open()) remove_unfinished(options_.state_folder);
+    if (claim_.is_open()) state::remove_unfinished(options_.state_folder);
   }
 
   ExitStatus run() {
@@ -118,7 +118,7 @@ class Supervisor {
       if (policy_.restarts() > 0) {
         say(fmt::format("restart {}, with {}", policy_.restarts(), describe(*plan)));
       }
-      const CommitId before = newest();
+      const state::CommitId before = newest();
       const Outcome outcome = run_once(*plan);
       if (outcome.interrupt != 0 || job_.dry_run) return outcome.status;
       if (outcome.status == kSuccess && !has_asked_) return kSuccess;
@@ -171,9 +171,9 @@ class Supervisor {
       job.ranks = count_slots(plan);
       job.ranks_per_host = 0;
       job.settings[kResizesVariable] = "1";
-      job.output.quiet_status = kHandOverStatus;
+      job.output.quiet_status = state::kHandOverStatus;
     }
-    if (!job.dry_run) job.settings[kRestartsVariable] = std::to_string(policy_.restarts());
+    if (!job.dry_run) job.settings[state::kRestartsVariable] = std::to_string(policy_.restarts());
     if (policy_.restarts() == 0) return job;
     job.output.append = true;
     if (!job.results.empty()) {
@@ -195,7 +195,7 @@ class Supervisor {
     };
     const int code = outcome.culprit ? outcome.culprit->exit_code : 0;
     // The mark tells even if a wrapper hides the status, and the status even on a full disk.
-    if (has_asked_ && (any_host_says(&Answer::handed_over) || code == kHandOverStatus)) {
+    if (has_asked_ && (any_host_says(&Answer::handed_over) || code == state::kHandOverStatus)) {
       if (const auto refusal = policy_.after_hand_over())
         throw Error("not restarting: " + *refusal);
       return std::nullopt;
@@ -236,9 +236,9 @@ class Supervisor {
     return kFailure;
   }
 
-  [[nodiscard]] CommitId newest() const {
-    if (!options_.state_folder.empty()) return newest_commit(options_.state_folder);
-    CommitId found;
+  [[nodiscard]] state::CommitId newest() const {
+    if (!options_.state_folder.empty()) return state::newest_commit(options_.state_folder);
+    state::CommitId found;
     for (const auto& [host, answer] : keepers_.answers(Clock::now())) {
       found = std::max(found, answer.newest);
     }
@@ -340,7 +340,7 @@ void leave_error(const Job& job, std::string_view message) {
 
 ExitStatus run(Job job, Options options, const Environment& launchers_environment) {
   const Environment environment = without_outer_job(launchers_environment);
-  if (const auto inherited = environment.get(kStateFolderVariable);
+  if (const auto inherited = environment.get(state::kStateFolderVariable);
       inherited && options.state_folder.empty() && options.restarts()) {
     options.state_folder = inherited->value;
   }

@@ -8,7 +8,7 @@
 #include "core/environment.h"
 #include "launch/elastic/options.h"
 #include "launch/job.h"
-#include "launch/outcome.h"
+#include "launch/report/outcome.h"
 
 namespace roundel::launch::elastic {
 

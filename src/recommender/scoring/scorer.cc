@@ -7,10 +7,10 @@
 #include <string>
 #include <utility>
 
-#include "recommender/blueprint.h"
-#include "recommender/footprint.h"
-#include "recommender/job.h"
-#include "recommender/metrics.h"
+#include "recommender/model/metrics.h"
+#include "recommender/run/blueprint.h"
+#include "recommender/run/footprint.h"
+#include "recommender/run/job.h"
 
 namespace roundel::recommender {
 namespace {

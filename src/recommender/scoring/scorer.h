@@ -6,11 +6,11 @@
 #include <span>
 #include <vector>
 
-#include "recommender/checkpoint.h"
-#include "recommender/model.h"
+#include "recommender/checkpoint/checkpoint.h"
+#include "recommender/cpu/model.h"
+#include "recommender/run/trace.h"
 #include "recommender/scoring/options.h"
 #include "recommender/scoring/table_input.h"
-#include "recommender/trace.h"
 #include "roundel/group.h"
 
 namespace roundel::recommender {

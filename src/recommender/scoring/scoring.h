@@ -6,7 +6,7 @@
 
 #include <filesystem>
 
-#include "recommender/console.h"
+#include "recommender/run/console.h"
 #include "recommender/scoring/options.h"
 #include "roundel/group.h"
 

@@ -8,10 +8,10 @@
 
 #include <gtest/gtest.h>
 
-#include "launch/elastic/state_store.h"
 #include "roundel/errors.h"
+#include "state/state_store.h"
 
-namespace roundel::launch::elastic {
+namespace roundel::state {
 namespace {
 
 namespace fs = std::filesystem;
@@ -154,4 +154,4 @@ TEST(CommitWriter, ASlowDiskGetsTheNewestAndHoldsUpNobody) {
 }
 
 }  // namespace
-}  // namespace roundel::launch::elastic
+}  // namespace roundel::state

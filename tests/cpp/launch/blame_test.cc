@@ -1,4 +1,4 @@
-#include "launch/blame.h"
+#include "launch/report/blame.h"
 
 #include <sys/wait.h>
 

@@ -1,4 +1,4 @@
-#include "launch/cpu_quota.h"
+#include "os/cpu_quota.h"
 
 #include <unistd.h>
 

@@ -4,8 +4,8 @@
 
 #include <gtest/gtest.h>
 
+#include "launch/mpirun/slurm.h"
 #include "launch/network.h"
-#include "launch/slurm.h"
 #include "roundel/errors.h"
 
 namespace roundel::launch {

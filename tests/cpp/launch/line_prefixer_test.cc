@@ -1,4 +1,4 @@
-#include "launch/line_prefixer.h"
+#include "launch/report/line_prefixer.h"
 
 #include <random>
 

@@ -1,4 +1,4 @@
-#include "launch/outcome.h"
+#include "launch/report/outcome.h"
 
 #include <csignal>
 

@@ -1,4 +1,4 @@
-#include "launch/placement.h"
+#include "launch/local/placement.h"
 
 #include <algorithm>
 #include <random>

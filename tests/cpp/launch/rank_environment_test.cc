@@ -1,4 +1,4 @@
-#include "launch/rank_environment.h"
+#include "launch/local/rank_environment.h"
 
 #include <gtest/gtest.h>
 

@@ -1,4 +1,4 @@
-#include "launch/summary.h"
+#include "launch/report/summary.h"
 
 #include <gtest/gtest.h>
 

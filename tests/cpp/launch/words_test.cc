@@ -1,12 +1,12 @@
-#include "launch/words.h"
+#include "os/words.h"
 
 #include <random>
 
 #include <gtest/gtest.h>
 
 #include "launch/capture.h"
-#include "launch/frames.h"
-#include "launch/remote_rank.h"
+#include "launch/mpirun/frames.h"
+#include "launch/mpirun/remote_rank.h"
 
 namespace roundel::launch {
 namespace {

@@ -10,11 +10,11 @@
 #include <gtest/gtest.h>
 #include <hwy/targets.h>
 
-#include "recommender/dot_interaction.h"
-#include "recommender/metrics.h"
-#include "recommender/multiplier.h"
-#include "recommender/schedule.h"
-#include "recommender/step_timer.h"
+#include "recommender/cpu/dot_interaction.h"
+#include "recommender/cpu/multiplier.h"
+#include "recommender/model/metrics.h"
+#include "recommender/model/schedule.h"
+#include "recommender/run/step_timer.h"
 
 namespace roundel::recommender {
 namespace {

@@ -1,4 +1,4 @@
-#include "recommender/resources.h"
+#include "recommender/run/resources.h"
 
 #include <unistd.h>
 

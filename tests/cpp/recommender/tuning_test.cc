@@ -1,4 +1,4 @@
-#include "recommender/tuning.h"
+#include "recommender/run/tuning.h"
 
 #include <cstddef>
 #include <set>
@@ -6,7 +6,7 @@
 
 #include <gtest/gtest.h>
 
-#include "recommender/schedule.h"
+#include "recommender/model/schedule.h"
 
 namespace roundel::recommender {
 namespace {
