@@ -59,10 +59,12 @@ struct Numeral {
 
 /// Spreadsheets write these two words in capitals, and pandas with one.
 std::optional<bool> truth_of(std::string_view cell) {
-  if (cell.size() != 4 && cell.size() != 5) return std::nullopt;
+  if (cell.size() < 4 || cell.size() > 9) return std::nullopt;
+  // Spreadsheets translate them.
   const std::string word = lower_case(cell);
-  if (word != "true" && word != "false") return std::nullopt;
-  return word == "true";
+  if (word == "true" || word == "wahr" || word == "vrai" || word == "verdadero") return true;
+  if (word == "false" || word == "falsch" || word == "faux" || word == "falso") return false;
+  return std::nullopt;
 }
 
 std::string without_leading_zeros(std::string digits) {
@@ -171,6 +173,9 @@ CategoryEncoder::CategoryEncoder(const PreparedColumn& column, Vocabulary vocabu
 std::int32_t CategoryEncoder::operator()(std::string_view cell) const {
   if (missing_->is_extra(cell)) return 0;
   if (const std::int32_t id = vocabulary_.look_up(cell); id != 0) return id;
+  if ((cell == "0" || cell == "1") && truth_ids_[0] != 0 && truth_ids_[1] != 0) {
+    return truth_ids_[cell == "1" ? 1 : 0];
+  }
   const std::optional<std::string> digits = id_digits(cell);
   if (!digits) {
     if (has_long_numbers_ && is_rounded_id(cell)) throw BadCell(lost_digits(cell, column_->name));
@@ -183,8 +188,10 @@ std::int32_t CategoryEncoder::operator()(std::string_view cell) const {
 }
 
 void refuse_third_class(std::string_view cell, const std::array<std::string, 2>& classes) {
-  throw BadCell(fmt::format("the label {} is neither {} nor {}; a label must have two values",
-                            excerpt(cell), excerpt(classes[0]), excerpt(classes[1])));
+  throw BadCell(
+      fmt::format("the label {} is neither {} nor {}; a label must have two values, so turn "
+                  "ratings or counts into yes and no first",
+                  excerpt(cell), excerpt(classes[0]), excerpt(classes[1])));
 }
 
 LabelEncoder::LabelEncoder(const std::array<std::string, 2>& classes, const MissingMarks& missing)

@@ -100,8 +100,15 @@ Positions match_order(const Preparation& preparation, const TableLayout& layout,
   };
   const std::optional<Positions> labelled = fit(std::nullopt);
   const std::optional<Positions> unlabelled = fit(label);
-  if (labelled && (expects_label || !unlabelled || holds_labels(preparation, layout, label)))
-    return *labelled;
+  const bool knows_classes = !preparation.classes[0].empty();
+  if (labelled && (expects_label || holds_labels(preparation, layout, label))) return *labelled;
+  if (labelled && !unlabelled) {
+    if (!knows_classes) return *labelled;
+    refuse(
+        "{} has no header, and as many columns as the training file, but column {} does not hold "
+        "the labels; give it a header, or only the training file's columns",
+        quote_path(layout.path), label);
+  }
   if (!unlabelled) {
     refuse("{} has {} columns, but the training file had {}, the label among them{}",
            quote_path(layout.path), layout.width, columns.size(),

@@ -20,7 +20,7 @@ constexpr std::string_view kIdWords =
     "ean "
     "upc gtin asin barcode fips ";
 /// These do so if the numbers are whole.
-constexpr std::string_view kKeyWords = " key pk fk hash phone telephone ssn ";
+constexpr std::string_view kKeyWords = " key pk fk idx hash phone telephone ssn ";
 /// What is known by a number, so that "order_number" is an id, and "children_number" is not.
 constexpr std::string_view kThings =
     " account acct ad article banner batch book branch campaign card case category client contract "
@@ -62,6 +62,7 @@ bool is_compound_id(std::string_view word) {
       return true;
     }
   }
+  if (word.ends_with("nummer")) return true;
   if (!word.ends_with("id") || word.size() < 3) return false;
   if (word.size() == 3) return !is_among(word, " aid bid did hid kid lid mid ");
   return !is_among(word.substr(word.size() - 3), kEnglishEnds) &&
@@ -82,7 +83,7 @@ bool names_an_id(std::string_view name, bool are_whole) {
   if (words.size() == 1) return is_among(last, kSubjects);
   const std::string& before = words[words.size() - 2];
   if (is_among(last, " no nr nbr ")) return !is_among(before, " yes votes vote ");
-  if (is_among(last, " num number idx index ") && is_among(before, kThings)) return true;
+  if (is_among(last, " num number index ") && is_among(before, kThings)) return true;
   if (is_measure(last) || is_among(last, kLastMeasures)) return false;
   return words.front() == "id" || (before == "id" && is_among(last, " x y enc encoded hashed "));
 }

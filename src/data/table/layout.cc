@@ -59,6 +59,9 @@ bool is_punctuation(const Sample& sample, const TableHints& hints) {
 Sample take_sample(const std::filesystem::path& path, const TableHints& hints) {
   const std::string top = read_top(path, hints.format.encoding);
   std::string_view text = top;
+  if (text.starts_with("{\"") && !hints.format.separator && !hints.format.has_header) {
+    refuse("{} is JSON, not a table; save it as CSV", quote_path(path));
+  }
   const std::optional<char> declared = take_declared_separator(text);
   const auto sample_with = [&](char separator) {
     return Sample(text, {.separator = separator, .quoting = hints.format.quoting}, path,

@@ -11,6 +11,7 @@
 #include "data/refuse.h"
 #include "data/split_binary.h"
 #include "os/words.h"
+#include "recommender/checkpoint/model_preparation.h"
 
 namespace roundel::recommender {
 namespace {
@@ -154,7 +155,7 @@ KeptPreparation settle_inputs(const RunData& run, CheckpointFiles* restored, Man
   const Preparation* held =
       restored != nullptr && restored->held_preparation ? &*restored->held_preparation : nullptr;
   std::optional<Preparation> given;
-  if (run.directory && (held != nullptr || run.is_saved))
+  if (run.directory && (restored != nullptr || run.is_saved))
     given = data::find_preparation(*run.directory);
   const bool is_followed = given && follows(run.spec, *given);
 
@@ -180,6 +181,8 @@ KeptPreparation settle_inputs(const RunData& run, CheckpointFiles* restored, Man
     manifest.categorical_names = categorical_names(run.spec);
   }
   if (!given) return {};
+  if (restored != nullptr) note(kUncheckedIds);
+  if (!run.is_saved) return {};
   manifest.holds_preparation = true;
   if (is_followed) {
     manifest.preparation = given->fingerprint();
@@ -187,9 +190,6 @@ KeptPreparation settle_inputs(const RunData& run, CheckpointFiles* restored, Man
     note(
         "the feature spec leaves out, moves or resizes prepared columns, so the model will score "
         "prepared data only, and no raw rows");
-  }
-  if (restored != nullptr) {
-    note("the checkpoint has no record of its data's preparation, and is saved with this data's");
   }
   return KeptPreparation(*given);
 }

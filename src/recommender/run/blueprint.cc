@@ -40,6 +40,11 @@ data::Dataset open_dataset(const Settings& settings, std::int64_t seed) {
         synthetic};
   }
   const fs::path spec = fs::path(settings.dataset_path.value_or("")) / settings.feature_spec;
+  if (std::error_code error; fs::is_regular_file(settings.dataset_path.value_or(""), error)) {
+    throw UsageError(fmt::format(
+        "--dataset_path {} is a file; give the directory that `roundel data csv` makes of it",
+        quote(settings.dataset_path.value_or(""))));
+  }
   try {
     return {format, spec, synthetic};
   } catch (const UsageError& error) {

@@ -89,8 +89,10 @@ void choose_schedule(Settings& s, std::size_t samples, std::size_t batches, Tuni
   const std::size_t warmup = given("warmup_steps", s.warmup_steps);
   const std::size_t start = std::max(warmup, given("decay_start_step", s.decay_start_step));
   const std::size_t decay = given("decay_steps", s.decay_steps);
+  // A handful of validation rows cannot tell when a tiny table has been learnt by heart.
+  const std::size_t fewest_steps = std::min<std::size_t>(2000, 3 * samples);
   std::size_t epochs =
-      std::max(std::clamp<std::size_t>(100'000'000 / samples, 3, 50), 2000 / batches);
+      std::max(std::clamp<std::size_t>(100'000'000 / samples, 3, 50), fewest_steps / batches);
   if (s.given.contains("decay_start_step") && s.given.contains("decay_steps")) {
     epochs = std::clamp<std::size_t>((start + decay) / batches, 1, epochs);
   } else {

@@ -85,6 +85,7 @@ void score_table(const Group& group, const ScoringOptions& options, Console& con
   };
   on_root([&] {
     const Preparation preparation = preparation_of(checkpoint, options);
+    if (!checkpoint.preparation()) console.note(kUncheckedIds);
     table = std::make_unique<ScoredTable>(preparation, options, files_of(checkpoint, preparation),
                                           threads, batch);
     say(table->input().layout().describe());

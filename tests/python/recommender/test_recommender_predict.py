@@ -305,11 +305,27 @@ def test_a_column_that_is_plainly_misread_is_refused(model):
     assert not Path("out.csv").exists()
 
 
+def test_true_and_false_are_known_in_any_spelling(tmp_path):
+    rows = [row | {"city": str(row["city"] == "Oslo")} for row in draw(600, 0)]
+    files = "--train", write(tmp_path / "train.csv", rows, NAMES)
+    trained = Trained(tmp_path, "csv", *files, "--label", "bought", network="dlrm")
+    results = []
+    for no, yes in (("False", "True"), ("0", "1"), ("FALSCH", "WAHR")):
+        trained.predict(write("new.csv", [rows[0] | {"city": each} for each in (no, yes, "")]))
+        results.append(scores())
+    assert results[0] == results[1] == results[2]
+    assert len(set(results[0])) == 3
+
+
 def test_refusals(model):
     write("new.csv", ROWS)
     write("less.csv", ROWS, FEATURES[:-1])
+    write("shifted.csv", ROWS, ["user_id", *FEATURES], header=False)
+    Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in ROWS))
     for source, flags, output, message in (
         ("less.csv", "", "out.csv", "has no column 'item_id'"),
+        ("shifted.csv", "", "out.csv", "column 3 does not hold the labels"),
+        ("rows.jsonl", "", "out.csv", "is JSON, not a table"),
         ("none.csv", "", "out.csv", "none.csv"),
         ("new.csv", "", "./new.csv", "is the input"),
         ("new.csv", "", model.path / "sparse/feature_0.npy", "a file of the model"),
@@ -342,6 +358,7 @@ def test_a_checkpoint_of_version_1_takes_its_vocabularies_from_its_data(model):
     assert "with --dataset-path" in run(*NATIVE, "predict", *files, status=2).stderr
     other = run(*NATIVE, "predict", *files, "--dataset-path", model.data, status=2)
     assert "was not trained on" in other.stderr
-    run(*PACKAGE, "predict", *files, "--dataset_path", old / "data")
+    said = run(*PACKAGE, "predict", *files, "--dataset_path", old / "data").stderr
+    assert "this data's ids are taken for the model's" in said
     released = list(map(float, (old / "scores.txt").read_text().split()))
     assert list(map(float, scores())) == pytest.approx(released, rel=1e-5)
