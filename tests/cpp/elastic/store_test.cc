@@ -75,11 +75,7 @@ TEST_F(Store, NoticesEveryCutAndEveryFlippedBit) {
       std::string flipped = whole;
       flipped[at] = static_cast<char>(flipped[at] ^ (1 << bit));
       replace(flipped);
-      if (at >= 8 && at < 12 && (at != 8 || bit != 0)) {
-        EXPECT_THROW(read_commit(file()), UsageError) << "a later format";
-      } else {
-        EXPECT_FALSE(read_commit(file())) << at;
-      }
+      EXPECT_FALSE(read_commit(file())) << at;
     }
   }
   replace(whole + "x");
