@@ -83,23 +83,25 @@ bool holds_labels(const Preparation& preparation, const TableLayout& layout, std
   return holds;
 }
 
+/// Empty columns at the end of either file do not count.
+std::optional<Positions> fit_in_order(const std::vector<PreparedColumn>& columns,
+                                      const TableLayout& layout,
+                                      std::optional<std::size_t> left_out) {
+  if (layout.filled_width > columns.size() - (left_out ? 1 : 0)) return std::nullopt;
+  Positions positions = in_order(columns.size(), layout.width, left_out);
+  for (std::size_t i = 0; i < columns.size(); ++i) {
+    if (!positions[i] && i != left_out && columns[i].kind != ColumnKind::kIgnored)
+      return std::nullopt;
+  }
+  return positions;
+}
+
 Positions match_order(const Preparation& preparation, const TableLayout& layout,
                       bool expects_label) {
   const std::vector<PreparedColumn>& columns = preparation.columns;
   const std::size_t label = preparation.label_column();
-  // Empty columns at the end of either file do not count.
-  const auto fit = [&](std::optional<std::size_t> left_out) -> std::optional<Positions> {
-    if (layout.filled_width > columns.size() - (left_out ? 1 : 0)) return std::nullopt;
-    Positions positions = in_order(columns.size(), layout.width, left_out);
-    for (std::size_t i = 0; i < columns.size(); ++i) {
-      if (!positions[i] && i != left_out && columns[i].kind != ColumnKind::kIgnored) {
-        return std::nullopt;
-      }
-    }
-    return positions;
-  };
-  const std::optional<Positions> labelled = fit(std::nullopt);
-  const std::optional<Positions> unlabelled = fit(label);
+  const std::optional<Positions> labelled = fit_in_order(columns, layout, std::nullopt);
+  const std::optional<Positions> unlabelled = fit_in_order(columns, layout, label);
   const bool knows_classes = !preparation.classes[0].empty();
   if (labelled && (expects_label || holds_labels(preparation, layout, label))) return *labelled;
   if (labelled && !unlabelled) {

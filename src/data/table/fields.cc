@@ -59,6 +59,11 @@ std::string_view Fields::take_plain(std::size_t begin) {
   return value;
 }
 
+void Fields::add_plain(std::size_t begin) {
+  const std::string_view value = take_plain(separator_ == ' ' ? at_ : begin);
+  if (separator_ != ' ' || values_.empty() || !value.empty()) values_.push_back(value);
+}
+
 Fields::Outcome Fields::take_quoted(Quoting quoting) {
   const std::size_t opening = at_;
   const std::size_t closing = find_closing_quote(text_, opening, quoting);
@@ -100,8 +105,7 @@ Fields::Outcome Fields::split(std::string_view text, Quoting quoting, std::size_
       if (const Outcome outcome = take_quoted(quoting); outcome != Outcome::kWhole) return outcome;
       if (breaks_ > 0 && values_.size() > width) return Outcome::kTooMany;
     } else {
-      values_.push_back(take_plain(separator_ == ' ' ? at_ : begin));
-      if (separator_ == ' ' && values_.size() > 1 && values_.back().empty()) values_.pop_back();
+      add_plain(begin);
     }
     has_more = at_ < text.size() && text[at_] != '\n';
   }

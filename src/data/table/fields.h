@@ -52,6 +52,7 @@ class Fields {
   [[nodiscard]] bool is_blank(char letter) const;
   void skip_to_delimiter();
   std::string_view take_plain(std::size_t begin);
+  void add_plain(std::size_t begin);
   Outcome take_quoted(Quoting quoting);
 
   char separator_;

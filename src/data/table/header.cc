@@ -146,6 +146,11 @@ class TopRows {
     return is_usual(key_of(cell)) || (usual > 0 && (usual == words.size() || is_identifier(cell)));
   }
 
+  [[nodiscard]] bool is_too_sparse(const SampleRow& row) const {
+    if (sample_.separator != kNoSeparator && row.cells.size() == 1) return true;
+    return 2 * row.filled() < sample_.filled_width + (sample_.filled_width > 2 ? 1 : 0);
+  }
+
   /// 0 unless the names make this row the header.
   [[nodiscard]] std::size_t count_names(std::size_t row) const {
     const SampleRow& candidate = rows_[row];
@@ -153,9 +158,7 @@ class TopRows {
       return is_expected(cell) || is_usual_name(cell);
     };
     if (std::ranges::none_of(candidate.cells, is_name)) return 0;
-    if (2 * candidate.filled() < sample_.filled_width + (sample_.filled_width > 2 ? 1 : 0))
-      return 0;
-    if (sample_.separator != kNoSeparator && candidate.cells.size() == 1) return 0;
+    if (is_too_sparse(candidate)) return 0;
 
     // A class may be called "question" too, but then it comes again further down.
     const Profiles columns = sample_.profile(row + 1, candidate.cells.size(), candidate.cells);
@@ -175,14 +178,19 @@ class TopRows {
       return has_name && is_header(row) == Answer::kYes ? 1 : 0;
     }
     if (names > 1 || (has_expected && sample_.width > 1)) return names;
-    if (has_value || !std::ranges::all_of(candidate.cells, could_be_name)) return 0;
-    if (sample_.width == 1) return row <= kPossibleTitleRows ? 1 : 0;
-    // One usual word makes no header of a row with rows of its own shape above it.
+    return !has_value && is_header_by_one_word(row) ? 1 : 0;
+  }
+
+  /// One usual word makes no header of a row with rows of its own shape above it.
+  [[nodiscard]] bool is_header_by_one_word(std::size_t row) const {
+    const SampleRow& candidate = rows_[row];
+    if (!std::ranges::all_of(candidate.cells, could_be_name)) return false;
+    if (sample_.width == 1) return row <= kPossibleTitleRows;
     const auto is_full = [&](const SampleRow& above) {
       return above.filled() >= candidate.filled();
     };
-    const auto full = std::ranges::count_if(std::span(rows_).first(row), is_full);
-    return full == 0 || (row <= kSureTitleRows && is_header(row) == Answer::kYes) ? 1 : 0;
+    return std::ranges::none_of(std::span(rows_).first(row), is_full) ||
+           (row <= kSureTitleRows && is_header(row) == Answer::kYes);
   }
 
   /// Spelled as in another row: a column named "y" may hold 1s.

@@ -1,6 +1,7 @@
 #include "data/table/layout.h"
 
 #include <algorithm>
+#include <functional>
 #include <span>
 #include <utility>
 
@@ -54,8 +55,40 @@ bool is_punctuation(const Sample& sample, const TableHints& hints) {
   return hints.holds_prose && std::cmp_greater(2 * spaced, sample.agreeing);
 }
 
+std::size_t names_in(const Sample& sample, const TableHints& hints) {
+  return find_naming_row(sample, hints).value_or(NamingRow()).names;
+}
+
+using Sampler = std::function<Sample(char)>;
+
 /// The header's names decide the separator. Without them, it is the one under which most rows have
 /// the same number of fields.
+Sample best_sample(const Sampler& sample_with, const TableHints& hints) {
+  Sample best = sample_with(',');
+  std::size_t names = names_in(best, hints);
+  const auto consider = [&](Sample other) {
+    const std::size_t other_names = names_in(other, hints);
+    if (other_names < names || (other_names == names && !is_better(other, best, hints))) return;
+    best = std::move(other);
+    names = other_names;
+  };
+  for (const char separator : {';', '|', '\t'}) consider(sample_with(separator));
+  const auto explains_half = [](const Sample& sample) {
+    return sample.agreeing > 0 && 2 * sample.agreeing >= sample.rows.size();
+  };
+  if (hints.holds_prose || names > 0 || explains_half(best)) return best;
+  if (Sample spaced = sample_with(' '); explains_half(spaced)) consider(std::move(spaced));
+  return best;
+}
+
+/// Whether the header is one name, under which every separator is part of the text.
+bool has_lone_name(const Sample& lines, const Sample& split, const TableHints& hints) {
+  const std::optional<NamingRow> naming = find_naming_row(lines, hints);
+  if (!naming) return false;
+  const auto row = std::ranges::find(split.rows, lines.rows[naming->row].line, &SampleRow::line);
+  return row != split.rows.end() && row->cells.size() == 1;
+}
+
 Sample take_sample(const std::filesystem::path& path, const TableHints& hints) {
   const std::string top = read_top(path, hints.format.encoding);
   std::string_view text = top;
@@ -63,38 +96,17 @@ Sample take_sample(const std::filesystem::path& path, const TableHints& hints) {
     refuse("{} is JSON, not a table; save it as CSV", quote_path(path));
   }
   const std::optional<char> declared = take_declared_separator(text);
-  const auto sample_with = [&](char separator) {
+  const Sampler sample_with = [&](char separator) {
     return Sample(text, {.separator = separator, .quoting = hints.format.quoting}, path,
                   declared ? 2 : 1);
   };
   const std::optional<char> given = hints.format.separator ? hints.format.separator : declared;
-
-  Sample best = sample_with(given.value_or(','));
-  const auto names_in = [&](const Sample& sample) {
-    return find_naming_row(sample, hints).value_or(NamingRow()).names;
-  };
-  std::size_t names = names_in(best);
-  for (const char separator : given ? "" : std::string_view(";|\t ")) {
-    if (separator == ' ' && (hints.holds_prose || names > 0)) continue;
-    if (separator == ' ' && 2 * best.agreeing >= best.rows.size() && best.agreeing > 0) continue;
-    Sample other = sample_with(separator);
-    if (separator == ' ' && 2 * other.agreeing < other.rows.size()) continue;
-    const std::size_t other_names = names_in(other);
-    if (other_names > names || (other_names == names && is_better(other, best, hints))) {
-      best = std::move(other);
-      names = other_names;
-    }
-  }
-  if (names > 0 || !hints.may_have_one_column) return best;
-  // Under a lone name, every separator is part of the text.
+  Sample best = given ? sample_with(*given) : best_sample(sample_with, hints);
+  if (!hints.may_have_one_column || names_in(best, hints) > 0) return best;
   Sample lines = sample_with(kNoSeparator);
-  const bool has_lone_name = std::ranges::any_of(best.rows, [&](const SampleRow& row) {
-    const std::optional<NamingRow> naming = row.cells.size() == 1 && row.line <= kMaxTitleRows
-                                                ? find_naming_row(lines, hints)
-                                                : std::nullopt;
-    return naming && lines.rows[naming->row].line == row.line;
-  });
-  return has_lone_name || best.width == 1 || (!given && is_punctuation(best, hints)) ? lines : best;
+  const bool is_one_column = best.width == 1 || has_lone_name(lines, best, hints) ||
+                             (!given && is_punctuation(best, hints));
+  return is_one_column ? lines : best;
 }
 
 /// A row of several lines shows nothing, since stray quotes may have made it.

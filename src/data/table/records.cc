@@ -78,43 +78,57 @@ enum class Verdict : std::uint8_t {
   kMalformed,
 };
 
+std::size_t most_fields(const Dialect& dialect) {
+  return dialect.width == 0 ? kMaxFields : dialect.width;
+}
+
+bool fits(const Fields& fields, const Dialect& dialect) {
+  return dialect.width == 0 || fields.fill(dialect.width);
+}
+
+/// Nothing if no way of quoting makes the record a row of the table.
+std::optional<Verdict> read_quoted(std::string_view text, const Dialect& dialect, bool may_continue,
+                                   Fields& fields) {
+  for (const Quoting quoting : {Quoting::kDoubled, Quoting::kBackslash, Quoting::kPartial}) {
+    const Outcome outcome = fields.split(text, quoting, most_fields(dialect));
+    if (outcome == Outcome::kUnclosed && may_continue) return Verdict::kIncomplete;
+    if (outcome != Outcome::kWhole || !fits(fields, dialect)) continue;
+    if (fields.breaks() == 0 || dialect.width == 0) return Verdict::kRead;
+    const Answer is_several = is_several_rows(text.substr(0, fields.length()), dialect);
+    if (is_several == Answer::kPerhaps) return Verdict::kAmbiguous;
+    if (is_several == Answer::kNo) return Verdict::kRead;
+  }
+  return std::nullopt;
+}
+
+/// Whether the first line is a row with its quotes as letters. `quoted` is how it went as RFC 4180.
+bool read_literally(std::string_view text, const Dialect& dialect, Outcome quoted, bool is_one_line,
+                    Fields& fields) {
+  if (fields.split(text, Quoting::kNone) != Outcome::kWhole) return false;
+  const bool is_cut_off = quoted == Outcome::kUnclosed && fields.length() > text.size();
+  if (is_cut_off && dialect.uses_quotes) return false;
+  const Answer answer = dialect.width == 0 ? Answer::kYes : is_row(fields, dialect);
+  // A row that lacks a field must not make up for it with a separator within its quotes.
+  return is_one_line ? answer == Answer::kYes && !dialect.uses_quotes : answer != Answer::kNo;
+}
+
 /// Leaves the record that `text` starts with in `fields`. The verdict does not depend on how much
 /// text follows the record, so that a chunk reads as it did when it was cut.
 Verdict read_record(std::string_view text, const Dialect& dialect, bool may_continue,
                     Fields& fields) {
   may_continue = may_continue && text.size() <= kMaxRecordBytes;
   text = text.substr(0, kMaxRecordBytes + 1);
-  const std::size_t width = dialect.width == 0 ? kMaxFields : dialect.width;
-  const auto fits = [&] { return dialect.width == 0 || fields.fill(dialect.width); };
-
-  const Outcome first = fields.split(text, dialect.quoting.value_or(Quoting::kDoubled), width);
+  const Outcome first =
+      fields.split(text, dialect.quoting.value_or(Quoting::kDoubled), most_fields(dialect));
   const bool is_one_line = first == Outcome::kWhole && fields.breaks() == 0;
-  if (is_one_line && (fits() || !fields.has_quotes())) return Verdict::kRead;
+  if (is_one_line && (fits(fields, dialect) || !fields.has_quotes())) return Verdict::kRead;
   if (dialect.quoting) {
     if (first == Outcome::kUnclosed && may_continue) return Verdict::kIncomplete;
     return first == Outcome::kWhole ? Verdict::kRead : Verdict::kMalformed;
   }
-
-  for (const Quoting quoting : {Quoting::kDoubled, Quoting::kBackslash, Quoting::kPartial}) {
-    const Outcome outcome =
-        quoting == Quoting::kDoubled ? first : fields.split(text, quoting, width);
-    if (outcome == Outcome::kUnclosed && may_continue) return Verdict::kIncomplete;
-    if (outcome != Outcome::kWhole || !fits()) continue;
-    if (fields.breaks() == 0 || dialect.width == 0) return Verdict::kRead;
-    const Answer is_several = is_several_rows(text.substr(0, fields.length()), dialect);
-    if (is_several == Answer::kPerhaps) return Verdict::kAmbiguous;
-    if (is_several == Answer::kNo) return Verdict::kRead;
-  }
-
-  if (fields.split(text, Quoting::kNone) == Outcome::kWhole) {
-    const Answer literal = dialect.width == 0 ? Answer::kYes : is_row(fields, dialect);
-    const bool is_cut_off = first == Outcome::kUnclosed && fields.length() > text.size();
-    // A row that lacks a field must not make up for it with a separator within its quotes.
-    const bool is_plausible =
-        is_one_line ? literal == Answer::kYes && !dialect.uses_quotes : literal != Answer::kNo;
-    if (is_plausible && !(is_cut_off && dialect.uses_quotes)) return Verdict::kRead;
-  }
-  fields.split(text, Quoting::kDoubled, width);
+  if (const auto verdict = read_quoted(text, dialect, may_continue, fields)) return *verdict;
+  if (read_literally(text, dialect, first, is_one_line, fields)) return Verdict::kRead;
+  fields.split(text, Quoting::kDoubled, most_fields(dialect));
   return is_one_line ? Verdict::kRead : Verdict::kMalformed;
 }
 
