@@ -45,7 +45,8 @@ std::size_t take_quotation(std::string_view line, std::size_t at, std::string& w
 
 std::string shell_line(std::span<const std::string> words) {
   std::string line;
-  for (const std::string& word : words) line.append(line.empty() ? "" : " ").append(shell_word(word));
+  for (const std::string& word : words)
+    line.append(line.empty() ? "" : " ").append(shell_word(word));
   return line;
 }
 

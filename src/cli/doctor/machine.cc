@@ -17,7 +17,6 @@
 namespace roundel::cli::doctor {
 namespace {
 
-
 constexpr double kGibibyte = 1 << 30;
 
 /// What follows the colon on the first line that starts with `key`.

@@ -50,7 +50,7 @@ def hand_over(arguments: Sequence[str], is_own_rank: bool = False) -> None:
         return
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and exec would keep that.
     os.environ["ROUNDEL_PYTHON"] = sys.executable  # The [mpi] extra's mpirun lies beside it.
-    os.execv(_PROGRAM, [_PROGRAM, "predict-rank" if is_own_rank else "predict", *arguments])
+    os.execv(_PROGRAM, [str(_PROGRAM), "predict-rank" if is_own_rank else "predict", *arguments])
 
 
 def announce_keras_model() -> None:
