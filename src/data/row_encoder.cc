@@ -30,17 +30,17 @@ RowEncoder::RowEncoder(Preparation preparation, const TableLayout& layout,
       path_(layout.path),
       is_criteo_(preparation_.input == Preparation::Input::kCriteo),
       missing_{.extra = preparation_.missing},
+      positions_(match_columns(preparation_, layout)),
       labels_(preparation_.classes, missing_) {
   missing_.extra.insert(missing_.extra.end(), options.missing.begin(), options.missing.end());
-  const std::vector<std::optional<std::size_t>> positions = match_columns(preparation_, layout);
   // Every feature has a position.
-  label_position_ = positions[preparation_.label_column()];
+  label_position_ = positions_[preparation_.label_column()];
 
   const std::vector<std::size_t> numerical = preparation_.columns_of(ColumnKind::kNumerical);
   for (const std::size_t index : numerical)
-    number_positions_.push_back(positions[index].value_or(0));
+    number_positions_.push_back(positions_[index].value_or(0));
   if (!is_criteo_) {
-    std::vector<DecimalEvidence> evidence(positions.size());
+    std::vector<DecimalEvidence> evidence(positions_.size());
     for_each_first_row(layout, [&](Cells cells, std::size_t line) {
       for (std::size_t i = 0; i < numerical.size(); ++i) {
         const std::string_view cell = cells[number_positions_[i]];
@@ -62,7 +62,7 @@ RowEncoder::RowEncoder(Preparation preparation, const TableLayout& layout,
   for (std::size_t i = 0; i < chosen; ++i) {
     const std::size_t feature = options.features ? (*options.features)[i] : i;
     const std::size_t index = categorical.at(feature);
-    id_positions_.push_back(positions[index].value_or(0));
+    id_positions_.push_back(positions_[index].value_or(0));
     Vocabulary vocabulary = Vocabulary::read(preparation_.directory / vocabulary_file(feature),
                                              preparation_.columns[index], is_criteo_);
     if (is_criteo_) {

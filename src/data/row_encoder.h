@@ -43,6 +43,13 @@ class RowEncoder {
   /// An id for each of the chosen features.
   void encode_ids(Cells cells, std::size_t line, std::span<std::int32_t> ids) const;
 
+  /// Where the file has each of the preparation's columns, if it does.
+  [[nodiscard]] const std::vector<std::optional<std::size_t>>& positions() const {
+    return positions_;
+  }
+  /// The preparation's marks, and those of the options.
+  [[nodiscard]] const MissingMarks& missing() const { return missing_; }
+
   /// Where the file has the label, if it does.
   [[nodiscard]] std::optional<std::size_t> label_position() const { return label_position_; }
   /// 0 or 1. Nothing if the file or this row has none.
@@ -55,6 +62,7 @@ class RowEncoder {
   std::filesystem::path path_;
   bool is_criteo_;
   MissingMarks missing_;
+  std::vector<std::optional<std::size_t>> positions_;
   std::optional<std::size_t> label_position_;
   LabelEncoder labels_;
   /// Of the features, in the file.

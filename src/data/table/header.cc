@@ -37,8 +37,6 @@ bool is_identifier(std::string_view cell) {
          words_of(cell).size() > 1;
 }
 
-enum class Answer : std::uint8_t { kNo, kPerhaps, kYes };
-
 class TopRows {
  public:
   TopRows(const Sample& sample, const TableHints& hints)

@@ -4,12 +4,16 @@
 // of several lines.
 
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <map>
 #include <string>
 #include <string_view>
 
 namespace roundel::data {
+
+/// What such evidence allows, in rising order.
+enum class Answer : std::uint8_t { kNo, kPerhaps, kYes };
 
 class ColumnProfile {
  public:

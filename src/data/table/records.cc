@@ -16,8 +16,6 @@ using Outcome = Fields::Outcome;
 
 constexpr std::size_t kNowhere = std::string_view::npos;
 
-enum class Answer : std::uint8_t { kNo, kPerhaps, kYes };
-
 /// Whether fields are a row like the table's first ones.
 Answer is_row(const Fields& fields, const Dialect& dialect) {
   if (!fields.fill(dialect.width)) return Answer::kNo;

@@ -65,10 +65,8 @@ void RowTally::add(const RowTally& other) {
 
 TableInput::TableInput(const data::Preparation& preparation, const ScoringOptions& options)
     : layout_(data::detect_layout_like(preparation, options.input, {.format = options.format})),
-      encoder_(preparation, layout_, {.decimal = options.decimal, .missing = options.missing}),
-      missing_{.extra = preparation.missing} {
-  missing_.extra.insert(missing_.extra.end(), options.missing.begin(), options.missing.end());
-  const Positions positions = data::match_columns(preparation, layout_);
+      encoder_(preparation, layout_, {.decimal = options.decimal, .missing = options.missing}) {
+  const Positions& positions = encoder_.positions();
   names_ = output_names(preparation, layout_, positions);
   const auto features_of = [&](data::ColumnKind kind) {
     std::vector<Feature> features;
@@ -86,18 +84,19 @@ TableInput::TableInput(const data::Preparation& preparation, const ScoringOption
 
 void TableInput::count(std::span<const std::string_view> cells, std::span<const std::int32_t> ids,
                        RowTally& tally) const {
+  const data::MissingMarks& missing = encoder_.missing();
   for (std::size_t i = 0; i < ids.size(); ++i) {
     ColumnTally& column = tally.categorical[i];
     if (ids[i] != 0) {
       ++column.known;
     } else if (const std::string_view cell = cells[categorical_[i].position];
-               !missing_.category(cell)) {
+               !missing.category(cell)) {
       ++column.unknown;
       column.add_example(cell);
     }
   }
   for (std::size_t i = 0; i < numerical_.size(); ++i) {
-    if (!tally.has_number[i]) tally.has_number[i] = !missing_.number(cells[numerical_[i].position]);
+    if (!tally.has_number[i]) tally.has_number[i] = !missing.number(cells[numerical_[i].position]);
   }
 }
 

@@ -98,7 +98,6 @@ class TableInput {
 
   data::TableLayout layout_;
   data::RowEncoder encoder_;
-  data::MissingMarks missing_;
   std::vector<Feature> numerical_;
   std::vector<Feature> categorical_;
   std::vector<std::string> names_;
