@@ -58,10 +58,8 @@ RowEncoder::RowEncoder(Preparation preparation, const TableLayout& layout,
   }
 
   const std::vector<std::size_t> categorical = preparation_.columns_of(ColumnKind::kCategorical);
-  const std::size_t chosen = options.features ? options.features->size() : categorical.size();
-  for (std::size_t i = 0; i < chosen; ++i) {
-    const std::size_t feature = options.features ? (*options.features)[i] : i;
-    const std::size_t index = categorical.at(feature);
+  for (std::size_t feature = 0; feature < categorical.size(); ++feature) {
+    const std::size_t index = categorical[feature];
     id_positions_.push_back(positions_[index].value_or(0));
     Vocabulary vocabulary = Vocabulary::read(preparation_.directory / vocabulary_file(feature),
                                              preparation_.columns[index], is_criteo_);

@@ -20,9 +20,6 @@ struct RowOptions {
   /// The user's --decimal and --missing.
   std::optional<char> decimal{};
   std::vector<std::string> missing{};
-  /// The categorical features to encode, in this order; only their vocabularies are read. All of
-  /// them if unset.
-  std::optional<std::vector<std::size_t>> features{};
 };
 
 /// Turns the raw rows of one file, with or without labels, into the very numbers and ids that
@@ -40,7 +37,7 @@ class RowEncoder {
 
   /// A value for each numerical feature, rounded to half precision.
   void encode_numbers(Cells cells, std::size_t line, std::span<float> values) const;
-  /// An id for each of the chosen features.
+  /// An id for each categorical feature.
   void encode_ids(Cells cells, std::size_t line, std::span<std::int32_t> ids) const;
 
   /// Where the file has each of the preparation's columns, if it does.
@@ -50,8 +47,6 @@ class RowEncoder {
   /// The preparation's marks, and those of the options.
   [[nodiscard]] const MissingMarks& missing() const { return missing_; }
 
-  /// Where the file has the label, if it does.
-  [[nodiscard]] std::optional<std::size_t> label_position() const { return label_position_; }
   /// 0 or 1. Nothing if the file or this row has none.
   [[nodiscard]] std::optional<std::int32_t> label(Cells cells, std::size_t line) const;
 
