@@ -132,12 +132,12 @@ test-python: build cluster-packages dataset wheel
 # The adapters' tests, with the very same binaries, on the oldest supported frameworks.
 test-oldest: build dataset $(OLDEST_ENV)
 	$(OLDEST)/bin/python -m pytest $(PYTEST_FLAGS) \
-		$(addprefix tests/python/,embedding_layer keras_adapter tensorflow_adapter torch_adapter)
+		$(addprefix tests/python/,embedding keras tensorflow torch)
 
 # The adapters' tests again, with the ranks of every job on two hosts.
 test-hosts: build cluster-packages dataset $(DEV_ENV)
 	for mpi in openmpi mpich; do $(PY) -m pytest --across-hosts $$mpi $(PYTEST_FLAGS) \
-		$(wildcard tests/python/*_adapter) tests/python/devices/test_torch_devices.py || exit; done
+		$(addprefix tests/python/,jax keras tensorflow torch transport/device/test_torch_devices.py) || exit; done
 
 test-long: build cluster-packages dataset wheel test-gpu-kit test-hosts
 	@scripts/install-packages slurm-wlm

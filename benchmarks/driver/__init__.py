@@ -4,4 +4,4 @@ import sys
 from pathlib import Path
 
 # The hosts are those of the tests.
-sys.path.append(str(Path(__file__).resolve().parents[2] / "tests" / "python"))
+sys.path.append(str(Path(__file__).resolve().parents[2] / "tests" / "python" / "support"))

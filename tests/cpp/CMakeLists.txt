@@ -1,36 +1,105 @@
+# The folders mirror those of src/.
+
 include(GoogleTest)
 
-# Depends on every test that also runs under the sanitizers. No other is defined in those builds.
-add_custom_target(sanitized_tests)
+add_library(test_settings INTERFACE)
+target_include_directories(test_settings INTERFACE .)
+# References round as the kernels do, with no fused multiply-add.
+target_compile_options(test_settings INTERFACE -ffp-contract=off)
+target_link_libraries(test_settings INTERFACE roundel_settings)
 
-add_executable(engine_tests
-  support/job.cc
-  support/memory_network.cc
-  support/reference.cc
-  engine/cluster_test.cc
-  engine/config_test.cc
-  engine/disagreement_test.cc
-  engine/kernels_test.cc
-  engine/lifecycle_test.cc
-  engine/property_test.cc
-  engine/replicas_test.cc
-  engine/scheduling_test.cc
-  engine/timeline_test.cc
-  engine/watchdog_test.cc)
-target_include_directories(engine_tests PRIVATE .)
-target_compile_options(engine_tests PRIVATE -O1 -ffp-contract=off)
-target_link_libraries(engine_tests PRIVATE
-  roundel_core roundel_kernels roundel_cuda roundel_transport roundel_engine
-  nlohmann_json::nlohmann_json GTest::gmock GTest::gtest_main)
-gtest_discover_tests(engine_tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 180)
+function(roundel_test name)
+  cmake_parse_arguments(PARSE_ARGV 1 test "" "" "SOURCES;LINK")
+  add_executable(${name} ${test_SOURCES})
+  target_link_libraries(${name} PRIVATE ${test_LINK} test_settings GTest::gmock GTest::gtest_main)
+  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 180 LABELS ${name})
+endfunction()
 
-add_subdirectory(launch)
-add_dependencies(sanitized_tests engine_tests launch_tests)
+add_library(test_reference STATIC support/reference.cc)
+target_link_libraries(test_reference PUBLIC test_settings)
 
-add_subdirectory(data)
-add_subdirectory(devices)
-add_subdirectory(elastic)
-add_subdirectory(recommender)
+# Runs ranks as threads.
+add_library(test_job STATIC support/job.cc support/memory_network.cc)
+target_link_libraries(test_job PUBLIC test_reference GTest::gmock)
+
+# Stands in for libcuda.so.1 and libnccl.so.2 at once. The Python tests use it too.
+add_library(gpu_double SHARED
+  ${PROJECT_SOURCE_DIR}/src/core/names.cc
+  transport/device/double/driver.cc
+  transport/device/double/nccl.cc
+  transport/device/double/ptx.cc
+  transport/device/double/streams.cc)
+target_link_libraries(gpu_double PRIVATE test_reference)
+
+# The engine's insides, which libroundel.so hides.
+set(engine roundel_core roundel_kernels roundel_cuda roundel_transport roundel_engine test_job)
+
+roundel_test(engine_tests
+  SOURCES
+    core/config_test.cc
+    engine/disagreement_test.cc
+    engine/lifecycle_test.cc
+    engine/property_test.cc
+    engine/replicas/replicas_test.cc
+    engine/scheduling_test.cc
+    engine/watch/timeline_test.cc
+    engine/watch/watchdog_test.cc
+    kernels/kernels_test.cc
+    transport/cluster/cluster_test.cc
+  LINK ${engine} nlohmann_json::nlohmann_json)
+
+roundel_test(device_tests
+  SOURCES
+    transport/device/collectives_test.cc
+    transport/device/faults_test.cc
+    transport/device/process_sets_test.cc
+    transport/device/user.cc
+  LINK ${engine} gpu_double)
+target_compile_definitions(device_tests PRIVATE GPU_DOUBLE="$<TARGET_FILE_NAME:gpu_double>")
+
+roundel_test(launch_tests
+  SOURCES
+    launch/elastic/policy_test.cc
+    launch/hosts_test.cc
+    launch/local/placement_test.cc
+    launch/local/rank_environment_test.cc
+    launch/report/blame_test.cc
+    launch/report/line_prefixer_test.cc
+    launch/report/outcome_test.cc
+    launch/report/summary_test.cc
+    os/cpu_quota_test.cc
+    os/words_test.cc
+    state/store_test.cc
+  LINK roundel_core roundel_elastic)
+
+roundel_test(data_tests
+  SOURCES
+    cli/flags_test.cc
+    data/crc32c_test.cc
+    data/fuzz_targets.cc
+    data/fuzz_test.cc
+    data/preparation_test.cc
+    data/readers_test.cc
+    data/sampling_test.cc
+    data/spec_test.cc
+  LINK roundel_core roundel_kernels roundel_prepare roundel_absl_flags z::z)
+target_compile_definitions(data_tests PRIVATE FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/data/fixtures")
+
+roundel_test(model_tests
+  SOURCES
+    embedding/embedding_test.cc
+    embedding/plan_test.cc
+    recommender/arithmetic_test.cc
+  LINK ${engine} roundel_network)
+
+roundel_test(run_tests
+  SOURCES
+    recommender/resources_test.cc
+    recommender/tuning_test.cc
+  LINK roundel_core roundel_kernels roundel_recommender roundel)
+
+add_executable(print_ptx transport/device/print_ptx.cc)
+target_link_libraries(print_ptx PRIVATE roundel_core roundel_cuda)
 
 # The example is a project of its own. It is built here too, for the warnings and the linter.
 add_executable(allreduce_example ${PROJECT_SOURCE_DIR}/examples/cpp/allreduce.cc)

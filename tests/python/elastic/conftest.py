@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from elastic.support import Discovery, Launch
 from harness import LAUNCHER
+from tests.python.elastic.support import Discovery, Launch
 
 
 @pytest.fixture

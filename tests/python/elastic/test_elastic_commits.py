@@ -10,9 +10,9 @@ import zlib
 import pytest
 
 import roundel
-from elastic.support import COUNTING, FIXTURES, kill, last_line, pids_of, script
 from harness import LAUNCHER
 from roundel import elastic
+from tests.python.elastic.support import COUNTING, FIXTURES, kill, last_line, pids_of, script
 
 STORED = ("--state-dir", "state")
 

@@ -8,8 +8,8 @@ import sys
 
 import pytest
 
-from elastic.support import FIXTURES, script
 from harness import ROOT
+from tests.python.elastic.support import FIXTURES, script
 
 STORING = ("-np", 2, "--state-dir", "state", "--max-restarts")
 HAS_KERAS_3 = not importlib.metadata.version("keras").startswith("2.")

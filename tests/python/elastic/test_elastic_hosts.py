@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from elastic.support import COUNTING, hosts_of, kill, last_line, pids_of
 from harness import LAUNCHER, under
 from namespaces import UNPLUGGED, Cluster, find_mpirun
+from tests.python.elastic.support import COUNTING, hosts_of, kill, last_line, pids_of
 
 
 @pytest.fixture(params=["openmpi", "mpich"])

@@ -5,8 +5,8 @@ import signal
 
 import pytest
 
-from elastic.support import last_line
 from launching import FAMILY, ROUNDEL, SLEEP, all_dead, eventually, sh
+from tests.python.elastic.support import last_line
 
 COUNT = "$ROUNDEL_RESTART_COUNT"
 

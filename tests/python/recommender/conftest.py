@@ -1,6 +1,6 @@
 import pytest
 
-from recommender.support import make_data
+from tests.python.recommender.support import make_data
 
 
 @pytest.fixture(autouse=True)

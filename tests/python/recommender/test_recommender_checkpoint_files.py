@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from recommender.support import arrays, assert_same, manifest, run, trained
+from tests.python.recommender.support import arrays, assert_same, manifest, run, trained
 
 BOTH = {"restore_checkpoint_path": "out", "save_checkpoint_path": "out"}
 

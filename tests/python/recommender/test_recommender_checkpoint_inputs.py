@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 import yaml
 
-from data_preparation.support import run as roundel_data
 from harness import stop
-from recommender.support import Data, command, make_data, manifest, run
+from tests.python.data.support import run as roundel_data
+from tests.python.recommender.support import Data, command, make_data, manifest, run
 
 HERE = Path(__file__).parent
 BOTH = {"restore_checkpoint_path": "out", "save_checkpoint_path": "out"}

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 from harness import LAUNCHER, stop
-from recommender.support import (
+from tests.python.recommender.support import (
     arrays,
     assert_same,
     command,

@@ -15,7 +15,7 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 from harness import LAUNCHER, ROOT
-from recommender.support import (
+from tests.python.recommender.support import (
     command,
     make_data,
     progress,

@@ -14,11 +14,11 @@ import onnxruntime
 import pytest
 from onnx import helper
 
-from data_preparation import support as data_command
 from harness import ROOT, environment
-from recommender import support
 from roundel.export import cli, features
 from roundel.export.graph import Graph
+from tests.python.data import support as data_command
+from tests.python.recommender import support
 
 VERSION_1 = Path(__file__).parent / "checkpoint_v1"
 CITIES = ["Oslo", "Lima", "São Paulo", "two\nlines", "back\\slash", "17.5", "x y"]

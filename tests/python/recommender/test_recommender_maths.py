@@ -9,7 +9,15 @@ import pytest
 import torch
 from torch.nn import functional
 
-from recommender.support import arrays, assert_same, make_data, progress, results, run, trained
+from tests.python.recommender.support import (
+    arrays,
+    assert_same,
+    make_data,
+    progress,
+    results,
+    run,
+    trained,
+)
 
 
 class Reference:

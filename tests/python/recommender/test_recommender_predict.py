@@ -235,7 +235,7 @@ def test_only_rank_0_need_see_the_files(model):
 
 
 def test_a_keras_model_that_a_rank_lacks_is_named():
-    saved = Path(__file__).parents[1] / "transfer/fixtures/saved-1"
+    saved = Path(__file__).parents[1] / "recipes/fixtures/saved-1"
     assert "must be on every host" in on_two_ranks_of_which_the_first_has_the_files(saved, 2).stderr
 
 

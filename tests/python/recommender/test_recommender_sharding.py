@@ -9,7 +9,15 @@ import numpy as np
 import pytest
 
 from harness import LAUNCHER, under
-from recommender.support import arrays, assert_same, command, make_data, results, run, trained
+from tests.python.recommender.support import (
+    arrays,
+    assert_same,
+    command,
+    make_data,
+    results,
+    run,
+    trained,
+)
 
 STRATEGIES = ["basic", "memory_balanced", "memory_optimized"]
 MIXED = {"row_slice_threshold": 1500, "column_slice_threshold": 50, "data_parallel_threshold": 12}

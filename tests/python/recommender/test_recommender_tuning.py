@@ -12,7 +12,7 @@ from sklearn.metrics import roc_auc_score
 from sklearn.preprocessing import OneHotEncoder
 
 from harness import LAUNCHER
-from recommender.support import (
+from tests.python.recommender.support import (
     COMMON,
     NETWORKS,
     Split,

@@ -1,0 +1,60 @@
+#include "transport/device/user.h"
+
+#include <cstdlib>
+
+namespace roundel::test {
+namespace {
+
+class UseTheDouble : public testing::Environment {
+ public:
+  void SetUp() override {
+    for (const char* variable : {"ROUNDEL_CUDA_LIBRARY", "ROUNDEL_NCCL_LIBRARY"}) {
+      setenv(variable, GPU_DOUBLE, 1);  // NOLINT(concurrency-mt-unsafe): no thread runs yet.
+    }
+  }
+};
+
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization): how GoogleTest registers anything.
+const auto* const kEnvironment = testing::AddGlobalTestEnvironment(new UseTheDouble);
+
+}  // namespace
+
+GpuUser::GpuUser(int device) : stream_(device), earlier_groups_(gpu_double_groups(device)) {}
+
+TensorView GpuUser::produce(DType dtype, const Numbers& values, Shape shape) {
+  if (shape.empty()) shape = {std::ssize(values)};
+  if (values.empty()) return {nullptr, dtype, shape};
+  const Bytes bytes = encode(dtype, values);
+  void* data = memory_.emplace_back(cuda::allocate(bytes.size(), stream(), stream())).get();
+  gpu_double_pause(stream().handle, 5);
+  const cuda::OnGpu scope(stream().device);
+  cuda::api().cuMemcpyHtoDAsync_v2(data, bytes.data(), bytes.size(), cuda::handle_of(stream()));
+  return {data, dtype, shape};
+}
+
+Numbers GpuUser::consume(const ConstTensorView& tensor) const {
+  const std::size_t count = element_count(tensor.shape);
+  if (count == 0) return {};
+  // Not `download`, whose wait is among those that are being tested.
+  Bytes bytes(count * size_of(tensor.dtype));
+  const cuda::OnGpu scope(stream().device);
+  cuda::api().cuMemcpyDtoHAsync_v2(bytes.data(), tensor.data, bytes.size(),
+                                   cuda::handle_of(stream()));
+  cuda::api().cuStreamSynchronize(cuda::handle_of(stream()));
+  return decode(tensor.dtype, bytes.data(), count);
+}
+
+void run_gpu_job(int size, const std::function<void(Runtime&, int rank, GpuUser&)>& body) {
+  run_job(size, [&](Runtime& runtime, int rank) {
+    GpuUser user(rank);
+    body(runtime, rank, user);
+  });
+}
+
+Number sum_on_gpus(const Group& group, GpuUser& user, Number value) {
+  const TensorView tensor = user.produce(DType::kFloat32, {value});
+  group.allreduce({tensor}, {.op = ReduceOp::kSum, .cuda = user.stream()});
+  return user.consume(tensor)[0];
+}
+
+}  // namespace roundel::test
