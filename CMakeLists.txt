@@ -15,10 +15,12 @@ set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
-set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 include(cmake/Dependencies.cmake)
+
+# Programs too, since they share objects and a precompiled header with the libraries.
+add_compile_options(-fPIC)
 
 if(ROUNDEL_SANITIZE)
   add_compile_options(-fsanitize=${ROUNDEL_SANITIZE} -fno-sanitize-recover=all
@@ -31,15 +33,25 @@ add_library(roundel_settings INTERFACE)
 target_include_directories(roundel_settings INTERFACE include src)
 target_compile_options(roundel_settings INTERFACE -Wall -Wextra -Wshadow
                        $<$<BOOL:${ROUNDEL_WERROR}>:-Werror>)
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
+  # Raised wrongly by "text" + std::string (GCC's bug 105329).
+  target_compile_options(roundel_settings INTERFACE -Wno-restrict)
+endif()
 target_link_libraries(roundel_settings INTERFACE fmt::fmt Threads::Threads)
 
 # Depends on all that `cmake --install` needs, and on no test.
 add_custom_target(installed)
 
 add_subdirectory(src)
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)  # The same false alarm, by another name.
+  target_compile_options(roundel_launch PUBLIC -Wno-stringop-overflow -Wno-array-bounds)
+  target_compile_options(roundel_absl_flags PUBLIC -Wno-stringop-overflow -Wno-array-bounds)
+endif()
 include(cmake/Install.cmake)
 
 if(ROUNDEL_BUILD_TESTS)
   enable_testing()
   add_subdirectory(tests/cpp)
 endif()
+
+include(cmake/PrecompiledHeaders.cmake)

@@ -26,6 +26,9 @@ export ROUNDEL_TEST_DATA ?= $(abspath ../shared/data)
 export CCACHE_DIR := $(CACHE)/ccache
 export CCACHE_BASEDIR := $(CURDIR)
 export CCACHE_NOHASHDIR := 1
+# Without these, ccache passes over whatever uses a precompiled header.
+export CCACHE_SLOPPINESS := pch_defines,time_macros,include_file_mtime,include_file_ctime
+export CCACHE_DEPEND := 1
 export CMAKE_CXX_COMPILER_LAUNCHER := ccache
 export PYTHONPATH := $(CURDIR)/python
 

@@ -1,6 +1,4 @@
-# Parsing flags needs no speed, and optimizing CLI11 takes long.
 add_library(roundel_arguments STATIC arguments.cc)
-target_compile_options(roundel_arguments PRIVATE -O0)
 target_link_libraries(roundel_arguments PUBLIC roundel_settings CLI11::CLI11)
 
 add_executable(roundel_cli
@@ -21,7 +19,6 @@ add_executable(roundel_cli
   siblings.cc)
 set_target_properties(roundel_cli PROPERTIES OUTPUT_NAME roundel)
 target_compile_definitions(roundel_cli PRIVATE ROUNDEL_VERSION="${PROJECT_VERSION}")
-target_compile_options(roundel_cli PRIVATE -O0)
 target_link_libraries(roundel_cli PRIVATE roundel_core roundel_elastic roundel_arguments roundel_data)
 
 add_executable(roundel_ssh ssh_main.cc)

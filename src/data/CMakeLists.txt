@@ -26,9 +26,6 @@ target_link_libraries(roundel_data PUBLIC roundel_os
 set_source_files_properties(random.cc PROPERTIES
   COMPILE_OPTIONS -ffp-contract=off
   COMPILE_DEFINITIONS "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SSE4)")
-# These run once for a data set or a batch, and optimizing them only lengthens the build.
-set_source_files_properties(dataset.cc example.cc feature_spec.cc file.cc prefetcher.cc
-  record_files.cc split_binary.cc yaml.cc PROPERTIES COMPILE_OPTIONS -O0)
 
 add_subdirectory(table)
 add_subdirectory(encoding)

@@ -16,4 +16,3 @@ add_library(roundel_embedding STATIC
   thread_pool.cc
   transfer.cc)
 target_link_libraries(roundel_embedding PUBLIC roundel_settings PRIVATE roundel_array_simd)
-set_source_files_properties(plan.cc transfer.cc PROPERTIES COMPILE_OPTIONS -O1)

@@ -28,8 +28,6 @@ add_library(roundel_launch STATIC
   signals.cc
   supervisor.cc
   watcher.cc)
-# Starting a job needs no speed, and compiles sooner this way.
-target_compile_options(roundel_launch PRIVATE -O1)
 target_compile_definitions(roundel_launch PRIVATE ROUNDEL_VERSION="${PROJECT_VERSION}")
 target_link_libraries(roundel_launch PUBLIC roundel_os PRIVATE hwloc::hwloc)
 

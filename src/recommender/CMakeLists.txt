@@ -25,13 +25,9 @@ add_library(roundel_checkpoint STATIC
   checkpoint/json.cc
   checkpoint/model_preparation.cc
   checkpoint/npy.cc)
-set_source_files_properties(checkpoint/checkpoint_files.cc checkpoint/checkpoint_folders.cc checkpoint/checkpoint_store.cc
-  PROPERTIES COMPILE_OPTIONS -O1)
-set_source_files_properties(checkpoint/json.cc PROPERTIES COMPILE_OPTIONS -O0)
 target_link_libraries(roundel_checkpoint
   PUBLIC roundel_architecture roundel_data PRIVATE nlohmann_json::nlohmann_json)
 
-# What runs once a step or less often, and is not worth optimizing.
 add_library(roundel_recommender STATIC
   checkpoint/checkpoint.cc
   checkpoint/checkpoint_preparation.cc
@@ -51,7 +47,6 @@ add_library(roundel_recommender STATIC
   run/trace.cc
   run/training.cc
   run/tuning.cc)
-target_compile_options(roundel_recommender PRIVATE -O1)
 target_link_libraries(roundel_recommender
   PUBLIC roundel_network roundel_checkpoint roundel_data)
 

@@ -6,12 +6,12 @@ add_library(test_settings INTERFACE)
 target_include_directories(test_settings INTERFACE .)
 # References round as the kernels do, with no fused multiply-add.
 target_compile_options(test_settings INTERFACE -ffp-contract=off)
-target_link_libraries(test_settings INTERFACE roundel_settings)
+target_link_libraries(test_settings INTERFACE roundel_settings GTest::gmock)
 
 function(roundel_test name)
   cmake_parse_arguments(PARSE_ARGV 1 test "" "" "SOURCES;LINK")
   add_executable(${name} ${test_SOURCES})
-  target_link_libraries(${name} PRIVATE ${test_LINK} test_settings GTest::gmock GTest::gtest_main)
+  target_link_libraries(${name} PRIVATE ${test_LINK} test_settings GTest::gtest_main)
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 180 LABELS ${name})
 endfunction()
 
@@ -20,7 +20,7 @@ target_link_libraries(test_reference PUBLIC test_settings)
 
 # Runs ranks as threads.
 add_library(test_job STATIC support/job.cc support/memory_network.cc)
-target_link_libraries(test_job PUBLIC test_reference GTest::gmock)
+target_link_libraries(test_job PUBLIC test_reference)
 
 # Stands in for libcuda.so.1 and libnccl.so.2 at once. The Python tests use it too.
 add_library(gpu_double SHARED
@@ -99,8 +99,8 @@ roundel_test(run_tests
   LINK roundel_core roundel_kernels roundel_recommender roundel)
 
 add_executable(print_ptx transport/device/print_ptx.cc)
-target_link_libraries(print_ptx PRIVATE roundel_core roundel_cuda)
+target_link_libraries(print_ptx PRIVATE roundel_core roundel_cuda test_settings)
 
 # The example is a project of its own. It is built here too, for the warnings and the linter.
 add_executable(allreduce_example ${PROJECT_SOURCE_DIR}/examples/cpp/allreduce.cc)
-target_link_libraries(allreduce_example PRIVATE roundel roundel_settings)
+target_link_libraries(allreduce_example PRIVATE roundel test_settings)

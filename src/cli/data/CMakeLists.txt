@@ -1,13 +1,9 @@
 add_library(roundel_absl_flags STATIC absl_flags.cc absl_values.cc table_flags.cc)
-target_compile_options(roundel_absl_flags PRIVATE -O0)
 target_link_libraries(roundel_absl_flags PUBLIC roundel_table)
 
-if(NOT ROUNDEL_SANITIZE)
-  add_executable(roundel-data command.cc criteo.cc csv.cc like.cc main.cc synthetic.cc
-                 transcode.cc transcribe.cc)
-  target_compile_options(roundel-data PRIVATE -O0)
-  target_link_libraries(roundel-data PRIVATE
-    roundel_core roundel_kernels roundel_prepare roundel_checkpoint roundel_absl_flags)
-  install(TARGETS roundel-data RUNTIME DESTINATION bin)
-  add_dependencies(installed roundel-data)
-endif()
+add_executable(roundel-data command.cc criteo.cc csv.cc like.cc main.cc synthetic.cc
+               transcode.cc transcribe.cc)
+target_link_libraries(roundel-data PRIVATE
+  roundel_core roundel_kernels roundel_prepare roundel_checkpoint roundel_absl_flags)
+install(TARGETS roundel-data RUNTIME DESTINATION bin)
+add_dependencies(installed roundel-data)

@@ -1,13 +1,8 @@
-if(ROUNDEL_SANITIZE)
-  return()
-endif()
-
 add_executable(roundel_recommender_cli flags.cc main.cc predict_flags.cc unused_flags.cc)
 set_target_properties(roundel_recommender_cli PROPERTIES
   OUTPUT_NAME roundel-recommender
   RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/src/cli
   INSTALL_RPATH "$ORIGIN/../lib")
-target_compile_options(roundel_recommender_cli PRIVATE -O0)
 target_link_libraries(roundel_recommender_cli PRIVATE
   roundel_absl_flags roundel_core roundel_kernels roundel_recommender roundel_scoring roundel)
 

@@ -18,7 +18,3 @@ add_library(roundel_prepare STATIC
   transcribe.cc
   workspace.cc)
 target_link_libraries(roundel_prepare PUBLIC roundel_encoding)
-# These do nothing for each row, or little; optimizing them fully only lengthens the build.
-set_source_files_properties(criteo.cc csv_schema.cc job.cc spool.cc workspace.cc
-  PROPERTIES COMPILE_OPTIONS -O0)
-set_source_files_properties(csv.cc transcode.cc transcribe.cc PROPERTIES COMPILE_OPTIONS -O1)

@@ -7,5 +7,4 @@ add_library(roundel_elastic STATIC
   restart_policy.cc
   roster.cc
   supervisor.cc)
-target_compile_options(roundel_elastic PRIVATE -O0)
 target_link_libraries(roundel_elastic PUBLIC roundel_launch roundel_state)
