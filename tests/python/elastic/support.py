@@ -6,11 +6,11 @@ import os
 import random
 import re
 import signal
-import sys
 from pathlib import Path
 
 import numpy as np
 
+from harness import python_with
 from launching import LoggedLaunch
 
 SCRIPTS = Path(__file__).parent / "scripts"
@@ -18,7 +18,8 @@ FIXTURES = Path(__file__).parent / "fixtures"
 
 
 def script(name, *arguments):
-    return [sys.executable, SCRIPTS / f"with_{name}.py", *arguments]
+    framework = {"numpy": None, "kills": None, "late_variables": "tensorflow"}.get(name, name)
+    return [python_with(framework), SCRIPTS / f"with_{name}.py", *arguments]
 
 
 COUNTING = script("numpy")

@@ -4,11 +4,10 @@ import collections
 import importlib.metadata
 import re
 import shutil
-import sys
 
 import pytest
 
-from harness import ROOT
+from harness import ROOT, python_with
 from tests.python.elastic.support import FIXTURES, script
 
 STORING = ("-np", 2, "--state-dir", "state", "--max-restarts")
@@ -85,7 +84,8 @@ def test_keras_goes_on_as_if_undisturbed(start, env):
 
 @pytest.mark.parametrize("name", ["pytorch", pytest.param("keras", marks=pytest.mark.long)])
 def test_the_examples_learn_and_go_on_with_fewer_ranks(start, name):
-    example = [sys.executable, ROOT / "examples" / f"{name}_elastic.py", "--samples=4096"]
+    python = python_with(name.removeprefix("py"))
+    example = [python, ROOT / "examples" / f"{name}_elastic.py", "--samples=4096"]
     first = start("-np", 2, "--state-dir", "state", *example, "--epochs=1").end()
     second = start("-np", 1, "--state-dir", "state", *example, "--epochs=2").end()
     pattern = r"Epoch (\d) on (\d) ranks?: accuracy ([\d.]+)"

@@ -15,17 +15,19 @@ ENV = {
 
 @pytest.fixture(scope="session")
 def torch_job():
-    with Job(ranks=3, env=ENV, timeout=240) as started:
+    with Job(ranks=3, env=ENV, timeout=240, framework="torch") as started:
         yield started
 
 
 @pytest.fixture(scope="session")
 def keras_job():
-    with Job(ranks=3, env=ENV, timeout=240) as started:
+    with Job(ranks=3, env=ENV, timeout=240, framework="tensorflow") as started:
         yield started
 
 
 @pytest.fixture(scope="session")
 def keras2_job():
-    with Job(ranks=3, env=ENV | {"TF_USE_LEGACY_KERAS": "1"}, timeout=240) as started:
+    with Job(
+        ranks=3, env=ENV | {"TF_USE_LEGACY_KERAS": "1"}, timeout=240, framework="tensorflow"
+    ) as started:
         yield started

@@ -29,5 +29,5 @@ def without_names():
 
 
 def test_a_lost_name_stops_its_feature_and_no_other():
-    with Job(ranks=2, env={"JAX_PLATFORMS": "cpu"}) as job:
+    with Job(ranks=2, env={"JAX_PLATFORMS": "cpu"}, framework="jax") as job:
         job.run(without_names)

@@ -1,6 +1,5 @@
 """Collectives of one shape and name that crossed would give wrong numbers, not an error."""
 
-import sys
 import time
 
 import jax
@@ -11,7 +10,7 @@ from numpy.testing import assert_array_equal
 
 import roundel
 import roundel.jax as hvd
-from harness import launch
+from harness import launch, python_with
 
 
 def after_work(x, rounds):
@@ -123,6 +122,6 @@ result = step(jnp.ones((200, 200)))
 if hvd.rank() == 1:
     print(result)
 """
-    done = launch(2, sys.executable, "-c", script, env={"JAX_PLATFORMS": "cpu"})
+    done = launch(2, python_with("jax"), "-c", script, env={"JAX_PLATFORMS": "cpu"})
     assert done.returncode == 0, done.stderr
     assert "400.0" in done.stdout

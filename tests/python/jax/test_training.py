@@ -1,7 +1,6 @@
 """Three ranks must take the steps that plain Optax takes in one process on the joined batch."""
 
 import re
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +10,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import roundel.jax as hvd
-from harness import ROOT, launch
+from harness import ROOT, launch, python_with
 
 # [step, rank, sample, feature]
 DATA = np.random.default_rng(0).normal(size=(6, 3, 4, 5)).astype(np.float32)
@@ -142,6 +141,6 @@ def test_unusable_optimizer_settings_are_refused():
 def test_the_example_learns():
     arguments = ["--epochs", 2, "--samples", 1024, "--batch-size", 16]
     example = ROOT / "examples/jax_mnist.py"
-    done = launch(2, sys.executable, example, *arguments, env={"JAX_PLATFORMS": "cpu"})
+    done = launch(2, python_with("jax"), example, *arguments, env={"JAX_PLATFORMS": "cpu"})
     assert done.returncode == 0, done.stderr
     assert float(re.search(r"epoch 2: loss \S+, test accuracy (\S+)", done.stdout)[1]) > 0.7

@@ -37,5 +37,5 @@ def flavor_env(flavor):
 
 @pytest.fixture(scope="session")
 def job(flavor_env):
-    with Job(ranks=2, env=flavor_env, timeout=240) as started:
+    with Job(ranks=2, env=flavor_env, timeout=240, framework="keras") as started:
         yield started

@@ -32,7 +32,7 @@ def flavor(request):
 
 @pytest.fixture(scope="module")
 def job(cluster, flavor):
-    with job_across_hosts(cluster, {"a": 1, "b": 1}, environment_of(flavor)) as started:
+    with job_across_hosts(cluster, {"a": 1, "b": 1}, environment_of(flavor), "keras") as started:
         yield started
 
 

@@ -147,5 +147,5 @@ def test_a_tf1_graph(flavor, flavor_env):
         assert_replicas_match(fit_shard(model, callbacks=[]), expected)
         assert len(set(roundel.allgather_object(model.history.history["loss"][0]))) == 1
 
-    with Job(ranks=2, env=flavor_env) as job:
+    with Job(ranks=2, env=flavor_env, framework="keras") as job:
         job.run(work)

@@ -3,14 +3,13 @@
 import contextlib
 import io
 import subprocess
-import sys
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import roundel
-from harness import Job, environment
+from harness import Job, environment, python_with
 from roundel.errors import MismatchError
 from tests.python.keras.toolkit import (
     BATCH,
@@ -57,7 +56,7 @@ def test_two_ranks(options):
 
 @pytest.mark.long
 def test_three_ranks(flavor_env):
-    with Job(ranks=3, env=flavor_env) as job:
+    with Job(ranks=3, env=flavor_env, framework="keras") as job:
         job.run(lambda: bool(train_with_adam()))
 
 
@@ -203,7 +202,7 @@ def test_a_saved_model_loads_without_roundel(job, flavor, flavor_env, tmp_path):
         "optimizer = keras.models.load_model(sys.argv[1]).optimizer;"
         "assert optimizer.global_clipnorm == 0.5 and 'roundel' not in sys.modules"
     )
-    command = [sys.executable, "-c", script, tmp_path / f"0{suffix}"]
+    command = [python_with("keras"), "-c", script, tmp_path / f"0{suffix}"]
     subprocess.run(command, env=environment(flavor_env), check=True, timeout=120)
 
 

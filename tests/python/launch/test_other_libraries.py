@@ -5,7 +5,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from harness import launch, run_under
+from harness import launch, python_with, run_under
 from launching import PACKAGE, ROUNDEL, lines_of
 
 pytestmark = pytest.mark.timeout(300)
@@ -81,7 +81,9 @@ def on_two_ranks(run, cluster):
     def run_script(script):
         launcher = cluster.on("a", ROUNDEL, "run", "-np", 2)
         env = {"PYTHONPATH": ":".join([str(PACKAGE.parent), *sys.path]), "HF_HUB_OFFLINE": "1"}
-        return run(sys.executable, "-c", PROBLEM + script, launcher=launcher, env=env)[0].decode()
+        return run(python_with("torch"), "-c", PROBLEM + script, launcher=launcher, env=env)[
+            0
+        ].decode()
 
     return run_script
 
@@ -193,12 +195,16 @@ model.compile(optimizer, "mse", experimental_run_tf_function=False)
 
 def test_a_keras_2_script_is_told_of_tf_keras(tmp_path):
     (tmp_path / "train.py").write_text(MISTAKES)
-    result = launch(1, "--no-prefix", sys.executable, "train.py", cwd=tmp_path, timeout=240)
+    result = launch(
+        1, "--no-prefix", python_with("tensorflow"), "train.py", cwd=tmp_path, timeout=240
+    )
     assert result.stdout.splitlines() == ["True " * 11, "False " * 6], result.stderr
     assert "'experimental_run_tf_function'. This is Keras 3" in result.stderr.splitlines()[-1]
     assert result.stderr.splitlines()[-1].endswith(KERAS_2_REMEDY)
 
 
 def test_so_is_one_that_fails_before_it_imports_roundel():
-    result = launch(1, sys.executable, "-c", "from keras.engine import base_layer", timeout=240)
+    result = launch(
+        1, python_with("tensorflow"), "-c", "from keras.engine import base_layer", timeout=240
+    )
     assert "No module named 'keras.engine'. This is Keras 3" in result.stderr.splitlines()[-1]

@@ -11,13 +11,15 @@ QUIET = {"TF_CPP_MIN_LOG_LEVEL": "2", "OMP_NUM_THREADS": "1", "KERAS_BACKEND": "
 
 @pytest.fixture(scope="package")
 def pair():
-    with Job(ranks=2, env=QUIET, timeout=300, starter=private_starter(2)) as job:
+    with Job(
+        ranks=2, env=QUIET, timeout=300, starter=private_starter(2), framework="tensorflow"
+    ) as job:
         yield job
 
 
 @pytest.fixture(scope="package")
 def single():
-    with Job(ranks=1, env=QUIET, timeout=300) as job:
+    with Job(ranks=1, env=QUIET, timeout=300, framework="tensorflow") as job:
         yield job
 
 

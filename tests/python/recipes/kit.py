@@ -17,7 +17,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from harness import environment
+from harness import environment, python_with
 
 FIXTURES = Path(__file__).parent / "fixtures"
 COLOURS = {"blue": (30, 40, 200), "green": (40, 190, 50), "red": (210, 30, 40)}
@@ -30,7 +30,7 @@ VOCABULARY = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", ",", "the", "a"] + [
     word for words in TOPICS.values() for word in words
 ]
 ROUNDEL = (sys.executable, "-m", "roundel")
-TLT = (sys.executable, "-c", "from roundel.recipes.cli import tlt; tlt()")
+TLT = (python_with("tensorflow"), "-c", "from roundel.recipes.cli import tlt; tlt()")
 
 
 class Result(NamedTuple):

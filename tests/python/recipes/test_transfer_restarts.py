@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import environment, stop
+from harness import environment, python_with, stop
 from tests.python.recipes import kit
 
 
@@ -20,7 +20,12 @@ def leaves(pid):
 
 def losing_a_rank(marker, *arguments):
     """Kills the last rank when the marker is printed. Returns all that is printed afterwards."""
-    command = list(map(str, (*kit.ROUNDEL, *arguments, "-np", 2, "--max-restarts", 1)))
+    command = list(
+        map(
+            str,
+            (python_with("tensorflow"), "-m", "roundel", *arguments, "-np", 2, "--max-restarts", 1),
+        )
+    )
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     with subprocess.Popen(command, env=environment(), text=True, **pipes) as job:
         try:

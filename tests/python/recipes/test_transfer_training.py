@@ -308,7 +308,9 @@ def test_the_other_back_ends(request, framework, kind, tmp_path):
     }
     model, samples, reference = map(request.getfixturevalue, names[kind])
     data = "--dataset-dir", samples
-    with Job(ranks=2, env={"OMP_NUM_THREADS": "1"}, timeout=300) as job:
+    # Keras is not loaded yet, so that the flag has to choose its back end.
+    backend = framework.removeprefix("py")
+    with Job(ranks=2, env={"OMP_NUM_THREADS": "1"}, timeout=300, framework=backend) as job:
         flags = "-f", framework, "--output-dir", tmp_path, "--epochs", 3, "--batch-size", 4
         result = kit.on(
             job, "train", "--model-name", model, *data, *flags, "--fine-tune", "--lr", 0.003

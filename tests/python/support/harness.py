@@ -19,12 +19,22 @@ import roundel
 
 ROOT = Path(__file__).resolve().parents[3]
 LAUNCHER = Path(roundel.__file__).parent / "bin" / "roundel"
+FORK_SERVER = "ROUNDEL_TEST_FORK_SERVER"
 
 
 def environment(extra=None):
     """This process's variables, such that a child imports the same roundel and the same tests."""
     paths = [Path(roundel.__file__).parents[1], Path(__file__).parent, ROOT]
     return {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, paths)), **(extra or {})}
+
+
+def python_with(framework):
+    """An interpreter that starts at once, with "torch", "tensorflow", "jax" or "keras" imported.
+
+    See fork_server.py for how it differs from `sys.executable`, which this is without that server.
+    """
+    folder = os.environ.get(FORK_SERVER)
+    return f"{folder}/{framework}" if folder and framework else sys.executable
 
 
 def launch(ranks, *command, env=None, timeout=120, cwd=None):
@@ -59,9 +69,9 @@ def stop(launcher):
         launcher.wait()
 
 
-def run_under(starter, script, env=None, timeout=120):
+def run_under(starter, script, env=None, timeout=120, framework=None):
     """Runs Python source on the ranks of an mpirun to its end, and captures the output as text."""
-    command = under(starter, [sys.executable, "-c", textwrap.dedent(script)], env)
+    command = under(starter, [python_with(framework), "-c", textwrap.dedent(script)], env)
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(command, text=True, **pipes) as launcher:
         try:
@@ -84,17 +94,18 @@ class Job:
 
     After a failure the ranks may be out of step, so the next `run` gets fresh ones.
     `starter` is a command, such as `Cluster.mpirun` gives, to use in place of `roundel run`.
+    `framework` is for `python_with`.
     """
 
     # A function from a number of ranks to a starter, for jobs that name none.
     default_starter = None
 
-    def __init__(self, ranks, env=None, timeout=120, python=sys.executable, starter=None):
+    def __init__(self, ranks, env=None, timeout=120, framework=None, starter=None):
         self.ranks = ranks
         self._starter = starter
         self._env = env
         self._timeout = timeout
-        self._python = python
+        self._python = python_with(framework)
         self._launcher = None
         self._connections = []
 

@@ -10,11 +10,11 @@ LAYERS, UNITS = 5, 256
 LAYER_BYTES = 4 * UNITS * UNITS
 
 
-def job_across_hosts(cluster, slots, env, timeout=120):
+def job_across_hosts(cluster, slots, env, framework, timeout=120):
     """In this job every gradient is a bucket."""
     env = {**env, "HOROVOD_FUSION_THRESHOLD": "0"}
     starter = cluster.mpirun("openmpi", slots)
-    return Job(sum(slots.values()), env=env, timeout=timeout, starter=starter)
+    return Job(sum(slots.values()), env=env, timeout=timeout, framework=framework, starter=starter)
 
 
 def layers_received():

@@ -4,11 +4,10 @@ import os
 import re
 import statistics
 import subprocess
-import sys
 
 import pytest
 
-from harness import ROOT, environment, launch
+from harness import ROOT, environment, launch, python_with
 
 DATA = ["--data-dir", "/usr/share/datasets/fashion-mnist"]
 TINY_BENCHMARK = ["--model=MobileNet", "--image-size=32", "--batch-size=2"]
@@ -17,7 +16,7 @@ NUMBER = r"(\d+\.\d)"
 
 
 def example(name):
-    return [sys.executable, str(ROOT / "examples" / f"tensorflow2_{name}.py")]
+    return [python_with("tensorflow"), str(ROOT / "examples" / f"tensorflow2_{name}.py")]
 
 
 def output_of(result):

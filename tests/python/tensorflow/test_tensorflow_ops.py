@@ -1,7 +1,6 @@
 """Values, shapes, gradients and errors of the collectives. The checks run on the ranks."""
 
 import functools
-import sys
 
 import numpy as np
 import pytest
@@ -9,7 +8,7 @@ import tensorflow as tf
 from numpy.testing import assert_allclose, assert_array_equal
 
 import roundel.tensorflow as hvd
-from harness import launch
+from harness import launch, python_with
 
 NUMERIC = ["uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64"]
 NUMERIC += ["float16", "bfloat16", "float32", "float64"]
@@ -335,5 +334,5 @@ assert step() == 2
 if hvd.rank() == 0:
     pytest.raises(tf.errors.UnknownError, step)
 """
-    result = launch(2, sys.executable, "-c", script, timeout=180)
+    result = launch(2, python_with("tensorflow"), "-c", script, timeout=180)
     assert result.returncode == 0, result.stderr

@@ -14,7 +14,7 @@ from tests.python.tensorflow.test_tensorflow_tape import build_model, needs_xla,
 @pytest.fixture(scope="module")
 def job(cluster):
     env = {"TF_CPP_MIN_LOG_LEVEL": "2", "TF_NUM_INTEROP_THREADS": "1"}
-    with job_across_hosts(cluster, {"a": 1, "b": 1}, env) as started:
+    with job_across_hosts(cluster, {"a": 1, "b": 1}, env, "tensorflow") as started:
         yield started
 
 

@@ -8,13 +8,13 @@ ENV = {"OMP_NUM_THREADS": "1"}
 
 @pytest.fixture(scope="session")
 def one_host():
-    with Job(ranks=2, env=ENV, timeout=90) as started:
+    with Job(ranks=2, env=ENV, timeout=90, framework="torch") as started:
         yield started
 
 
 @pytest.fixture(scope="session")
 def two_hosts(cluster):
-    with job_across_hosts(cluster, {"a": 1, "b": 1}, ENV, timeout=90) as started:
+    with job_across_hosts(cluster, {"a": 1, "b": 1}, ENV, "torch", timeout=90) as started:
         yield started
 
 

@@ -22,7 +22,7 @@ IS_OLD = torch.__version__ < "2.6"
 
 @pytest.fixture(scope="module")
 def trio():
-    with Job(ranks=3, env={"OMP_NUM_THREADS": "1"}, timeout=120) as started:
+    with Job(ranks=3, env={"OMP_NUM_THREADS": "1"}, timeout=120, framework="torch") as started:
         yield started
 
 

@@ -1,8 +1,6 @@
 """Whole scripts on the back end of torch.distributed. They run on test hosts, for their ports."""
 
-import sys
-
-from harness import LAUNCHER, run_under
+from harness import LAUNCHER, python_with, run_under
 
 TRAINING = """
 import os, signal, sys, time
@@ -99,7 +97,9 @@ say_listeners("tcp:")
 
 def test_a_job_on_one_host_listens_on_loopback_at_most(cluster):
     starter = cluster.on("a", LAUNCHER, "run", "-np", 2, "--no-prefix")
-    result = run_under(starter, TRAINING + LISTENERS + BESIDE_GLOO + 'say_listeners("gloo:")')
+    result = run_under(
+        starter, TRAINING + LISTENERS + BESIDE_GLOO + 'say_listeners("gloo:")', framework="torch"
+    )
     assert result.returncode == 0, result.stderr
     expected = ["env: None", "gloo: {'0100007F'}", "tcp: None"]
     assert sorted(result.stdout.splitlines()) == sorted(expected * 2)
@@ -132,10 +132,12 @@ say_why()
 
 
 def test_under_torchrun_beside_gloo_and_when_a_rank_is_killed(cluster):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1"]
+    torchrun = [python_with("torch"), "-m", "torch.distributed.run", "--master-addr=127.0.0.1"]
     starter = cluster.on("a", *torchrun, "--nproc-per-node=2", "--no-python")
     script = TRAINING + BESIDE_GLOO_THEN_A_DEATH
-    result = run_under(starter, script, env={"GLOO_SOCKET_IFNAME": "lo"}, timeout=240)
+    result = run_under(
+        starter, script, env={"GLOO_SOCKET_IFNAME": "lo"}, timeout=240, framework="torch"
+    )
     assert result.stdout.count("raised: True") == 3, result.stderr
 
 
@@ -143,6 +145,6 @@ def test_under_roundel_run_on_two_hosts_and_when_a_rank_leaves(cluster):
     starter = cluster.on("a", LAUNCHER, "run", "-np", 2, "-H", "b:1,a:1")
     script = TRAINING + BESIDE_GLOO + A_HOOK_WHOSE_CALLBACK_COMMUNICATES
     script += A_RANK_LEAVES_DURING_A_PASS
-    result = run_under(starter, script, timeout=240)
+    result = run_under(starter, script, timeout=240, framework="torch")
     assert result.returncode == 0, result.stderr
     assert "raised: True" in result.stdout

@@ -1,13 +1,12 @@
 import re
-import sys
 
 import pytest
 
-from harness import ROOT, launch
+from harness import ROOT, launch, python_with
 
 
 def run(example, *arguments, ranks=2):
-    return launch(ranks, sys.executable, ROOT / "examples" / example, *arguments, timeout=570)
+    return launch(ranks, python_with("torch"), ROOT / "examples" / example, *arguments, timeout=570)
 
 
 def accuracy_of(*arguments, images):

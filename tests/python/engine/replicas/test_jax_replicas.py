@@ -1,10 +1,8 @@
-import sys
-
 import numpy as np
 import pytest
 
 import roundel
-from harness import Job, launch
+from harness import Job, launch, python_with
 from tests.python.engine.replicas.loops import expect_drift, on_ranks, switch_off, train
 
 in_every_mode = pytest.mark.parametrize("mode", ["eager", "jit", "accelerator"])
@@ -12,7 +10,7 @@ in_every_mode = pytest.mark.parametrize("mode", ["eager", "jit", "accelerator"])
 
 @pytest.fixture(scope="module")
 def job():
-    with Job(2, env={"JAX_PLATFORMS": "cpu"}) as ranks:
+    with Job(2, env={"JAX_PLATFORMS": "cpu"}, framework="jax") as ranks:
         yield ranks
 
 
@@ -191,6 +189,6 @@ def test_a_job_fails_if_a_rank_exits_with_missed_steps():
             params += optimizer.update(params, optimizer.init(params), params)[0]
         hvd.join()
     """
-    done = launch(2, sys.executable, "-c", script, env={"JAX_PLATFORMS": "cpu"})
+    done = launch(2, python_with("jax"), "-c", script, env={"JAX_PLATFORMS": "cpu"})
     assert done.returncode != 0
     assert "missed steps while it waited in join()" in done.stderr

@@ -12,7 +12,7 @@ from tests.python.keras.toolkit import hvd, keras
 
 @pytest.fixture(scope="module", params=PARAMS)
 def job(request):
-    with Job(2, env=environment_of(request.param), timeout=240) as ranks:
+    with Job(2, env=environment_of(request.param), timeout=240, framework="keras") as ranks:
         yield ranks
 
 

@@ -12,7 +12,9 @@ in_every_mode = pytest.mark.parametrize("mode", ["eager", "graph", "xla"])
 
 @pytest.fixture(scope="module")
 def job():
-    with Job(2, env={"TF_CPP_MIN_LOG_LEVEL": "3", "TF_NUM_INTEROP_THREADS": "1"}) as ranks:
+    with Job(
+        2, env={"TF_CPP_MIN_LOG_LEVEL": "3", "TF_NUM_INTEROP_THREADS": "1"}, framework="tensorflow"
+    ) as ranks:
         yield ranks
 
 

@@ -10,7 +10,7 @@ from tests.python.engine.replicas.loops import expect_drift, on_ranks, switch_of
 
 @pytest.fixture(scope="module")
 def job():
-    with Job(3, env={"OMP_NUM_THREADS": "1"}) as ranks:
+    with Job(3, env={"OMP_NUM_THREADS": "1"}, framework="torch") as ranks:
         yield ranks
 
 

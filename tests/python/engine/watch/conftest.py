@@ -5,13 +5,12 @@ To run a test in some of them: `@pytest.mark.parametrize("layout", ["run"], indi
 
 import contextlib
 import re
-import sys
 import textwrap
 from dataclasses import dataclass
 
 import pytest
 
-from harness import under
+from harness import python_with, under
 from launching import HOST, ROUNDEL, LoggedLaunch
 from namespaces import Cluster, find_mpirun
 
@@ -89,11 +88,11 @@ def start_job(layout, request, tmp_path):
 
     with contextlib.ExitStack() as stack:
 
-        def start(script, ranks=3, env=None, flags=(), hosts=None):
+        def start(script, ranks=3, env=None, flags=(), hosts=None, framework=None):
             env = {name: str(value) for name, value in (env or {}).items()}
             source = tmp_path / f"job{len(list(tmp_path.glob('job*.py')))}.py"
             source.write_text(PRELUDE + textwrap.dedent(script))
-            command = command_for([sys.executable, source], ranks, env, flags, hosts)
+            command = command_for([python_with(framework), source], ranks, env, flags, hosts)
             job = RunningJob(command, tmp_path, env, source.with_suffix(".log"))
             stack.callback(job.close)
             return job

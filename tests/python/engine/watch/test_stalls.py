@@ -98,7 +98,7 @@ def test_a_data_loaders_threads_do_not_hide_a_deadlock_in_pytorch(start_job, tmp
             model(batch).sum().backward(); optimizer.step()  # step
         hvd.allreduce(torch.ones(1), name="accuracy")  # epoch
     """
-    job = start_job(script, ranks=2, env=QUICK)
+    job = start_job(script, ranks=2, env=QUICK, framework="torch")
     assert job.finish() != 0
     step, epoch = line_of(tmp_path, "# step"), line_of(tmp_path, "# epoch")
     waits = rf"rank 0 waits for .*accuracy' at {epoch}; rank 1 waits for .* at {step}\."
@@ -118,7 +118,7 @@ def test_a_graph_is_only_reported_and_then_gives_way_to_the_signal_handler(start
         step = tf.function(lambda: hvd.allreduce(tf.ones(2), name=f"n{hvd.rank()}"))
         step()  # waits
     """
-    job = start_job(script, ranks=2, env=QUICK)
+    job = start_job(script, ranks=2, env=QUICK, framework="tensorflow")
     job.wait_for("because a running graph on rank 0 could still submit")
     place = line_of(tmp_path, "# waits")
     assert re.search(rf"rank 1 waits for allreduce '.*n1.*' at {place}", job.output), job.output

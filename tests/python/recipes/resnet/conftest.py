@@ -7,7 +7,13 @@ from tests.python.recipes.resnet import support
 
 @pytest.fixture(scope="session")
 def job():
-    with Job(ranks=2, env=support.TENSORFLOW, timeout=240, starter=private_starter(2)) as started:
+    with Job(
+        ranks=2,
+        env=support.TENSORFLOW,
+        timeout=240,
+        starter=private_starter(2),
+        framework="tensorflow",
+    ) as started:
         yield started
 
 

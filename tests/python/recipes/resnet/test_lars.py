@@ -14,7 +14,9 @@ def ranks(request):
     if request.param == "tensorflow":
         yield request.getfixturevalue("job")
         return
-    with Job(ranks=2, env=support.TENSORFLOW | {"KERAS_BACKEND": request.param}) as started:
+    with Job(
+        ranks=2, env=support.TENSORFLOW | {"KERAS_BACKEND": request.param}, framework="keras"
+    ) as started:
         yield started
 
 

@@ -1,5 +1,3 @@
-import subprocess
-
 import pytest
 
 from harness import ROOT, Job
@@ -9,10 +7,9 @@ from tests.python.transport.device import routes
 @pytest.fixture(scope="session")
 def gpu_double():
     """The library that stands in for the CUDA driver and for NCCL."""
-    build = ROOT / "build" / "release"
-    command = ["cmake", "--build", build, "--target", "gpu_double"]
-    subprocess.run(command, check=True, timeout=300)
-    return str(build / "tests" / "cpp" / "libgpu_double.so")
+    library = ROOT / "build" / "release" / "tests" / "cpp" / "libgpu_double.so"
+    assert library.exists(), "run `make build-tests` first"
+    return str(library)
 
 
 @pytest.fixture(scope="session")
@@ -61,5 +58,5 @@ def variables(request, setup):
 
 @pytest.fixture(scope="session")
 def job(setup, variables):
-    with Job(setup.ranks, env=variables) as started:
+    with Job(setup.ranks, env=variables, framework=setup.framework) as started:
         yield started

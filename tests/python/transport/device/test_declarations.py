@@ -129,9 +129,7 @@ def test_an_override_that_is_unusable_is_not_replaced_by_the_default(gpu_double,
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_90"])
 def test_the_kernels_assemble(tmp_path, architecture):
     assembler = installed("triton/backends/nvidia/bin/ptxas")
-    build = ROOT / "build" / "release"
-    subprocess.run(["cmake", "--build", build, "--target", "print_ptx"], check=True, timeout=300)
-    source = subprocess.check_output([build / "tests/cpp/print_ptx"], timeout=60)
+    source = subprocess.check_output([ROOT / "build/release/tests/cpp/print_ptx"], timeout=60)
     assert source.count(b".entry") == 16
     (tmp_path / "kernels.ptx").write_bytes(source)
     command = [assembler, "--warning-as-error", f"-arch={architecture}", "kernels.ptx"]

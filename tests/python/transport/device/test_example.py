@@ -1,12 +1,11 @@
 """The main job: the PyTorch example, on real images, beside one process on the CPU."""
 
 import re
-import sys
 
 import pytest
 import torch
 
-from harness import ROOT, launch
+from harness import ROOT, launch, python_with
 from tests.python.transport.device import routes
 
 pytestmark = pytest.mark.long
@@ -19,7 +18,7 @@ TOLERANCE = 0.03
 
 def train(setup, *options):
     data = ["--data-dir", CARRIED] if CARRIED.is_dir() else []
-    program = [sys.executable, ROOT / "examples" / "pytorch_mnist.py", *data, *options]
+    program = [python_with("torch"), ROOT / "examples" / "pytorch_mnist.py", *data, *options]
     result = launch(
         setup.ranks, *program, f"--samples={IMAGES}", "--epochs=6", env=setup.variables()
     )

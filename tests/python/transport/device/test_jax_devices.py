@@ -52,7 +52,7 @@ def check_the_callback():
 
 @routes.applies_to("cpu", "staged", framework="jax", ranks=[2])
 def test_the_route_for_accelerators_compiled_for_the_cpu(setup):
-    with Job(2, env={"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}) as job:
+    with Job(2, env={"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}, framework="jax") as job:
         job.run(check_the_callback)
 
 

@@ -1,12 +1,11 @@
 """A rank is killed while the others are in the middle of a transfer."""
 
 import re
-import sys
 import time
 
 import torch
 
-from harness import launch
+from harness import launch, python_with
 from tests.python.transport.device import routes
 
 SECONDS_TO_END = 20
@@ -43,7 +42,13 @@ def test_a_killed_rank_ends_the_others_and_frees_the_gpu(setup, variables, job, 
     before = job.run(free_bytes)[0] if on_cuda else None
     # Behind a shell that ends well, so that the launcher leaves the others to find out themselves.
     shell = ["sh", "-c", '"$@"; echo "Its status is $?"', "sh"]
-    program = [sys.executable, "-c", PROGRAM, setup.route, 64 if setup.route == "double" else 2**24]
+    program = [
+        python_with("torch"),
+        "-c",
+        PROGRAM,
+        setup.route,
+        64 if setup.route == "double" else 2**24,
+    ]
     result = launch(setup.ranks, *shell, *program, env=variables | {"TMPDIR": str(tmp_path)})
     for rank in range(setup.ranks - 1):
         lines = re.findall(rf"\[{rank}\]<stdout>:(Its? .*)", result.stdout)

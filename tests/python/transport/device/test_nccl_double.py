@@ -1,10 +1,9 @@
 """What only the double can arrange: a frozen GPU, an old NCCL, a count of allocations."""
 
 import re
-import sys
 
 import roundel.torch as hvd
-from harness import Job, launch
+from harness import Job, launch, python_with
 from tests.python.transport.device.routes import Device, needs_python_backend, on_the_double
 
 pytestmark = needs_python_backend
@@ -36,7 +35,7 @@ except hvd.HorovodInternalError as error:
 
 def test_a_gpu_does_not_wait_for_a_rank_that_has_died(gpu_double, tmp_path):
     # Behind a shell that ends well, so that the launcher leaves the survivor to find out by itself.
-    command = ["sh", "-c", '"$@"; true', "sh", sys.executable, "-c", SURVIVOR]
+    command = ["sh", "-c", '"$@"; true', "sh", python_with("torch"), "-c", SURVIVOR]
     env = {**on_the_double(gpu_double), "TMPDIR": str(tmp_path)}
     result = launch(2, *command, env=env)
     assert "'allreduce.doomed' was aborted on the GPU" in result.stderr
@@ -62,7 +61,9 @@ def fit_with_keras():
 
 
 def test_keras_reduces_through_nccl(gpu_double):
-    with Job(ranks=2, env={**on_the_double(gpu_double), "KERAS_BACKEND": "torch"}) as job:
+    with Job(
+        ranks=2, env={**on_the_double(gpu_double), "KERAS_BACKEND": "torch"}, framework="keras"
+    ) as job:
         job.run(fit_with_keras)
 
 
@@ -81,7 +82,9 @@ for process_set in (hvd.global_process_set, pair):
 
 
 def run_two_sets(gpu_double, **variables):
-    result = launch(3, sys.executable, "-c", TWO_SETS, env=on_the_double(gpu_double) | variables)
+    result = launch(
+        3, python_with("torch"), "-c", TWO_SETS, env=on_the_double(gpu_double) | variables
+    )
     assert result.returncode == 0, result.stderr
     return re.findall(r"\[0\]<stdout>:(.*)", result.stdout), result.stderr
 

@@ -16,7 +16,7 @@ from tests.python.transport.device.routes import needs_python_backend
 
 @pytest.fixture(scope="module")
 def job():
-    with Job(2, env={"OMP_NUM_THREADS": "1"}) as ranks:
+    with Job(2, env={"OMP_NUM_THREADS": "1"}, framework="torch") as ranks:
         yield ranks
 
 

@@ -1,11 +1,10 @@
 """Runs the benchmark of GPUs, which checks its own results. No time is asserted on."""
 
 import re
-import sys
 
 import pytest
 
-from harness import ROOT, launch
+from harness import ROOT, launch, python_with
 
 pytestmark = pytest.mark.long
 
@@ -13,7 +12,7 @@ pytestmark = pytest.mark.long
 @pytest.mark.timeout(90)
 def test_timings(timed_setup, record_property):
     device = "cpu" if timed_setup.route == "cpu" else "cuda"
-    program = [sys.executable, ROOT / "benchmarks" / "gpu.py", "--device", device]
+    program = [python_with("torch"), ROOT / "benchmarks" / "gpu.py", "--device", device]
     result = launch(timed_setup.ranks, *program, env=timed_setup.variables())
     report = "\n".join(re.findall(r"\[0\]<stdout>:(.*)", result.stdout))
     record_property("figures", report)

@@ -24,7 +24,7 @@ def job(gpu_double):
         "ROUNDEL_NCCL_LIBRARY": gpu_double,
         "HOROVOD_FUSION_THRESHOLD": str(2 * ELEMENTS * 4),  # Two gradients fill a bucket.
     }
-    with Job(ranks=2, env=env) as started:
+    with Job(ranks=2, env=env, framework="torch") as started:
         yield started
 
 

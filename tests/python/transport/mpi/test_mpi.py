@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import roundel
-from harness import LAUNCHER, Job, launch, run_under
+from harness import LAUNCHER, Job, launch, python_with, run_under
 
 LIBRARIES = {"openmpi": "libmpi.so.40", "mpich": f"{sys.prefix}/lib/libmpi.so.12"}
 OTHER = {"openmpi": "mpich", "mpich": "openmpi"}
@@ -426,6 +426,12 @@ def test_mpi4py_under_our_own_launcher_is_refused_its_lonely_world(cluster):
 
 
 def test_torchrun_starts_a_job_on_one_host(cluster):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--no-python"]
+    torchrun = [
+        python_with("torch"),
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--no-python",
+    ]
     script = "import roundel; roundel.init(); print(roundel.allreduce(1, op=roundel.Sum), end='')"
     assert run_under(cluster.on("a", *torchrun), script).stdout == "22"
