@@ -45,7 +45,7 @@ add_custom_target(installed)
 add_subdirectory(src)
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)  # The same false alarm, by another name.
   target_compile_options(roundel_launch PUBLIC -Wno-stringop-overflow -Wno-array-bounds)
-  target_compile_options(roundel_absl_flags PUBLIC -Wno-stringop-overflow -Wno-array-bounds)
+  target_compile_options(roundel_arguments PUBLIC -Wno-stringop-overflow -Wno-array-bounds)
 endif()
 include(cmake/Install.cmake)
 

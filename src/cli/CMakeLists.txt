@@ -1,5 +1,5 @@
-add_library(roundel_arguments STATIC arguments.cc)
-target_link_libraries(roundel_arguments PUBLIC roundel_settings CLI11::CLI11)
+add_library(roundel_arguments STATIC arguments.cc flag_values.cc)
+target_link_libraries(roundel_arguments PUBLIC roundel_data PRIVATE CLI11::CLI11)
 
 add_executable(roundel_cli
   check_build.cc

@@ -1,12 +1,10 @@
 #include "cli/elastic_flags.h"
 
-#include <functional>
 #include <optional>
 #include <string>
 
 #include <fmt/core.h>
 
-#include "cli/arguments.h"
 #include "cli/knobs.h"
 #include "launch/hosts.h"
 #include "os/words.h"
@@ -33,13 +31,8 @@ launch::elastic::Cooldown parse_cooldown(const std::string& text) {
 
 }  // namespace
 
-void add_elastic_flags(CLI::App& app, launch::elastic::Options& options) {
-  app.option_defaults()->group("Elastic training");
-  const auto add = [&app](const std::string& names, const std::string& type,
-                          const std::function<void(const std::string&)>& take,
-                          const std::string& help) {
-    return app.add_option_function<std::string>(names, take, help)->type_name(type);
-  };
+void add_elastic_flags(FlagSet& flags, launch::elastic::Options& options) {
+  flags.begin_group("Elastic training");
   const auto add_number = [&](const std::string& names, std::optional<int>& number, int least,
                               int most, const std::string& help) {
     const auto take = [=, &number](const std::string& text) {
@@ -48,7 +41,7 @@ void add_elastic_flags(CLI::App& app, launch::elastic::Options& options) {
       throw UsageError(fmt::format("{} must be a whole number from {} to {}, not {}",
                                    names.substr(0, names.find(',')), least, most, shown(text)));
     };
-    add(names, "N", take, help);
+    flags.add_option(names, "N", take, help);
   };
 
   add_number("--max-restarts", options.max_restarts, 0, kMostRestarts,
@@ -57,14 +50,17 @@ void add_elastic_flags(CLI::App& app, launch::elastic::Options& options) {
              "Go on with as few ranks as this; -np by default");
   add_number("--max-np,--max-num-proc", options.max_ranks, 1, launch::elastic::kMaxRanks,
              "Use no more ranks than this; all slots by default");
-  add(
-      "--host-discovery-script", "SCRIPT",
-      [&options](const std::string& text) { options.discovery_script = text; },
-      "Prints the hosts that there are now, as a hostfile")
-      ->excludes("--hosts", "--hostfile", "--nproc-per-node");
+  flags
+      .add_option(
+          "--host-discovery-script", "SCRIPT",
+          [&options](const std::string& text) { options.discovery_script = text; },
+          "Prints the hosts that there are now, as a hostfile")
+      .excludes("--hosts")
+      .excludes("--hostfile")
+      .excludes("--nproc-per-node");
   add_number("--slots-per-host,--slots", options.slots_per_host, 1, kMaxRanksPerHost,
              "For a host that the script lists without slots");
-  add(
+  flags.add_option(
       "--elastic-timeout", "SECONDS",
       [&options](const std::string& text) {
         options.timeout = parse_seconds(KnobValue{.text = text, .name = "--elastic-timeout"});
@@ -72,11 +68,11 @@ void add_elastic_flags(CLI::App& app, launch::elastic::Options& options) {
       "The longest wait for enough hosts; 600 by default");
   add_number("--reset-limit", options.reset_limit, 0, kMostRestarts,
              "The most restarts, also for changes of hosts");
-  add(
+  flags.add_option(
       "--blacklist-cooldown-range", kRangeType,
       [&options](const std::string& text) { options.cooldown = parse_cooldown(text); },
       "Take a host back so many seconds after it failed");
-  add(
+  flags.add_option(
       "--state-dir", "DIR", [&options](const std::string& path) { options.state_folder = path; },
       "Store commits here, on storage that all hosts share");
 }

@@ -6,8 +6,7 @@
 #include <string>
 #include <string_view>
 
-#include <CLI/CLI.hpp>
-
+#include "cli/arguments.h"
 #include "launch/job.h"
 
 namespace roundel::cli {
@@ -16,7 +15,7 @@ namespace roundel::cli {
 int parse_count(std::string_view flag, const std::string& text, int most);
 
 /// Adds the flags that name hosts and say how to reach them. Parsing writes to `hosts` and `mpi`.
-void add_reach_flags(CLI::App& app, std::optional<launch::HostList>& hosts,
+void add_reach_flags(FlagSet& flags, std::optional<launch::HostList>& hosts,
                      launch::MpiOptions& mpi);
 
 }  // namespace roundel::cli

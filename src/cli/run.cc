@@ -1,6 +1,5 @@
 #include <string>
 
-#include <CLI/CLI.hpp>
 #include <fmt/format.h>
 
 #include "cli/arguments.h"
@@ -19,21 +18,28 @@ namespace {
 
 using launch::elastic::kMaxRanks;
 
-constexpr const char* kHidden = "";
+constexpr const char* kDescription =
+    "Start a command as the ranks of a job, on this host or on many.\n"
+    "The command and its arguments follow the flags, and run without a shell:\n"
+    "  roundel run -np 4 python train.py --epochs 3\n"
+    "  roundel run -np 8 -H a:4,b:4 python train.py\n"
+    "horovodrun's other tuning flags are accepted, with a line that says they have no effect.";
 
 class RunCommand {
  public:
   RunCommand() {
-    app_.footer(
-        "The command and its arguments follow the options, and run without a shell:\n"
-        "  roundel run -np 4 python train.py --epochs 3\n"
-        "  roundel run -np 8 -H a:4,b:4 python train.py\n"
-        "horovodrun's other tuning flags are accepted, with a line that says they have no effect.");
+    flags_.add_positionals("COMMAND...", &job_.command);
     add_general_flags();
     add_host_flags();
-    add_elastic_flags(app_, elastic_);
+    add_elastic_flags(flags_, elastic_);
     add_knobs();
-    add_refused_flags();
+    flags_
+        .add_switch(
+            "--jsrun",
+            [] {
+              throw UsageError("--jsrun is not supported; name the hosts with -H or --hostfile");
+            })
+        .hidden();
   }
 
   int run(Arguments arguments) {
@@ -47,19 +53,22 @@ class RunCommand {
 
  private:
   int parse_and_launch(Arguments arguments) {
-    const auto command = parse_flags(app_, arguments);
-    if (!command) return launch::kSuccess;
+    if (!flags_.parse(arguments)) return launch::kSuccess;
+    // Not by `excludes`, since the help would list a hidden flag's exclusions as blanks.
+    if (values_.contains("log-hide-timestamp") && values_.contains("log-with-timestamp")) {
+      throw UsageError(fmt::format("{} excludes {}", values_.at("log-with-timestamp").name,
+                                   values_.at("log-hide-timestamp").name));
+    }
     const Environment environment = Environment::of_this_process();
     if (wants_version_ || wants_build_check_) {
-      if (!command->empty()) throw UsageError("--version and --check-build run no command");
+      if (!job_.command.empty()) throw UsageError("--version and --check-build run no command");
       if (wants_version_) fmt::print("{} (roundel {})\n", kHorovodVersion, ROUNDEL_VERSION);
       if (wants_build_check_) print_build_check(environment);
       return launch::kSuccess;
     }
-    if (command->empty()) {
+    if (job_.command.empty()) {
       throw UsageError("a command is required, as in `roundel run -np 2 python train.py`");
     }
-    job_.command.assign(command->begin(), command->end());
     if (!config_file_.empty()) values_.merge(read_config_file(config_file_));  // Flags win.
     job_.settings.merge(knob_variables(values_));
     const auto controller = values_.find("controller");
@@ -67,89 +76,88 @@ class RunCommand {
     return launch::elastic::run(job_, elastic_, environment);
   }
 
-  CLI::Option* add_option(const std::string& names, const std::string& type,
-                          const std::function<void(const std::string&)>& take,
-                          const std::string& help = "") {
-    return app_.add_option_function<std::string>(names, take, help)->type_name(type);
+  void add_switch(const std::string& names, bool& target, bool value, const std::string& help) {
+    flags_.add_switch(names, [&target, value] { target = value; }, help);
   }
 
   /// Adds a flag without a value, which gives `knob` the value `text`.
-  CLI::Option* add_preset(const std::string& flag, std::string_view knob, const std::string& text,
-                          const std::string& help = "") {
+  Flag& add_preset(const std::string& flag, std::string_view knob, const std::string& text,
+                   const std::string& help = "") {
     const auto set = [=, this] {
       const auto [value, is_new] = values_.emplace(knob, KnobValue{.text = text, .name = flag});
       if (!is_new) {
         throw UsageError(fmt::format("{} and {} exclude each other", value->second.name, flag));
       }
     };
-    return app_.add_flag_callback(flag, set, help);
+    return flags_.add_switch(flag, set, help);
   }
 
   void add_general_flags() {
     // For `roundel.run`. It is first, so that it is known when another flag is refused.
-    add_option("--results", "DIR", [this](const std::string& path) {
-      job_.results = path;
-    })->group(kHidden);
-    add_option(
+    flags_.add_option("--results", "DIR", [this](const std::string& path) { job_.results = path; })
+        .hidden();
+    flags_.add_option(
         "-n,--np,--num-proc", "N",
         [this](const std::string& text) { job_.ranks = parse_count("-np", text, kMaxRanks); },
         "Number of ranks; also -np");
-    add_option(
+    flags_.add_option(
         "--output-filename", "DIR",
         [this](const std::string& path) { job_.output.directory = path; },
         "Also write output to DIR/rank.N/stdout and stderr");
-    app_.add_flag("--prefix-output-with-timestamp,--prefix-timestamp", job_.output.timestamps,
-                  "Start each line of output with the time");
-    app_.add_flag_callback(
-        "--no-bind", [this] { job_.bind = false; }, "Let every rank use every CPU");
-    app_.add_flag_callback(
-        "--no-prefix", [this] { job_.output.tags = false; }, "Do not start lines with the rank");
-    app_.add_flag("--pass-bad-usage", job_.output.passes_bad_usage,
-                  "If the rank at fault exits with 2, do so too, and add no message");
-    add_option(
+    add_switch("--prefix-output-with-timestamp,--prefix-timestamp", job_.output.timestamps, true,
+               "Start each line of output with the time");
+    add_switch("--no-bind", job_.bind, false, "Let every rank use every CPU");
+    add_switch("--no-prefix", job_.output.tags, false, "Do not start lines with the rank");
+    add_switch("--pass-bad-usage", job_.output.passes_bad_usage, true,
+               "If the rank at fault exits with 2, do so too, and add no message");
+    flags_.add_option(
         "--grace-period", "SECONDS",
         [this](const std::string& text) {
           job_.grace_period = parse_seconds({.text = text, .name = "--grace-period"});
         },
         "Time that ranks get to save after Ctrl-C or SIGTERM; 30 by default");
-    app_.add_flag("--verbose", job_.verbose, "Print each rank's CPUs and how it is started");
-    app_.add_flag("--dry-run", job_.dry_run, "Print the command, and start nothing");
-    app_.add_flag("-v,--version", wants_version_, "Print the version");
-    app_.add_flag("--check-build,--cb", wants_build_check_, "List what is usable here; also -cb");
+    add_switch("--verbose", job_.verbose, true, "Print each rank's CPUs and how it is started");
+    add_switch("--dry-run", job_.dry_run, true, "Print the command, and start nothing");
+    add_switch("-v,--version", wants_version_, true, "Print the version");
+    add_switch("--check-build,--cb", wants_build_check_, true,
+               "List what is usable here; also -cb");
   }
 
   void add_host_flags() {
-    app_.option_defaults()->group("Hosts");
+    flags_.begin_group("Hosts");
     launch::MpiOptions& mpi = job_.mpi;
-    add_reach_flags(app_, job_.hosts, mpi);
-    CLI::Option* per_host = add_option(
+    add_reach_flags(flags_, job_.hosts, mpi);
+    flags_.add_option(
         "--nproc-per-node", "K",
         [this](const std::string& text) {
           job_.ranks_per_host = parse_count("--nproc-per-node", text, kMaxRanksPerHost);
         },
         "Give each host K slots");
-    add_option(
-        "--nnodes", "N",
-        [this](const std::string& text) {
-          job_.host_count = parse_count("--nnodes", text, kMaxRanks);
-        },
-        "With that, use the first N hosts; 1 by default")
-        ->needs(per_host);
+    flags_
+        .add_option(
+            "--nnodes", "N",
+            [this](const std::string& text) {
+              job_.host_count = parse_count("--nnodes", text, kMaxRanks);
+            },
+            "With that, use the first N hosts; 1 by default")
+        .needs("--nproc-per-node");
     add_preset("--mpi", "controller", "mpi", "Use mpirun even on one host, as mpi4py needs");
-    add_preset("--gloo", "controller", "gloo")->group(kHidden);
-    add_option(
-        "--binding-args", kArgumentsType,
-        [&mpi](const std::string& line) { mpi.binding_arguments = split_like_shell(line); },
-        "Have mpirun bind the ranks, with these arguments")
-        ->excludes("--no-bind");
-    app_.add_flag_callback(
+    add_preset("--gloo", "controller", "gloo").hidden();
+    flags_
+        .add_option(
+            "--binding-args", kArgumentsType,
+            [&mpi](const std::string& line) { mpi.binding_arguments = split_like_shell(line); },
+            "Have mpirun bind the ranks, with these arguments")
+        .excludes("--no-bind");
+    flags_.add_switch(
         "--tcp", [this] { job_.settings["NCCL_IB_DISABLE"] = "1"; }, "Keep NCCL off InfiniBand");
   }
 
   void add_knobs() {
-    app_.option_defaults()->group("Settings");
-    app_.add_option("--config-file", config_file_, "Settings in YAML, over which flags win")
-        ->type_name("FILE");
+    flags_.begin_group("Settings");
+    flags_.add_option(
+        "--config-file", "FILE", [this](const std::string& path) { config_file_ = path; },
+        "Settings in YAML, over which flags win");
     for (const Knob& knob : knobs()) {
       if (knob.kind == Knob::Kind::kController) continue;
       const std::string flag = fmt::format("--{}", knob.flag);
@@ -157,31 +165,17 @@ class RunCommand {
       const auto set = [this, flag, &knob](const std::string& text) {
         values_[knob.flag] = {.text = text, .name = flag};
       };
-      CLI::Option* option = knob.is_switch() ? add_preset(flag, knob.flag, "true", help)
-                                             : add_option(flag, "VALUE", set, help);
-      if (help.empty()) option->group(kHidden);
+      Flag& option = knob.is_switch() ? add_preset(flag, knob.flag, "true", help)
+                                      : flags_.add_option(flag, "VALUE", set, help);
+      if (help.empty()) option.hidden();
       if (knob.is_switch()) {
-        add_preset(fmt::format("--no-{}", knob.flag), knob.flag, "false")->group(kHidden);
+        add_preset(fmt::format("--no-{}", knob.flag), knob.flag, "false").hidden();
       }
     }
-    add_preset("--log-without-timestamp", "log-with-timestamp", "false")->group(kHidden);
-    // The check is made here since the help would list a hidden flag's exclusions as blanks.
-    app_.callback([this] {
-      if (values_.contains("log-hide-timestamp") && values_.contains("log-with-timestamp")) {
-        throw UsageError(fmt::format("{} excludes {}", values_.at("log-with-timestamp").name,
-                                     values_.at("log-hide-timestamp").name));
-      }
-    });
+    add_preset("--log-without-timestamp", "log-with-timestamp", "false").hidden();
   }
 
-  void add_refused_flags() {
-    app_.option_defaults()->group(kHidden);
-    app_.add_flag_callback("--jsrun", [] {
-      throw UsageError("--jsrun is not supported; name the hosts with -H or --hostfile");
-    });
-  }
-
-  CLI::App app_{"Start a command as the ranks of a job, on this host or on many.", "roundel run"};
+  FlagSet flags_{"roundel run", kDescription, FlagSet::Syntax::kLauncher};
   launch::Job job_;
   launch::elastic::Options elastic_;
   KnobValues values_;

@@ -33,13 +33,10 @@ void print_line(std::string_view line) {
 DataCommand::DataCommand(std::string_view name, std::string description)
     : flags_(fmt::format("roundel data {}", name), std::move(description)) {}
 
-bool DataCommand::parse(DataArguments arguments) {
+bool DataCommand::parse(Arguments arguments) {
   flags_.add("threads", &threads_, "How many threads work; by default, one for each usable CPU.")
       .within(1, 1024);
-  if (!flags_.parse(arguments)) {
-    std::fputs(flags_.help().c_str(), stdout);
-    return false;
-  }
+  if (!flags_.parse(arguments)) return false;
   for (const std::string& warning : flags_.warnings()) fmt::print(stderr, "roundel: {}\n", warning);
   return true;
 }

@@ -5,22 +5,19 @@
 #include <cstdint>
 #include <filesystem>
 #include <optional>
-#include <span>
 #include <string>
 #include <string_view>
 
-#include "cli/data/absl_flags.h"
+#include "cli/arguments.h"
 #include "data/prepare/job.h"
 
 namespace roundel::cli {
 
-using DataArguments = std::span<const std::string>;
-
-void criteo(DataArguments arguments);
-void csv(DataArguments arguments);
-void synthetic(DataArguments arguments);
-void transcode(DataArguments arguments);
-void transcribe(DataArguments arguments);
+void criteo(Arguments arguments);
+void csv(Arguments arguments);
+void synthetic(Arguments arguments);
+void transcode(Arguments arguments);
+void transcribe(Arguments arguments);
 
 /// The largest batch that a flag may ask for.
 inline constexpr double kMaxBatchSize = 1 << 24;
@@ -31,7 +28,7 @@ class DataCommand {
 
   [[nodiscard]] FlagSet& flags() { return flags_; }
   /// Adds the common flags, and parses. Returns false if it has printed the help.
-  [[nodiscard]] bool parse(DataArguments arguments);
+  [[nodiscard]] bool parse(Arguments arguments);
   /// Refuses a flag that was given although it has no use `when`, as in "without --shuffle".
   void forbid(std::string_view flag, std::string_view when) const;
   [[nodiscard]] data::Job job(const std::filesystem::path& output) const;

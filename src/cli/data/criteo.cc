@@ -7,7 +7,7 @@
 
 namespace roundel::cli {
 
-void criteo(DataArguments arguments) {
+void criteo(Arguments arguments) {
   DataCommand command(
       "criteo",
       "Prepares Criteo's tab-separated click logs, plain or gzip, as tf_raw data.\n"

@@ -7,7 +7,7 @@
 
 namespace roundel::cli {
 
-void csv(DataArguments arguments) {
+void csv(Arguments arguments) {
   DataCommand command("csv",
                       "Prepares a table, plain or gzip, as tf_raw data: finds each column's kind,\n"
                       "builds vocabularies and normalises numbers, all from the training rows.\n"

@@ -13,7 +13,7 @@ namespace {
 struct Subcommand {
   std::string_view name;
   std::string_view summary;
-  void (*function)(DataArguments);
+  void (*function)(Arguments);
 };
 
 constexpr std::array kSubcommands{
@@ -29,7 +29,7 @@ constexpr std::array kSubcommands{
         .name = "synthetic", .summary = "Write random data, or its spec", .function = synthetic},
 };
 
-void dispatch(DataArguments arguments) {
+void dispatch(Arguments arguments) {
   if (arguments.empty()) data::refuse("a subcommand is required; see `roundel data --help`");
   const std::string& first = arguments.front();
   for (const Subcommand& subcommand : kSubcommands) {

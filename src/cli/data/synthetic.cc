@@ -30,7 +30,7 @@ void write_spec(const std::filesystem::path& file, const data::FeatureSpec& spec
 
 }  // namespace
 
-void synthetic(DataArguments arguments) {
+void synthetic(Arguments arguments) {
   DataCommand command("synthetic",
                       "Writes a spec for --dataset_type=synthetic (--dst), or such data itself\n"
                       "(--output). Ids follow a power law; labels are coin flips.");

@@ -3,7 +3,7 @@
 #include <optional>
 #include <string>
 
-#include "cli/data/absl_flags.h"
+#include "cli/arguments.h"
 #include "data/table/hints.h"
 
 namespace roundel::cli {

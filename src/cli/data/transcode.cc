@@ -6,7 +6,7 @@
 
 namespace roundel::cli {
 
-void transcode(DataArguments arguments) {
+void transcode(Arguments arguments) {
   DataCommand command("transcode",
                       "Converts CSV files that hold ids and numbers already to tf_raw data.\n"
                       "A feature spec with chunks of `type: csv` describes them.");

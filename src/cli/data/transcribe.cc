@@ -5,7 +5,7 @@
 
 namespace roundel::cli {
 
-void transcribe(DataArguments arguments) {
+void transcribe(Arguments arguments) {
   DataCommand command("transcribe", "Converts a data set to tf_raw or split_tfrecords.");
   std::string source_path = "synthetic_dataset";
   std::string output = "synthetic_dataset";

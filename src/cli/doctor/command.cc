@@ -7,6 +7,7 @@
 #include "cli/subcommands.h"
 #include "core/ranks.h"
 #include "launch/local/rank_environment.h"
+#include "os/words.h"
 #include "roundel/errors.h"
 
 namespace roundel::cli {
@@ -16,26 +17,27 @@ int examine(Arguments arguments) {
       .environment =
           Environment(launch::without_identity(Environment::of_this_process().variables())),
   };
-  CLI::App app("Report what is installed, what works, and the remedy for what does not.",
-               "roundel doctor");
-  app.footer("The exit status is 1 if a line says FAIL.");
-  add_reach_flags(app, visit.hosts, visit.mpi);
-  app.add_option_function<std::string>(
-         "--start-timeout",
-         [&](const std::string& text) {
-           visit.timeout = parse_seconds({.text = text, .name = "--start-timeout"});
-           if (visit.timeout.count() == 0) throw UsageError("--start-timeout must be more than 0");
-         },
-         "Time for the hosts to answer, and for ranks to meet; 30 by default")
-      ->type_name("SECONDS");
-  app.add_flag_callback(
+  FlagSet flags("roundel doctor",
+                "Report what is installed, what works, and the remedy for what does not.\n"
+                "The exit status is 1 if a line says FAIL.",
+                FlagSet::Syntax::kLauncher);
+  Words rest;
+  flags.add_positionals("", &rest);
+  add_reach_flags(flags, visit.hosts, visit.mpi);
+  flags.add_option(
+      "--start-timeout", "SECONDS",
+      [&](const std::string& text) {
+        visit.timeout = parse_seconds({.text = text, .name = "--start-timeout"});
+        if (visit.timeout.count() == 0) throw UsageError("--start-timeout must be more than 0");
+      },
+      "Time for the hosts to answer, and for ranks to meet; 30 by default");
+  flags.add_switch(
       "--no-frameworks", [&] { visit.loads_frameworks = false; },
       "List the frameworks, and save the seconds that loading them takes");
-  const auto rest = parse_flags(app, arguments);
-  if (!rest) return launch::kSuccess;
-  if (!rest->empty()) {
+  if (!flags.parse(arguments)) return launch::kSuccess;
+  if (!rest.empty()) {
     throw UsageError(fmt::format("unexpected {}; hosts follow -H, as in `roundel doctor -H a,b`",
-                                 shown(rest->front())));
+                                 shown(rest.front())));
   }
 
   doctor::Findings findings;

@@ -48,8 +48,8 @@ if float(total[1]) != 3.0:
 )";
 constexpr std::chrono::minutes kLongestImport{3};
 
-void judge(const Framework& framework, const std::string& version, const Captured& answer,
-           Findings& findings) {
+void report_framework(const Framework& framework, const std::string& version,
+                      const Captured& answer, Findings& findings) {
   if (answer.status == 0) {
     return Findings::works(framework.title,
                            fmt::format("{}; {} runs an allreduce", version, framework.adapter));
@@ -94,7 +94,7 @@ void check_frameworks(const Visit& visit, const Inventory& installed, Findings& 
       Findings::absent(framework.title,
                        fmt::format("not installed; `pip install {}`", framework.package));
     } else if (is_tried(framework)) {
-      judge(framework, version->second, *answer++, findings);
+      report_framework(framework, version->second, *answer++, findings);
     } else {
       Findings::absent(framework.title, version->second + "; not loaded");
     }

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "cli/data/absl_flags.h"
+#include "cli/arguments.h"
 #include "recommender/run/run_log.h"
 #include "recommender/run/settings.h"
 
@@ -17,10 +17,9 @@ class TrainerFlags {
  public:
   explicit TrainerFlags(const std::string& network);
 
-  /// Returns false if the help was asked for. Throws UsageError.
+  /// Returns false if it has printed the help. Throws UsageError.
   [[nodiscard]] bool parse(std::span<const std::string> arguments);
 
-  [[nodiscard]] std::string help() const { return flags_.help(); }
   [[nodiscard]] const recommender::Settings& settings() const { return settings_; }
   [[nodiscard]] std::optional<std::int64_t> ranks() const { return ranks_; }
   /// Every flag, for the log.

@@ -80,10 +80,7 @@ void prepare_process() {
 
 int run_trainer(std::span<const std::string> arguments) {
   TrainerFlags flags(arguments.front());
-  if (!flags.parse(arguments.subspan(1))) {
-    fmt::print("{}", flags.help());
-    return 0;
-  }
+  if (!flags.parse(arguments.subspan(1))) return 0;
   const Config config = Config::from_environment();
   // The ranks that -np starts see it again.
   if (const std::int64_t ranks = flags.ranks().value_or(1);
@@ -126,10 +123,7 @@ void require_native_root(const Group& group, const std::filesystem::path& model)
 /// `is_own_rank` says that the flags which ask for ranks have started this one.
 int run_predict(std::span<const std::string> arguments, bool is_own_rank) {
   PredictFlags flags;
-  if (!flags.parse(arguments)) {
-    fmt::print("{}", flags.help());
-    return 0;
-  }
+  if (!flags.parse(arguments)) return 0;
   const recommender::ScoringOptions options = flags.options();
   const Config config = Config::from_environment();
   if (!is_own_rank && config.placement.size == 1) {

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "cli/data/absl_flags.h"
+#include "cli/arguments.h"
 #include "cli/data/table_flags.h"
 #include "recommender/scoring/options.h"
 
@@ -17,10 +17,9 @@ class PredictFlags {
  public:
   PredictFlags();
 
-  /// Returns false if the help was asked for. Throws UsageError.
+  /// Returns false if it has printed the help. Throws UsageError.
   [[nodiscard]] bool parse(std::span<const std::string> arguments);
 
-  [[nodiscard]] std::string help() const { return flags_.help(); }
   [[nodiscard]] recommender::ScoringOptions options() const;
   [[nodiscard]] std::vector<std::string> notes() const;
   /// Throws UsageError for a flag that only a model of images or text takes.

@@ -1,6 +1,6 @@
 #include <gtest/gtest.h>
 
-#include "cli/data/absl_flags.h"
+#include "cli/arguments.h"
 #include "data/support.h"
 
 namespace roundel::cli {
@@ -46,6 +46,9 @@ TEST(Flags, TakeEverySpelling) {
   EXPECT_EQ(Parsed({"--path", "--amp"}).path, "--amp");
   EXPECT_EQ(Parsed({"--path=a-b=c"}).path, "a-b=c");
   EXPECT_EQ(Parsed({"--seed", "-5000000000"}).seed, -5000000000);
+  EXPECT_EQ(Parsed({"--seed=010"}).seed, 10);
+  EXPECT_EQ(Parsed({"--path", "--"}).path, "--");
+  EXPECT_EQ(Parsed({"--names=[a]", "--names={}"}).names, Words{"{}"});
   EXPECT_EQ(Parsed({"--rate=1e-3"}).rate, 0.001);
   EXPECT_EQ(Parsed({"--names", R"( a ,"b,""c", )"}).names, (Words{"a", "b,\"c", ""}));
   EXPECT_TRUE(Parsed({"--names="}).names.empty());
@@ -75,6 +78,10 @@ TEST(Flags, RefuseWithTheCause) {
            {{"--max_steps=-2"}, "must be at least -1"},
            {{"--dims=4,0"}, "must be at least 1"},
            {{"--rate=nan"}, "finite"},
+           {{"--rate=1e999"}, "finite"},
+           {{"--seed="}, "must be a 64-bit integer"},
+           {{"--amp="}, "--amp must be true or false"},
+           {{"--dims", "4", "2"}, "unexpected argument '2'"},
            {{"--mode=Train"}, "one of train, eval"},
            {{"--names=\"a"}, "never closed"},
            {{"--seed"}, "--seed needs a value"},
@@ -109,6 +116,8 @@ TEST(Flags, ExpandFilesInPlace) {
   scratch.write("inner", "\n--seed 1\n");
   EXPECT_REFUSED(Parsed({"--flagfile", outer}),
                  "inner', line 2: unknown flag '--seed 1'; write it");
+  scratch.write("inner", "--amp\n--seed=x\n--rate=1\n");
+  EXPECT_REFUSED(Parsed({"--flagfile", outer, "--amp"}), "inner', line 2: --seed must be");
 }
 
 TEST(Flags, RefuseFilesThatMultiply) {
@@ -131,9 +140,10 @@ TEST(Flags, ListTheirValues) {
   EXPECT_TRUE(parsed.flags.given("rate"));
   EXPECT_FALSE(parsed.flags.given("amp"));
 
+  testing::internal::CaptureStdout();
   const Parsed help({"--dims=8", "--unknown", "--help"});
   EXPECT_TRUE(help.wants_help);
-  EXPECT_PRED_FORMAT2(testing::IsSubstring, "--dims  (default: 512,256)", help.flags.help());
+  EXPECT_PRED_FORMAT2(testing::IsSubstring, "512,256", testing::internal::GetCapturedStdout());
 }
 
 }  // namespace
