@@ -32,11 +32,12 @@ class Parser(argparse.ArgumentParser):
         epilog = f"Flags take hyphens or underscores.{f' Example: {example}' if example else ''}"
         super().__init__(program, "%(prog)s [flags]", description, epilog, allow_abbrev=False)
 
-    def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
-        def hyphenated(argument: str) -> str:
-            return re.sub(r"^--[^=]+", lambda flag: flag[0].replace("_", "-"), argument)
-
-        return self.parse_args(list(map(hyphenated, arguments)))
+    def parse(self, arguments: Sequence[str], one_dash: bool = False) -> argparse.Namespace:
+        """With `one_dash`, "-name" is "--name", as in absl, and not "-n ame"."""
+        long_flag = re.compile(r"^--?([a-zA-Z][^=]+)" if one_dash else r"^--([^=]+)")
+        return self.parse_args(
+            [long_flag.sub(lambda flag: "--" + flag[1].replace("_", "-"), a) for a in arguments]
+        )
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}; see `{self.prog} --help`")

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 import roundel
 from roundel.errors import UsageError
-from roundel.recipes.flags import MAX_RESTARTS
+from roundel.recipes.flags import MAX_RESTARTS, Parser
 from roundel.recipes.framework import require
 from roundel.recipes.ranks import on_all, on_root, require_same
 from roundel.recipes.resnet import values
@@ -31,45 +31,35 @@ _FLAG_KEYS = {
 }
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+def _parser() -> Parser:
+    parser = Parser(
         _PROGRAM,
-        usage="%(prog)s [-np N] [--config_file=FILE] [--data_dir=DIR] [--model_dir=DIR] [FLAG...]",
-        description="Trains ResNet-50 v1.5 on ImageNet TFRecords or synthetic data.",
-        epilog="Flags win over overrides, and those over files. Flags take hyphens or underscores.",
-        allow_abbrev=False,
+        "Trains ResNet-50 v1.5 on ImageNet TFRecords or synthetic data. Flags win over overrides, "
+        "and those over files.",
     )
     add = parser.add_argument
     add("-np", "--np", metavar="N", help="start N ranks on this host; not under a launcher")
     add(
-        "--max_restarts",
+        "--max-restarts",
         metavar="N",
         help="after a failure, start the ranks again, at most N times",
     )
     for name, placeholder, meaning in (
-        ("config_file", "FILE", "a YAML file, or a shipped one: imagenet, dummy or lars"),
-        ("params_override", "TEXT", "YAML, JSON, key=value,key=value or a file"),
+        ("config-file", "FILE", "a YAML file, or a shipped one: imagenet, dummy or lars"),
+        ("params-override", "TEXT", "YAML, JSON, key=value,key=value or a file"),
     ):
         add(f"--{name}", metavar=placeholder, action="append", default=[], help=meaning)
-    add("--data_dir", metavar="DIR", help="holds the TFRecord files train* and validation*")
-    add("--model_dir", metavar="DIR", help="for checkpoints, logs and the trained model")
+    add("--data-dir", metavar="DIR", help="holds the TFRecord files train* and validation*")
+    add("--model-dir", metavar="DIR", help="for checkpoints, logs and the trained model")
     add("--mode", help="train_and_eval (default) or export_only")
-    add("--model_type", metavar="NAME", default="resnet", help="resnet")
+    add("--model-type", metavar="NAME", default="resnet", help="resnet")
     add("--dataset", metavar="NAME", default="imagenet", help="imagenet")
-    add("--log_steps", metavar="N", help="steps between TimeHistory lines (default: 100)")
-    add("--run_eagerly", nargs="?", const="true", metavar="BOOL", help="build no graph")
+    add("--log-steps", metavar="N", help="steps between TimeHistory lines (default: 100)")
+    add("--run-eagerly", nargs="?", const="true", metavar="BOOL", help="build no graph")
+    add("--norun-eagerly", dest="run_eagerly", action="store_const", const="false")
     add("--tpu", help=argparse.SUPPRESS)
-    add("--print_config", action="store_true", help="print every setting as YAML, and exit")
+    add("--print-config", action="store_true", help="print every setting as YAML, and exit")
     return parser
-
-
-def _respelled(argument: str) -> str:
-    """Takes flags as absl does: with one hyphen or two, and a switch negated by `no`."""
-    if not argument.startswith("-") or argument == "-h" or not argument.lstrip("-")[:1].isalpha():
-        return argument
-    name, equals, value = argument.lstrip("-").partition("=")
-    name = name.replace("-", "_")
-    return "--run_eagerly=false" if name == "norun_eagerly" else f"--{name}{equals}{value}"
 
 
 def _configure(flags: argparse.Namespace) -> "Config":
@@ -210,7 +200,6 @@ def _run(flags: argparse.Namespace) -> None:
 def main(arguments: list[str]) -> int:
     """Takes the arguments after `roundel resnet`, and returns the exit status."""
     try:
-        flags = _parser().parse_args([_respelled(each) for each in arguments])
-    except SystemExit as request:  # From argparse, which has said why.
+        return reporting(_PROGRAM, lambda: _run(_parser().parse(arguments, one_dash=True)))
+    except SystemExit as request:  # Of --help.
         return int(request.code or 0)
-    return reporting(_PROGRAM, lambda: _run(flags))
