@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 import roundel
+from roundel._core.programs import become
 from roundel.errors import CollectiveError, UsageError
 from roundel.recipes.flags import given
 from roundel.recipes.ranks import EXPECTED, SharedError, status_of, warn
@@ -68,8 +69,7 @@ def launch(flags: Sequence[str], module: str, arguments: Sequence[str]) -> NoRet
     roundel.shutdown()
     # -P keeps a folder such as ./keras from being imported.
     python = [sys.executable, "-P"] if sys.version_info >= (3, 11) else [sys.executable]
-    launcher = [*python, "-m", "roundel", "run", "--pass-bad-usage", *flags]
-    os.execv(sys.executable, [*launcher, "--", *python, "-m", module, *arguments])
+    become("roundel", "run", "--pass-bad-usage", *flags, "--", *python, "-m", module, *arguments)
 
 
 def reporting(program: str, action: Callable[[], int | None]) -> int:

@@ -3,17 +3,14 @@
 import argparse
 import os
 import shlex
-import signal
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 import roundel
 from roundel import _native
+from roundel._core.programs import become
 from roundel.errors import UsageError
 from roundel.recipes.flags import Parser, path
-
-_PROGRAM = Path(roundel.__file__).parent / "bin" / "roundel-recommender"
 
 #: The flags of `predict` that mean nothing for images and text.
 FLAGS = ("dataset_path", "decimal", "missing", "cpu_offloading_threshold_gb", "offload_dir")
@@ -48,9 +45,7 @@ def hand_over(arguments: Sequence[str], is_own_rank: bool = False) -> None:
     is_rank = _native.launcher_size() > 1 or _native.mpi_launched()
     if not is_checkpoint(folder) and (folder.exists() or not is_rank):
         return
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and exec would keep that.
-    os.environ["ROUNDEL_PYTHON"] = sys.executable  # The [mpi] extra's mpirun lies beside it.
-    os.execv(_PROGRAM, [str(_PROGRAM), "predict-rank" if is_own_rank else "predict", *arguments])
+    become("roundel-recommender", "predict-rank" if is_own_rank else "predict", *arguments)
 
 
 def announce_keras_model() -> None:
