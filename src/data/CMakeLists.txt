@@ -5,7 +5,6 @@ add_library(roundel_data STATIC
   dataset.cc
   example.cc
   feature_spec.cc
-  file.cc
   prefetcher.cc
   preparation.cc
   preparation_file.cc

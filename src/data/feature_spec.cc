@@ -4,10 +4,10 @@
 #include <map>
 #include <set>
 
-#include "data/file.h"
 #include "data/real.h"
 #include "data/refuse.h"
 #include "data/yaml.h"
+#include "os/text_input.h"
 
 namespace roundel::data {
 namespace {

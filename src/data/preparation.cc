@@ -5,10 +5,10 @@
 #include <limits>
 
 #include "data/crc32c.h"
-#include "data/file.h"
 #include "data/refuse.h"
 #include "data/values.h"
 #include "embedding/random.h"
+#include "os/file.h"
 
 namespace roundel::data {
 namespace {

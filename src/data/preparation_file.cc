@@ -4,10 +4,11 @@
 
 #include "core/text.h"
 #include "data/feature_spec.h"
-#include "data/file.h"
 #include "data/preparation.h"
 #include "data/real.h"
 #include "data/refuse.h"
+#include "os/file.h"
+#include "os/text_input.h"
 
 namespace roundel::data {
 namespace {

@@ -10,7 +10,7 @@
 #include <string_view>
 #include <vector>
 
-#include "data/file.h"
+#include "os/file.h"
 
 namespace roundel::data {
 

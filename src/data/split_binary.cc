@@ -4,9 +4,9 @@
 #include <optional>
 #include <utility>
 
-#include "data/file.h"
 #include "data/refuse.h"
 #include "data/values.h"
+#include "os/file.h"
 
 namespace roundel::data {
 namespace {

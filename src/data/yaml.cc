@@ -11,8 +11,9 @@
 #include <sstream>
 
 #include "core/text.h"
-#include "data/file.h"
 #include "data/refuse.h"
+#include "os/file.h"
+#include "os/text_input.h"
 
 namespace roundel::data {
 namespace {

@@ -14,11 +14,12 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings/python/gil.h"
-#include "data/file.h"
 #include "data/refuse.h"
 #include "data/table/cells.h"
 #include "data/table/names.h"
 #include "data/table/rows.h"
+#include "os/file.h"
+#include "os/text_input.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -35,14 +36,14 @@ constexpr std::size_t kMaxBytes = std::size_t{2} << 30;
 
 void require_size(const std::filesystem::path& path, std::size_t bytes) {
   if (bytes <= kMaxBytes) return;
-  data::refuse("{} is larger than the limit of {} GiB", data::quote_path(path), kMaxBytes >> 30);
+  data::refuse("{} is larger than the limit of {} GiB", quote_path(path), kMaxBytes >> 30);
 }
 
 TableLayout detect_table_of_texts(const std::filesystem::path& path, const Encoding& encoding,
                                   std::string_view separator, std::string_view quoting,
                                   std::optional<bool> has_header, Texts names, Texts usual_words,
                                   Texts known_values, bool may_have_one_column) {
-  require_size(path, data::InputFile(path).size());
+  require_size(path, InputFile(path).size());
   return data::detect_layout(path, {.format = {.encoding = encoding,
                                                .separator = data::parse_separator(separator),
                                                .quoting = data::parse_quoting(quoting),

@@ -1,7 +1,7 @@
 #include "cli/data/like.h"
 
-#include "data/file.h"
 #include "data/refuse.h"
+#include "os/file.h"
 #include "recommender/checkpoint/checkpoint_files.h"
 #include "recommender/checkpoint/checkpoint_store.h"
 
@@ -9,7 +9,7 @@ namespace roundel::cli {
 namespace {
 
 data::Preparation find_in(const std::filesystem::path& path) {
-  const std::string name = data::quote_path(path);
+  const std::string name = quote_path(path);
   if (!std::filesystem::is_directory(path)) {
     data::refuse("--like: {} is not a directory; name a checkpoint or prepared data", name);
   }
@@ -27,8 +27,8 @@ data::Preparation find_in(const std::filesystem::path& path) {
 data::Preparation load_like(const std::filesystem::path& path, data::Preparation::Input input) {
   data::Preparation preparation = find_in(path);
   if (preparation.input != input) {
-    data::refuse("--like: {} is for input of another kind; use `roundel data {}`",
-                 data::quote_path(path), preparation.command());
+    data::refuse("--like: {} is for input of another kind; use `roundel data {}`", quote_path(path),
+                 preparation.command());
   }
   return preparation;
 }

@@ -4,10 +4,11 @@
 #include <vector>
 
 #include "cli/data/command.h"
-#include "data/file.h"
 #include "data/prepare/transcribe.h"
 #include "data/refuse.h"
 #include "data/yaml.h"
+#include "os/file.h"
+#include "os/text_input.h"
 
 namespace roundel::cli {
 namespace {
@@ -20,12 +21,12 @@ void write_spec(const std::filesystem::path& file, const data::FeatureSpec& spec
         read_text_file(file, data::kMaxYamlBytes).ends_with("source_spec: null\nmetadata: {}\n");
     if (!is_alike) {
       data::refuse("{} exists, and is not merely a synthetic spec; move it, or choose another name",
-                   data::quote_path(file));
+                   quote_path(file));
     }
   }
-  data::make_directories(file.parent_path());
-  data::write_file_atomically(file, data::format_feature_spec(spec));
-  print_line(fmt::format("Wrote {}.", data::quote_path(file)));
+  make_directories(file.parent_path());
+  write_file_atomically(file, data::format_feature_spec(spec));
+  print_line(fmt::format("Wrote {}.", quote_path(file)));
 }
 
 }  // namespace

@@ -21,7 +21,7 @@
 #include "cli/recommender/flags.h"
 #include "cli/recommender/predict_flags.h"
 #include "core/file_descriptor.h"
-#include "data/file.h"
+#include "os/file.h"
 #include "recommender/run/job.h"
 #include "recommender/run/session.h"
 #include "recommender/scoring/scoring.h"
@@ -117,7 +117,7 @@ void require_native_root(const Group& group, const std::filesystem::path& model)
   if (!is_keras[0]) return;
   throw UsageError(fmt::format(
       "rank {} does not find rank 0's model in {}; one of images or text must be on every host",
-      group.rank(), data::quote_path(model)));
+      group.rank(), quote_path(model)));
 }
 
 /// `is_own_rank` says that the flags which ask for ranks have started this one.

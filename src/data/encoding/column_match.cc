@@ -5,10 +5,10 @@
 #include <string>
 
 #include "core/text.h"
-#include "data/file.h"
 #include "data/refuse.h"
 #include "data/table/cells.h"
 #include "data/table/rows.h"
+#include "os/file.h"
 
 namespace roundel::data {
 namespace {

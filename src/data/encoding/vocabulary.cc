@@ -7,8 +7,8 @@
 #include <utility>
 
 #include "data/feature_spec.h"
-#include "data/file.h"
 #include "data/refuse.h"
+#include "os/file.h"
 
 namespace roundel::data {
 namespace {

@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-#include "data/file.h"
+#include "os/file.h"
 
 namespace roundel::data {
 

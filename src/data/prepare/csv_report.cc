@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <set>
 
-#include "data/file.h"
 #include "data/refuse.h"
+#include "os/file.h"
 
 namespace roundel::data {
 

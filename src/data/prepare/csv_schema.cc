@@ -5,9 +5,9 @@
 
 #include "core/text.h"
 #include "data/encoding/column_match.h"
-#include "data/file.h"
 #include "data/refuse.h"
 #include "data/table/cells.h"
+#include "os/file.h"
 
 namespace roundel::data {
 namespace {

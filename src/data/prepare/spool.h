@@ -12,9 +12,9 @@
 #include <string_view>
 #include <vector>
 
-#include "data/file.h"
 #include "data/prepare/workspace.h"
 #include "data/table/chunks.h"
+#include "os/file.h"
 
 namespace roundel::data {
 

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <utility>
 
-#include "data/file.h"
 #include "data/refuse.h"
 #include "data/yaml.h"
+#include "os/file.h"
 
 namespace roundel::data {
 namespace {

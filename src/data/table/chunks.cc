@@ -4,8 +4,8 @@
 #include <span>
 #include <utility>
 
-#include "data/file.h"
 #include "data/refuse.h"
+#include "os/file.h"
 
 namespace roundel::data {
 

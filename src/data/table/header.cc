@@ -6,10 +6,10 @@
 #include <vector>
 
 #include "core/text.h"
-#include "data/file.h"
 #include "data/refuse.h"
 #include "data/table/cells.h"
 #include "data/table/names.h"
+#include "os/file.h"
 
 namespace roundel::data {
 namespace {

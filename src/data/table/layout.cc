@@ -6,11 +6,11 @@
 #include <utility>
 
 #include "core/text.h"
-#include "data/file.h"
 #include "data/refuse.h"
 #include "data/table/header.h"
 #include "data/table/names.h"
 #include "data/table/sample.h"
+#include "os/file.h"
 
 namespace roundel::data {
 namespace {

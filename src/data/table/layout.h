@@ -11,6 +11,7 @@
 
 #include "data/table/hints.h"
 #include "data/table/records.h"
+#include "os/text_input.h"
 
 namespace roundel::data {
 

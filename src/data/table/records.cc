@@ -4,10 +4,10 @@
 #include <array>
 
 #include "core/text.h"
-#include "data/file.h"
 #include "data/refuse.h"
 #include "data/table/cells.h"
 #include "data/table/chunks.h"
+#include "os/file.h"
 
 namespace roundel::data {
 namespace {

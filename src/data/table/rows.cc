@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "core/text.h"
-#include "data/file.h"
 #include "data/refuse.h"
 #include "data/table/cells.h"
+#include "os/file.h"
 
 namespace roundel::data {
 

@@ -9,8 +9,8 @@
 #include <utility>
 
 #include "core/text.h"
-#include "data/file.h"
 #include "data/refuse.h"
+#include "os/file.h"
 
 namespace roundel::data {
 namespace {

@@ -7,8 +7,8 @@
 #include <string_view>
 
 #include "core/file_descriptor.h"
-#include "data/file.h"
 #include "data/table/row_format.h"
+#include "os/file.h"
 
 namespace roundel::data {
 

@@ -15,7 +15,7 @@
 
 #include "core/text.h"
 #include "launch/capture.h"
-#include "os/writer.h"
+#include "os/background_writer.h"
 
 namespace roundel::launch::elastic {
 namespace {

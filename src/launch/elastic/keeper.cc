@@ -20,7 +20,7 @@
 #include <fmt/core.h>
 
 #include "launch/process.h"
-#include "os/writer.h"
+#include "os/background_writer.h"
 #include "roundel/errors.h"
 #include "state/folders.h"
 

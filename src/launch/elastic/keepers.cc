@@ -12,7 +12,7 @@
 
 #include "core/ranks.h"
 #include "launch/mpirun/ssh.h"
-#include "os/writer.h"
+#include "os/background_writer.h"
 #include "roundel/errors.h"
 
 namespace roundel::launch::elastic {

@@ -21,7 +21,7 @@
 #include "launch/mpirun/slurm.h"
 #include "launch/network.h"
 #include "launch/signals.h"
-#include "os/writer.h"
+#include "os/background_writer.h"
 #include "roundel/errors.h"
 #include "state/folders.h"
 

@@ -145,7 +145,7 @@ std::optional<Output::Time> Output::last_stderr(int rank) const {
   return sources_[index_of(rank, Stream::kStderr)].last_read;
 }
 
-Writer& Output::writer(Stream stream) {
+BackgroundWriter& Output::writer(Stream stream) {
   return stream == Stream::kStdout && stdout_ ? *stdout_ : stderr_;
 }
 

@@ -14,7 +14,7 @@
 
 #include "core/file_descriptor.h"
 #include "launch/report/line_prefixer.h"
-#include "os/writer.h"
+#include "os/background_writer.h"
 
 namespace roundel::launch {
 
@@ -76,7 +76,7 @@ class Output {
     std::optional<Time> last_read;
   };
 
-  Writer& writer(Stream stream);
+  BackgroundWriter& writer(Stream stream);
   [[nodiscard]] std::string prefix(const Source& source) const;
   std::size_t read_from(Source& source);
   void close(Source& source);
@@ -85,8 +85,9 @@ class Output {
 
   bool timestamps_;
   std::vector<Source> sources_;  // Rank 0's stdout, its stderr, rank 1's stdout, and so on.
-  Writer stderr_;
-  std::optional<Writer> stdout_;  // Absent if both go to one place, where two would mix lines.
+  BackgroundWriter stderr_;
+  std::optional<BackgroundWriter>
+      stdout_;  // Absent if both go to one place, where two would mix lines.
   std::vector<char> buffer_;
   std::vector<std::string> losses_;
 };

@@ -43,8 +43,8 @@ CheckedReader::CheckedReader(const std::filesystem::path& path, std::optional<Fi
   if (!expected) return;
   expected_ = expected->crc32c;
   if (size() != expected->bytes) {
-    data::refuse("{} is damaged: it has {} bytes, where {} were saved", data::quote_path(path),
-                 size(), expected->bytes);
+    data::refuse("{} is damaged: it has {} bytes, where {} were saved", quote_path(path), size(),
+                 expected->bytes);
   }
 }
 
@@ -63,7 +63,7 @@ void CheckedReader::read(std::span<std::byte> bytes) {
   crc32c_ = extend(crc32c_, bytes);
   if (offset_ == size() && expected_ && crc32c_ != *expected_) {
     data::refuse("{} is damaged or was changed: its checksum is {:08x}, not {:08x}",
-                 data::quote_path(path()), crc32c_, *expected_);
+                 quote_path(path()), crc32c_, *expected_);
   }
 }
 

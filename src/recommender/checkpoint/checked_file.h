@@ -9,7 +9,7 @@
 #include <span>
 #include <string>
 
-#include "data/file.h"
+#include "os/file.h"
 
 namespace roundel::recommender {
 
@@ -29,7 +29,7 @@ class CheckedWriter {
   [[nodiscard]] FileRecord finish() const;
 
  private:
-  data::OutputFile file_;
+  OutputFile file_;
   FileRecord record_;
 };
 
@@ -60,7 +60,7 @@ class CheckedReader {
 
  private:
   std::filesystem::path path_;
-  std::optional<data::InputFile> file_;
+  std::optional<InputFile> file_;
   std::uint64_t size_;
   bool stays_open_ = true;
   std::optional<std::uint32_t> expected_;

@@ -80,7 +80,7 @@ void write_checkpoint(const fs::path& folder, Manifest manifest, const Model& mo
                       KeptPreparation& preparation) {
   const bool writes = model.tables().group().rank() == 0;
   if (writes) {
-    for (const char* name : {"dense", "sparse", "adam"}) data::make_directories(folder / name);
+    for (const char* name : {"dense", "sparse", "adam"}) make_directories(folder / name);
     manifest.files = preparation.write(folder, folder.parent_path() / "current");
   }
   for (const ArrayInfo& array : arrays_of(manifest)) {
@@ -97,13 +97,13 @@ void write_checkpoint(const fs::path& folder, Manifest manifest, const Model& mo
     if (file) manifest.files.push_back(file->finish());
   }
   if (!writes) return;
-  data::OutputFile file(folder / kManifestName);
+  OutputFile file(folder / kManifestName);
   file.write(format_manifest(manifest));
   file.sync();
   for (const fs::path& entry : entries_of(folder)) {
-    if (is_folder(entry)) data::sync_directory(entry);
+    if (is_folder(entry)) sync_directory(entry);
   }
-  data::sync_directory(folder);
+  sync_directory(folder);
 }
 
 double checkpoint_bytes(const Manifest& manifest) {

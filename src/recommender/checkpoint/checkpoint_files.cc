@@ -7,15 +7,15 @@
 #include <map>
 #include <utility>
 
-#include "data/file.h"
 #include "data/refuse.h"
+#include "os/file.h"
+#include "os/text_input.h"
 #include "recommender/checkpoint/checkpoint_store.h"
 
 namespace roundel::recommender {
 namespace {
 
 namespace fs = std::filesystem;
-using data::quote_path;
 
 constexpr std::size_t kMaxManifestBytes = std::size_t{16} << 20;
 

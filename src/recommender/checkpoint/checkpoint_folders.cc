@@ -37,7 +37,7 @@ std::vector<fs::path> contents_of(const fs::path& folder) {
 }
 
 void move_unless_taken(const fs::path& from, const fs::path& to) {
-  if (data::is_present(to)) return;
+  if (is_present(to)) return;
   std::error_code error;
   fs::create_directory(to.parent_path(), error);
   fs::rename(from, to, error);
@@ -62,7 +62,7 @@ std::vector<fs::path> entries_of(const fs::path& folder) {
 
 fs::path unused_path(const fs::path& path) {
   fs::path candidate = path;
-  for (int number = 2; data::is_present(candidate); ++number) {
+  for (int number = 2; is_present(candidate); ++number) {
     candidate = fmt::format("{}-{}", path.native(), number);
   }
   return candidate;

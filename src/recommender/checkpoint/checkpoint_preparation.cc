@@ -88,7 +88,7 @@ void require_meaning(const Preparation& saved, const Preparation& given, const R
       "the data in {} was not prepared as that of the model {} was: {}. Prepare it with the "
       "model's "
       "ids and statistics: roundel data {} --like {} ...",
-      data::quote_path(given.directory), quote(run.model), *difference, saved.command(),
+      quote_path(given.directory), quote(run.model), *difference, saved.command(),
       shell_line(std::span(&run.model, 1)));
 }
 
@@ -104,7 +104,7 @@ std::vector<CheckedReader> open_files(const Preparation& preparation) {
     const CheckedReader& file = files[next++];
     if (file.crc32c() == preparation.columns[index].vocabulary.crc32c) continue;
     data::refuse("{} is damaged: its checksum is not the one in {}; prepare the data again",
-                 data::quote_path(file.path()), data::kPreparationFile);
+                 quote_path(file.path()), data::kPreparationFile);
   }
   return files;
 }
@@ -135,7 +135,7 @@ std::vector<FileRecord> KeptPreparation::write(const fs::path& folder, const fs:
     const std::string& name = file.record.name;
     const fs::path last = last_save / name;
     const fs::path path = folder / name;
-    data::make_directories(path.parent_path());
+    make_directories(path.parent_path());
     std::error_code error;
     const bool untouched = file.written == fs::last_write_time(last, error) &&
                            fs::file_size(last, error) == file.record.bytes;

@@ -13,7 +13,7 @@
 
 #include <fmt/core.h>
 
-#include "data/file.h"
+#include "os/file.h"
 #include "recommender/checkpoint/checkpoint_files.h"
 #include "recommender/checkpoint/checkpoint_folders.h"
 #include "roundel/errors.h"
@@ -22,8 +22,6 @@ namespace roundel::recommender {
 namespace {
 
 namespace fs = std::filesystem;
-using data::is_present;
-using data::quote_path;
 
 constexpr std::string_view kPrefix = "save-";
 constexpr const char* kPartial = "save.partial";
@@ -35,7 +33,7 @@ constexpr const char* kEarlier = "earlier";
 std::string target_of(const fs::path& path) {
   std::error_code error;
   if (!fs::is_regular_file(fs::symlink_status(path, error))) return fs::read_symlink(path, error);
-  const data::InputFile file(path);
+  const InputFile file(path);
   std::string target(file.size() <= 32 ? file.size() : 0, '\0');
   file.read_at(0, std::as_writable_bytes(std::span(target)));
   return target;
@@ -129,7 +127,7 @@ CheckpointStore::CheckpointStore(fs::path directory, Note note)
   std::error_code error;
   fs::create_directories(directory_, error);
   if (error) refuse(error.message());
-  lock_ = data::lock_directory(directory_);
+  lock_ = lock_directory(directory_);
   if (!lock_) refuse("another run is saving there");
 
   restore_links();
@@ -163,7 +161,7 @@ void CheckpointStore::restore_links() {
     merge_copy(copy, original);
     if (!is_present(copy)) return;
     const fs::path kept = unused_path(copy.native() + ".kept");
-    data::rename_durably(copy, kept);
+    rename_durably(copy, kept);
     note_(fmt::format("the files of {} that differ from the checkpoint's are now in {}",
                       quote_path(copy), quote_path(kept)));
   };
@@ -179,7 +177,7 @@ void CheckpointStore::restore_links() {
     merge(folder(number), current);
   }
   number = unused_number(std::max<std::size_t>(number, 1));
-  data::rename_durably(current, folder(number));
+  rename_durably(current, folder(number));
   link_to_save(number);
 }
 
@@ -219,7 +217,7 @@ void CheckpointStore::link(const fs::path& target, const char* name) const {
   if (std::error_code error; fs::read_symlink(directory_ / name, error) == target) return;
   const fs::path partial = unused_path(directory_ / kNewLink);
   check_system_call(symlink(target.c_str(), partial.c_str()), "make " + quote_path(partial));
-  data::rename_durably(partial, directory_ / name);
+  rename_durably(partial, directory_ / name);
 }
 
 void CheckpointStore::link_to_save(std::size_t number) const {
@@ -233,14 +231,14 @@ void CheckpointStore::link_to_save(std::size_t number) const {
 void CheckpointStore::replace(const std::function<void(const fs::path&)>& write) {
   const fs::path partial = unused_path(directory_ / kPartial);
   try {
-    data::make_directories(partial);
+    make_directories(partial);
     write(partial);
   } catch (...) {
     remove_files(partial, is_checkpoint_file);
     throw;
   }
   const std::size_t next = unused_number(number_ + 1);
-  data::rename_durably(partial, folder(next));
+  rename_durably(partial, folder(next));
   link_to_save(next);
   if (number_of(target_of(directory_ / kEarlier)) > 0) unlink((directory_ / kEarlier).c_str());
   if (number_ != spared_) retire(folder(number_), folder(next));

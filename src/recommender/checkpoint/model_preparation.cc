@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <utility>
 
-#include "data/file.h"
 #include "data/refuse.h"
+#include "os/file.h"
 
 namespace roundel::recommender {
 namespace {
@@ -35,7 +35,7 @@ std::optional<Preparation> preparation_for(const Architecture& architecture, con
   }
   if (!has_shape(named, architecture)) {
     data::refuse("the model was not trained on {}, which has other numbers of features or ids",
-                 data::quote_path(named.directory));
+                 quote_path(named.directory));
   }
   return own != nullptr ? *own : named;
 }

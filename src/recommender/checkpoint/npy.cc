@@ -69,7 +69,7 @@ NpyReader::NpyReader(CheckedReader file, const ArrayShape& shape) : file_(std::m
     file_.read(std::as_writable_bytes(std::span(text)));
     return text;
   };
-  const std::string name = data::quote_path(file_.path());
+  const std::string name = quote_path(file_.path());
   if (file_.size() < kPreamble || take(kMagic.size()) != kMagic) {
     throw UsageError(fmt::format("{} is not a .npy file of version 1", name));
   }
@@ -95,7 +95,7 @@ void NpyReader::read(std::span<float> values) {
   file_.read(std::as_writable_bytes(values));
   if (are_finite(values)) return;
   const auto bad = std::ranges::find_if_not(values, is_finite);
-  throw UsageError(fmt::format("{} holds {} at byte {}", data::quote_path(file_.path()), *bad,
+  throw UsageError(fmt::format("{} holds {} at byte {}", quote_path(file_.path()), *bad,
                                offset + static_cast<std::size_t>(bad - values.begin()) * 4));
 }
 

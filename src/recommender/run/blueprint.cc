@@ -12,8 +12,9 @@
 
 #include "core/environment.h"
 #include "core/log.h"
-#include "data/file.h"
 #include "data/preparation.h"
+#include "os/file.h"
+#include "os/text_input.h"
 #include "recommender/checkpoint/checkpoint_store.h"
 #include "recommender/checkpoint/json.h"
 #include "recommender/run/job.h"
@@ -49,7 +50,7 @@ data::Dataset open_dataset(const Settings& settings, std::int64_t seed) {
     return {format, spec, synthetic};
   } catch (const UsageError& error) {
     if (format != data::Format::kSplitBinary ||
-        !data::is_present(spec.parent_path() / "train/length.json")) {
+        !is_present(spec.parent_path() / "train/length.json")) {
       throw;
     }
     throw UsageError(
@@ -172,14 +173,13 @@ std::optional<std::string> path_to_restore(const Settings& settings, Console& co
   const auto& save = settings.save_checkpoint_path;
   if (!settings.training() || !save) return restore;
   if (is_restart() && holds_save_of_last_run(*save)) {
-    console.note(
-        fmt::format("the job was restarted, so it resumes from {}", data::quote_path(*save)));
+    console.note(fmt::format("the job was restarted, so it resumes from {}", quote_path(*save)));
     return save;
   }
   // So one command serves a job's first start and each time that it is requeued.
   if (restore && same_directory(*restore, *save) && holds_no_save(*save)) {
-    console.note(fmt::format("{} has no checkpoint yet, so training starts afresh",
-                             data::quote_path(*restore)));
+    console.note(
+        fmt::format("{} has no checkpoint yet, so training starts afresh", quote_path(*restore)));
     return std::nullopt;
   }
   return restore;

@@ -8,7 +8,7 @@
 
 #include <fmt/core.h>
 
-#include "os/writer.h"
+#include "os/background_writer.h"
 
 namespace roundel::recommender {
 namespace {

@@ -17,9 +17,9 @@
 #include <fmt/core.h>
 
 #include "core/environment.h"
-#include "data/file.h"
 #include "os/cgroups.h"
 #include "os/cpu_quota.h"
+#include "os/file.h"
 #include "recommender/run/job.h"
 #include "roundel/errors.h"
 
@@ -55,7 +55,7 @@ std::optional<Limit> limit_of_group(const fs::path& group, bool unified) {
   if (!(std::ifstream(file) >> limit) || stat(group.c_str(), &status) != 0) return std::nullopt;
   const double used = read_field(group / "memory.stat", unified ? "anon" : "total_rss").value_or(0);
   return Limit{.key = fmt::format("cgroup {} {}", unified, status.st_ino),
-               .description = fmt::format("the limit in {} leaves", data::quote_path(file)),
+               .description = fmt::format("the limit in {} leaves", quote_path(file)),
                .bytes = std::max(0.0, limit - used)};
 }
 
@@ -95,10 +95,10 @@ Limit disk_limit(const fs::path& directory) {
   struct statvfs space{};
   if (stat(directory.c_str(), &status) != 0 || !S_ISDIR(status.st_mode) ||
       statvfs(directory.c_str(), &space) != 0) {
-    throw UsageError(fmt::format("{} is not a directory", data::quote_path(directory)));
+    throw UsageError(fmt::format("{} is not a directory", quote_path(directory)));
   }
   return {.key = fmt::format("disk {}", status.st_dev),
-          .description = fmt::format("the disk of {} has", data::quote_path(directory)),
+          .description = fmt::format("the disk of {} has", quote_path(directory)),
           // Some file systems over object stores report no size at all.
           .bytes = space.f_blocks == 0
                        ? std::numeric_limits<double>::infinity()

@@ -10,7 +10,7 @@
 #include <fmt/core.h>
 
 #include "core/log.h"
-#include "os/writer.h"
+#include "os/background_writer.h"
 #include "recommender/checkpoint/json.h"
 #include "roundel/errors.h"
 

@@ -199,7 +199,7 @@ void Session::open_store(const fs::path& directory) {
       store_->spare_unless(blueprint_.checkpoint ? blueprint_.checkpoint->folder() : "");
   if (spared) {
     console_.note(fmt::format("this run does not resume from {}, which is kept until you remove it",
-                              data::quote_path(*spared)));
+                              quote_path(*spared)));
   }
   adds_a_save_ = first_save || spared;
 }
@@ -237,9 +237,9 @@ void Session::open_outputs() {
       throw UsageError(
           fmt::format("--predictions must name a plain file in an existing "
                       "directory, not {}",
-                      data::quote_path(*path)));
+                      quote_path(*path)));
     }
-    predictions_ = std::make_unique<data::AtomicFile>(*path);
+    predictions_ = std::make_unique<AtomicFile>(*path);
   }
   log_ = std::make_unique<RunLog>(group_.rank(), settings_.log_path, console_);
 }

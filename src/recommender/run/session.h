@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-#include "data/file.h"
+#include "os/file.h"
 #include "recommender/checkpoint/checkpoint_store.h"
 #include "recommender/cpu/model.h"
 #include "recommender/model/schedule.h"
@@ -107,7 +107,7 @@ class Session {
   std::unique_ptr<CheckpointStore> store_;
   /// Whether the first save will replace none.
   bool adds_a_save_ = false;
-  std::unique_ptr<data::AtomicFile> predictions_;
+  std::unique_ptr<AtomicFile> predictions_;
 };
 
 }  // namespace roundel::recommender

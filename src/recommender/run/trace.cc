@@ -8,7 +8,7 @@
 namespace roundel::recommender {
 
 void Trace::enable(const std::filesystem::path& file, int rank, std::size_t first_step) {
-  data::make_directories(file.parent_path());
+  make_directories(file.parent_path());
   file_.emplace(file);
   rank_ = rank;
   first_step_ = first_step;

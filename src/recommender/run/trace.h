@@ -5,7 +5,7 @@
 #include <optional>
 #include <vector>
 
-#include "data/file.h"
+#include "os/file.h"
 #include "recommender/run/console.h"
 
 namespace roundel::recommender {
@@ -34,7 +34,7 @@ class Trace {
     Clock::time_point end;
   };
 
-  std::optional<data::AtomicFile> file_;
+  std::optional<AtomicFile> file_;
   int rank_ = 0;
   std::size_t first_step_ = 0;
   std::size_t step_ = 0;

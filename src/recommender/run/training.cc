@@ -139,7 +139,7 @@ void Session::save() {
         "step {} was not saved: {}{}", manifest_.position.step, cause,
         holds_no_save(directory)
             ? ""
-            : fmt::format("; the last checkpoint in {} is whole", data::quote_path(directory))));
+            : fmt::format("; the last checkpoint in {} is whole", quote_path(directory))));
   };
   agree(group_, [&] {
     if (!store_) return;
@@ -154,7 +154,7 @@ void Session::save() {
     }
   });
   console_.print(
-      fmt::format("Saved step {} in {}", manifest_.position.step, data::quote_path(directory)));
+      fmt::format("Saved step {} in {}", manifest_.position.step, quote_path(directory)));
 }
 
 void Session::describe_epoch(std::size_t batches) {

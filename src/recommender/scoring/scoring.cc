@@ -8,9 +8,9 @@
 #include <utility>
 #include <vector>
 
-#include "data/file.h"
 #include "data/preparation.h"
 #include "data/refuse.h"
+#include "os/file.h"
 #include "recommender/checkpoint/checkpoint.h"
 #include "recommender/checkpoint/checkpoint_store.h"
 #include "recommender/checkpoint/model_preparation.h"
@@ -26,7 +26,6 @@ namespace {
 namespace fs = std::filesystem;
 using data::excerpt;
 using data::Preparation;
-using data::quote_path;
 using data::refuse;
 
 /// Offsets of ids are 32-bit.
@@ -60,8 +59,8 @@ std::string counted(std::size_t count, std::string_view noun) {
 }  // namespace
 
 void require_recommender(const fs::path& model) {
-  if (!data::is_present(model)) refuse("{} does not exist", quote_path(model));
-  if (!holds_no_save(model) || data::is_present(model / "dense")) return;
+  if (!is_present(model)) refuse("{} does not exist", quote_path(model));
+  if (!holds_no_save(model) || is_present(model / "dense")) return;
   refuse(
       "{} holds no checkpoint of `roundel dlrm` or `roundel dcnv2`. A model of images or text "
       "needs the Python package: `python -m roundel predict`",

@@ -9,8 +9,8 @@
 #include <string_view>
 #include <vector>
 
+#include "data/encoding/row_encoder.h"
 #include "data/preparation.h"
-#include "data/row_encoder.h"
 #include "data/table/chunks.h"
 #include "data/table/layout.h"
 #include "data/table/row_format.h"

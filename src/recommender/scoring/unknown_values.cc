@@ -8,8 +8,8 @@
 #include <string_view>
 
 #include "core/text.h"
-#include "data/file.h"
 #include "data/refuse.h"
+#include "os/file.h"
 
 namespace roundel::recommender {
 namespace {
@@ -119,7 +119,7 @@ void refuse_misread_column(const TableInput& input, const RowTally& tally) {
     ++tried;
     const std::string start =
         fmt::format("{}: the model knows no value of the column {}",
-                    data::quote_path(input.layout().path), excerpt(input.categorical()[i].name));
+                    quote_path(input.layout().path), excerpt(input.categorical()[i].name));
     if (const std::optional<std::string> cause = respelling(input, i, column)) {
       data::refuse("{}, because {}; spell them as in training", start, *cause);
     }

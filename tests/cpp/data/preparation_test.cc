@@ -5,11 +5,11 @@
 #include <gtest/gtest.h>
 
 #include "data/dataset.h"
+#include "data/encoding/row_encoder.h"
 #include "data/fuzz_targets.h"
 #include "data/prepare/column_writer.h"
 #include "data/prepare/criteo.h"
 #include "data/prepare/csv.h"
-#include "data/row_encoder.h"
 #include "data/support.h"
 #include "data/table/cells.h"
 

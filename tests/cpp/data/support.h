@@ -8,7 +8,7 @@
 #include <string_view>
 
 #include "core/file_descriptor.h"
-#include "data/file.h"
+#include "os/file.h"
 #include "roundel/errors.h"
 
 /// Expects a UsageError whose message contains `part`.

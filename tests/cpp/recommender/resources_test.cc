@@ -8,7 +8,7 @@
 
 #include <gtest/gtest.h>
 
-#include "data/file.h"
+#include "os/file.h"
 
 namespace roundel::recommender {
 namespace {
@@ -17,8 +17,8 @@ namespace {
 std::vector<double> limits_among(const std::map<std::string, std::string>& files) {
   const std::filesystem::path root = testing::TempDir() + "roundel-" + std::to_string(getpid());
   for (const auto& [name, text] : files) {
-    data::make_directories((root / name).parent_path());
-    data::OutputFile(root / name).write(text);
+    make_directories((root / name).parent_path());
+    OutputFile(root / name).write(text);
   }
   std::vector<double> bytes;
   for (const Limit& limit : memory_limits(root)) bytes.push_back(limit.bytes);

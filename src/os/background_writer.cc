@@ -1,4 +1,4 @@
-#include "os/writer.h"
+#include "os/background_writer.h"
 
 #include <poll.h>
 #include <sys/eventfd.h>
@@ -42,7 +42,7 @@ std::error_code write_all(int descriptor, std::string_view bytes) {
   return {};
 }
 
-struct Writer::State {
+struct BackgroundWriter::State {
   void run(int descriptor) {
     std::unique_lock lock(mutex);
     while (true) {
@@ -76,17 +76,17 @@ struct Writer::State {
   bool closed = false;
 };
 
-Writer::Writer(int descriptor) : state_(std::make_shared<State>()) {
+BackgroundWriter::BackgroundWriter(int descriptor) : state_(std::make_shared<State>()) {
   start_thread("roundel-output", [state = state_, descriptor] { state->run(descriptor); }).detach();
 }
 
-Writer::~Writer() {
+BackgroundWriter::~BackgroundWriter() {
   const std::scoped_lock lock(state_->mutex);
   state_->closed = true;
   state_->changed.notify_one();
 }
 
-void Writer::write(std::string_view bytes) {
+void BackgroundWriter::write(std::string_view bytes) {
   const std::scoped_lock lock(state_->mutex);
   if (state_->error || bytes.empty()) return;
   state_->queued += bytes;
@@ -94,19 +94,19 @@ void Writer::write(std::string_view bytes) {
   state_->changed.notify_one();
 }
 
-std::size_t Writer::backlog() const {
+std::size_t BackgroundWriter::backlog() const {
   const std::scoped_lock lock(state_->mutex);
   return state_->backlog;
 }
 
-std::error_code Writer::error() const {
+std::error_code BackgroundWriter::error() const {
   const std::scoped_lock lock(state_->mutex);
   return state_->error;
 }
 
-int Writer::progress_descriptor() const { return state_->progress.get(); }
+int BackgroundWriter::progress_descriptor() const { return state_->progress.get(); }
 
-void Writer::acknowledge() {
+void BackgroundWriter::acknowledge() {
   eventfd_t count = 0;
   eventfd_read(state_->progress.get(), &count);
 }

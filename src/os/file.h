@@ -12,9 +12,8 @@
 #include <string_view>
 
 #include "core/file_descriptor.h"
-#include "os/text_input.h"
 
-namespace roundel::data {
+namespace roundel {
 
 /// A path as messages show it.
 std::string quote_path(const std::filesystem::path& path);
@@ -102,4 +101,4 @@ void rename_durably(const std::filesystem::path& from, const std::filesystem::pa
 /// Makes the names in a directory survive a power cut.
 void sync_directory(const std::filesystem::path& path);
 
-}  // namespace roundel::data
+}  // namespace roundel

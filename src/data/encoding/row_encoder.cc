@@ -1,13 +1,13 @@
-#include "data/row_encoder.h"
+#include "data/encoding/row_encoder.h"
 
 #include <algorithm>
 #include <array>
 #include <utility>
 
 #include "data/encoding/decimal_marks.h"
-#include "data/file.h"
 #include "data/refuse.h"
 #include "data/values.h"
+#include "os/file.h"
 
 namespace roundel::data {
 namespace {

@@ -1,4 +1,4 @@
-#include "data/file.h"
+#include "os/file.h"
 
 #include <fcntl.h>
 #include <sys/file.h>
@@ -11,9 +11,12 @@
 #include <system_error>
 #include <utility>
 
-#include "data/refuse.h"
+#include <fmt/core.h>
 
-namespace roundel::data {
+#include "core/log.h"
+#include "roundel/errors.h"
+
+namespace roundel {
 namespace {
 
 [[noreturn]] void fail_to(std::string_view verb, const std::filesystem::path& path) {
@@ -25,9 +28,10 @@ FileDescriptor open_input(const std::filesystem::path& path, int flags, struct s
   FileDescriptor descriptor(::open(path.c_str(), O_RDONLY | O_CLOEXEC | flags));
   if (!descriptor.is_open() || ::fstat(descriptor.get(), &status) != 0) {
     const std::string cause = std::generic_category().message(errno);
-    refuse("cannot open {}: {}", quote_path(path), cause);
+    throw UsageError(fmt::format("cannot open {}: {}", quote_path(path), cause));
   }
-  if (S_ISDIR(status.st_mode)) refuse("{} is a directory, not a file", quote_path(path));
+  if (S_ISDIR(status.st_mode))
+    throw UsageError(fmt::format("{} is a directory, not a file", quote_path(path)));
   return descriptor;
 }
 
@@ -53,7 +57,8 @@ InputFile::InputFile(std::filesystem::path path) : path_(std::move(path)) {
   // Opening a pipe would otherwise wait for a writer.
   descriptor_ = open_input(path_, O_NONBLOCK, status);
   if (!S_ISREG(status.st_mode)) {
-    refuse("{} is a pipe or a device; only a regular file can be read twice", quote_path(path_));
+    throw UsageError(fmt::format("{} is a pipe or a device; only a regular file can be read twice",
+                                 quote_path(path_)));
   }
   size_ = static_cast<std::uint64_t>(status.st_size);
 }
@@ -64,7 +69,9 @@ void InputFile::read_at(std::uint64_t offset, std::span<std::byte> bytes) const 
         ::pread(descriptor_.get(), bytes.data(), bytes.size(), static_cast<off_t>(offset));
     if (count < 0 && errno == EINTR) continue;
     if (count < 0) fail_to("read", path_);
-    if (count == 0) refuse("{}, byte {}: the file is truncated", quote_path(path_), offset);
+    if (count == 0)
+      throw UsageError(
+          fmt::format("{}, byte {}: the file is truncated", quote_path(path_), offset));
     bytes = bytes.subspan(static_cast<std::size_t>(count));
     offset += static_cast<std::uint64_t>(count);
   }
@@ -145,7 +152,7 @@ std::optional<FileDescriptor> lock_directory(const std::filesystem::path& path) 
   FileDescriptor directory(::open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
   if (!directory.is_open()) {
     const std::string cause = std::generic_category().message(errno);
-    refuse("cannot open {}: {}", quote_path(path), cause);
+    throw UsageError(fmt::format("cannot open {}: {}", quote_path(path), cause));
   }
   if (::flock(directory.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) return std::nullopt;
   return directory;
@@ -175,4 +182,4 @@ void sync_directory(const std::filesystem::path& path) {
   }
 }
 
-}  // namespace roundel::data
+}  // namespace roundel

@@ -12,13 +12,13 @@ std::error_code write_all(int descriptor, std::string_view bytes);
 
 /// Writes to a descriptor from a thread of its own, so that a reader who stalls cannot stall the
 /// caller. (O_NONBLOCK would do that too, but also to every process that shares the descriptor.)
-class Writer {
+class BackgroundWriter {
  public:
-  explicit Writer(int descriptor);
-  Writer(const Writer&) = delete;
-  Writer& operator=(const Writer&) = delete;
+  explicit BackgroundWriter(int descriptor);
+  BackgroundWriter(const BackgroundWriter&) = delete;
+  BackgroundWriter& operator=(const BackgroundWriter&) = delete;
   /// Does not wait for the backlog.
-  ~Writer();
+  ~BackgroundWriter();
 
   /// Never blocks. After an error, bytes are dropped.
   void write(std::string_view bytes);
