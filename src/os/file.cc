@@ -14,25 +14,22 @@
 #include <fmt/core.h>
 
 #include "core/log.h"
-#include "roundel/errors.h"
 
 namespace roundel {
 namespace {
 
 [[noreturn]] void fail_to(std::string_view verb, const std::filesystem::path& path) {
-  const std::string cause = std::generic_category().message(errno);
-  throw Error(fmt::format("cannot {} {}: {}", verb, quote_path(path), cause));
+  throw FileError(verb, path, {errno, std::generic_category()});
 }
 
-FileDescriptor open_input(const std::filesystem::path& path, int flags, struct stat& status) {
-  FileDescriptor descriptor(::open(path.c_str(), O_RDONLY | O_CLOEXEC | flags));
-  if (!descriptor.is_open() || ::fstat(descriptor.get(), &status) != 0) {
-    const std::string cause = std::generic_category().message(errno);
-    throw UsageError(fmt::format("cannot open {}: {}", quote_path(path), cause));
-  }
-  if (S_ISDIR(status.st_mode))
-    throw UsageError(fmt::format("{} is a directory, not a file", quote_path(path)));
-  return descriptor;
+[[noreturn]] void refuse_to_open(const std::filesystem::path& path) {
+  const std::string cause = std::generic_category().message(errno);
+  throw UsageError(fmt::format("cannot open {}: {}", quote_path(path), cause));
+}
+
+/// Some file systems cannot sync a directory, or anything, and say so with EINVAL.
+bool synced(const FileDescriptor& file) {
+  return file.is_open() && (::fsync(file.get()) == 0 || errno == EINVAL);
 }
 
 std::filesystem::path partial_beside(const std::filesystem::path& path) {
@@ -50,12 +47,21 @@ std::string link_to(const FileDescriptor& file) {
 
 }  // namespace
 
+FileError::FileError(std::string_view verb, const std::filesystem::path& path,
+                     std::error_code cause)
+    : Error(fmt::format("cannot {} {}: {}", verb, quote_path(path), cause.message())),
+      cause_(cause) {}
+
 std::string quote_path(const std::filesystem::path& path) { return quote(path.native()); }
 
 InputFile::InputFile(std::filesystem::path path) : path_(std::move(path)) {
   struct stat status{};
   // Opening a pipe would otherwise wait for a writer.
-  descriptor_ = open_input(path_, O_NONBLOCK, status);
+  descriptor_ = FileDescriptor(::open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+  if (!descriptor_.is_open() || ::fstat(descriptor_.get(), &status) != 0) refuse_to_open(path_);
+  if (S_ISDIR(status.st_mode)) {
+    throw UsageError(fmt::format("{} is a directory, not a file", quote_path(path_)));
+  }
   if (!S_ISREG(status.st_mode)) {
     throw UsageError(fmt::format("{} is a pipe or a device; only a regular file can be read twice",
                                  quote_path(path_)));
@@ -105,16 +111,26 @@ void OutputFile::write_at(std::uint64_t offset, std::span<const std::byte> bytes
 }
 
 void OutputFile::sync() const {
-  if (::fdatasync(descriptor_.get()) != 0 && errno != EINVAL) fail_to("write", path_);
+  if (!synced(descriptor_)) fail_to("write", path_);
 }
 
-AtomicFile::AtomicFile(std::filesystem::path path)
-    : path_(std::move(path)), partial_(partial_beside(path_)), file_(path_, create()) {}
+AtomicFile::AtomicFile(std::filesystem::path path, const AtomicFileOptions& options)
+    : path_(std::move(path)),
+      partial_(options.draft.empty() ? partial_beside(path_) : options.draft),
+      is_durable_(options.durable),
+      file_(path_, create(options)) {}
 
-FileDescriptor AtomicFile::create() {
-  FileDescriptor file(::open(folder_of(path_).c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, 0666));
-  if (file.is_open() && is_present(link_to(file))) return file;
-  file = FileDescriptor(::open(partial_.c_str(), O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC, 0666));
+FileDescriptor AtomicFile::create(const AtomicFileOptions& options) {
+  const auto open = [&](const std::filesystem::path& path, int flags) {
+    return FileDescriptor(::open(path.c_str(), flags | O_WRONLY | O_CLOEXEC, options.permissions));
+  };
+  if (options.draft.empty()) {
+    FileDescriptor file = open(folder_of(path_), O_TMPFILE);
+    if (file.is_open() && is_present(link_to(file))) return file;
+  } else {
+    ::unlink(partial_.c_str());
+  }
+  FileDescriptor file = open(partial_, O_CREAT | O_EXCL);
   if (!file.is_open()) fail_to("create", path_);
   is_named_ = true;
   return file;
@@ -125,7 +141,7 @@ AtomicFile::~AtomicFile() {
 }
 
 void AtomicFile::commit() {
-  file_.sync();
+  if (is_durable_) file_.sync();
   if (!is_named_ && ::linkat(AT_FDCWD, link_to(file_.descriptor_).c_str(), AT_FDCWD,
                              partial_.c_str(), AT_SYMLINK_FOLLOW) != 0) {
     fail_to("write", path_);
@@ -133,8 +149,7 @@ void AtomicFile::commit() {
   is_named_ = true;
   if (std::rename(partial_.c_str(), path_.c_str()) != 0) fail_to("replace", path_);
   is_named_ = false;
-  // A folder may allow writing and not reading, and then it cannot be synced.
-  if (::access(folder_of(path_).c_str(), R_OK) == 0) sync_directory(folder_of(path_));
+  if (is_durable_) sync_directory(folder_of(path_));
 }
 
 void write_file_atomically(const std::filesystem::path& path, std::string_view contents) {
@@ -150,10 +165,7 @@ bool is_present(const std::filesystem::path& path) {
 
 std::optional<FileDescriptor> lock_directory(const std::filesystem::path& path) {
   FileDescriptor directory(::open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
-  if (!directory.is_open()) {
-    const std::string cause = std::generic_category().message(errno);
-    throw UsageError(fmt::format("cannot open {}: {}", quote_path(path), cause));
-  }
+  if (!directory.is_open()) refuse_to_open(path);
   if (::flock(directory.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) return std::nullopt;
   return directory;
 }
@@ -162,24 +174,33 @@ void make_directories(const std::filesystem::path& path) {
   if (path.empty()) return;
   std::error_code error;
   std::filesystem::create_directories(path, error);
-  if (error) {
-    throw Error(
-        fmt::format("cannot create the directory {}: {}", quote_path(path), error.message()));
-  }
+  if (error) throw FileError("create the directory", path, error);
 }
 
 void rename_durably(const std::filesystem::path& from, const std::filesystem::path& to) {
   if (std::rename(from.c_str(), to.c_str()) != 0) fail_to("replace", to);
-  sync_directory(to.parent_path());
+  sync_directory(folder_of(to));
 }
 
 void sync_directory(const std::filesystem::path& path) {
-  const FileDescriptor directory(
-      ::open(path.empty() ? "." : path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
-  // Some file systems cannot sync a directory, and say so with EINVAL.
-  if (!directory.is_open() || (::fsync(directory.get()) != 0 && errno != EINVAL)) {
-    fail_to("write the directory", path);
+  const FileDescriptor directory(::open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  // A directory may allow writing and not reading, and then it cannot be synced.
+  if (!synced(directory) && errno != EACCES) fail_to("write the directory", path);
+}
+
+void sync_tree(const std::filesystem::path& path) {
+  std::error_code error;
+  if (!std::filesystem::is_directory(path, error)) {
+    const FileDescriptor file(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
+    if (!synced(file)) fail_to("write", path);
+    return;
   }
+  for (std::filesystem::directory_iterator entry(path, error), end; !error && entry != end;
+       entry.increment(error)) {
+    if (!entry->is_symlink()) sync_tree(*entry);
+  }
+  if (error) throw FileError("list", path, error);
+  sync_directory(path);
 }
 
 }  // namespace roundel

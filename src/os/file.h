@@ -1,7 +1,9 @@
 #pragma once
 
 // Files whose every failure names the path and the cause. What is wrong with an input throws
-// UsageError; a failure to write, such as a full disk, throws Error.
+// UsageError; a failure to write, such as a full disk, throws FileError.
+
+#include <sys/types.h>
 
 #include <cstddef>
 #include <cstdint>
@@ -10,10 +12,22 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <system_error>
 
 #include "core/file_descriptor.h"
+#include "roundel/errors.h"
 
 namespace roundel {
+
+class FileError : public Error {
+ public:
+  FileError(std::string_view verb, const std::filesystem::path& path, std::error_code cause);
+
+  [[nodiscard]] std::error_code cause() const { return cause_; }
+
+ private:
+  std::error_code cause_;
+};
 
 /// A path as messages show it.
 std::string quote_path(const std::filesystem::path& path);
@@ -58,12 +72,20 @@ class OutputFile {
   std::uint64_t end_ = 0;
 };
 
-/// A file that appears whole or not at all. Whatever was at `path` stays until `commit`, and no
-/// other file is touched. Where the file system allows, it has no name until then, so even a kill
-/// leaves nothing behind.
+struct AtomicFileOptions {
+  /// The name until `commit`, which a kill leaves behind. By default the file has none, where the
+  /// file system allows that.
+  std::filesystem::path draft{};
+  /// Less the umask.
+  mode_t permissions = 0666;
+  /// Whether it must survive a power cut, and not just the end of the process.
+  bool durable = true;
+};
+
+/// A file that appears whole or not at all. Whatever was at `path` stays until `commit`.
 class AtomicFile {
  public:
-  explicit AtomicFile(std::filesystem::path path);
+  explicit AtomicFile(std::filesystem::path path, const AtomicFileOptions& options = {});
   AtomicFile(const AtomicFile&) = delete;
   AtomicFile& operator=(const AtomicFile&) = delete;
   ~AtomicFile();
@@ -76,12 +98,13 @@ class AtomicFile {
   void commit();
 
  private:
-  [[nodiscard]] FileDescriptor create();
+  [[nodiscard]] FileDescriptor create(const AtomicFileOptions& options);
 
   std::filesystem::path path_;
   /// A new name beside `path_`, and whether the file has it.
   std::filesystem::path partial_;
   bool is_named_ = false;
+  bool is_durable_;
   OutputFile file_;
 };
 
@@ -100,5 +123,7 @@ void make_directories(const std::filesystem::path& path);
 void rename_durably(const std::filesystem::path& from, const std::filesystem::path& to);
 /// Makes the names in a directory survive a power cut.
 void sync_directory(const std::filesystem::path& path);
+/// Makes a file, or a directory with all that it holds, survive a power cut, whoever wrote it.
+void sync_tree(const std::filesystem::path& path);
 
 }  // namespace roundel

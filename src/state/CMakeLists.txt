@@ -4,4 +4,4 @@ add_library(roundel_state STATIC
   commit_writer.cc
   folders.cc
   state_store.cc)
-target_link_libraries(roundel_state PUBLIC roundel_settings PRIVATE z::z)
+target_link_libraries(roundel_state PUBLIC roundel_os PRIVATE z::z)

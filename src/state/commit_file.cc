@@ -9,13 +9,13 @@
 #include <bit>
 #include <cerrno>
 #include <charconv>
-#include <cstdio>
 #include <functional>
 #include <system_error>
 
 #include <fmt/core.h>
 
 #include "core/file_descriptor.h"
+#include "os/file.h"
 #include "roundel/errors.h"
 
 namespace roundel::state {
@@ -47,10 +47,8 @@ void check(bool succeeded) {
 /// Gathers small parts, of which a model has hundreds, into few writes.
 class FileWriter {
  public:
-  explicit FileWriter(const fs::path& path)
-      : file_(open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600)) {
-    check(file_.is_open());
-  }
+  FileWriter(const fs::path& path, bool durable)
+      : file_(path, {.draft = unfinished(path), .permissions = 0600, .durable = durable}) {}
 
   void add(std::string_view bytes) {
     while (!bytes.empty()) {
@@ -58,29 +56,21 @@ class FileWriter {
       bytes.remove_prefix(piece.size());
       checksum_ = extend(checksum_, piece);
       if (piece.size() == kPieceBytes) {
-        put(piece);
+        file_.write(piece);
       } else if (gathered_.append(piece).size() == kPieceBytes) {
-        put(gathered_);
+        file_.write(gathered_);
         gathered_.clear();
       }
     }
   }
 
-  void finish(bool durable) {
-    put(gathered_.append(bytes_of(checksum_)));
-    if (durable) check(fsync(file_.get()) == 0);
+  void finish() {
+    file_.write(gathered_.append(bytes_of(checksum_)));
+    file_.commit();
   }
 
  private:
-  void put(std::string_view bytes) {
-    while (!bytes.empty()) {
-      const ssize_t count = write(file_.get(), bytes.data(), bytes.size());
-      check(count >= 0 || errno == EINTR);
-      bytes.remove_prefix(std::max<ssize_t>(count, 0));
-    }
-  }
-
-  FileDescriptor file_;
+  AtomicFile file_;
   std::string gathered_;
   std::uint32_t checksum_ = 0;
 };
@@ -151,23 +141,13 @@ std::optional<Contents> read_parts(FileReader& reader) {
 }
 
 void write_whole(const fs::path& file, std::span<const std::string_view> parts, bool durable) {
-  const fs::path draft = unfinished(file);
-  unlink(draft.c_str());
-  try {
-    FileWriter writer(draft);
-    writer.add(kMagic);
-    writer.add(bytes_of(kCommitFormat));
-    writer.add(bytes_of(static_cast<std::uint32_t>(parts.size())));
-    for (const std::string_view part : parts) writer.add(bytes_of(std::uint64_t{part.size()}));
-    for (const std::string_view part : parts) writer.add(part);
-    writer.finish(durable);
-    check(std::rename(draft.c_str(), file.c_str()) == 0);
-  } catch (const std::system_error&) {
-    unlink(draft.c_str());
-    throw;
-  }
-  // The new name must be on the disk before an old one goes. Not every file system can tell.
-  if (durable) fsync(FileDescriptor(open(file.parent_path().c_str(), O_RDONLY | O_CLOEXEC)).get());
+  FileWriter writer(file, durable);
+  writer.add(kMagic);
+  writer.add(bytes_of(kCommitFormat));
+  writer.add(bytes_of(static_cast<std::uint32_t>(parts.size())));
+  for (const std::string_view part : parts) writer.add(bytes_of(std::uint64_t{part.size()}));
+  for (const std::string_view part : parts) writer.add(part);
+  writer.finish();
 }
 
 /// The one that stays is for when the newest turns out to be damaged.
@@ -227,13 +207,13 @@ void write_commit(const fs::path& folder, const CommitName& name,
       write_whole(folder / name.text(), parts, durable);
       remove_all_but_one_before(folder, name);
       return;
-    } catch (const std::system_error& error) {
-      const bool is_full = error.code().value() == ENOSPC || error.code().value() == EDQUOT;
+    } catch (const FileError& error) {
+      const bool is_full = error.cause().value() == ENOSPC || error.cause().value() == EDQUOT;
       const std::size_t before = list_commits(folder).size();
       if (is_full) remove_all_but_one_before(folder, name);
       if (list_commits(folder).size() < before) continue;
       throw Error(fmt::format("cannot store commit {} in '{}': {}", name.id.number, folder.string(),
-                              error.code().message()));
+                              error.cause().message()));
     }
   }
 }

@@ -18,7 +18,7 @@ CPP_EDGES = {
     "cuda": "core",
     "transport": "core kernels cuda",
     "engine": "core kernels cuda transport",
-    "state": "core",
+    "state": "core os",
     "launch": "core os state",
     "embedding": "core",
     "data": "core os kernels embedding",
