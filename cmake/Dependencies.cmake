@@ -32,9 +32,15 @@ macro(roundel_find_plain name header debian_package)
 endmacro()
 
 roundel_find_plain(hwloc hwloc.h libhwloc-dev)
+roundel_find_plain(isal isa-l/crc.h libisal-dev)
 roundel_find_plain(z zlib.h zlib1g-dev)
 # oneDNN's own package file demands the OpenCL headers.
 roundel_find_plain(dnnl oneapi/dnnl/dnnl.h libdnnl-dev)
+
+find_path(protozero_INCLUDE_DIR protozero/pbf_reader.hpp)
+if(NOT protozero_INCLUDE_DIR)
+  list(APPEND missing_packages libprotozero-dev)
+endif()
 
 if(ROUNDEL_BUILD_TESTS)
   roundel_find(GTest "libgtest-dev;libgmock-dev")

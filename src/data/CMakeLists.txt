@@ -20,7 +20,8 @@ add_library(roundel_data STATIC
   values.cc
   yaml.cc)
 target_link_libraries(roundel_data PUBLIC roundel_os
-                      PRIVATE hwy::hwy yaml-cpp FastFloat::fast_float)
+                      PRIVATE hwy::hwy yaml-cpp FastFloat::fast_float isal::isal)
+target_include_directories(roundel_data SYSTEM PRIVATE ${protozero_INCLUDE_DIR})
 # Synthetic ids must not depend on whether the processor has a fused multiply-add.
 set_source_files_properties(random.cc PROPERTIES
   COMPILE_OPTIONS -ffp-contract=off

@@ -71,7 +71,7 @@ std::uint32_t past_lane(std::uint64_t crc) {
 
 }  // namespace
 
-std::uint32_t portable_crc32c(std::string_view bytes, std::uint32_t before) {
+static std::uint32_t portable_crc32c(std::string_view bytes, std::uint32_t before) {
   std::uint32_t crc = ~before;
   for (; bytes.size() >= 8; bytes.remove_prefix(8)) {
     const std::uint64_t word = load<std::uint64_t>(&bytes.front()) ^ crc;

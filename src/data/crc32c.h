@@ -7,7 +7,5 @@ namespace roundel::data {
 
 /// `before` is the checksum of the bytes that precede these, for a file that is read in pieces.
 std::uint32_t crc32c(std::string_view bytes, std::uint32_t before = 0);
-/// What `crc32c` falls back on where the processor has no instruction for it.
-std::uint32_t portable_crc32c(std::string_view bytes, std::uint32_t before = 0);
 
 }  // namespace roundel::data

@@ -1,83 +1,65 @@
 #include "data/example.h"
 
 #include <optional>
+#include <protozero/pbf_reader.hpp>
+#include <protozero/pbf_writer.hpp>
 
 #include "data/refuse.h"
 
 namespace roundel::data {
 namespace {
 
-enum WireType : std::uint8_t { kVarint = 0, kFixed64 = 1, kBytes = 2, kFixed32 = 5 };
+using Number = protozero::pbf_tag_type;
 
 // Field numbers.
-constexpr std::uint64_t kExampleFeatures = 1;
-constexpr std::uint64_t kFeaturesEntry = 1;
-constexpr std::uint64_t kEntryKey = 1;
-constexpr std::uint64_t kEntryValue = 2;
-constexpr std::uint64_t kFeatureBytesList = 1;
-constexpr std::uint64_t kBytesListValue = 1;
-constexpr std::uint64_t kTensorType = 1;
-constexpr std::uint64_t kTensorShape = 2;
-constexpr std::uint64_t kTensorContent = 4;
-constexpr std::uint64_t kTensorString = 8;
-constexpr std::uint64_t kShapeDimension = 2;
-constexpr std::uint64_t kDimensionSize = 1;
+constexpr Number kExampleFeatures = 1;
+constexpr Number kFeaturesEntry = 1;
+constexpr Number kEntryKey = 1;
+constexpr Number kEntryValue = 2;
+constexpr Number kFeatureBytesList = 1;
+constexpr Number kBytesListValue = 1;
+constexpr Number kTensorType = 1;
+constexpr Number kTensorShape = 2;
+constexpr Number kTensorContent = 4;
+constexpr Number kTensorString = 8;
+constexpr Number kShapeDimension = 2;
+constexpr Number kDimensionSize = 1;
 
 struct Field {
-  std::uint64_t number = 0;
   std::uint64_t integer = 0;
   std::string_view bytes{};
 };
 
-std::string_view take_bytes(std::string_view& message, std::uint64_t count) {
-  if (count > message.size()) refuse("a field runs past the end of its message");
-  const std::string_view bytes = message.substr(0, count);
-  message.remove_prefix(count);
-  return bytes;
-}
-
-std::uint64_t take_varint(std::string_view& message) {
-  std::uint64_t value = 0;
-  for (int shift = 0; shift < 64; shift += 7) {
-    const auto byte = static_cast<unsigned char>(take_bytes(message, 1)[0]);
-    value |= std::uint64_t{byte & 0x7fU} << shift;
-    if (byte < 0x80) return value;
-  }
-  refuse("an integer is longer than 10 bytes");
-}
-
-Field take_field(std::string_view& message) {
-  const std::uint64_t tag = take_varint(message);
-  Field field{.number = tag >> 3};
-  switch (tag & 7) {
-    case kVarint:
-      field.integer = take_varint(message);
-      return field;
-    case kBytes:
-      field.bytes = take_bytes(message, take_varint(message));
-      return field;
-    case kFixed64:
-    case kFixed32:
-      take_bytes(message, (tag & 7) == kFixed64 ? 8 : 4);
-      return field;
-    default:
-      refuse("this is not a protocol buffer: a field has wire type {}", tag & 7);
-  }
-}
-
 /// Skips to the next field with this number.
-std::optional<Field> take_next(std::string_view& message, std::uint64_t number) {
-  while (!message.empty()) {
-    const Field field = take_field(message);
-    if (field.number == number) return field;
+std::optional<Field> take_next(protozero::pbf_reader& message, Number number) {
+  try {
+    if (!message.next(number)) return std::nullopt;
+    if (message.has_wire_type(protozero::pbf_wire_type::varint))
+      return Field{.integer = message.get_uint64()};
+    if (message.has_wire_type(protozero::pbf_wire_type::length_delimited)) {
+      const protozero::data_view bytes = message.get_view();
+      return Field{.bytes = {bytes.data(), bytes.size()}};
+    }
+    message.skip();
+    return Field();
+  } catch (const protozero::end_of_buffer_exception&) {
+    refuse("a field runs past the end of its message");
+  } catch (const protozero::varint_too_long_exception&) {
+    refuse("an integer is longer than 10 bytes");
+  } catch (const protozero::exception&) {
+    refuse("this is not a protocol buffer: a field has an invalid number or wire type");
   }
-  return std::nullopt;
+}
+
+protozero::pbf_reader fields_of(std::string_view message) {
+  return {message.data(), message.size()};
 }
 
 /// A field that may appear once. An absent one is empty and zero.
-Field only(std::string_view message, std::uint64_t number) {
-  const Field field = take_next(message, number).value_or(Field());
-  if (take_next(message, number)) refuse("a field that holds one value appears twice");
+Field only(std::string_view message, Number number) {
+  protozero::pbf_reader fields = fields_of(message);
+  const Field field = take_next(fields, number).value_or(Field());
+  if (take_next(fields, number)) refuse("a field that holds one value appears twice");
   return field;
 }
 
@@ -87,7 +69,7 @@ std::uint64_t count_elements(std::string_view tensor, TensorType type) {
   if (found != static_cast<std::uint64_t>(type)) {
     refuse("the tensor has TensorFlow's data type {}, not {}", found, static_cast<int>(type));
   }
-  std::string_view shape = only(tensor, kTensorShape).bytes;
+  protozero::pbf_reader shape = fields_of(only(tensor, kTensorShape).bytes);
   std::uint64_t count = 1;
   while (const std::optional<Field> dimension = take_next(shape, kShapeDimension)) {
     if (__builtin_mul_overflow(count, only(dimension->bytes, kDimensionSize).integer, &count)) {
@@ -97,25 +79,23 @@ std::uint64_t count_elements(std::string_view tensor, TensorType type) {
   return count;
 }
 
-std::string varint(std::uint64_t value) {
-  std::string bytes;
-  for (; value >= 0x80; value >>= 7) bytes += static_cast<char>(value | 0x80);
-  return bytes + static_cast<char>(value);
-}
-
 /// Leaves out a zero, as TensorFlow does.
-std::string integer_field(std::uint64_t number, std::uint64_t value) {
-  return value == 0 ? "" : varint(number << 3 | kVarint) + varint(value);
+std::string integer_field(Number number, std::uint64_t value) {
+  std::string field;
+  if (value != 0) protozero::pbf_writer(field).add_uint64(number, value);
+  return field;
 }
 
-std::string bytes_field(std::uint64_t number, std::string_view bytes) {
-  return (varint(number << 3 | kBytes) + varint(bytes.size())).append(bytes);
+std::string bytes_field(Number number, std::string_view bytes) {
+  std::string field;
+  protozero::pbf_writer(field).add_bytes(number, bytes.data(), bytes.size());
+  return field;
 }
 
 }  // namespace
 
 std::string_view parse_example(std::string_view example, std::string_view key) {
-  std::string_view features = only(example, kExampleFeatures).bytes;
+  protozero::pbf_reader features = fields_of(only(example, kExampleFeatures).bytes);
   while (const std::optional<Field> entry = take_next(features, kFeaturesEntry)) {
     if (only(entry->bytes, kEntryKey).bytes != key) continue;
     const std::string_view feature = only(entry->bytes, kEntryValue).bytes;
@@ -142,9 +122,10 @@ std::string_view parse_tensor(std::string_view tensor, TensorType type) {
 
 std::array<std::string_view, 2> parse_string_pair(std::string_view tensor) {
   const std::uint64_t count = count_elements(tensor, TensorType::kString);
-  const std::optional<Field> first = take_next(tensor, kTensorString);
-  const std::optional<Field> second = take_next(tensor, kTensorString);
-  if (count != 2 || !first || !second || take_next(tensor, kTensorString)) {
+  protozero::pbf_reader fields = fields_of(tensor);
+  const std::optional<Field> first = take_next(fields, kTensorString);
+  const std::optional<Field> second = take_next(fields, kTensorString);
+  if (count != 2 || !first || !second || take_next(fields, kTensorString)) {
     refuse("a multi-hot tensor must hold two strings: the ids and the offsets");
   }
   return {first->bytes, second->bytes};

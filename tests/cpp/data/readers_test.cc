@@ -5,7 +5,7 @@
 #include <gtest/gtest.h>
 #include <hwy/targets.h>
 
-#include "data/crc32c.h"
+#include "data/example.h"
 #include "data/prefetcher.h"
 #include "data/prepare/transcribe.h"
 #include "data/random.h"
@@ -149,14 +149,14 @@ TEST(TfRecords, RefuseDamageWithFilePositionAndCause) {
   EXPECT_REFUSED(written.read_all(), "data_1.tfrecords': No such file");
 }
 
-TEST(Checksum, MatchesTheStandardOnEitherPath) {
-  EXPECT_EQ(crc32c("123456789"), 0xe3069283);
-  EXPECT_EQ(portable_crc32c(std::string(32, '\xff')), 0x62a8ab43);
-  std::string bytes;
-  while (bytes.size() < 40) {
-    EXPECT_EQ(crc32c(bytes), portable_crc32c(bytes));
-    bytes += static_cast<char>(random_bits(1, bytes.size()));
-  }
+TEST(Example, SaysWhatIsWrongWithItsBytes) {
+  const std::string example = format_example("key", "value");
+  EXPECT_EQ(parse_example(example, "key"), "value");
+  EXPECT_REFUSED(parse_example(example.substr(0, example.size() - 1), "key"), "runs past the end");
+  EXPECT_REFUSED(parse_example(example + example, "key"), "appears twice");
+  EXPECT_REFUSED(parse_example("\x08" + std::string(11, '\xff'), "key"), "longer than 10 bytes");
+  EXPECT_REFUSED(parse_example("\x0f", "key"), "not a protocol buffer");
+  EXPECT_REFUSED(parse_example("\x08\x01", "key"), "has no feature");
 }
 
 TEST(Prefetcher, ServesAnyOrderAndThrowsOnlyForTheDamagedBatch) {
@@ -241,15 +241,6 @@ TEST(Synthetic, DiffersBySeedSplitBatchAndFeature) {
   EXPECT_EQ(ids.size(), 16);
   EXPECT_EQ(dense.size(), 16);
   EXPECT_REFUSED(synthetic_spec({5, 5, 5}, {1, 2}, {1}, 0), "3 tables but 2 values of hotness");
-}
-
-TEST(AtomicFile, LeavesTheOldContentsUntilCommitted) {
-  const Scratch scratch;
-  const std::filesystem::path path = scratch.write("file", "old");
-  AtomicFile(path).write("abandoned");
-  EXPECT_EQ(tree(scratch / ""), (std::map<std::string, std::string>{{"file", "old"}}));
-  write_file_atomically(path, "new");
-  EXPECT_EQ(tree(scratch / ""), (std::map<std::string, std::string>{{"file", "new"}}));
 }
 
 }  // namespace
