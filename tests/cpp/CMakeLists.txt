@@ -82,6 +82,7 @@ roundel_test(data_tests
     data/readers_test.cc
     data/sampling_test.cc
     data/spec_test.cc
+    os/file_test.cc
   LINK roundel_core roundel_kernels roundel_prepare roundel_arguments z::z)
 target_compile_definitions(data_tests PRIVATE FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/data/fixtures")
 

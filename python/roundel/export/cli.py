@@ -4,11 +4,11 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
+from roundel._native import is_checkpoint
 from roundel.errors import UsageError
 from roundel.recipes.files import make_writable_folder
 from roundel.recipes.flags import Parser, given, path, whole
 from roundel.recipes.framework import require
-from roundel.recipes.inference.recommender import is_checkpoint
 from roundel.recipes.models.saving import is_free_for_saved_model
 from roundel.recipes.ranks import say
 from roundel.recipes.starting import reporting

@@ -15,8 +15,9 @@ from pathlib import Path
 import onnx
 from google.protobuf.message import DecodeError, EncodeError
 
+from roundel._native import sync_tree
 from roundel.errors import UsageError
-from roundel.recipes.files import atomically, sync, writing
+from roundel.recipes.files import atomically, writing
 
 _FILES_KEY = "roundel.files"
 _OWN_FILE = re.compile(r"weights\.bin|cat_[0-9]+\.txt")
@@ -48,7 +49,7 @@ def exporting(model: onnx.ModelProto, output: Path) -> Iterator[Companions]:
             yield companions
             if companions.exists:
                 model.metadata_props.add(key=_FILES_KEY, value=companions.folder.name)
-                sync(companions.folder)
+                sync_tree(companions.folder)
             earlier = _companions_of(output)
             with atomically(output) as partial:
                 partial.write_bytes(_serialised(model))

@@ -14,9 +14,9 @@ import roundel
 from roundel._native import Checkpoint
 from roundel.export import features
 from roundel.export.graph import Graph, Value
-from roundel.export.network import Network
 from roundel.export.onnx_files import Companions, exporting
-from roundel.recipes.ranks import counted, say, some_of
+from roundel.export.recommender_layers import RecommenderLayers
+from roundel.recipes.ranks import counted, say, some_of, warn
 
 FORMAT_VERSION = 1
 
@@ -32,6 +32,8 @@ def export(
     model_dir: Path, dataset: Path | None, output: Path, is_external: bool, vocabulary_bytes: int
 ) -> None:
     checkpoint = Checkpoint(model_dir, dataset)
+    if checkpoint.note:
+        warn(checkpoint.note)
     preparation = checkpoint.preparation
     numerical, categorical = checkpoint.numerical_names, checkpoint.categorical_names
     is_external |= sum(map(math.prod, checkpoint.shapes.values())) > _MOST_INLINE_WEIGHTS
@@ -45,24 +47,24 @@ def export(
     )
     graph = Graph(model.graph, [*numerical, *categorical])
     with exporting(model, output) as companions:
-        network = Network(graph, checkpoint, companions if is_external else None)
+        layers = RecommenderLayers(graph, checkpoint, companions if is_external else None)
         numbers = _numbers(graph, numerical, preparation)
         facts = {"format_version": str(FORMAT_VERSION), "inputs": "raw" if preparation else "ids"}
         beside: dict[str, str] = {}
         if preparation:
             beside = _put_beside(categorical, preparation, vocabulary_bytes, companions)
             embeddings = [
-                network.row(feature, _ids(graph, checkpoint, feature, name, name in beside))
+                layers.row(feature, _ids(graph, checkpoint, feature, name, name in beside))
                 for feature, name in enumerate(categorical)
             ]
             facts["classes"] = json.dumps(preparation["classes"])
             facts["vocabularies"] = json.dumps(beside)
         else:
             embeddings = [
-                network.sum_of_rows(feature, graph.input(name, np.int64, f"ids_{feature}"))
+                layers.sum_of_rows(feature, graph.input(name, np.int64, f"ids_{feature}"))
                 for feature, name in enumerate(categorical)
             ]
-        result = graph.output("score", network.probability(numbers, embeddings))
+        result = graph.output("score", layers.probability(numbers, embeddings))
         helper.set_model_props(model, {f"roundel.{key}": each for key, each in facts.items()})
         checkpoint.verify_rest()
 

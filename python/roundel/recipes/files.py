@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from roundel._native import rename_durably, sync_tree
 from roundel.errors import UsageError
 from roundel.recipes.ranks import RecipeError
 
@@ -64,25 +65,6 @@ def try_lock(stream: BinaryIO) -> bool | None:
     return True
 
 
-def _sync_one(path: Path) -> None:
-    try:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-    except OSError as error:
-        # Some file systems cannot sync a folder, and some folders may be written but not read.
-        if not path.is_dir() or error.errno not in (errno.EINVAL, errno.EACCES):
-            raise
-
-
-def sync(path: Path) -> None:
-    """Returns once the file, or the folder with all that it holds, would survive a power cut."""
-    for each in [*path.rglob("*"), path]:
-        _sync_one(each)
-
-
 @contextlib.contextmanager
 def atomically(path: Path, suffix: str = "") -> Iterator[Path]:
     """Yields a name under which to write a file or folder, which then takes the name `path`."""
@@ -90,9 +72,8 @@ def atomically(path: Path, suffix: str = "") -> Iterator[Path]:
     try:
         with writing(path):
             yield partial
-            sync(partial)
-            partial.replace(path)
-            _sync_one(path.parent)
+            sync_tree(partial)
+            rename_durably(partial, path)
     finally:
         _discard(partial)
 

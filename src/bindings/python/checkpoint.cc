@@ -22,6 +22,7 @@
 #include "data/encoding/vocabulary.h"
 #include "data/real.h"
 #include "recommender/checkpoint/checkpoint_files.h"
+#include "recommender/checkpoint/checkpoint_store.h"
 #include "recommender/checkpoint/model_preparation.h"
 
 namespace nb = nanobind;
@@ -53,6 +54,11 @@ class Checkpoint {
 
   [[nodiscard]] const recommender::Architecture& architecture() const {
     return files_.manifest.architecture;
+  }
+
+  /// What the user must be told, if anything.
+  [[nodiscard]] std::string note() const {
+    return preparation_ && !files_.preparation ? recommender::kUncheckedIds : "";
   }
 
   [[nodiscard]] nb::dict shapes() const {
@@ -174,6 +180,8 @@ void bind_checkpoint(nb::module_& module) {
       .value("ANY_FRACTION", Spelling::kAnyFraction)
       .value("ANY_ZEROS", Spelling::kAnyZeros);
 
+  module.def("is_checkpoint", &recommender::is_checkpoint, "path"_a);
+
   using Self = const Checkpoint&;
   nb::class_<Checkpoint>(module, "Checkpoint")
       .def(nb::init<const fs::path&, const std::optional<fs::path>&>(), "path"_a,
@@ -190,6 +198,7 @@ void bind_checkpoint(nb::module_& module) {
       .def_prop_ro("numerical_names", [](Self self) { return self.names(ColumnKind::kNumerical); })
       .def_prop_ro("categorical_names",
                    [](Self self) { return self.names(ColumnKind::kCategorical); })
+      .def_prop_ro("note", &Checkpoint::note)
       .def_prop_ro("shapes", &Checkpoint::shapes)
       .def_prop_ro("preparation", &Checkpoint::describe_preparation)
       .def("vocabulary", &Checkpoint::vocabulary, "feature"_a)

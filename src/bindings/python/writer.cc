@@ -1,5 +1,6 @@
 #include "bindings/python/writer.h"
 
+#include <cerrno>
 #include <cmath>
 #include <filesystem>
 #include <optional>
@@ -13,7 +14,9 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings/python/gil.h"
+#include "data/crc32c.h"
 #include "data/table/writer.h"
+#include "os/file.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -56,9 +59,31 @@ void write_all(PredictionWriter& writer, const nb::iterable& rows) {
   writer.commit();
 }
 
+/// Fails with OSError, as Python's own functions on files do.
+template <typename Call>
+void on_files(Call call) {
+  try {
+    const ReleasedGil released;
+    call();
+  } catch (const FileError& error) {
+    errno = error.cause().value();
+    PyErr_SetFromErrno(PyExc_OSError);
+    throw nb::python_error();
+  }
+}
+
 }  // namespace
 
 void bind_writer(nb::module_& module) {
+  module.def(
+      "sync_tree", [](const fs::path& path) { on_files([&] { sync_tree(path); }); }, "path"_a);
+  module.def(
+      "rename_durably",
+      [](const fs::path& from, const fs::path& to) { on_files([&] { rename_durably(from, to); }); },
+      "source"_a, "target"_a);
+  module.def(
+      "crc32c", [](const nb::bytes& bytes) { return data::crc32c(view_of(bytes)); }, "data"_a);
+
   nb::class_<PredictionWriter>(module, "PredictionWriter")
       .def(
           "__init__",

@@ -39,7 +39,7 @@ class Spool::Filler {
         inputs_(inputs),
         blocks_(workspace.scratch("blocks"), OutputFile::Mode::kKeep),
         journal_(workspace.scratch("journal"), OutputFile::Mode::kKeep),
-        streams_(inputs.size()) {
+        open_inputs_(inputs.size()) {
     recover(InputFile(workspace.scratch("journal")), InputFile(workspace.scratch("blocks")));
   }
 
@@ -55,7 +55,7 @@ class Spool::Filler {
   /// An input and a chunk.
   using Place = std::pair<std::size_t, std::size_t>;
 
-  struct Stream {
+  struct OpenInput {
     std::mutex mutex;
     std::optional<ChunkReader> reader;
     std::atomic<bool> exhausted = false;
@@ -83,7 +83,7 @@ class Spool::Filler {
     std::size_t rows = 0;
     for (const auto& [place, entry] : entries_) {
       const bool has_no_gap = chunks[place.first]++ == place.second;
-      streams_[place.first].exhausted = has_no_gap && entry.is_last != 0;
+      open_inputs_[place.first].exhausted = has_no_gap && entry.is_last != 0;
       rows += entry.rows;
     }
     if (rows > 0) job_.report(fmt::format("{} rows were parsed already.", rows));
@@ -92,12 +92,12 @@ class Spool::Filler {
   /// Prefers an input that no other thread is reading: one gzip file inflates on one core.
   std::optional<std::size_t> lock_an_input(std::unique_lock<std::mutex>& lock) {
     for (const bool wait : {false, true}) {
-      for (std::size_t input = 0; input < streams_.size() && !failed_; ++input) {
-        Stream& stream = streams_[input];
-        if (stream.exhausted) continue;
-        std::unique_lock attempt = wait ? std::unique_lock(stream.mutex)
-                                        : std::unique_lock(stream.mutex, std::try_to_lock);
-        if (!attempt.owns_lock() || stream.exhausted || failed_) continue;
+      for (std::size_t input = 0; input < open_inputs_.size() && !failed_; ++input) {
+        OpenInput& open = open_inputs_[input];
+        if (open.exhausted) continue;
+        std::unique_lock attempt =
+            wait ? std::unique_lock(open.mutex) : std::unique_lock(open.mutex, std::try_to_lock);
+        if (!attempt.owns_lock() || open.exhausted || failed_) continue;
         lock = std::move(attempt);
         return input;
       }
@@ -106,14 +106,13 @@ class Spool::Filler {
   }
 
   TextChunk read_chunk(std::size_t input, std::string& text) {
-    Stream& stream = streams_[input];
-    ChunkReader& reader = stream.reader
-                              ? *stream.reader
-                              : stream.reader.emplace(inputs_[input].source, job_.chunk_bytes);
+    OpenInput& open = open_inputs_[input];
+    ChunkReader& reader =
+        open.reader ? *open.reader : open.reader.emplace(inputs_[input].source, job_.chunk_bytes);
     const TextChunk chunk = reader.next(text);
     if (chunk.is_last) {
-      stream.exhausted = true;
-      stream.reader.reset();
+      open.exhausted = true;
+      open.reader.reset();
     }
     return chunk;
   }
@@ -168,7 +167,7 @@ class Spool::Filler {
   const std::vector<SpoolInput>& inputs_;
   OutputFile blocks_;
   OutputFile journal_;
-  std::vector<Stream> streams_;
+  std::vector<OpenInput> open_inputs_;
   std::atomic<std::uint64_t> blocks_end_ = 0;
   std::atomic<bool> failed_ = false;
 

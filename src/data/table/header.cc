@@ -272,7 +272,7 @@ std::optional<NamingRow> find_naming_row(const Sample& sample, const TableHints&
   return TopRows(sample, hints).find_naming_row();
 }
 
-Top judge_top(const Sample& sample, const TableHints& hints, const std::filesystem::path& path) {
+Top detect_top(const Sample& sample, const TableHints& hints, const std::filesystem::path& path) {
   const TopRows top(sample, hints);
   const std::optional<bool> has_header = hints.format.has_header;
   if (const std::optional<NamingRow> naming = find_naming_row(sample, hints)) {

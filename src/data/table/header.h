@@ -30,6 +30,6 @@ struct NamingRow {
 std::optional<NamingRow> find_naming_row(const Sample& sample, const TableHints& hints);
 
 /// Throws UsageError if a row could as well be the header as data.
-Top judge_top(const Sample& sample, const TableHints& hints, const std::filesystem::path& path);
+Top detect_top(const Sample& sample, const TableHints& hints, const std::filesystem::path& path);
 
 }  // namespace roundel::data

@@ -174,7 +174,7 @@ TableLayout detect_layout(const std::filesystem::path& path, const TableHints& h
            kMaxColumns);
   }
 
-  const Top top = judge_top(sample, hints, path);
+  const Top top = detect_top(sample, hints, path);
   const std::span<const SampleRow> data = std::span(sample.rows).subspan(top.first_data);
   const bool is_below_header = top.header && top.first_data > *top.header;
   TableLayout layout;

@@ -21,6 +21,7 @@
 
 #include "launch/process.h"
 #include "os/background_writer.h"
+#include "os/file.h"
 #include "roundel/errors.h"
 #include "state/folders.h"
 
@@ -67,15 +68,14 @@ void keep(const state::JobFolder& folder) {
   if (flock(held.get(), LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK) folder.remove();
 }
 
-void copy_bytes(std::istream& from, std::ostream& to, std::uint64_t size) {
+void copy_bytes(std::istream& from, std::uint64_t size, const auto& write) {
   std::string piece(std::size_t{1} << 20U, '\0');
-  while (size > 0 && from && to) {
+  while (size > 0 && from) {
     from.read(piece.data(),
               static_cast<std::streamsize>(std::min<std::uint64_t>(size, piece.size())));
-    to.write(piece.data(), from.gcount());
+    write(std::string_view(piece.data(), from.gcount()));
     size -= from.gcount();
   }
-  if (!to.flush()) throw_system_error("write a commit");
   if (size > 0) throw Error("a commit ended too soon");
 }
 
@@ -89,12 +89,13 @@ void send(const state::JobFolder& folder) {
     const std::uint64_t size = fs::file_size(path);
     std::cout << fmt::format("\n{} {} {}\n", kFile, name.text(), size);
     std::ifstream file(path, std::ios::binary);
-    copy_bytes(file, std::cout, size);
+    copy_bytes(file, size, [](std::string_view bytes) {
+      if (!(std::cout << bytes).flush()) throw_system_error("write a commit");
+    });
   }
 }
 
 void receive(const state::JobFolder& folder) {
-  umask(077);
   for (std::string line; std::getline(std::cin, line);) {
     std::string tag;
     std::string name;
@@ -102,9 +103,10 @@ void receive(const state::JobFolder& folder) {
     std::istringstream(line) >> tag >> name >> size;
     if (tag != kFile || !state::CommitName::parse(name)) continue;
     const fs::path path = folder.path() / name;
-    std::ofstream file(state::unfinished(path), std::ios::binary);
-    copy_bytes(std::cin, file, size);
-    fs::rename(state::unfinished(path), path);
+    AtomicFile file(path,
+                    {.draft = state::unfinished(path), .permissions = 0600, .durable = false});
+    copy_bytes(std::cin, size, [&](std::string_view bytes) { file.write(bytes); });
+    file.commit();
   }
 }
 

@@ -99,6 +99,15 @@ void open_checkpoint(const fs::path& path, const std::function<void(const fs::pa
   }
 }
 
+bool is_checkpoint(const fs::path& path) {
+  std::error_code error;
+  return is_present(path / kManifestName) || is_present(path / "current" / kManifestName) ||
+         is_present(path / "dense/top_0_kernel.npy") || fs::is_symlink(path / "sparse", error) ||
+         std::ranges::any_of(entries_of(path), [](const fs::path& entry) {
+           return entry.filename().native().starts_with(kPrefix) && is_present(entry / "sparse");
+         });
+}
+
 bool holds_no_save(const fs::path& directory) {
   return !is_present(directory / "current") && !is_present(directory / kManifestName) &&
          highest_number(directory) == 0;

@@ -27,6 +27,9 @@ namespace roundel::recommender {
 void open_checkpoint(const std::filesystem::path& path,
                      const std::function<void(const std::filesystem::path&)>& open);
 
+/// Whether a recommender saved there, even if a part has been lost since.
+bool is_checkpoint(const std::filesystem::path& path);
+
 /// Whether nothing has ever been saved there. It need not exist.
 bool holds_no_save(const std::filesystem::path& directory);
 

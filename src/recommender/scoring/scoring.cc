@@ -60,7 +60,7 @@ std::string counted(std::size_t count, std::string_view noun) {
 
 void require_recommender(const fs::path& model) {
   if (!is_present(model)) refuse("{} does not exist", quote_path(model));
-  if (!holds_no_save(model) || is_present(model / "dense")) return;
+  if (is_checkpoint(model) || is_present(model / "dense")) return;
   refuse(
       "{} holds no checkpoint of `roundel dlrm` or `roundel dcnv2`. A model of images or text "
       "needs the Python package: `python -m roundel predict`",

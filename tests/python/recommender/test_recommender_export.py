@@ -219,7 +219,7 @@ def test_a_checkpoint_of_version_1(shop, capsys):
     assert "was not trained on" in capsys.readouterr().err
 
 
-def test_version_1_takes_its_vocabularies_from_the_data(shop):
+def test_version_1_takes_its_vocabularies_from_the_data(shop, capsys):
     root, test, expected = shop
     old = shutil.copytree(
         root / "model/current", "old", ignore=shutil.ignore_patterns("*.yaml", "voc*")
@@ -228,6 +228,7 @@ def test_version_1_takes_its_vocabularies_from_the_data(shop):
     manifest |= {key: support.manifest(root / "model")[key] for key in ("model", "adam")}
     Path(old, "checkpoint.json").write_text(json.dumps(manifest))
     export(old, "--dataset-path", root / "data")
+    assert "ids are taken for the model's" in capsys.readouterr().err
     assert_close(scores_of(raw_feeds(test)), expected)
 
 

@@ -16,14 +16,6 @@ from roundel.recipes.flags import Parser, path
 FLAGS = ("dataset_path", "decimal", "missing", "cpu_offloading_threshold_gb", "offload_dir")
 
 
-def is_checkpoint(path: Path) -> bool:
-    """Whether `roundel dlrm` or `roundel dcnv2` saved there, even if a part has been lost since."""
-    marks = ("checkpoint.json", "current/checkpoint.json", "dense/top_0_kernel.npy")
-    if any(os.path.lexists(path / each) for each in marks):
-        return True
-    return (path / "sparse").is_symlink() or any(path.glob("save-*/sparse"))
-
-
 def _model_dir(arguments: Sequence[str]) -> Path | None:
     """None too if the help is asked for."""
     parser = Parser("roundel predict", "")
@@ -43,7 +35,7 @@ def hand_over(arguments: Sequence[str], is_own_rank: bool = False) -> None:
         return
     # Only rank 0 need see a checkpoint, whereas every rank reads a Keras model.
     is_rank = _native.launcher_size() > 1 or _native.mpi_launched()
-    if not is_checkpoint(folder) and (folder.exists() or not is_rank):
+    if not _native.is_checkpoint(folder) and (folder.exists() or not is_rank):
         return
     become("roundel-recommender", "predict-rank" if is_own_rank else "predict", *arguments)
 
@@ -56,7 +48,7 @@ def announce_keras_model() -> None:
 
 def refuse_checkpoint(folder: Path, mode: str) -> None:
     """For the commands whose work the recommenders do under `--mode`."""
-    if is_checkpoint(folder):
+    if _native.is_checkpoint(folder):
         raise UsageError(
             f"{folder} is a recommender's checkpoint; run `roundel dlrm --mode {mode} "
             f"--restore_checkpoint_path {shlex.quote(str(folder))} --dataset_path DATA`, which "

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import roundel
-from roundel.recipes.files import read_json, sync, write_json, writing
+from roundel._native import rename_durably, sync_tree
+from roundel.recipes.files import read_json, write_json, writing
 from roundel.recipes.models.description import MODEL_FILE, Description, versions_in
 from roundel.recipes.ranks import RecipeError, say
 from roundel.recipes.starting import is_restart, launch_id
@@ -66,7 +67,7 @@ def export(
             names = description.class_names
             draw_confusion(scores.labels, scores.predicted, names, partial / "confusion_matrix.png")
             shutil.copytree(run.logs, partial / "logs")
-            sync(partial)  # The checkpoint goes next, and some disks report a failure only now.
+            sync_tree(partial)  # The checkpoint goes next, and some disks report a failure late.
             saved = _claim_version(partial, versions, {**session, **_origin(run)})
     except RecipeError as error:
         raise RecipeError(f"{error}; the same command goes on from {run.state}") from None
@@ -99,7 +100,8 @@ def _claim_version(partial: Path, versions: Path, session: Mapping[str, Any]) ->
         target = versions / str(max(versions_in(versions), default=0) + 1)
         write_json(partial / _SESSION_FILE, {**session, "log_path": target / _SESSION_FILE})
         try:
-            return partial.rename(target)
+            rename_durably(partial, target)
+            return target
         except OSError as error:
             if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):  # Another run took the number.
                 raise

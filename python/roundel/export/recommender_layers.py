@@ -17,7 +17,7 @@ _ALIGNMENT = 1 << 16  # A runtime can then map a table on any system, in place o
 _FLOAT_BYTES = 4
 
 
-class Network:
+class RecommenderLayers:
     def __init__(self, graph: Graph, checkpoint: Checkpoint, beside: Companions | None) -> None:
         """With `beside`, the weights stream into a file there, and are never all in memory."""
         self._graph = graph
