@@ -7,8 +7,8 @@ target_compile_definitions(roundel_array_simd INTERFACE
 # Needs only the public API and Highway, so that a framework binding can use it too.
 add_library(roundel_embedding STATIC
   buffer.cc
-  exchange.cc
   plan.cc
+  router.cc
   row_groups.cc
   row_kernels.cc
   sharded_embedding.cc

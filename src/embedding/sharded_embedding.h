@@ -5,8 +5,8 @@
 #include <span>
 #include <vector>
 
-#include "embedding/exchange.h"
 #include "embedding/plan.h"
+#include "embedding/router.h"
 #include "embedding/row_groups.h"
 #include "embedding/table.h"
 #include "embedding/thread_pool.h"

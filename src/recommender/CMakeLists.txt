@@ -5,9 +5,9 @@ target_link_libraries(roundel_architecture PUBLIC roundel_settings)
 add_library(roundel_network STATIC
   cpu/activations.cc
   cpu/bfloat16_multiplier.cc
+  cpu/dense_layers.cc
   cpu/dot_interaction.cc
   cpu/float32_multiplier.cc
-  cpu/network.cc
   cpu/parameters.cc
   cpu/propagation.cc
   model/metrics.cc

@@ -7,7 +7,7 @@
 
 #include <fmt/core.h>
 
-#include "embedding/exchange.h"
+#include "embedding/router.h"
 #include "roundel/errors.h"
 
 namespace roundel::python {

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "embedding/sharded_embedding.h"
-#include "recommender/cpu/network.h"
+#include "recommender/cpu/dense_layers.h"
 #include "recommender/run/feed.h"
 #include "recommender/run/trace.h"
 #include "roundel/group.h"

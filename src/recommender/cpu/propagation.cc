@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "recommender/cpu/network.h"
+#include "recommender/cpu/dense_layers.h"
 #include "recommender/model/metrics.h"
 
 namespace roundel::recommender {

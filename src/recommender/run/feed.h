@@ -10,7 +10,7 @@
 #include "data/sampling.h"
 #include "embedding/bags.h"
 #include "embedding/plan.h"
-#include "recommender/cpu/network.h"
+#include "recommender/cpu/dense_layers.h"
 
 namespace roundel::recommender {
 

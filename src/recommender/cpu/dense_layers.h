@@ -14,7 +14,7 @@
 #include <span>
 #include <vector>
 
-#include "embedding/exchange.h"
+#include "embedding/router.h"
 #include "embedding/thread_pool.h"
 #include "recommender/cpu/activations.h"
 #include "recommender/cpu/dot_interaction.h"

@@ -1,4 +1,4 @@
-#include "embedding/exchange.h"
+#include "embedding/router.h"
 
 #include <algorithm>
 #include <cstring>

@@ -1,6 +1,6 @@
 // How the network's work is shared among threads. The arithmetic is in propagation.cc.
 
-#include "recommender/cpu/network.h"
+#include "recommender/cpu/dense_layers.h"
 
 #include <algorithm>
 #include <numeric>
