@@ -30,7 +30,7 @@ float* expect(const Buffer& buffer, const Splits& splits, std::size_t count) {
 
 }  // namespace
 
-void exchange_flat(const Group& group, std::string name, const void* data, DType dtype,
+void alltoall_flat(const Group& group, std::string name, const void* data, DType dtype,
                    const Splits& splits, const std::function<void*(std::size_t)>& allocate) {
   Request request{.collective = Collective::kAlltoall, .name = std::move(name)};
   request.operands.push_back({.input = data,
@@ -43,7 +43,7 @@ void exchange_flat(const Group& group, std::string name, const void* data, DType
   group.run(std::move(request));
 }
 
-Exchange::Exchange(Group group, const Plan& plan, const std::string& name)
+Router::Router(Group group, const Plan& plan, const std::string& name)
     : group_(std::move(group)),
       plan_(plan),
       rank_(static_cast<std::size_t>(group_.rank())),
@@ -79,7 +79,7 @@ Exchange::Exchange(Group group, const Plan& plan, const std::string& name)
   }
 }
 
-std::size_t Exchange::floats_needed(const Plan& plan, std::size_t rank, std::size_t batch) {
+std::size_t Router::floats_needed(const Plan& plan, std::size_t rank, std::size_t batch) {
   const RankPlan& own = plan.ranks[rank];
   std::size_t received = columns_of(own, own.replica_lookups);
   for (const RankPlan& owner : plan.ranks) {
@@ -88,7 +88,7 @@ std::size_t Exchange::floats_needed(const Plan& plan, std::size_t rank, std::siz
   return batch * columns_of(own, own.lookups) + divide_up(batch, plan.ranks.size()) * received;
 }
 
-void Exchange::begin(std::span<const std::size_t> samples) {
+void Router::begin(std::span<const std::size_t> samples) {
   std::ranges::copy(samples, samples_.begin());
   const std::size_t own_samples = samples[rank_];
   const std::size_t columns = columns_of(mine(), mine().lookups);
@@ -123,13 +123,13 @@ void Exchange::begin(std::span<const std::size_t> samples) {
   }
 }
 
-void Exchange::use_replica_ids(std::span<const Bags> inputs) {
+void Router::use_replica_ids(std::span<const Bags> inputs) {
   const std::vector<Lookup>& lookups = mine().replica_lookups;
   const std::span<Job> jobs = std::span(jobs_).last(lookups.size());
   for (std::size_t i = 0; i < lookups.size(); ++i) jobs[i].bags = inputs[lookups[i].input];
 }
 
-void Exchange::use_ids(std::span<const Bags> inputs) {
+void Router::use_ids(std::span<const Bags> inputs) {
   for (std::size_t lookup = 0; lookup < mine().lookups.size(); ++lookup) {
     std::size_t first = 0;
     for (std::size_t rank = 0; rank < samples_.size(); ++rank) {
@@ -141,7 +141,7 @@ void Exchange::use_ids(std::span<const Bags> inputs) {
 }
 
 // For each of an owner's lookups: the offsets, from 0, and then the ids.
-void Exchange::pack_ids(std::span<const Bags> inputs) {
+void Router::pack_ids(std::span<const Bags> inputs) {
   ids_out_.clear();
   for (std::size_t owner = 0; owner < samples_.size(); ++owner) {
     const std::size_t before = ids_out_.size();
@@ -157,10 +157,10 @@ void Exchange::pack_ids(std::span<const Bags> inputs) {
   }
 }
 
-void Exchange::route_ids(std::span<const Bags> inputs) {
+void Router::route_ids(std::span<const Bags> inputs) {
   if (samples_.size() > 1) {
     pack_ids(inputs);
-    exchange_flat(group_, ids_name_, ids_out_.data(), DType::kInt32, id_splits_,
+    alltoall_flat(group_, ids_name_, ids_out_.data(), DType::kInt32, id_splits_,
                   [this](std::size_t count) {
                     ids_in_.resize(count + 1);  // Never null.
                     return ids_in_.data();
@@ -184,21 +184,21 @@ void Exchange::route_ids(std::span<const Bags> inputs) {
   use_replica_ids(inputs);
 }
 
-void Exchange::send_outputs() {
+void Router::send_outputs() {
   if (samples_.size() == 1) return;
-  exchange_flat(
+  alltoall_flat(
       group_, outputs_name_, for_others_.data(), DType::kFloat32, for_others_splits_,
       [this](std::size_t count) { return expect(from_others_, from_others_splits_, count); });
 }
 
-void Exchange::return_gradients() {
+void Router::return_gradients() {
   if (samples_.size() == 1) return;
-  exchange_flat(
+  alltoall_flat(
       group_, gradients_name_, from_others_.data(), DType::kFloat32, from_others_splits_,
       [this](std::size_t count) { return expect(for_others_, for_others_splits_, count); });
 }
 
-void Exchange::read(std::size_t sample, std::span<const std::size_t> starts, float* row) const {
+void Router::read(std::size_t sample, std::span<const std::size_t> starts, float* row) const {
   const bool more = sample + 1 < samples_[rank_];
   for (const Piece& piece : pieces_) {
     const float* values = piece.values + sample * piece.columns;
@@ -215,8 +215,8 @@ void Exchange::read(std::size_t sample, std::span<const std::size_t> starts, flo
   }
 }
 
-void Exchange::write(std::size_t sample, std::span<const std::size_t> starts,
-                     const float* row) const {
+void Router::write(std::size_t sample, std::span<const std::size_t> starts,
+                   const float* row) const {
   for (const Piece& piece : pieces_) {
     std::memcpy(piece.values + sample * piece.columns,
                 row + starts[piece.input] + piece.first_column, piece.columns * sizeof(float));

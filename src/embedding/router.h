@@ -25,13 +25,13 @@
 namespace roundel::embedding {
 
 /// Alltoall of one flat tensor, into memory that `allocate` provides given the element count.
-void exchange_flat(const Group& group, std::string name, const void* data, DType dtype,
+void alltoall_flat(const Group& group, std::string name, const void* data, DType dtype,
                    const Splits& splits, const std::function<void*(std::size_t)>& allocate);
 
-class Exchange {
+class Router {
  public:
-  /// `plan` must outlive this. `name` tells its operations from those of another exchange.
-  Exchange(Group group, const Plan& plan, const std::string& name);
+  /// `plan` must outlive this. `name` tells its operations from those of another router.
+  Router(Group group, const Plan& plan, const std::string& name);
 
   /// The floats that a rank's buffers hold when `batch` samples are shared evenly.
   static std::size_t floats_needed(const Plan& plan, std::size_t rank, std::size_t batch);

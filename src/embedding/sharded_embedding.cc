@@ -14,7 +14,7 @@ ShardedEmbedding::ShardedEmbedding(Group group, Plan plan, const Storage& storag
     : group_(std::move(group)),
       plan_(std::move(plan)),
       pool_(pool),
-      exchange_(group_, plan_, "tables"),
+      router_(group_, plan_, "tables"),
       frozen_(plan_.tables.size()),
       groups_(pool.threads()) {
   const std::vector<Shard>& shards = plan_.ranks[static_cast<std::size_t>(group_.rank())].shards;
@@ -37,12 +37,12 @@ void ShardedEmbedding::randomize_on_first_update(std::uint64_t key, float bound)
 }
 
 void ShardedEmbedding::look_up() {
-  const std::span<const Exchange::Job> jobs = exchange_.jobs();
+  const std::span<const Router::Job> jobs = router_.jobs();
   if (jobs.empty()) return;
   // Whole jobs are best, since a table's frequent rows then stay in one core's cache.
   const std::size_t parts = divide_up(8 * pool_.threads(), jobs.size());
   pool_.run(jobs.size() * parts, [&](std::size_t task, std::size_t /*thread*/) {
-    const Exchange::Job& job = jobs[task / parts];
+    const Router::Job& job = jobs[task / parts];
     const Rows& rows = tables_[job.shard].rows();
     const std::size_t first = share_begin(job.bags.samples, parts, task % parts);
     const std::size_t end = share_begin(job.bags.samples, parts, task % parts + 1);
@@ -53,7 +53,7 @@ void ShardedEmbedding::look_up() {
 void ShardedEmbedding::update(const Update& update) {
   if (tables_.empty()) return;
   for (auto& list : contributions_) list.clear();
-  for (const Exchange::Job& job : exchange_.jobs()) {
+  for (const Router::Job& job : router_.jobs()) {
     contributions_[job.shard].push_back({.bags = job.bags, .gradients = job.pooled});
   }
   if (!replicas_.empty()) combine_replica_gradients();

@@ -26,7 +26,7 @@ class ShardedEmbedding {
   [[nodiscard]] const Plan& plan() const { return plan_; }
   /// As the rank's `shards` in the plan.
   [[nodiscard]] std::span<const Table> tables() const { return tables_; }
-  [[nodiscard]] Exchange& exchange() { return exchange_; }
+  [[nodiscard]] Router& router() { return router_; }
 
   /// From now on, a row that is all zero is drawn as `Table::randomize` would when it is first
   /// updated. So one that training never meets adds nothing to a sum. Table t has the key
@@ -35,9 +35,9 @@ class ShardedEmbedding {
   /// Leaves a table out of all updates.
   void freeze(std::size_t table) { frozen_[table] = true; }
 
-  /// Fills the jobs of the exchange, once it has the ids.
+  /// Fills the jobs of the router, once it has the ids.
   void look_up();
-  /// Applies the gradients that the exchange has returned. Collective.
+  /// Applies the gradients that the router has returned. Collective.
   void update(const Update& update);
 
  private:
@@ -57,7 +57,7 @@ class ShardedEmbedding {
   Plan plan_;
   ThreadPool& pool_;
   std::vector<Table> tables_;
-  Exchange exchange_;
+  Router router_;
   std::vector<bool> frozen_;  // By table.
   std::uint64_t first_key_ = 0;
   float first_bound_ = 0;

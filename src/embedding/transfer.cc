@@ -87,7 +87,7 @@ class Walk {
 
  private:
   void send(const Splits& splits, std::size_t expected) {
-    exchange_flat(group_, "tables.transfer", outgoing_.data(), DType::kFloat32, splits,
+    alltoall_flat(group_, "tables.transfer", outgoing_.data(), DType::kFloat32, splits,
                   [&](std::size_t count) {
                     if (count != expected) throw UsageError("the ranks disagree on the plan");
                     return incoming_.reserve(count);

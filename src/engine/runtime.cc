@@ -136,7 +136,7 @@ std::optional<Group> Runtime::find_process_set(int id) const {
   return Group(engine_, std::move(set));
 }
 
-// Both changes are agreed on before they are judged, so that every rank gets the same verdict.
+// Both changes are agreed on before they are checked, so that every rank gets the same verdict.
 
 Group Runtime::add_process_set(std::vector<int> ranks) {
   std::ranges::sort(ranks);

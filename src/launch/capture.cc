@@ -17,7 +17,7 @@ namespace {
 constexpr std::size_t kMaxCapturedBytes = std::size_t{1} << 20U;
 
 // Files, since a pipe would stay open for as long as ssh's shared connection does.
-struct Child {
+struct CapturedChild {
   pid_t id = 0;
   FileDescriptor output = make_memory_file();
   FileDescriptor error = make_memory_file();
@@ -55,7 +55,7 @@ std::vector<Captured> capture_all(const std::vector<Words>& commands,
   open_missing_standard_streams();
   const ProcessTree tree;
   const FileDescriptor nothing = open_null();
-  std::vector<Child> children(commands.size());
+  std::vector<CapturedChild> children(commands.size());
   for (std::size_t i = 0; i < commands.size(); ++i) {
     const ProcessSpec spec{
         .program = find_program(commands[i].at(0), environment),
@@ -63,12 +63,12 @@ std::vector<Captured> capture_all(const std::vector<Words>& commands,
         .variables = environment.variables(),
         .cpus = {},
     };
-    Child& child = children[i];
+    CapturedChild& child = children[i];
     child.id = tree.spawn(spec, {nothing.get(), child.output.get(), child.error.get()});
   }
   std::vector<Captured> results;
   results.reserve(children.size());
-  for (const Child& child : children) {
+  for (const CapturedChild& child : children) {
     const auto status = wait_for(child.id, deadline);
     results.push_back({status, contents(child.output), contents(child.error)});
   }

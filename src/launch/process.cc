@@ -215,7 +215,7 @@ ProcessTree::~ProcessTree() {
   prctl(PR_SET_CHILD_SUBREAPER, 0);
 }
 
-pid_t ProcessTree::spawn(const ProcessSpec& spec, StandardStreams streams) const {
+pid_t ProcessTree::spawn(const ProcessSpec& spec, Redirections redirections) const {
   std::vector<std::string> arguments = spec.arguments;
   std::vector<std::string> assignments = assignments_of(spec.variables);
   const std::vector<char*> argv = null_terminated(arguments);
@@ -227,8 +227,9 @@ pid_t ProcessTree::spawn(const ProcessSpec& spec, StandardStreams streams) const
   // Runs in the copy of a process that has threads, so it makes system calls only.
   const auto become_program = [&] {
     if (setsid() < 0 || prctl(PR_SET_PDEATHSIG, SIGKILL) < 0 || getppid() != parent ||
-        dup2(streams.input, STDIN_FILENO) < 0 || dup2(streams.output, STDOUT_FILENO) < 0 ||
-        dup2(streams.error, STDERR_FILENO) < 0) {
+        dup2(redirections.input, STDIN_FILENO) < 0 ||
+        dup2(redirections.output, STDOUT_FILENO) < 0 ||
+        dup2(redirections.error, STDERR_FILENO) < 0) {
       return StartFailure::Step::kPrepare;
     }
     if (!apply_mask(mask)) return StartFailure::Step::kBind;

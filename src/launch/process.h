@@ -54,7 +54,7 @@ struct ProcessSpec {
 /// Which of the descriptors that this process inherited its children get.
 enum class Descriptors : std::uint8_t { kStandard, kAll };
 
-struct StandardStreams {
+struct Redirections {
   int input;
   int output;
   int error;
@@ -72,7 +72,7 @@ class ProcessTree {
   /// The child has default signal handling, the three descriptors, and dies with the
   /// calling thread. It leads a new session: a terminal sends it no signals of its own, and lets it
   /// read without being in the foreground. Throws UsageError if the program cannot be run.
-  [[nodiscard]] pid_t spawn(const ProcessSpec& spec, StandardStreams streams) const;
+  [[nodiscard]] pid_t spawn(const ProcessSpec& spec, Redirections redirections) const;
 
   /// Sends the signal once to every descendant, but for the children in `spared` and theirs.
   static void signal_all(int signal, const std::vector<pid_t>& spared = {});

@@ -43,8 +43,8 @@ class Supervisor final : JobWatcher {
   void start(const std::vector<ProcessSpec>& ranks) {
     const FileDescriptor nothing = open_null();
     for (int rank = 0; rank < std::ssize(ranks); ++rank) {
-      const FileDescriptor out = output().connect(rank, Stream::kStdout);
-      const FileDescriptor error = output().connect(rank, Stream::kStderr);
+      const FileDescriptor out = output().connect(rank, OutputKind::kStdout);
+      const FileDescriptor error = output().connect(rank, OutputKind::kStderr);
       const int input = rank == 0 ? STDIN_FILENO : nothing.get();
       ProcessSpec spec = ranks[rank];
       spec.variables[kReportSocketVariable] = reports_.name();

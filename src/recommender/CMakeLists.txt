@@ -2,7 +2,7 @@ add_library(roundel_architecture STATIC model/architecture.cc)
 target_link_libraries(roundel_architecture PUBLIC roundel_settings)
 
 # The arithmetic of the dense layers.
-add_library(roundel_network STATIC
+add_library(roundel_dense_layers STATIC
   cpu/activations.cc
   cpu/bfloat16_multiplier.cc
   cpu/dense_layers.cc
@@ -13,7 +13,7 @@ add_library(roundel_network STATIC
   model/metrics.cc
   model/schedule.cc)
 # OpenMP is linked only to keep oneDNN on one thread.
-target_link_libraries(roundel_network PUBLIC roundel_architecture roundel_embedding
+target_link_libraries(roundel_dense_layers PUBLIC roundel_architecture roundel_embedding
                       PRIVATE roundel_array_simd dnnl::dnnl gomp)
 
 # The files of checkpoints, for programs that build no model too.
@@ -48,7 +48,7 @@ add_library(roundel_recommender STATIC
   run/training.cc
   run/tuning.cc)
 target_link_libraries(roundel_recommender
-  PUBLIC roundel_network roundel_checkpoint roundel_data)
+  PUBLIC roundel_dense_layers roundel_checkpoint roundel_data)
 
 add_library(roundel_scoring STATIC
   scoring/block_reader.cc

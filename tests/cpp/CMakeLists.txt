@@ -91,7 +91,7 @@ roundel_test(model_tests
     embedding/embedding_test.cc
     embedding/plan_test.cc
     recommender/arithmetic_test.cc
-  LINK ${engine} roundel_network)
+  LINK ${engine} roundel_dense_layers)
 
 roundel_test(run_tests
   SOURCES

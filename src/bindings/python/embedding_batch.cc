@@ -15,8 +15,8 @@ namespace {
 
 using embedding::Bags;
 using embedding::Buffer;
-using embedding::Exchange;
 using embedding::Plan;
+using embedding::Router;
 using embedding::Shard;
 
 // Layers share their names, and so pair in call order.
@@ -24,11 +24,11 @@ constexpr const char* kName = "roundel.embedding";
 constexpr const char* kCountsName = "roundel.embedding.counts";
 constexpr std::int64_t kAbsent = -1;
 
-/// The exchanges of a batch. One serves inputs that have equally many bags on each rank, which is
+/// The routers of a batch. One serves inputs that have equally many bags on each rank, which is
 /// normally all of them.
-class Exchanges {
+class Routers {
  public:
-  Exchanges(const Group& group, const Plan& plan, std::span<const std::int64_t> counts)
+  Routers(const Group& group, const Plan& plan, std::span<const std::int64_t> counts)
       : plan_(plan), rank_(static_cast<std::size_t>(group.rank())) {
     const std::size_t inputs = plan.input_tables.size();
     if (counts.size() != plan.ranks.size() * inputs) throw UsageError("counts of another plan");
@@ -48,7 +48,7 @@ class Exchanges {
 
   struct Job {
     const Shard* shard = nullptr;
-    const Exchange::Job* work = nullptr;
+    const Router::Job* work = nullptr;
     std::size_t floats = 0;
     std::size_t serial = 0;
   };
@@ -59,16 +59,16 @@ class Exchanges {
 
   template <typename Visit>
   void for_each(Visit visit) {
-    for (auto& [bags, part] : parts_) visit(part.exchange.front());
+    for (auto& [bags, part] : parts_) visit(part.router.front());
   }
 
-  /// `visit` gets an exchange, one of this rank's samples, and where its outputs start.
+  /// `visit` gets a router, one of this rank's samples, and where its outputs start.
   template <typename Visit>
   void for_each_sample(Visit visit) const {
     std::vector<std::size_t> starts = starts_;
     for (const auto& [bags, part] : parts_) {
       for (std::size_t sample = 0; sample < bags[rank_]; ++sample) {
-        visit(part.exchange.front(), sample, starts);
+        visit(part.router.front(), sample, starts);
         for (const std::size_t input : part.inputs) starts[input] += width_of(input);
       }
     }
@@ -80,7 +80,7 @@ class Exchanges {
     /// With the lookups of those inputs alone.
     Plan plan;
     /// One, which refers to `plan`.
-    std::vector<Exchange> exchange;
+    std::vector<Router> router;
   };
 
   [[nodiscard]] std::size_t width_of(std::size_t input) const {
@@ -96,11 +96,11 @@ class Exchanges {
       std::erase_if(rank.lookups, is_foreign);
       std::erase_if(rank.replica_lookups, is_foreign);
     }
-    Exchange& exchange = part.exchange.emplace_back(group, part.plan, kName);
-    exchange.begin(bags);
+    Router& router = part.router.emplace_back(group, part.plan, kName);
+    router.begin(bags);
     const std::size_t for_all_ranks = part.plan.ranks[rank_].lookups.size() * bags.size();
-    for (std::size_t i = 0; i < exchange.jobs().size(); ++i) {
-      const Exchange::Job& work = exchange.jobs()[i];
+    for (std::size_t i = 0; i < router.jobs().size(); ++i) {
+      const Router::Job& work = router.jobs()[i];
       const Shard& shard = plan_.ranks[rank_].shards[work.shard];
       const std::size_t floats = bags[i < for_all_ranks ? i % bags.size() : rank_] * shard.columns;
       jobs_.push_back({.shard = &shard, .work = &work, .floats = floats, .serial = jobs_.size()});
@@ -229,10 +229,10 @@ Routed route(const Group& group, const Plan& plan, std::span<const std::optional
   if (routed.counts.empty()) return routed;
   if (!data_parallel) share_evenly(routed.counts, group.size());
 
-  Exchanges exchanges(group, plan, routed.counts);
-  exchanges.for_each(
-      [&](Exchange& each) { data_parallel ? each.route_ids(bags) : each.use_ids(bags); });
-  for (const Exchanges::Job& job : exchanges.jobs()) {
+  Routers routers(group, plan, routed.counts);
+  routers.for_each(
+      [&](Router& each) { data_parallel ? each.route_ids(bags) : each.use_ids(bags); });
+  for (const Routers::Job& job : routers.jobs()) {
     append(job.work->bags, *job.shard, routed.tables[job.shard->table]);
   }
   return routed;
@@ -240,15 +240,15 @@ Routed route(const Group& group, const Plan& plan, std::span<const std::optional
 
 Buffer send_outputs(const Group& group, const Plan& plan, std::span<const std::int64_t> counts,
                     std::span<const float> pooled) {
-  Exchanges exchanges(group, plan, counts);
-  expect_floats(pooled.size(), exchanges.pooled_floats());
-  for (const Exchanges::Job& job : exchanges.jobs()) {
+  Routers routers(group, plan, counts);
+  expect_floats(pooled.size(), routers.pooled_floats());
+  for (const Routers::Job& job : routers.jobs()) {
     std::ranges::copy(pooled.first(job.floats), job.work->pooled);
     pooled = pooled.subspan(job.floats);
   }
-  exchanges.for_each([](Exchange& each) { each.send_outputs(); });
-  Buffer outputs(exchanges.output_floats());
-  exchanges.for_each_sample([&](const Exchange& each, std::size_t sample, const auto& starts) {
+  routers.for_each([](Router& each) { each.send_outputs(); });
+  Buffer outputs(routers.output_floats());
+  routers.for_each_sample([&](const Router& each, std::size_t sample, const auto& starts) {
     each.read(sample, starts, outputs.data());
   });
   return outputs;
@@ -256,15 +256,15 @@ Buffer send_outputs(const Group& group, const Plan& plan, std::span<const std::i
 
 Buffer return_gradients(const Group& group, const Plan& plan, std::span<const std::int64_t> counts,
                         std::span<const float> gradients, float scale) {
-  Exchanges exchanges(group, plan, counts);
-  expect_floats(gradients.size(), exchanges.output_floats());
-  exchanges.for_each_sample([&](const Exchange& each, std::size_t sample, const auto& starts) {
+  Routers routers(group, plan, counts);
+  expect_floats(gradients.size(), routers.output_floats());
+  routers.for_each_sample([&](const Router& each, std::size_t sample, const auto& starts) {
     each.write(sample, starts, gradients.data());
   });
-  exchanges.for_each([](Exchange& each) { each.return_gradients(); });
-  Buffer pooled(exchanges.pooled_floats());
+  routers.for_each([](Router& each) { each.return_gradients(); });
+  Buffer pooled(routers.pooled_floats());
   float* next = pooled.data();
-  for (const Exchanges::Job& job : exchanges.jobs()) {
+  for (const Routers::Job& job : routers.jobs()) {
     const bool is_replica = plan.layouts[job.shard->table] == embedding::Layout::kReplicated;
     const float factor = is_replica ? 1 : scale;
     next = std::transform(job.work->pooled, job.work->pooled + job.floats, next,

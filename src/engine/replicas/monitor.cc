@@ -149,11 +149,11 @@ void Monitor::receive(std::span<std::string> messages, std::span<const int> rank
 
       const bool is_last = ticket == kLastTicket;
       const std::int64_t step = ticket >> kTicketFlags;
-      if (!is_last && step < model.judged_before) continue;
+      if (!is_last && step < model.checked_before) continue;
       const auto entry = model.incomplete.try_emplace(step).first;
       entry->second[ranks[member]] = std::move(report);
       if (is_complete(entry->second)) {
-        judge(model, entry->second, is_last);
+        check_reports(model, entry->second, is_last);
         model.incomplete.erase(entry);
       } else if (model.incomplete.size() > kMostIncomplete) {
         model.incomplete.erase(model.incomplete.lower_bound(0));
@@ -188,7 +188,7 @@ Comparison::Finding Monitor::compare(Model& model, const Reports& reports) {
   return finding;
 }
 
-void Monitor::judge(Model& model, const Reports& reports, bool is_last) {
+void Monitor::check_reports(Model& model, const Reports& reports, bool is_last) {
   if (reports.size() < 2) return;
   const Report& first = reports.begin()->second;
   bool in_full = true;
@@ -216,7 +216,7 @@ void Monitor::judge(Model& model, const Reports& reports, bool is_last) {
     if (is_over) {
       // No rank can have begun that step: it follows an operation that this round precedes.
       model.verdict = {.step = next_step, .drift = std::move(*finding.drift)};
-      model.judged_before = next_step;
+      model.checked_before = next_step;
     }
   } else {
     is_over |= first.follows_broadcast || (!identical && !suspicion.drift_seen) ||

@@ -78,12 +78,12 @@ class Monitor final : public ReplicaCheck {
     std::optional<Verdict> verdict{};
     // The same on every member.
     std::map<std::int64_t, Reports> incomplete{};
-    std::int64_t judged_before = 0;
+    std::int64_t checked_before = 0;
     std::optional<Suspicion> suspicion{};
     Comparison comparison{};
   };
 
-  void judge(Model& model, const Reports& reports, bool is_last);
+  void check_reports(Model& model, const Reports& reports, bool is_last);
   Comparison::Finding compare(Model& model, const Reports& reports);
 
   std::atomic<bool> has_reports_ = false;

@@ -69,14 +69,14 @@ void Child::kill_group() const {
 Children::Children(Environment environment)
     : environment_(std::move(environment)), file_limit_(file_limit()) {}
 
-std::shared_ptr<const Child> Children::spawn(const Words& command, StandardStreams streams) {
+std::shared_ptr<const Child> Children::spawn(const Words& command, Redirections redirections) {
   const ProcessSpec spec{
       .program = find_program(command.front(), environment_),
       .arguments = command,
       .variables = environment_.variables(),
       .cpus = {},
   };
-  return add(tree_.spawn(spec, streams));
+  return add(tree_.spawn(spec, redirections));
 }
 
 std::shared_ptr<const Child> Children::fork(const std::function<int()>& body) {

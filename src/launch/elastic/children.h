@@ -54,7 +54,7 @@ class Children {
   explicit Children(Environment environment);
 
   /// Throws UsageError if the program cannot be run.
-  std::shared_ptr<const Child> spawn(const Words& command, StandardStreams streams);
+  std::shared_ptr<const Child> spawn(const Words& command, Redirections redirections);
   /// Runs `body` in a copy of this process, which dies with it and can be suspended.
   std::shared_ptr<const Child> fork(const std::function<int()>& body);
 

@@ -162,7 +162,7 @@ std::string HostPool::shortage() const {
 }
 
 bool HostPool::has_grown(const Plan& plan) const {
-  // A host that is in use and slow to answer is for the run to judge.
+  // A host that is in use and slow to answer is left to the run.
   const auto counts = [&](const std::string& host) {
     return includes(plan, host) || is_ready(host);
   };

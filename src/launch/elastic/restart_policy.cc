@@ -20,8 +20,8 @@ std::optional<std::string> RestartPolicy::after_failure(const Setback& setback) 
     if (failures_++ == *max_restarts_) {
       return fmt::format("--max-restarts {} has been reached", *max_restarts_);
     }
-  } else if (const auto habit = judge_command(setback)) {
-    return *habit + "; fix the cause, or allow more with --max-restarts";
+  } else if (const auto reason = count_failure(setback)) {
+    return *reason + "; fix the cause, or allow more with --max-restarts";
   }
   return count_restart();
 }
@@ -32,7 +32,7 @@ std::optional<std::string> RestartPolicy::after_hand_over() {
   return count_restart();
 }
 
-std::optional<std::string> RestartPolicy::judge_command(const Setback& setback) {
+std::optional<std::string> RestartPolicy::count_failure(const Setback& setback) {
   if (setback.stored_commit) fruitless_ = 0;
   if (setback.lost_host) return std::nullopt;
   const std::string error = without_digits(setback.error);

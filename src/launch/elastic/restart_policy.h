@@ -33,7 +33,7 @@ class RestartPolicy {
   [[nodiscard]] bool has_reached_reset_limit() const { return restarts_ == reset_limit_; }
 
  private:
-  std::optional<std::string> judge_command(const Setback& setback);
+  std::optional<std::string> count_failure(const Setback& setback);
   std::optional<std::string> count_restart();
 
   std::optional<int> max_restarts_;

@@ -76,10 +76,10 @@ std::string own_error(const Outcome& outcome) {
   return code == 0 || code == 128 + SIGKILL || code == 128 + SIGTERM ? "" : outcome.culprit->cause;
 }
 
-class Supervisor {
+class ElasticSupervisor {
  public:
-  Supervisor(const SignalQueue& signals, Job job, const Options& options,
-             const HostPool::Settings& settings, const Environment& environment)
+  ElasticSupervisor(const SignalQueue& signals, Job job, const Options& options,
+                    const HostPool::Settings& settings, const Environment& environment)
       : signals_(signals),
         job_(std::move(job)),
         options_(options),
@@ -97,10 +97,10 @@ class Supervisor {
     claim_ = state::claim_state_folder(options.state_folder, name_);
     job_.settings[state::kStateFolderVariable] = options.state_folder;
   }
-  Supervisor(const Supervisor&) = delete;
-  Supervisor& operator=(const Supervisor&) = delete;
+  ElasticSupervisor(const ElasticSupervisor&) = delete;
+  ElasticSupervisor& operator=(const ElasticSupervisor&) = delete;
 
-  ~Supervisor() {
+  ~ElasticSupervisor() {
     pool_.stop_discovery();
     if (run_) run_->signal(SIGKILL);
     const auto leaving = keepers_.dismiss(Clock::now());
@@ -124,7 +124,7 @@ class Supervisor {
       if (outcome.status == kSuccess && !has_asked_) return kSuccess;
       keepers_.ask(policy_.restarts(), false, Clock::now());
       if (!wait_unless_stopped([&] { return keepers_.have_answered(Clock::now()); })) break;
-      if (const auto status = judge(outcome, *plan, newest() > before)) return *status;
+      if (const auto status = final_status(outcome, *plan, newest() > before)) return *status;
     }
     say(fmt::format("the job was stopped by {}", signal_name(interrupt_)));
     return kFailure;
@@ -188,7 +188,8 @@ class Supervisor {
   }
 
   /// Returns the job's status, unless it is to run again.
-  std::optional<ExitStatus> judge(const Outcome& outcome, const Plan& plan, bool stored_commit) {
+  std::optional<ExitStatus> final_status(const Outcome& outcome, const Plan& plan,
+                                         bool stored_commit) {
     const auto answers = keepers_.answers(Clock::now());
     const auto any_host_says = [&](bool Answer::* news) {
       return std::ranges::any_of(answers, [&](const auto& entry) { return entry.second.*news; });
@@ -369,7 +370,7 @@ ExitStatus run(Job job, Options options, const Environment& launchers_environmen
 
   return static_cast<ExitStatus>(run_guarded([&](const SignalQueue& signals) -> int {
     try {
-      return Supervisor(signals, job, options, settings, environment).run();
+      return ElasticSupervisor(signals, job, options, settings, environment).run();
     } catch (const std::exception& error) {
       leave_error(job, error.what());
       return report_error(error);

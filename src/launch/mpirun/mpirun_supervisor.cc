@@ -52,7 +52,7 @@ class MpirunSupervisor final : JobWatcher {
                                std::chrono::duration<double>(job_.start_timeout).count()));
     }
     while (!wait_until(Clock::now() + kBeatInterval, is_over)) listen_for_silence();
-    if (status_) judge_mpirun(*status_);
+    if (status_) record_mpirun_exit(*status_);
     settle([&] { return status_ || all_finished(); });
     stop();
     Outcome outcome = report();
@@ -98,7 +98,7 @@ class MpirunSupervisor final : JobWatcher {
     }
   }
 
-  void judge_mpirun(int wait_status) {
+  void record_mpirun_exit(int wait_status) {
     if (blame().has_failure() || (wait_status == 0 && all_finished())) return;
     std::string reason = fmt::format("mpirun ended with status {}", exit_code(wait_status));
     if (!all_started()) {
@@ -242,8 +242,9 @@ class MpirunSupervisor final : JobWatcher {
         break;
       case FrameKind::kStdout:
       case FrameKind::kStderr: {
-        const Stream stream = frame.kind == FrameKind::kStdout ? Stream::kStdout : Stream::kStderr;
-        if (!output().feed(frame.rank, stream, frame.data, Clock::now())) {
+        const OutputKind kind =
+            frame.kind == FrameKind::kStdout ? OutputKind::kStdout : OutputKind::kStderr;
+        if (!output().feed(frame.rank, kind, frame.data, Clock::now())) {
           record_fault("the job was stopped because nobody reads its output");
         }
         break;

@@ -94,21 +94,21 @@ bool Blame::is_settled() const {
 
 std::vector<Failure> Blame::failures() const {
   if (has_silent_rank()) return {silent_failure()};
-  std::map<int, int> witnesses;
+  std::map<int, int> dependents;
   for (int rank = 0; rank < std::ssize(ranks_); ++rank) {
     if (!ranks_[rank].has_failed()) continue;
     int root = rank;
-    int witness = rank;
+    int dependent = rank;
     // Ranks that name each other lead back to where the walk began.
     for (std::set<int> seen; seen.insert(root).second;) {
-      if (const auto peer = explained_by(root)) witness = std::exchange(root, *peer);
+      if (const auto peer = explained_by(root)) dependent = std::exchange(root, *peer);
     }
-    const auto entry = witnesses.emplace(root, witness).first;
-    if (entry->second == root) entry->second = witness;
+    const auto entry = dependents.emplace(root, dependent).first;
+    if (entry->second == root) entry->second = dependent;
   }
   std::vector<Failure> found;
-  found.reserve(witnesses.size());
-  for (const auto& [root, witness] : witnesses) found.push_back(describe(root, witness));
+  found.reserve(dependents.size());
+  for (const auto& [root, dependent] : dependents) found.push_back(describe(root, dependent));
   std::ranges::sort(found, {}, [&](const Failure& failure) {
     const Rank& own = ranks_[failure.rank];
     return std::tuple(!own.has_failed(), own.failed_at(), failure.rank);
@@ -130,8 +130,8 @@ std::optional<int> Blame::explained_by(int rank) const {
   return has_coped ? std::nullopt : std::optional(peer);
 }
 
-bool Blame::saw_ordinary_end(int witness, int rank) const {
-  const std::optional<Heard>& loss = ranks_[witness].loss;
+bool Blame::saw_ordinary_end(int dependent, int rank) const {
+  const std::optional<Heard>& loss = ranks_[dependent].loss;
   return loss && loss->report.peer == rank && loss->report.kind == Report::Kind::kEndedPeer;
 }
 
@@ -150,7 +150,7 @@ Failure Blame::silent_failure() const {
                                chosen.rank)};
 }
 
-Failure Blame::describe(int rank, int witness) const {
+Failure Blame::describe(int rank, int dependent) const {
   const Rank& own = ranks_[rank];
   Failure failure{.rank = rank, .cause = "it left the job"};
   if (own.exit) {
@@ -163,11 +163,11 @@ Failure Blame::describe(int rank, int witness) const {
   if (own.failure && !trim(own.failure->report.text).empty()) {
     failure.cause = one_line(trim(own.failure->report.text));
   } else if (!own.has_failed()) {
-    failure.cause += fmt::format(" while rank {} needed it", witness);
-  } else if (own.exit && WIFSIGNALED(own.exit->wait_status) && saw_ordinary_end(witness, rank)) {
+    failure.cause += fmt::format(" while rank {} needed it", dependent);
+  } else if (own.exit && WIFSIGNALED(own.exit->wait_status) && saw_ordinary_end(dependent, rank)) {
     // MPICH can crash a rank that waits for peers which have failed for want of it.
-    failure.cause =
-        fmt::format("it left the job while rank {} needed it, and then {}", witness, failure.cause);
+    failure.cause = fmt::format("it left the job while rank {} needed it, and then {}", dependent,
+                                failure.cause);
   }
   return failure;
 }

@@ -72,10 +72,10 @@ class Blame {
   /// Fails those that wait in an `init` which a rank has gone without entering.
   void fail_stranded_ranks(Time now);
   [[nodiscard]] std::optional<int> explained_by(int rank) const;
-  [[nodiscard]] bool saw_ordinary_end(int witness, int rank) const;
+  [[nodiscard]] bool saw_ordinary_end(int dependent, int rank) const;
   [[nodiscard]] Failure silent_failure() const;
-  /// `witness` is a rank that failed for want of this one, or else this one.
-  [[nodiscard]] Failure describe(int rank, int witness) const;
+  /// `dependent` is a rank that failed for want of this one, or else this one.
+  [[nodiscard]] Failure describe(int rank, int dependent) const;
 
   std::vector<Rank> ranks_;
   std::vector<Report> accusations_;

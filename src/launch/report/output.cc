@@ -20,12 +20,14 @@ namespace {
 
 constexpr std::size_t kReadBytes = std::size_t{64} << 10U;
 constexpr std::size_t kMaxBacklogBytes = std::size_t{1} << 20U;
-constexpr std::array kStreams{Stream::kStdout, Stream::kStderr};
+constexpr std::array kOutputKinds{OutputKind::kStdout, OutputKind::kStderr};
 
-std::string_view name_of(Stream stream) { return stream == Stream::kStdout ? "stdout" : "stderr"; }
+std::string_view name_of(OutputKind kind) {
+  return kind == OutputKind::kStdout ? "stdout" : "stderr";
+}
 
-std::size_t index_of(int rank, Stream stream) {
-  return kStreams.size() * rank + static_cast<std::size_t>(stream);
+std::size_t index_of(int rank, OutputKind kind) {
+  return kOutputKinds.size() * rank + static_cast<std::size_t>(kind);
 }
 
 bool same_file(int one, int other) {
@@ -63,30 +65,30 @@ Output::Output(const OutputOptions& options, int ranks)
   if (!same_file(STDOUT_FILENO, STDERR_FILENO)) stdout_.emplace(STDOUT_FILENO);
   const std::size_t digits = std::to_string(ranks - 1).size();
   for (int rank = 0; rank < ranks; ++rank) {
-    for (const Stream stream : kStreams) {
+    for (const OutputKind kind : kOutputKinds) {
       Source& source = sources_.emplace_back();
-      source.stream = stream;
-      if (options.tags) source.tag = fmt::format("[{}]<{}>:", rank, name_of(stream));
+      source.kind = kind;
+      if (options.tags) source.tag = fmt::format("[{}]<{}>:", rank, name_of(kind));
       if (options.directory.empty()) continue;
       source.log_path =
-          options.directory / fmt::format("rank.{:0{}}", rank, digits) / name_of(stream);
+          options.directory / fmt::format("rank.{:0{}}", rank, digits) / name_of(kind);
       source.log = create_log(source.log_path, options.append);
     }
   }
 }
 
-FileDescriptor Output::connect(int rank, Stream stream) {
+FileDescriptor Output::connect(int rank, OutputKind kind) {
   Pipe pipe = make_pipe();
   check_system_call(fcntl(pipe.read.get(), F_SETFL, O_NONBLOCK), "make a pipe non-blocking");
-  sources_[index_of(rank, stream)].pipe = std::move(pipe.read);
+  sources_[index_of(rank, kind)].pipe = std::move(pipe.read);
   return std::move(pipe.write);
 }
 
-bool Output::feed(int rank, Stream stream, std::string_view bytes, Time now) {
-  Source& source = sources_[index_of(rank, stream)];
+bool Output::feed(int rank, OutputKind kind, std::string_view bytes, Time now) {
+  Source& source = sources_[index_of(rank, kind)];
   source.last_read = now;
   deliver(source, source.prefixer.feed(bytes, prefix(source)));
-  return source.log.is_open() || writer(stream).error() != std::errc::broken_pipe;
+  return source.log.is_open() || writer(kind).error() != std::errc::broken_pipe;
 }
 
 bool Output::is_lagging() { return backlog() > kMaxBacklogBytes; }
@@ -94,13 +96,13 @@ bool Output::is_lagging() { return backlog() > kMaxBacklogBytes; }
 // One entry for each source, then one for each stream's writer. poll() skips negative descriptors.
 std::vector<pollfd> Output::poll_entries() {
   std::vector<pollfd> entries;
-  entries.reserve(sources_.size() + kStreams.size());
+  entries.reserve(sources_.size() + kOutputKinds.size());
   for (const Source& source : sources_) {
-    const bool lagging = writer(source.stream).backlog() > kMaxBacklogBytes;
+    const bool lagging = writer(source.kind).backlog() > kMaxBacklogBytes;
     entries.push_back({.fd = lagging ? -1 : source.pipe.get(), .events = POLLIN, .revents = 0});
   }
-  for (const Stream stream : kStreams) {
-    entries.push_back({.fd = writer(stream).progress_descriptor(), .events = POLLIN, .revents = 0});
+  for (const OutputKind kind : kOutputKinds) {
+    entries.push_back({.fd = writer(kind).progress_descriptor(), .events = POLLIN, .revents = 0});
   }
   return entries;
 }
@@ -109,18 +111,18 @@ void Output::forward(std::span<const pollfd> entries, Time now) {
   for (std::size_t i = 0; i < sources_.size(); ++i) {
     if (entries[i].revents != 0 && read_from(sources_[i]) > 0) sources_[i].last_read = now;
   }
-  for (const Stream stream : kStreams) {
-    if (entries[sources_.size() + static_cast<std::size_t>(stream)].revents != 0) {
-      writer(stream).acknowledge();
+  for (const OutputKind kind : kOutputKinds) {
+    if (entries[sources_.size() + static_cast<std::size_t>(kind)].revents != 0) {
+      writer(kind).acknowledge();
     }
-    const std::error_code error = writer(stream).error();
+    const std::error_code error = writer(kind).error();
     if (error == std::errc::broken_pipe) {
       // As after `| head` without a launcher, a rank's next write fails, unless a file takes it.
       for (Source& source : sources_) {
-        if (source.stream == stream && !source.log.is_open()) source.pipe.close();
+        if (source.kind == kind && !source.log.is_open()) source.pipe.close();
       }
     } else if (error) {
-      record_loss(name_of(stream), error);
+      record_loss(name_of(kind), error);
     }
   }
 }
@@ -142,11 +144,11 @@ void Output::say(std::string_view line) { stderr_.write(fmt::format("{}\n", line
 std::size_t Output::backlog() { return stderr_.backlog() + (stdout_ ? stdout_->backlog() : 0); }
 
 std::optional<Output::Time> Output::last_stderr(int rank) const {
-  return sources_[index_of(rank, Stream::kStderr)].last_read;
+  return sources_[index_of(rank, OutputKind::kStderr)].last_read;
 }
 
-BackgroundWriter& Output::writer(Stream stream) {
-  return stream == Stream::kStdout && stdout_ ? *stdout_ : stderr_;
+BackgroundWriter& Output::writer(OutputKind kind) {
+  return kind == OutputKind::kStdout && stdout_ ? *stdout_ : stderr_;
 }
 
 std::string Output::prefix(const Source& source) const {
@@ -170,7 +172,7 @@ void Output::close(Source& source) {
 }
 
 void Output::deliver(Source& source, std::string_view lines) {
-  writer(source.stream).write(lines);
+  writer(source.kind).write(lines);
   if (!source.log.is_open()) return;
   if (const std::error_code error = write_all(source.log.get(), lines)) {
     record_loss(fmt::format("'{}'", source.log_path.string()), error);

@@ -18,7 +18,7 @@
 
 namespace roundel::launch {
 
-enum class Stream : std::uint8_t { kStdout, kStderr };
+enum class OutputKind : std::uint8_t { kStdout, kStderr };
 
 struct OutputOptions {
   /// If not empty, lines also go to <directory>/rank.<r>/stdout and stderr.
@@ -44,10 +44,10 @@ class Output {
   Output(const OutputOptions& options, int ranks);
 
   /// Returns the end of a new pipe for the rank to write to.
-  FileDescriptor connect(int rank, Stream stream);
+  FileDescriptor connect(int rank, OutputKind kind);
 
   /// Takes bytes that came another way than by such a pipe. False if they have nowhere to go.
-  bool feed(int rank, Stream stream, std::string_view bytes, Time now);
+  bool feed(int rank, OutputKind kind, std::string_view bytes, Time now);
   /// Whether a reader is so far behind that nothing more should be fed.
   [[nodiscard]] bool is_lagging();
 
@@ -67,7 +67,7 @@ class Output {
 
  private:
   struct Source {
-    Stream stream = Stream::kStdout;
+    OutputKind kind = OutputKind::kStdout;
     std::string tag;
     FileDescriptor pipe;
     LinePrefixer prefixer;
@@ -76,7 +76,7 @@ class Output {
     std::optional<Time> last_read;
   };
 
-  BackgroundWriter& writer(Stream stream);
+  BackgroundWriter& writer(OutputKind kind);
   [[nodiscard]] std::string prefix(const Source& source) const;
   std::size_t read_from(Source& source);
   void close(Source& source);

@@ -1,4 +1,4 @@
-// How the network's work is shared among threads. The arithmetic is in propagation.cc.
+// How the dense layers' work is shared among threads. The arithmetic is in propagation.cc.
 
 #include "recommender/cpu/dense_layers.h"
 
@@ -23,10 +23,10 @@ std::size_t pass_samples_for(std::size_t samples, std::size_t threads) {
 
 }  // namespace
 
-Network::Network(Architecture architecture, const Options& options, embedding::Exchange& exchange,
-                 embedding::ThreadPool& pool)
+DenseLayers::DenseLayers(Architecture architecture, const Options& options,
+                         embedding::Router& router, embedding::ThreadPool& pool)
     : architecture_(std::move(architecture)),
-      exchange_(exchange),
+      router_(router),
       pool_(pool),
       parameters_(architecture_.layers(), options.planes),
       first_cross_(architecture_.bottom.size()),
@@ -60,21 +60,21 @@ Network::Network(Architecture architecture, const Options& options, embedding::E
   cut_blocks();
 }
 
-std::size_t Network::weight_floats(const Architecture& architecture, const Options& options) {
+std::size_t DenseLayers::weight_floats(const Architecture& architecture, const Options& options) {
   const std::vector<LayerShape> layers = architecture.layers();
   std::size_t floats = Parameters::floats_needed(layers) * (options.planes + 1);
   for (const LayerShape& layer : layers) floats += prepared_floats(layer.inputs, layer.outputs);
   return floats;
 }
 
-std::size_t Network::activation_floats(const Architecture& architecture, const Options& options,
-                                       std::size_t threads) {
+std::size_t DenseLayers::activation_floats(const Architecture& architecture, const Options& options,
+                                           std::size_t threads) {
   return Activations::floats_needed(architecture, pass_samples_for(options.samples, threads)) +
          2 * options.samples;
 }
 
 // Stripes shrink towards the end, so that the threads finish together.
-void Network::cut_stripes(std::size_t first_sample, std::size_t count) {
+void DenseLayers::cut_stripes(std::size_t first_sample, std::size_t count) {
   stripes_.clear();
   for (std::size_t row = 0; row < count; row += stripes_.back().count) {
     const std::size_t share = divide_up(2 * (count - row), 3 * pool_.threads() - 1);
@@ -85,7 +85,7 @@ void Network::cut_stripes(std::size_t first_sample, std::size_t count) {
 }
 
 // A large block copies less for each product, so blocks are cut only until threads can share them.
-void Network::cut_blocks() {
+void DenseLayers::cut_blocks() {
   const auto area = [](const Block& block) { return block.rows * padded(block.columns); };
   std::size_t remaining = 0;
   std::vector<Block> heap;
@@ -124,7 +124,7 @@ void Network::cut_blocks() {
   }
 }
 
-double Network::run(const Samples& samples, std::optional<float> weight) {
+double DenseLayers::run(const Samples& samples, std::optional<float> weight) {
   const std::size_t total = samples.labels.size();
   logits_.resize(total);
   losses_.resize(total);
@@ -146,7 +146,8 @@ double Network::run(const Samples& samples, std::optional<float> weight) {
   return std::accumulate(losses_.begin(), losses_.end(), 0.0);
 }
 
-void Network::sum_block(const Block& block, std::size_t samples, bool accumulate, Worker& worker) {
+void DenseLayers::sum_block(const Block& block, std::size_t samples, bool accumulate,
+                            Worker& worker) {
   const Activations::Layer& layer = activations_.layers[block.layer];
   const Matrix gradient =
       parameters_.kernel_gradient(block.layer).column_range(block.column, block.columns);
@@ -158,7 +159,7 @@ void Network::sum_block(const Block& block, std::size_t samples, bool accumulate
       with_bias ? Parameters::bias_of(gradient).data : nullptr, accumulate);
 }
 
-void Network::update_rows(const embedding::Update* update) {
+void DenseLayers::update_rows(const embedding::Update* update) {
   pool_.run(update_blocks_.size(), [&](std::size_t task, std::size_t thread) {
     const Block& block = update_blocks_[task];
     if (update != nullptr) parameters_.update(block.layer, block.row, block.rows, *update);

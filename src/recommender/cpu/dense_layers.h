@@ -23,14 +23,14 @@
 
 namespace roundel::recommender {
 
-/// A rank's samples. Their embeddings are in the exchange.
+/// A rank's samples. Their embeddings are in the router.
 struct Samples {
   /// [samples, numerical features].
   std::span<const float> numerical;
   std::span<const float> labels;
 };
 
-class Network {
+class DenseLayers {
  public:
   struct Options {
     std::size_t planes = 1;
@@ -39,8 +39,8 @@ class Network {
     std::size_t samples = 1;
   };
 
-  Network(Architecture architecture, const Options& options, embedding::Exchange& exchange,
-          embedding::ThreadPool& pool);
+  DenseLayers(Architecture architecture, const Options& options, embedding::Router& router,
+              embedding::ThreadPool& pool);
 
   static std::size_t weight_floats(const Architecture& architecture, const Options& options);
   static std::size_t activation_floats(const Architecture& architecture, const Options& options,
@@ -52,7 +52,7 @@ class Network {
 
   /// Returns the sum of the samples' losses.
   double predict(const Samples& samples) { return run(samples, std::nullopt); }
-  /// Also leaves the gradients of `weight` times that sum in the parameters and in the exchange.
+  /// Also leaves the gradients of `weight` times that sum in the parameters and in the router.
   double differentiate(const Samples& samples, float weight) { return run(samples, weight); }
   /// Of the last of those calls.
   [[nodiscard]] std::span<const float> logits() const { return logits_; }
@@ -99,7 +99,7 @@ class Network {
   void backward_cross(const Stripe& stripe, Worker& worker);
 
   Architecture architecture_;
-  embedding::Exchange& exchange_;
+  embedding::Router& router_;
   embedding::ThreadPool& pool_;
   Parameters parameters_;
   std::vector<Buffer> prepared_;  // By layer.

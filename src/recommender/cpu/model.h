@@ -31,7 +31,7 @@ class Model {
 
     [[nodiscard]] std::size_t dense_planes() const { return planes_of(optimizer); }
     [[nodiscard]] std::size_t table_planes() const { return train_tables ? dense_planes() : 1; }
-    [[nodiscard]] Network::Options for_network(std::size_t ranks) const {
+    [[nodiscard]] DenseLayers::Options for_dense_layers(std::size_t ranks) const {
       return {dense_planes(), precision, divide_up(batch_size, ranks)};
     }
   };
@@ -43,7 +43,7 @@ class Model {
   [[nodiscard]] const Options& options() const { return options_; }
   [[nodiscard]] const embedding::ShardedEmbedding& tables() const { return tables_; }
   [[nodiscard]] embedding::ShardedEmbedding& tables() { return tables_; }
-  [[nodiscard]] const Parameters& parameters() const { return network_.parameters(); }
+  [[nodiscard]] const Parameters& parameters() const { return dense_layers_.parameters(); }
 
   /// The weights depend on the seed and the architecture alone, so ranks agree without a broadcast.
   void randomize(std::uint64_t seed, bool zero_tables);
@@ -55,7 +55,7 @@ class Model {
   double train(const Input& input, const embedding::Update& dense, const embedding::Update& sparse);
 
   /// Of this rank's samples in the last batch.
-  [[nodiscard]] std::span<const float> logits() const { return network_.logits(); }
+  [[nodiscard]] std::span<const float> logits() const { return dense_layers_.logits(); }
 
  private:
   void look_up(const Input& input);
@@ -65,7 +65,7 @@ class Model {
   Trace& trace_;
   embedding::ThreadPool pool_;
   embedding::ShardedEmbedding tables_;
-  Network network_;
+  DenseLayers dense_layers_;
   std::vector<std::size_t> samples_by_rank_;
 };
 

@@ -1,4 +1,4 @@
-// One stripe's way through the network and back.
+// One stripe's way through the dense layers and back.
 
 #include <algorithm>
 #include <cmath>
@@ -8,7 +8,7 @@
 
 namespace roundel::recommender {
 
-void Network::forward(const Samples& samples, const Stripe& stripe, Worker& worker) {
+void DenseLayers::forward(const Samples& samples, const Stripe& stripe, Worker& worker) {
   const std::size_t features = architecture_.numerical_features;
   const Matrix input = stripe.of(activations_.layers.front().input);
   for (std::size_t i = 0; i < stripe.count; ++i) {
@@ -31,8 +31,8 @@ void Network::forward(const Samples& samples, const Stripe& stripe, Worker& work
   }
 }
 
-void Network::forward_layers(std::size_t first, std::size_t end, const Stripe& stripe,
-                             Worker& worker) {
+void DenseLayers::forward_layers(std::size_t first, std::size_t end, const Stripe& stripe,
+                                 Worker& worker) {
   for (std::size_t i = first; i < end; ++i) {
     const LayerShape& shape = parameters_.layers()[i];
     const Activations::Layer& layer = activations_.layers[i];
@@ -43,13 +43,13 @@ void Network::forward_layers(std::size_t first, std::size_t end, const Stripe& s
   }
 }
 
-void Network::load_vectors(const Stripe& stripe, std::size_t i, float* row) const {
+void DenseLayers::load_vectors(const Stripe& stripe, std::size_t i, float* row) const {
   const Matrix& bottom = activations_.layers[first_cross_ - 1].output;
   std::copy_n(bottom.row(stripe.row + i), bottom.columns, row);
-  exchange_.read(stripe.sample + i, starts_, row);
+  router_.read(stripe.sample + i, starts_, row);
 }
 
-void Network::forward_dot(const Stripe& stripe, const DotInteraction& dot) {
+void DenseLayers::forward_dot(const Stripe& stripe, const DotInteraction& dot) {
   const Matrix output = stripe.of(activations_.layers[first_top_].input);
   const Matrix& vectors = dot.vectors();
   for (std::size_t i = 0; i < stripe.count; ++i) {
@@ -59,7 +59,7 @@ void Network::forward_dot(const Stripe& stripe, const DotInteraction& dot) {
 }
 
 // x_{l+1} = x_0 * y_l + x_l, where y_l = x_l U V + b. Each x is the input of the layer after it.
-void Network::forward_cross(const Stripe& stripe, Worker& worker) {
+void DenseLayers::forward_cross(const Stripe& stripe, Worker& worker) {
   const std::size_t width = architecture_.joined_width();
   const Matrix first = stripe.of(activations_.layers[first_cross_].input);
   for (std::size_t i = 0; i < stripe.count; ++i) load_vectors(stripe, i, first.row(i));
@@ -75,7 +75,8 @@ void Network::forward_cross(const Stripe& stripe, Worker& worker) {
   }
 }
 
-void Network::backward(const Samples& samples, float weight, const Stripe& stripe, Worker& worker) {
+void DenseLayers::backward(const Samples& samples, float weight, const Stripe& stripe,
+                           Worker& worker) {
   const Matrix gradient = stripe.of(activations_.layers.back().output_gradient);
   for (std::size_t i = 0; i < stripe.count; ++i) {
     const std::size_t sample = stripe.sample + i;
@@ -94,8 +95,8 @@ void Network::backward(const Samples& samples, float weight, const Stripe& strip
 }
 
 /// Stops at the output of layer `first`.
-void Network::backward_mlp(std::size_t first, std::size_t end, const Stripe& stripe,
-                           Worker& worker) {
+void DenseLayers::backward_mlp(std::size_t first, std::size_t end, const Stripe& stripe,
+                               Worker& worker) {
   for (std::size_t i = end - 1; i > first; --i) {
     const Activations::Layer& before = activations_.layers[i - 1];
     worker.multiplier->backward(stripe.of(activations_.layers[i].output_gradient),
@@ -104,7 +105,7 @@ void Network::backward_mlp(std::size_t first, std::size_t end, const Stripe& str
   }
 }
 
-void Network::store_gradients(const Stripe& stripe, std::size_t i, const float* row) const {
+void DenseLayers::store_gradients(const Stripe& stripe, std::size_t i, const float* row) const {
   const Activations::Layer& bottom = activations_.layers[first_cross_ - 1];
   const float* output = bottom.output.row(stripe.row + i);
   float* gradient = bottom.output_gradient.row(stripe.row + i);
@@ -112,10 +113,10 @@ void Network::store_gradients(const Stripe& stripe, std::size_t i, const float* 
     const float value = row[k];
     gradient[k] = output[k] == 0 ? 0 : value;
   }
-  exchange_.write(stripe.sample + i, starts_, row);
+  router_.write(stripe.sample + i, starts_, row);
 }
 
-void Network::backward_dot(const Stripe& stripe, const DotInteraction& dot) {
+void DenseLayers::backward_dot(const Stripe& stripe, const DotInteraction& dot) {
   const Matrix& vectors = dot.vectors();
   for (std::size_t i = 0; i < stripe.count; ++i) {
     const float* from_top = activations_.top_gradient.row(stripe.row + i);
@@ -126,7 +127,7 @@ void Network::backward_dot(const Stripe& stripe, const DotInteraction& dot) {
   }
 }
 
-void Network::backward_cross(const Stripe& stripe, Worker& worker) {
+void DenseLayers::backward_cross(const Stripe& stripe, Worker& worker) {
   const std::size_t width = architecture_.joined_width();
   const Matrix first = stripe.of(activations_.layers[first_cross_].input);
   const Matrix flowing = stripe.of(activations_.top_gradient).column_range(0, width);

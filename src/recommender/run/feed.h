@@ -18,7 +18,7 @@ namespace roundel::recommender {
 struct Input {
   std::size_t global_size = 0;
   Samples samples{};
-  /// By feature: for `Exchange::route_ids` if `data_parallel`, and otherwise for `use_ids`.
+  /// By feature: for `Router::route_ids` if `data_parallel`, and otherwise for `use_ids`.
   std::vector<embedding::Bags> bags{};
   bool data_parallel = false;
 };

@@ -63,12 +63,13 @@ double input_bytes(const Plan& plan, std::size_t rank, const data::FeatureSpec& 
 Footprint footprint_of(const Architecture& architecture, const Plan& plan, std::size_t rank,
                        const data::FeatureSpec& spec, const Model::Options& options,
                        const TuningMemory& extra) {
-  const Network::Options network = options.for_network(plan.ranks.size());
+  const DenseLayers::Options dense = options.for_dense_layers(plan.ranks.size());
   Footprint footprint{
-      .dense = bytes_of(Network::weight_floats(architecture, network)),
-      .activations = bytes_of(Network::activation_floats(architecture, network, options.threads)) +
-                     bytes_of(embedding::Exchange::floats_needed(plan, rank, options.batch_size)) +
-                     input_bytes(plan, rank, spec, options),
+      .dense = bytes_of(DenseLayers::weight_floats(architecture, dense)),
+      .activations =
+          bytes_of(DenseLayers::activation_floats(architecture, dense, options.threads)) +
+          bytes_of(embedding::Router::floats_needed(plan, rank, options.batch_size)) +
+          input_bytes(plan, rank, spec, options),
       .threads = static_cast<double>(options.threads)};
   for (const Shard& shard : plan.ranks[rank].shards) {
     (shard.offloaded ? footprint.mapped : footprint.tables) += bytes_of(shard.size());
@@ -80,7 +81,7 @@ Footprint footprint_of(const Architecture& architecture, const Plan& plan, std::
     // It counts as the optimizer's.
     footprint.optimizer +=
         footprint.tables + footprint.optimizer +
-        bytes_of(Parameters::floats_needed(architecture.layers()) * network.planes);
+        bytes_of(Parameters::floats_needed(architecture.layers()) * dense.planes);
     footprint.mapped *= 2;
   }
   return footprint;

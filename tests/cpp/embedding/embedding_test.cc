@@ -92,19 +92,19 @@ void take_step(ShardedEmbedding& embedding, const Scenario& scenario, bool data_
     const bool own = data_parallel || layout == Layout::kReplicated;
     inputs.push_back(own ? all.slice(first, samples[rank]) : all);
   }
-  Exchange& exchange = embedding.exchange();
-  exchange.begin(samples);
-  data_parallel ? exchange.route_ids(inputs) : exchange.use_ids(inputs);
+  Router& router = embedding.router();
+  router.begin(samples);
+  data_parallel ? router.route_ids(inputs) : router.use_ids(inputs);
   embedding.look_up();
-  exchange.send_outputs();
+  router.send_outputs();
   for (std::size_t sample = 0; sample < samples[rank]; ++sample) {
     const std::size_t at = (first + sample) * scenario.width;
     std::vector<float> row(scenario.width, 1e9);
-    exchange.read(sample, scenario.starts, row.data());
+    router.read(sample, scenario.starts, row.data());
     EXPECT_TRUE(std::equal(row.begin(), row.end(), &scenario.outputs[at]));
-    exchange.write(sample, scenario.starts, &scenario.gradients[at]);
+    router.write(sample, scenario.starts, &scenario.gradients[at]);
   }
-  exchange.return_gradients();
+  router.return_gradients();
   embedding.update({.rate = 1});
 }
 
