@@ -48,11 +48,6 @@ std::string new_job(const Environment& environment) {
          ("roundel-state-" + random_token().substr(0, 16));
 }
 
-Environment with(Variables added, const Environment& environment) {
-  added.merge(without_identity(environment.variables()));
-  return Environment(std::move(added));
-}
-
 /// A job that an elastic rank starts is a new one: it must not resume from that rank's commits, or
 /// store over them. A state folder that the rank has chosen for it stays. So do the launch's id and
 /// count of restarts, by which a trainer that starts its own ranks knows to resume.
@@ -85,7 +80,7 @@ class ElasticSupervisor {
         options_(options),
         environment_(environment),
         name_(new_job(environment)),
-        children_(with(ssh_agent_variables(job_.mpi.ssh), environment)),
+        children_(environment_with(ssh_agent_variables(job_.mpi.ssh), environment)),
         keepers_(children_, name_, environment, settings.start_timeout),
         pool_(children_, keepers_, options, settings,
               [this](const std::function<bool()>& done) { return wait_unless_stopped(done); }),
@@ -361,7 +356,7 @@ ExitStatus run(Job job, Options options, const Environment& launchers_environmen
   alone.merge(identity_variables({}, "alone", ""));
   HostPool::Settings settings{
       .hosts = given_hosts(job, options, environment),
-      .start_timeout = parse_config(with(alone, environment)).start_timeout,
+      .start_timeout = parse_config(environment_with(alone, environment)).start_timeout,
       .dry_run = job.dry_run,
   };
   settings.first_ranks = job.ranks;

@@ -162,6 +162,11 @@ Variables without_identity(Variables variables) {
   return variables;
 }
 
+Environment environment_with(Variables added, const Environment& environment) {
+  added.merge(without_identity(environment.variables()));
+  return Environment(std::move(added));
+}
+
 bool is_forwarded(std::string_view name) {
   const auto is_plain = [](char letter) {
     return std::isalnum(static_cast<unsigned char>(letter)) != 0 || letter == '_' ||

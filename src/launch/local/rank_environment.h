@@ -25,6 +25,8 @@ Environment::Variables torchrun_variables(const Placement& placement, std::span<
 /// `variables` without those that make this process a rank of some outer job, or say where that
 /// job's ranks meet.
 Environment::Variables without_identity(Environment::Variables variables);
+/// `added` over the rest of `environment`, for a job of its own.
+Environment environment_with(Environment::Variables added, const Environment& environment);
 
 /// Whether an inherited variable holds on other hosts too, and so is sent there.
 bool is_forwarded(std::string_view name);

@@ -30,15 +30,9 @@ Mpirun require_mpirun(const Environment& environment) {
       "on every host, for example with `pip install mpich`");
 }
 
-/// The inherited variables under `added`, for a job of its own.
-Environment with(Variables added, const Environment& environment) {
-  added.merge(without_identity(environment.variables()));
-  return Environment(std::move(added));
-}
-
 /// Also reports a malformed setting once, here, and not from every rank.
 Config read_settings(const Environment& environment) {
-  return parse_config(with(identity_variables({}, "alone", ""), environment));
+  return parse_config(environment_with(identity_variables({}, "alone", ""), environment));
 }
 
 bool uses_our_ssh(const Job& job, const std::vector<Host>& hosts, const Environment& environment) {
@@ -137,7 +131,7 @@ Outcome run_with_mpirun(const Job& job, const std::vector<Host>& listed, const E
   const Environment environment = for_chosen_route(job.mpi.ssh, given);
   Variables added = job.settings;
   added.merge(ssh_agent_variables(job.mpi.ssh));
-  const Environment inherited = with(added, environment);
+  const Environment inherited = environment_with(added, environment);
   const Config settings = read_settings(inherited);
   const auto timeout = settings.start_timeout;
   const Mpirun mpirun = require_mpirun(inherited);
@@ -175,7 +169,7 @@ Outcome run_with_mpirun(const Job& job, const std::vector<Host>& listed, const E
   }
   if (hosts.size() == 1) rendezvous.address = kLoopback;
   added.merge(rendezvous_variables(rendezvous, inherited));
-  const Environment sent = with(added, environment);
+  const Environment sent = environment_with(added, environment);
   for (const auto& [name, value] : sent.variables()) {
     if (is_forwarded(name)) request.forwarded.push_back(name);
   }
@@ -191,7 +185,8 @@ Outcome run_with_mpirun(const Job& job, const std::vector<Host>& listed, const E
   std::vector<std::string> host_of_rank;
   for (const Host& host : hosts) host_of_rank.insert(host_of_rank.end(), host.slots, host.name);
   return supervise_mpirun({
-      .mpirun = {mpirun.path, command.arguments, with(added, environment).variables(), {}},
+      .mpirun =
+          {mpirun.path, command.arguments, environment_with(added, environment).variables(), {}},
       .flavour = mpirun.flavour,
       .host_of_rank = host_of_rank,
       .start_timeout = timeout,
