@@ -39,9 +39,7 @@ def benchmark_saved(model_dir: Path, data: DataOptions | None, options: Benchmar
     saved = open_saved(model_dir, options.framework)
     samples = on_root(lambda: data and read_samples(data, saved.description, None))
     require_same_images(samples.inputs if samples else ())
-    _measure(
-        load_runner(saved, concurrency=1).network, saved.description.model_name, samples, options
-    )
+    _measure(load_runner(saved).network, saved.description.model_name, samples, options)
 
 
 def benchmark_named(model: ModelOptions, options: BenchmarkOptions) -> None:

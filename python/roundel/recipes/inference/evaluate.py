@@ -21,7 +21,7 @@ def evaluate(
     saved = open_saved(model_dir, framework)
     samples = on_root(lambda: read_samples(data, saved.description, split))
     require_same_images(samples.inputs)
-    runner = load_runner(saved, concurrency)
+    runner = load_runner(saved)
     feed = runner.network.feed(samples.inputs)
     scores = score(feed, samples.labels, runner.probabilities, batch_size, concurrency)
     report_unreadable(list(scores.failures.values()))

@@ -36,7 +36,7 @@ def predict(
     model_files = [saved.folder / name for name in (MODEL_FILE, DESCRIPTION_FILE)]
     writer = on_all(lambda: PredictionWriter(output, source, model_files) if is_root() else None)
     require_same_images(inputs)
-    runner = load_runner(saved, concurrency)
+    runner = load_runner(saved)
 
     def best(batch: Any, _: Any) -> NDArray[Any]:
         rows = runner.probabilities(batch)

@@ -22,8 +22,6 @@ class Saved(NamedTuple):
 class Runner(NamedTuple):
     network: Network
     probabilities: framework.Forward
-    #: A rank's cores each take a batch, and do not share one.
-    concurrency: int
 
 
 def open_saved(path: Path, chosen_framework: str | None) -> Saved:
@@ -42,13 +40,14 @@ def open_saved(path: Path, chosen_framework: str | None) -> Saved:
 
 
 def claim_cores() -> int:
-    """Call before anything loads the framework. Returns the batches to run at once."""
+    """Call before anything loads the framework. Returns the batches to run at once: a rank's cores
+    each take a batch, and do not share one."""
     concurrency = min(framework.threads(), _MAX_CONCURRENCY)
     framework.keep_operations_on_one_thread()
     return concurrency
 
 
-def load_runner(saved: Saved, concurrency: int) -> Runner:
+def load_runner(saved: Saved) -> Runner:
     on_all(framework.load)
     network = on_all(lambda: load_saved(*saved))
-    return Runner(network, framework.forward_of(network.classifier()), concurrency)
+    return Runner(network, framework.forward_of(network.classifier()))
