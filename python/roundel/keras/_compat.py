@@ -11,9 +11,12 @@ _LOOKUP = f"{_KERAS}:layers.StringLookup"
 
 # In Keras 3.
 SEEDS = "keras.src.random.seed_generator"
-DATA_ADAPTERS = "keras.src.trainers.data_adapters.data_adapter_utils"
+_DATA_ADAPTERS = "keras.src.trainers.data_adapters.data_adapter_utils"
 # In Keras 2.
 GRAPH_TRAINING = f"{_KERAS}.src.engine.training_v1"
+
+#: Whether the batches of one execution reach the train function as one item.
+STACKS_BATCHES = BACKEND == "jax" and tuple(map(int, keras.__version__.split(".")[:2])) >= (3, 16)
 
 MODELS = Feature("listing a model's layers", has={_MODEL: "_flatten_layers"})
 CHECKPOINTS = Feature(
@@ -49,7 +52,10 @@ if IS_KERAS_3:
     BACKUPS = Feature("BackupAndRestore on several ranks", uses={_MODEL: "_initial_epoch"})
     ELASTIC = Feature(
         "an elastic Keras state",
-        has={SEEDS: "global_seed_generator", DATA_ADAPTERS: "__name__" if BACKEND == "jax" else ""},
+        has={
+            SEEDS: "global_seed_generator",
+            _DATA_ADAPTERS: "super_batch_iterator" if STACKS_BATCHES else "",
+        },
     )
 else:
     _LEGACY = f"{_KERAS}:optimizers.legacy.Optimizer"

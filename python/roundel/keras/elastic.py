@@ -1,7 +1,6 @@
 """Elastic training for Keras. See docs/elastic.md."""
 
 import contextlib
-import importlib
 import itertools
 import math
 import numbers
@@ -47,11 +46,8 @@ def _draws_for(batches: int) -> int:
     """How many items a train function takes from its iterator, to train on so many batches."""
     if BACKEND == "torch":
         return 0  # `fit` takes them.
-    if BACKEND == "jax":
-        adapters = importlib.import_module(_compat.DATA_ADAPTERS)
-        if hasattr(adapters, "super_batch_iterator"):
-            return 1
-    return batches
+    _compat.ELASTIC.require()
+    return 1 if _compat.STACKS_BATCHES else batches
 
 
 class _StateCallback(keras.callbacks.Callback):  # type: ignore[misc]
