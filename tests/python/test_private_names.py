@@ -12,7 +12,7 @@ import pytest
 from harness import ROOT
 
 PACKAGE = ROOT / "python" / "roundel"
-ADAPTERS = "jax", "keras", "sharding", "tensorflow", "torch"
+ADAPTERS = "jax", "keras", "recipes", "sharding", "tensorflow", "torch"
 OF_PYTHON = {"_exit", "_getframe", "_make", "_replace"}
 #: A buffer of ours, an attribute that is set through `__dict__`, and the end of variables' names.
 OTHER_STRINGS = {"_home", "_restorations", "_momentum"}
@@ -65,7 +65,7 @@ def unlisted(nodes, own, listed):
     } - {*own, *listed, *OF_PYTHON}
 
 
-@pytest.mark.parametrize("adapter", [*ADAPTERS, "elastic"])
+@pytest.mark.parametrize("adapter", [*ADAPTERS, "elastic", "export"])
 def test_an_adapter_lists_the_private_names_that_it_uses(adapter):
     listing = [PACKAGE / adapter / "_compat.py"] if adapter in ADAPTERS else []
     texts = [each.value for each in nodes_of(listing) if isinstance(each, ast.Constant)]

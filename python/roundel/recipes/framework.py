@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 import roundel
 from roundel.errors import UsageError
+from roundel.recipes import _compat
 from roundel.recipes.ranks import RecipeError
 
 #: Keras' back end for each name that --framework takes.
@@ -101,10 +102,10 @@ def _choose_device(backend: str) -> None:
 
 def _mend_keras_hub(keras: Any) -> None:
     """KerasHub 0.32 imports two functions from where Keras had them until 3.15."""
-    for name in ("get_keras_mask", "set_keras_mask"):
+    for name in _compat.MASK_FUNCTIONS.split():
         if not hasattr(keras.src.backend, name):
-            masking = importlib.import_module("keras.src.backend.common.masking")
-            setattr(keras.src.backend, name, getattr(masking, name))
+            _compat.KERAS_HUB.require()
+            setattr(keras.src.backend, name, _compat.KERAS_HUB.get(f"{_compat.MASKING}:{name}"))
 
 
 def to_numpy(value: Any) -> NDArray[Any]:

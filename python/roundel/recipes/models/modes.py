@@ -10,11 +10,14 @@ from typing import Any
 
 import keras
 
+from roundel.recipes import _compat
+
 _WRAPPER = "inference_only"
 
 
 def for_training(model: Any) -> Any:
     """The model, whose layers now follow the mode of each call. Undoes `for_inference`."""
+    _compat.MODELS.require()
     if model.name == _WRAPPER:
         model = model.layers[-1]
     for layer in model._flatten_layers():
@@ -40,6 +43,7 @@ def for_inference(model: Any) -> Any:
 
 def entries_of(model: Any) -> Any:
     """Its symbolic inputs, in the structure that it takes."""
+    _compat.MODELS.require()
     return (model._functional if isinstance(model, keras.Sequential) else model).input
 
 

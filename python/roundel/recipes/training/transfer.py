@@ -8,6 +8,7 @@ import keras
 import numpy as np
 
 import roundel
+from roundel.recipes import _compat
 from roundel.recipes.data.feeds import ArrayFeed, Outputs, run_over
 from roundel.recipes.data.samples import Samples
 from roundel.recipes.framework import forward_of
@@ -169,6 +170,7 @@ def _hold_statistics(model: Any) -> None:
 
     Statistics of small batches would be noisy, count the padding, and differ between the ranks.
     """
+    _compat.MODELS.require()
     for layer in model._flatten_layers():
         if isinstance(layer, keras.layers.BatchNormalization):
             learnt = layer.trainable_weights
