@@ -79,7 +79,9 @@ build: packages build/release/build.ninja
 dataset:
 	@scripts/install-packages dataset-fashion-mnist || echo "Keras will download Fashion-MNIST instead."
 
-demo: build dataset
+demo:
+	@echo "Building Roundel, to train on Fashion-MNIST. The first time, that takes some minutes."
+	@$(MAKE) --no-print-directory build dataset
 	$(PY) -m roundel run -np 2 $(PY) examples/fashion_mnist.py
 
 # A self-contained wheel. It compiles exactly as `build` does, so the cache serves it.

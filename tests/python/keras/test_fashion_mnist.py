@@ -1,4 +1,5 @@
 import re
+import shutil
 import sys
 from pathlib import Path
 
@@ -7,19 +8,49 @@ import pytest
 from harness import launch
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "fashion_mnist.py"
+# All that it may print.
+OUTPUT = r"""Training a small network on Fashion-MNIST with 2 ranks\. Loading Keras\.\.\.
+Reading the images\.\.\.
+Training on \d+ images, 64 a step\.\.\.
+Step +1/(?P<steps>\d+): .*
+(Step +\d+/(?P=steps): loss [\d.]+, accuracy [\d.]+, \d+ s
+){10,20}Step (?P=steps)/(?P=steps): .*
+Testing on \d+ other images\.\.\.
+Throughput: \d+ images/s on 2 ranks
+Replicas: all 2 hold the same bits
+Done\. Test accuracy: (?P<accuracy>[\d.]+) on (?P<images>\d+) images
+"""
 
 
 def accuracy_of(*arguments, images):
-    result = launch(2, sys.executable, str(EXAMPLE), *arguments, timeout=570)
-    assert result.returncode == 0, result.stderr
-    assert re.search(r"Throughput: \d+ images/s on 2 ranks", result.stdout)
-    assert "all 2 hold the same bits" in result.stdout
-    return float(re.search(rf"Test accuracy: ([\d.]+) on {images} images", result.stdout)[1])
+    result = launch(2, sys.executable, EXAMPLE, *arguments, timeout=570)
+    assert (result.returncode, result.stderr) == (0, "")
+    found = re.fullmatch(OUTPUT, result.stdout.replace("[0]<stdout>:", ""))
+    assert found, result.stdout
+    assert int(found["images"]) == images
+    return float(found["accuracy"])
 
 
 def test_a_brief_run_learns():
     # An odd count, which gives one rank a step more than the other.
     assert accuracy_of("--epochs=1", "--samples=1537", images=1537) > 0.45
+
+
+@pytest.mark.parametrize(
+    ("failure", "shown"),
+    [
+        ("raise ImportError('no libfoo')", "ImportError: no libfoo"),
+        ("os.write(2, b'F0000 no AVX\\n'); os.abort()", "F0000 no AVX"),
+    ],
+)
+def test_a_framework_that_fails_to_load_is_heard(tmp_path, failure, shown):
+    (tmp_path / "keras.py").write_text(f"import os; os.write(2, b'I0000 noise\\n')\n{failure}")
+    example = shutil.copy(EXAMPLE, tmp_path)
+    result = launch(1, sys.executable, example, cwd=tmp_path)
+    assert result.returncode == 1
+    assert "Loading Keras" in result.stdout
+    assert f"[0]<stderr>:{shown}\n" in result.stderr
+    assert "noise" not in result.stderr
 
 
 @pytest.mark.long
