@@ -24,6 +24,7 @@ add_library(roundel_engine OBJECT
   watch/backlog.cc
   watch/departure_reporter.cc
   watch/heartbeat.cc
+  watch/json_array_file.cc
   watch/recorder.cc
   watch/stall_detector.cc
   watch/status.cc

@@ -1,11 +1,7 @@
 #include "engine/watch/trace_file.h"
 
-#include <fcntl.h>
-#include <unistd.h>
-
 #include <algorithm>
 #include <cctype>
-#include <cerrno>
 #include <chrono>
 #include <iterator>
 #include <nlohmann/json.hpp>
@@ -22,8 +18,9 @@
 namespace roundel::watch {
 namespace {
 
-constexpr std::string_view kClosing = "\n]\n";
 constexpr std::size_t kMostQueuedBytes = std::size_t{64} << 20;
+/// Batches that are queued together share a write, up to about this size.
+constexpr std::size_t kWriteBytes = std::size_t{1} << 20;
 /// Further names of a rank, as when they hold a step's number, share the row of their collective.
 constexpr std::size_t kMostLabels = 1024;
 
@@ -42,35 +39,25 @@ std::string microseconds(std::int64_t nanoseconds) {
   return fmt::format("{}.{:03}", nanoseconds / 1000, nanoseconds % 1000);
 }
 
-bool write_at(int file, std::string_view text, off_t offset) {
-  while (!text.empty()) {
-    const ssize_t written = pwrite(file, text.data(), text.size(), offset);
-    if (written < 0) return false;
-    text.remove_prefix(written);
-    offset += written;
-  }
-  return true;
-}
-
 }  // namespace
 
 TraceFile::TraceFile(const Config& config, std::string path, bool mark_cycles)
     : config_(config),
       path_(std::move(path)),
       mark_cycles_(mark_cycles),
-      start_(std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count()),
-      text_(fmt::format(R"([{{"name":"process_name","ph":"M","pid":0,)"
-                        R"("args":{{"name":{},"start_time_since_epoch_in_micros":{}}}}})",
-                        json_string(name_rank(config, 0)), start_ / 1000)) {
+      start_(
+          std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count()) {
   if (path_.find('\0') != std::string::npos) {
     throw UsageError(fmt::format("the timeline's name {} holds a zero byte", quote(path_)));
   }
-  // Without O_NONBLOCK, opening a pipe that nobody reads would hang.
-  file_ = FileDescriptor(
-      open(path_.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC | O_NONBLOCK, 0666));
-  if (!file_.is_open() || !append()) {
-    throw UsageError(fmt::format("cannot write the timeline {}: {}", quote(path_),
-                                 std::generic_category().message(errno)));
+  try {
+    file_.emplace(path_,
+                  fmt::format(R"({{"name":"process_name","ph":"M","pid":0,)"
+                              R"("args":{{"name":{},"start_time_since_epoch_in_micros":{}}}}})",
+                              json_string(name_rank(config, 0)), start_ / 1000));
+  } catch (const std::system_error& error) {
+    throw UsageError(
+        fmt::format("cannot write the timeline {}: {}", quote(path_), error.code().message()));
   }
   writer_ = start_background_thread("roundel-trace", [this] { run(); });
 }
@@ -100,43 +87,32 @@ void TraceFile::after_writing(std::function<void()> then) {
 }
 
 void TraceFile::run() {
-  for (bool writable = true;;) {
+  for (;;) {
     std::unique_lock lock(mutex_);
     changed_.wait(lock, [this] { return closing_ || !queue_.empty(); });
     if (queue_.empty()) return;
     const Batch batch = std::move(queue_.front());
     queue_.pop_front();
     queued_bytes_ -= batch.events.size();
+    const bool is_last = queue_.empty();
     lock.unlock();
-    if (batch.then) {
-      batch.then();
-    } else if (writable) {
-      writable = write(batch);
+    for (Reader reader(batch.events); file_ && !reader.rest().empty();) {
+      format(batch.rank, read_event(reader));
     }
+    if (is_last || batch.then || text_.size() >= kWriteBytes) write();
+    if (batch.then) batch.then();
   }
 }
 
-bool TraceFile::write(const Batch& batch) {
-  for (Reader reader(batch.events); !reader.rest().empty();) format(batch.rank, read_event(reader));
-  if (append()) return true;
-  const std::string cause = std::generic_category().message(errno);
-  Log(config_).write(LogLevel::kError,
-                     fmt::format("the timeline {} ends here: {}", quote(path_), cause));
-  return false;
-}
-
-bool TraceFile::append() {
-  const auto bytes = static_cast<off_t>(text_.size());
-  const bool written = write_at(file_.get(), text_.append(kClosing), end_);
-  const int error = errno;
-  text_.clear();
-  if (written) {
-    end_ += bytes;
-  } else if (end_ > 0 && ftruncate(file_.get(), end_ + std::ssize(kClosing)) == 0) {
-    write_at(file_.get(), kClosing, end_);
+void TraceFile::write() {
+  if (!file_ || text_.empty()) return;
+  try {
+    file_->append(std::exchange(text_, {}));
+  } catch (const std::system_error& error) {
+    file_.reset();
+    Log(config_).write(LogLevel::kError, fmt::format("the timeline {} ends here: {}", quote(path_),
+                                                     error.code().message()));
   }
-  errno = error;
-  return written;
 }
 
 int TraceFile::thread_for(int rank, const Event& event) {

@@ -1,27 +1,26 @@
 #pragma once
 
-#include <sys/types.h>
-
 #include <condition_variable>
 #include <cstdint>
 #include <deque>
 #include <functional>
 #include <map>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <thread>
 #include <vector>
 
-#include "core/file_descriptor.h"
 #include "core/log.h"
 #include "engine/watch/event.h"
+#include "engine/watch/json_array_file.h"
 #include "roundel/config.h"
 
 namespace roundel::watch {
 
-/// A Chrome trace: a JSON array that is closed after every write. Each rank is a process, and each
-/// name a thread of it. A thread of its own writes it, so that a slow disk delays no heartbeat.
+/// A Chrome trace, in which each rank is a process, and each name a thread of it. A thread of its
+/// own writes it, so that a slow disk delays no heartbeat.
 class TraceFile {
  public:
   /// Throws UsageError if the file cannot be written. `config` must outlive it.
@@ -53,20 +52,17 @@ class TraceFile {
   };
 
   void run();
-  /// Returns whether the file can take more.
-  bool write(const Batch& batch);
+  /// Moves `text_` to the file.
+  void write();
   void format(int rank, const Event& event);
   int thread_for(int rank, const Event& event);
-  /// Adds `text_` to the array. Returns false, leaving the file as it was, if that fails.
-  bool append();
 
   const Config& config_;
   const std::string path_;
   const bool mark_cycles_;
   const std::int64_t start_;
-  FileDescriptor file_;
-  /// Where the closing bracket's line begins.
-  off_t end_ = 0;
+  /// Empty once a write has failed.
+  std::optional<JsonArrayFile> file_;
   std::string text_;
   std::map<int, Rows> rows_;
   std::int64_t last_cycle_ = 0;

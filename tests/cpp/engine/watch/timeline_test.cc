@@ -1,8 +1,12 @@
+#include <sys/resource.h>
+
+#include <csignal>
 #include <filesystem>
 #include <fstream>
 #include <map>
 #include <nlohmann/json.hpp>
 
+#include "engine/watch/json_array_file.h"
 #include "support/job.h"
 
 namespace roundel::test {
@@ -55,6 +59,28 @@ TEST(TimelineFile, ThatCannotBeWrittenIsAnErrorAfterWhichTheJobGoesOn) {
     }
     EXPECT_EQ(sum_over(runtime.world(), 1), 2);
   });
+}
+
+/// The limit on a file's size cuts a write short at that byte, and its signal brings the kill.
+void append_until_killed(const std::string& path, rlim_t bytes) {
+  watch::JsonArrayFile file(path, "0");
+  std::signal(SIGXFSZ, [](int) { std::raise(SIGKILL); });
+  const rlimit limit{.rlim_cur = bytes, .rlim_max = bytes};
+  setrlimit(RLIMIT_FSIZE, &limit);
+  for (int count = 0; count < 9; ++count) file.append(",\"" + std::string(4997, 'x') + '"');
+}
+
+TEST(TimelineFileDeathTest, KeepsEveryFinishedWriteWhenAKillCutsOneShort) {
+  const std::filesystem::path folder = testing::TempDir() + unique_job_id();
+  std::filesystem::create_directory(folder);
+  const std::string path = folder / "t.json";
+  for (const rlim_t bytes : {4096, 8192, 12288, 16384}) {
+    EXPECT_EXIT(append_until_killed(path, bytes), testing::KilledBySignal(SIGKILL), "");
+    EXPECT_EQ(nlohmann::json::parse(std::ifstream(path)).size(), 1 + (bytes / 5000));
+  }
+  watch::JsonArrayFile(path, "0").append(",1");
+  EXPECT_EQ(nlohmann::json::parse(std::ifstream(path)), nlohmann::json({0, 1}));
+  EXPECT_EQ(std::filesystem::remove_all(folder), 2) << "a spare copy is left";
 }
 
 }  // namespace

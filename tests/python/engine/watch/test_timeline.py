@@ -6,7 +6,6 @@ import json
 import os
 import re
 import signal
-from pathlib import Path
 
 import pytest
 
@@ -65,7 +64,6 @@ def test_one_trace_shows_all_ranks_and_who_waited(start_job, layout, tmp_path):
 @pytest.mark.parametrize("victim", [0, 1])
 def test_the_trace_is_whole_after_a_rank_is_killed(start_job, tmp_path, victim):
     script = """
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # It could cut the survivor's write short.
         roundel.init()
         say("rank", roundel.rank(), "is", os.getpid())
         while True:
@@ -75,12 +73,7 @@ def test_the_trace_is_whole_after_a_rank_is_killed(start_job, tmp_path, victim):
     job = start_job(script, ranks=2, env={"ROUNDEL_TIMELINE": "t.json"})
     pids = dict(job.wait_for(r"rank (\d) is (\d+)", 2))
     eventually(lambda: (tmp_path / "t.json").read_text().count('"ALLREDUCE","ph":"X","pid":1') > 50)
-    # Unlike a kill, a stop does not cut a write short.
-    pid = int(pids[str(victim)])
-    os.kill(pid, signal.SIGSTOP)
-    threads = list(Path(f"/proc/{pid}/task").glob("*/status"))
-    eventually(lambda: all("State:\tT" in thread.read_text() for thread in threads))
-    os.kill(pid, signal.SIGKILL)
+    os.kill(int(pids[str(victim)]), signal.SIGKILL)
     assert job.finish() != 0
     counts = count(spans_in(tmp_path / "t.json"), "ALLREDUCE")
     assert counts[0] > 0
