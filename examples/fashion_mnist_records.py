@@ -7,14 +7,19 @@ roundel resnet -np 2 --data_dir=fashion --model_dir=run --config_file=examples/f
 import argparse
 from pathlib import Path
 
+import numpy as np
 import tensorflow as tf
 from fashion_mnist import DEBIAN_DATASET, Split, read_split
 
 FILES = 4  # For each split.
+# In pixels. ImageNet's crops expect room around the subject, and a garment fills its image: with no
+# margin, validation at 32 pixels would see only the middle quarter of each.
+MARGIN = 8
 
 
 def write_split(folder: Path, name: str, split: Split) -> None:
     images, labels = split
+    images = np.pad(images, [(0, 0), (MARGIN, MARGIN), (MARGIN, MARGIN)])
     for index in range(FILES):
         with tf.io.TFRecordWriter(str(folder / f"{name}-{index:05d}-of-{FILES:05d}")) as writer:
             for image, label in zip(images[index::FILES], labels[index::FILES], strict=True):

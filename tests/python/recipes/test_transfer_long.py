@@ -29,15 +29,26 @@ def require_model(repository):
 
 
 def write_application(name, folder):
-    """Random weights, with statistics that keep the features from fading to nothing."""
+    """An EfficientNet of random weights whose features tell colours apart, whatever the seed.
+
+    As initialised it is chaotic, and an image's noise decides its features. This one is nearly
+    linear, and has statistics that keep the features from fading to nothing.
+    """
     import keras
 
+    keras.utils.set_random_seed(0)
     model = getattr(keras.applications, name)(
         include_top=False, weights=None, input_shape=(32, 32, 3)
     )
     for layer in model.layers:
         if isinstance(layer, keras.layers.BatchNormalization):
             layer.momentum = 0.0
+            if "project" not in layer.name:  # An activation follows, which is straight out there.
+                layer.beta.assign(np.full(layer.beta.shape, 6.0))
+        elif isinstance(layer, keras.layers.DepthwiseConv2D):  # Averages the noise away.
+            layer.kernel.assign(np.ones(layer.kernel.shape))
+        elif layer.name.endswith("_se_expand"):  # Holds the gates still.
+            layer.kernel.assign(np.zeros(layer.kernel.shape))
     random = np.random.default_rng(0)
     images = [kit.coloured(colour, random, (32, 32)) for colour in [*kit.COLOURS.values()] * 16]
     model(np.array(images, "float32"), training=True)
@@ -81,7 +92,7 @@ def test_the_script_with_a_tf_hub_url_under_mpirun(cluster, pair, catalog, tmp_p
         *("--dataset_name", "cifar10", "--dataset_dir", catalog, "--output_dir", tmp_path),
         *("--image-size", 32, "--epochs", 30, "--weights", tmp_path / "weights"),
     )
-    # Each epoch is one step, and nine samples say little about a backbone of random weights.
+    assert result.metrics["val_accuracy"] > 0.6
     first, *_, last = result.metrics["history"]
     assert last["loss"] < first["loss"] / 10
     assert result.out.count("******Distributed Training*****") == 2

@@ -338,5 +338,5 @@ def test_resnet_50_learns_fashion_mnist(tmp_path):
     )
     statistics = statistics_in(output)
     assert statistics["eval_examples"] == 10_000
-    assert statistics["accuracy_top_1"] > 0.25  # Chance gives 0.1 and 0.5.
-    assert statistics["accuracy_top_5"] > 0.8
+    assert statistics["accuracy_top_1"] > 0.5  # Chance gives 0.1 and 0.5.
+    assert statistics["accuracy_top_5"] > 0.9
