@@ -34,8 +34,9 @@ target_include_directories(roundel_settings INTERFACE include src)
 target_compile_options(roundel_settings INTERFACE -Wall -Wextra -Wshadow
                        $<$<BOOL:${ROUNDEL_WERROR}>:-Werror>)
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
-  # Raised wrongly by "text" + std::string (GCC's bug 105329).
-  target_compile_options(roundel_settings INTERFACE -Wno-restrict)
+  # Raised wrongly by "text" + std::string (GCC's bug 105329), under all three names.
+  target_compile_options(roundel_settings INTERFACE -Wno-restrict -Wno-stringop-overflow
+                         -Wno-array-bounds)
 endif()
 target_link_libraries(roundel_settings INTERFACE fmt::fmt Threads::Threads)
 
@@ -43,10 +44,6 @@ target_link_libraries(roundel_settings INTERFACE fmt::fmt Threads::Threads)
 add_custom_target(installed)
 
 add_subdirectory(src)
-if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)  # The same false alarm, by another name.
-  target_compile_options(roundel_launch PUBLIC -Wno-stringop-overflow -Wno-array-bounds)
-  target_compile_options(roundel_arguments PUBLIC -Wno-stringop-overflow -Wno-array-bounds)
-endif()
 include(cmake/Install.cmake)
 
 if(ROUNDEL_BUILD_TESTS)

@@ -19,10 +19,14 @@ KIT_USER := $(CACHE)/gpu-kit-user
 KIT_USER_PACKAGES ?= torch jax scipy pytest
 NEW_PYTHON = $$(scripts/find-python $(PYTHON) $(CACHE)/python3.12)
 PY := $(ENV)/bin/python
+UV := $(CACHE)/uv/bin/uv
+# $(1): an environment.
+install = $(UV) pip install --quiet --python $(1)/bin/python
 
 export ROUNDEL_DEV_CACHE := $(CACHE)
 # Real data sets, for the tests that use them when they are there; see docs/development.md.
 export ROUNDEL_TEST_DATA ?= $(abspath ../shared/data)
+export UV_CACHE_DIR := $(CACHE)/uv-cache
 export CCACHE_DIR := $(CACHE)/ccache
 export CCACHE_BASEDIR := $(CURDIR)
 export CCACHE_NOHASHDIR := 1
@@ -40,11 +44,15 @@ CLUSTER_PACKAGES := iproute2 openmpi-bin openssh-client openssh-server
 CONFIGURE := cmake -S . -G Ninja --log-level=WARNING -DROUNDEL_BUILD_TESTS=ON -DROUNDEL_WERROR=$(WERROR)
 CTEST := ctest --output-on-failure --no-tests=error -j $(JOBS) --test-dir
 CPP_FILES := git ls-files -co --exclude-standard '*.cc' '*.h'
+# One worker more than there are processors, since many tests wait on a timeout.
+PYTEST = -m pytest -n $(shell expr $(JOBS) + 1) --dist loadfile $(PYTEST_FLAGS)
+SANITIZED := engine_tests device_tests
 COMMA := ,
 
 .NOTPARALLEL:
-.PHONY: acceptance bench bench-peers build clean cluster-packages dataset demo format gpu-kit lint \
-	lint-inputs packages test test-cpp test-gpu-kit test-hosts test-long test-oldest test-python test-sanitizers wheel
+.PHONY: acceptance bench bench-peers build build-tests clean cluster-packages dataset demo format \
+	gpu-kit lint packages test test-cpp test-gpu-kit test-hosts test-long test-oldest test-python \
+	test-sanitizers wheel
 .DEFAULT_GOAL := build
 
 packages:
@@ -53,19 +61,23 @@ packages:
 cluster-packages:
 	@scripts/install-packages $(CLUSTER_PACKAGES)
 
-$(DEMO_ENV): | packages
+$(UV): | packages
+	$(PYTHON) -m venv $(CACHE)/uv
+	$(CACHE)/uv/bin/python -m pip install --quiet uv
+
+$(DEMO_ENV): | $(UV)
 	test -x $(PY) || $(PYTHON) -m venv $(ENV)
-	$(PY) -m pip install --quiet -r requirements/demo.txt
+	$(call install,$(ENV)) -r requirements/demo.txt
 	touch $@
 
 $(DEV_ENV): $(DEMO_ENV)
-	$(PY) -m pip install --quiet -r requirements/demo.txt -r requirements/dev.txt
-	$(PY) -m pip install --quiet --no-deps keras-hub tensorflow-text tf-keras
+	$(call install,$(ENV)) -r requirements/demo.txt -r requirements/dev.txt
+	$(call install,$(ENV)) --no-deps keras-hub tensorflow-text tf-keras
 	touch $@
 
 $(OLDEST_ENV): $(DEMO_ENV)
 	$(PY) -m venv $(OLDEST)
-	$(OLDEST)/bin/python -m pip install --quiet -r requirements/oldest.txt
+	$(call install,$(OLDEST)) -r requirements/oldest.txt
 	touch $@
 
 build/release/build.ninja: | $(DEMO_ENV)
@@ -75,6 +87,9 @@ build/release/build.ninja: | $(DEMO_ENV)
 build: packages build/release/build.ninja
 	cmake --build build/release -j $(JOBS) --target installed
 	cmake --install build/release --prefix python/roundel >/dev/null
+
+build-tests: build
+	cmake --build build/release -j $(JOBS)
 
 dataset:
 	@scripts/install-packages dataset-fashion-mnist || echo "Keras will download Fashion-MNIST instead."
@@ -96,9 +111,9 @@ endef
 wheel: packages $(DEV_ENV)
 	$(call wheel,$(ENV),build/wheel,dist)
 
-$(KIT_BUILDER)/installed: | packages
+$(KIT_BUILDER)/installed: | $(UV)
 	python=$(NEW_PYTHON) && $$python -m venv $(KIT_BUILDER)
-	$(KIT_BUILDER)/bin/python -m pip install --quiet auditwheel nanobind patchelf scikit-build-core
+	$(call install,$(KIT_BUILDER)) auditwheel nanobind patchelf scikit-build-core
 	touch $@
 
 # All that a machine with a GPU and no network needs to check Roundel; see docs/devices.md.
@@ -110,48 +125,44 @@ gpu-kit: packages dataset $(KIT_BUILDER)/installed
 # The kit on the CPU, in an environment that has nothing but what the kit asks for.
 test-gpu-kit: gpu-kit
 	python=$(NEW_PYTHON) && $$python -m venv $(KIT_USER)
-	PYTHONPATH= $(KIT_USER)/bin/python -m pip install --quiet $(KIT_USER_PACKAGES)
+	PYTHONPATH= $(call install,$(KIT_USER)) $(KIT_USER_PACKAGES)
 	PYTHONPATH= $(KIT_USER)/bin/python -B $(KIT)/check --device cpu --output build/gpu-kit-results
 
-test: test-cpp test-sanitizers test-python
+test: test-cpp test-python
 
-test-cpp: build
-	cmake --build build/release -j $(JOBS)
+test-cpp: build-tests
 	$(CTEST) build/release
 
-# $(1): a build folder; $(2): the sanitizers. Older sanitizer runtimes cannot cope with the wide
-# address randomisation of newer kernels, so it is turned off where the system allows that.
+# $(1): a build folder; $(2): the sanitizers; $(3): the suites. Older sanitizer runtimes cannot cope
+# with the wide address randomisation of newer kernels, so it is turned off where that is allowed.
 define sanitize
 $(CONFIGURE) -B $(1) -DCMAKE_BUILD_TYPE=Sanitize -DROUNDEL_SANITIZE=$(2)
-cmake --build $(1) -j $(JOBS) --target sanitized_tests
-$(shell setarch -R true 2>/dev/null && echo setarch -R) $(CTEST) $(1)
+cmake --build $(1) -j $(JOBS) --target $(3)
+$(shell setarch -R true 2>/dev/null && echo setarch -R) $(CTEST) $(1) -L "$$(echo $(3) | tr ' ' '|')"
 endef
 
 test-sanitizers: packages
-	$(call sanitize,build/thread,thread)
-	$(call sanitize,build/address,address$(COMMA)undefined)
+	$(call sanitize,build/thread,thread,$(SANITIZED))
+	$(call sanitize,build/address,address$(COMMA)undefined,$(SANITIZED))
 
-test-python: build cluster-packages dataset wheel
-	$(PY) -m pytest $(PYTEST_FLAGS)
+test-python: build-tests cluster-packages dataset wheel
+	$(PY) $(PYTEST)
 
 # The adapters' tests, with the very same binaries, on the oldest supported frameworks.
 test-oldest: build dataset $(OLDEST_ENV)
-	$(OLDEST)/bin/python -m pytest $(PYTEST_FLAGS) \
-		$(addprefix tests/python/,embedding keras tensorflow torch)
+	$(OLDEST)/bin/python $(PYTEST) $(addprefix tests/python/,embedding keras tensorflow torch)
 
 # The adapters' tests again, with the ranks of every job on two hosts.
-test-hosts: build cluster-packages dataset $(DEV_ENV)
-	for mpi in openmpi mpich; do $(PY) -m pytest --across-hosts $$mpi $(PYTEST_FLAGS) \
-		$(addprefix tests/python/,jax keras tensorflow torch transport/device/test_torch_devices.py) || exit; done
+test-hosts: build-tests cluster-packages dataset $(DEV_ENV)
+	for mpi in openmpi mpich; do $(PY) $(PYTEST) --across-hosts $$mpi $(addprefix tests/python/,\
+		jax keras tensorflow torch transport/device/test_torch_devices.py) || exit; done
 
-test-long: build cluster-packages dataset wheel test-gpu-kit test-hosts
+test-long: SANITIZED += data_tests launch_tests model_tests
+test-long: build-tests cluster-packages dataset wheel test-sanitizers test-gpu-kit test-hosts
 	@scripts/install-packages slurm-wlm
-	$(PY) -m pytest -m long $(PYTEST_FLAGS)
+	$(PY) -m pytest -m long --fresh-pythons $(PYTEST_FLAGS)
 
-lint-inputs: build $(DEV_ENV)
-	cmake --build build/release -j $(JOBS)
-
-lint: lint-inputs
+lint: build-tests $(DEV_ENV)
 	$(CPP_FILES) | xargs $(ENV)/bin/clang-format --dry-run --Werror
 	$(PY) scripts/clang-tidy-cached $(ENV)/bin/clang-tidy build/release $(CACHE)/clang-tidy
 	$(ENV)/bin/ruff check

@@ -9,7 +9,7 @@
 
 #include <fmt/core.h>
 
-#include "cli/data/absl_flags.h"
+#include "cli/arguments.h"
 #include "data/dataset.h"
 #include "data/example.h"
 #include "data/prepare/criteo_lines.h"

@@ -104,13 +104,27 @@ def dispatch(listener):
             channels.pop(next(iter(channels))).close()
 
 
+@contextlib.contextmanager
+def _without_stderr():
+    """TensorFlow greets there from C++, whatever its log level."""
+    stderr = os.dup(2)
+    with Path(os.devnull).open("w") as nowhere:
+        os.dup2(nowhere.fileno(), 2)
+    try:
+        yield
+    finally:
+        os.dup2(stderr, 2)
+        os.close(stderr)
+
+
 def template(channel, modules):
     """Returns a client's request in each process that is to run one, and never in the template."""
     del sys.path[0]
     gc.disable()
     before = dict(os.environ)
-    for name in modules:
-        importlib.import_module(name)
+    with _without_stderr():
+        for name in modules:
+            importlib.import_module(name)
     set_by_imports = dict(os.environ.items() - before.items())
     gc.freeze()
     gc.enable()
