@@ -1,6 +1,9 @@
 # Parsing the standard library is half of the time that a file takes to compile, so every target
 # shares one precompiled header. It hides a missing #include from the compiler, but not from
 # clang-tidy, which runs without it.
+#
+# GCC lets the options that a header was precompiled with override a file's own, in silence. So a
+# file that needs -ffp-contract=off, or any other option for its code, must go without the header.
 
 set(common_headers
   <algorithm> <array> <atomic> <chrono> <cmath> <condition_variable> <deque> <filesystem> <fstream>
@@ -35,6 +38,6 @@ roundel_add_precompiled_header(source_headers)
 roundel_use_precompiled_header(source_headers src)
 if(ROUNDEL_BUILD_TESTS)
   roundel_add_precompiled_header(test_headers <random> <gmock/gmock.h>)
-  target_link_libraries(test_headers PRIVATE GTest::gmock)
+  target_link_libraries(test_headers PRIVATE test_settings)
   roundel_use_precompiled_header(test_headers tests/cpp)
 endif()

@@ -27,6 +27,7 @@ add_library(roundel_kernels OBJECT
 target_link_libraries(roundel_kernels PUBLIC roundel_settings hwy::hwy)
 # A fused multiply-add rounds differently, and only some instruction sets have one.
 target_compile_options(roundel_kernels PRIVATE -ffp-contract=off)
+set_target_properties(roundel_kernels PROPERTIES DISABLE_PRECOMPILE_HEADERS ON)
 # x86 gets AVX-512, AVX2 and a portable fallback; the sets in between would only lengthen the build.
 target_compile_definitions(roundel_kernels PUBLIC "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SSE4)")
 

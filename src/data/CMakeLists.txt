@@ -25,6 +25,7 @@ target_include_directories(roundel_data SYSTEM PRIVATE ${protozero_INCLUDE_DIR})
 # Synthetic ids must not depend on whether the processor has a fused multiply-add.
 set_source_files_properties(random.cc PROPERTIES
   COMPILE_OPTIONS -ffp-contract=off
+  SKIP_PRECOMPILE_HEADERS ON
   COMPILE_DEFINITIONS "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SSE4)")
 
 add_subdirectory(table)
