@@ -1,7 +1,11 @@
 # Every target installs what it needs. Environments and caches live in CACHE, outside the checkout.
 
 CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/roundel
-PYTHON ?= python3
+# Debian's own build, if it is of python3's version: it imports a framework 1.4 times as fast as
+# one that was built without profiles, as pyenv's are.
+version = $(shell $(1) -V 2>/dev/null | cut -d. -f1,2)
+DEBIAN_PYTHON := $(if $(wildcard /etc/debian_version),/usr/bin/python3,python3)
+PYTHON ?= $(if $(subst $(call version,$(DEBIAN_PYTHON)),,$(call version,python3)),python3,$(DEBIAN_PYTHON))
 # CI turns this on. Elsewhere a newer compiler's new warning must not stop the build.
 WERROR ?= OFF
 JOBS ?= $(shell nproc)
@@ -45,7 +49,7 @@ CONFIGURE := cmake -S . -G Ninja --log-level=WARNING -DROUNDEL_BUILD_TESTS=ON -D
 CTEST := ctest --output-on-failure --no-tests=error -j $(JOBS) --test-dir
 CPP_FILES := git ls-files -co --exclude-standard '*.cc' '*.h'
 # One worker more than there are processors, since many tests wait on a timeout.
-PYTEST = -m pytest -n $(shell expr $(JOBS) + 1) --dist loadfile $(PYTEST_FLAGS)
+PYTEST = -m pytest -n $(shell expr $(JOBS) + 1) --dist loadgroup $(PYTEST_FLAGS)
 SANITIZED := engine_tests device_tests
 COMMA := ,
 

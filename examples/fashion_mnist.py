@@ -4,14 +4,11 @@ roundel run -np 2 python examples/fashion_mnist.py
 """
 
 import argparse
-import contextlib
 import gzip
 import itertools
 import math
 import os
-import subprocess
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -26,8 +23,6 @@ if TYPE_CHECKING:  # It takes long to load, so the program says what it is doing
 DEBIAN_DATASET = Path("/usr/share/datasets/fashion-mnist")
 BATCH_SIZE = 32  # On each rank.
 REPORTS = 20  # Lines of progress in an epoch.
-# TensorFlow's log lines that are not fatal, in their newer and older forms.
-LOG_LINE = r"^([IWE][0-9]{4} |[0-9-]+ [0-9:.]+: [IWE] |WARNING: All log messages before absl)"
 
 Split = tuple[NDArray[np.uint8], NDArray[np.uint8]]
 
@@ -35,23 +30,6 @@ Split = tuple[NDArray[np.uint8], NDArray[np.uint8]]
 def say(line: str) -> None:
     if roundel.rank() == 0:
         print(line, flush=True)
-
-
-@contextlib.contextmanager
-def quiet_tensorflow() -> Iterator[None]:
-    """While it loads, TensorFlow logs whatever its level is. A process of its own filters those
-    lines out, so that the last words of a crash still appear."""
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # Its errors are also exceptions.
-    stderr = os.dup(2)
-    command = ["grep", "--text", "--line-buffered", "-Ev", LOG_LINE]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=stderr) as grep:
-        assert grep.stdin
-        os.dup2(grep.stdin.fileno(), 2)
-        try:
-            yield
-        finally:
-            os.dup2(stderr, 2)
-            os.close(stderr)
 
 
 def read_split(name: str) -> Split:
@@ -121,10 +99,12 @@ def main() -> None:
     if args.epochs < 1 or (args.samples is not None and args.samples < size):
         parser.error("needs at least one epoch, and at least one sample for each rank")
     say(f"Training a small network on Fashion-MNIST with {size} ranks. Loading Keras...")
-    with quiet_tensorflow():
-        import keras
+    # Without these TensorFlow logs as it starts, and it announces oneDNN at any level.
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # Its errors are also exceptions.
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
+    import keras
 
-        import roundel.keras as hvd
+    import roundel.keras as hvd
 
     say("Reading the images...")
     train, test = load_dataset()

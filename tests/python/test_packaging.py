@@ -108,6 +108,7 @@ def test_find_package_serves_the_cpp_example(installed, tmp_path, source):
     ]
 
 
+@pytest.mark.long
 def test_the_wheel_trains_a_keras_model(installed):
     # Borrows this environment's TensorFlow; the long tests install one afresh.
     packages = Path(installed.evaluate("sysconfig", "sysconfig.get_path('purelib')"))

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import roundel
 from harness import Job
+from namespaces import library_of
 
 FLOATS = [np.float16, ml_dtypes.bfloat16, np.float32, np.float64]
 INTEGERS = [np.uint8, np.int8, np.uint16, np.int16, np.uint32, np.int32, np.uint64, np.int64]
@@ -131,7 +132,7 @@ def check_random_cases(job, exact=False):
 )
 def test_collectives_match_numpy_bit_for_bit(ranks, direct_read):
     env = {"ROUNDEL_STAGING_BYTES": "256", "ROUNDEL_DIRECT_READ": direct_read}
-    with Job(ranks, env=env) as job:
+    with Job(ranks, env=env, framework="numpy") as job:
         check_random_cases(job)
 
 
@@ -139,5 +140,6 @@ def test_collectives_match_numpy_bit_for_bit(ranks, direct_read):
 @pytest.mark.parametrize("slots", [(2, 2), (3, 1), (1, 1, 1)], ids=str)
 def test_collectives_match_numpy_across_hosts(cluster, flavour, slots):
     starter = cluster.mpirun(flavour, dict(zip("abc", slots, strict=False)))
-    with Job(sum(slots), env={"ROUNDEL_STAGING_BYTES": "256"}, starter=starter) as job:
+    env = {"ROUNDEL_STAGING_BYTES": "256", **library_of(flavour)}
+    with Job(sum(slots), env=env, framework="numpy", starter=starter) as job:
         check_random_cases(job, exact=max(slots) > 1)

@@ -18,6 +18,7 @@ def status_field(name, task="self"):
     return int(re.search(rf"^{name}:\s+(\d+)", Path(f"/proc/{task}/status").read_text(), re.M)[1])
 
 
+@pytest.mark.long
 def test_tensors_over_2_gib():
     def body():
         rank = roundel.rank()

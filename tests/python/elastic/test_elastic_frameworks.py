@@ -82,7 +82,8 @@ def test_keras_goes_on_as_if_undisturbed(start, env):
     assert_as_undisturbed(job)
 
 
-@pytest.mark.parametrize("name", ["pytorch", pytest.param("keras", marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["pytorch", "keras"])
 def test_the_examples_learn_and_go_on_with_fewer_ranks(start, name):
     python = python_with(name.removeprefix("py"))
     example = [python, ROOT / "examples" / f"{name}_elastic.py", "--samples=4096"]

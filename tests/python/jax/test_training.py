@@ -138,6 +138,7 @@ def test_unusable_optimizer_settings_are_refused():
             mistake()
 
 
+@pytest.mark.long
 def test_the_example_learns():
     arguments = ["--epochs", 2, "--samples", 1024, "--batch-size", 16]
     example = ROOT / "examples/jax_mnist.py"

@@ -1,5 +1,4 @@
 import re
-import shutil
 import sys
 from pathlib import Path
 
@@ -34,23 +33,6 @@ def accuracy_of(*arguments, images):
 def test_a_brief_run_learns():
     # An odd count, which gives one rank a step more than the other.
     assert accuracy_of("--epochs=1", "--samples=1537", images=1537) > 0.45
-
-
-@pytest.mark.parametrize(
-    ("failure", "shown"),
-    [
-        ("raise ImportError('no libfoo')", "ImportError: no libfoo"),
-        ("os.write(2, b'F0000 no AVX\\n'); os.abort()", "F0000 no AVX"),
-    ],
-)
-def test_a_framework_that_fails_to_load_is_heard(tmp_path, failure, shown):
-    (tmp_path / "keras.py").write_text(f"import os; os.write(2, b'I0000 noise\\n')\n{failure}")
-    example = shutil.copy(EXAMPLE, tmp_path)
-    result = launch(1, sys.executable, example, cwd=tmp_path)
-    assert result.returncode == 1
-    assert "Loading Keras" in result.stdout
-    assert f"[0]<stderr>:{shown}\n" in result.stderr
-    assert "noise" not in result.stderr
 
 
 @pytest.mark.long

@@ -15,7 +15,6 @@ from launching import (
     CPUS,
     FAMILY,
     HOST,
-    PACKAGE,
     ROUNDEL,
     SLEEP,
     TIMEOUT,
@@ -110,7 +109,7 @@ class TestCommandLine:
         assert b"subcommand is required" in run(launcher=[ROUNDEL], status=2)[1]
 
     def test_console_script(self, run):
-        script = [sys.executable, "-I", PACKAGE / "__main__.py", "run"]
+        script = [sys.executable, "-m", "roundel", "run"]
         out, err = run("-np", 1, *sh("echo hi; exit 3"), launcher=script, status=1)
         assert out == b"[0]<stdout>:hi\n"
         assert err.decode().splitlines() == [

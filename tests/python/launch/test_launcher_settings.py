@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from launching import PACKAGE, ROUNDEL, lines_of, variables_of
+from launching import ROUNDEL, lines_of, variables_of
 
 pytestmark = pytest.mark.timeout(120)
 
@@ -204,7 +204,7 @@ def test_this_host_needs_no_mpirun(run):
 
 
 def test_mpirun_is_found_beside_python(run):
-    script = [sys.executable, "-I", PACKAGE / "__main__.py", "run"]
+    script = [sys.executable, "-m", "roundel", "run"]
     out, _ = run("-np", 1, "--mpi", "--dry-run", "x", launcher=script, env={"PATH": "/nowhere"})
     assert f"{sys.prefix}/bin/mpirun" in shlex.split(out.decode())
 
@@ -221,7 +221,7 @@ def test_check_build_tells_what_is_installed(run):
         assert out.startswith("Horovod v0.28.1:\n\nAvailable Frameworks:\n")
         return [name for name in re.findall(r"\[X\] (\w+)", out) if name != "NCCL"]
 
-    script = [sys.executable, "-I", PACKAGE / "__main__.py", "run"]
+    script = [sys.executable, "-m", "roundel", "run"]
     assert marked(launcher=script) == ["TensorFlow", "PyTorch", "MPI", "MPI"]
     assert marked(env={"PATH": "/nowhere"}) == []
     assert run("-v")[0].startswith(b"0.28.1 ")

@@ -7,6 +7,7 @@ import pytest
 
 from harness import launch, python_with, run_under
 from launching import PACKAGE, ROUNDEL, lines_of
+from namespaces import library_of
 
 pytestmark = pytest.mark.timeout(300)
 
@@ -103,12 +104,14 @@ refused(lambda: Accelerator().prepare(sgd(Model())))
 AcceleratorState._reset_state(reset_partial_state=True)
 torch.distributed.init_process_group("roundel")
 {ACCELERATE}"""
-    result = run_under(cluster.mpirun("mpich", {"a": 2}), script, timeout=240)
+    mpirun = cluster.mpirun("mpich", {"a": 2}, library_of("mpich"))
+    result = run_under(mpirun, script, timeout=240, framework="torch")
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("would train a separate model on each of the 2 ranks") == 2
     assert result.stdout.count("Accelerate is right") == 2
 
 
+@pytest.mark.long
 @pytest.mark.skipif(not find_spec("lightning"), reason="needs lightning")
 def test_lightning_trains_one_model_or_says_how(on_two_ranks):
     out = on_two_ranks("""

@@ -29,7 +29,7 @@ TOPICS = {
 VOCABULARY = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", ",", "the", "a"] + [
     word for words in TOPICS.values() for word in words
 ]
-ROUNDEL = (sys.executable, "-m", "roundel")
+ROUNDEL = (python_with("tensorflow"), "-m", "roundel")
 TLT = (python_with("tensorflow"), "-c", "from roundel.recipes.cli import tlt; tlt()")
 
 

@@ -77,6 +77,7 @@ def small(tmp_path_factory):
     return divided(tmp_path_factory.mktemp("small"), clicks(6000, 200, 40, side=2), 4000)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("shape", "margin"),
     [

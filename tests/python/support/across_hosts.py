@@ -1,10 +1,9 @@
 """A pytest plug-in: `--across-hosts openmpi` spreads every job of a run over two hosts."""
 
-import sys
-
 import pytest
 
 from harness import Job
+from namespaces import library_of
 
 
 def pytest_addoption(parser):
@@ -19,11 +18,9 @@ def pytest_addoption(parser):
 def spread_jobs(request):
     if flavour := request.config.getoption("--across-hosts"):
         cluster = request.getfixturevalue("cluster")
-        # A rank finds PyPI's MPICH through its ancestors, but one from the fork server has others.
-        env = {"ROUNDEL_MPI_LIBRARY": f"{sys.prefix}/lib/libmpi.so.12"} if flavour == "mpich" else {}
 
         def starter(ranks):
             slots = {"a": (ranks + 1) // 2, "b": ranks // 2}
-            return cluster.mpirun(flavour, slots, env) if ranks > 1 else None
+            return cluster.mpirun(flavour, slots, library_of(flavour)) if ranks > 1 else None
 
         Job.default_starter = starter

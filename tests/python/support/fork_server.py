@@ -5,13 +5,14 @@ A *template* is a Python that has imported a framework, and nothing of Roundel's
 the client's arguments, variables, descriptors, namespaces, CPUs and limits. The client passes
 signals on to that process and ends as it does, and the kernel kills it if the client dies.
 
-Such a process is no child of its launcher, has one OpenMP thread, and does not buffer its output.
-Tests of those things, and of what is imported when, use `sys.executable`.
+Such a process is no child of its launcher, has one OpenMP thread and QUICK_XLA, and does not buffer
+its output. Tests of those things, and of what is imported when, use `sys.executable`.
 """
 
 import contextlib
 import ctypes
 import fcntl
+import functools
 import gc
 import importlib
 import marshal
@@ -31,6 +32,7 @@ from pathlib import Path
 
 #: What each kind of template imports. Keras brings its back end.
 KINDS = {
+    "numpy": ["ml_dtypes"],
     "torch": ["torch", "torch._dynamo"],
     "jax": ["jax", "optax"],
     "tensorflow": ["tensorflow", "keras"],
@@ -43,8 +45,10 @@ READ_AT_IMPORT = {
     "JAX_NUM_CPU_DEVICES": "1",
 }
 SET_AT_IMPORT = {"OMP_NUM_THREADS": "1", "TF_CPP_MIN_LOG_LEVEL": "2", "JAX_PLATFORMS": "cpu"}
-#: Each holds about 500 MB.
-MOST_TEMPLATES = 12
+#: JAX compiles a small model in a third of the time, with the same graph and the same schedule.
+QUICK_XLA = {"XLA_FLAGS": "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"}
+#: Each holds up to 500 MB.
+MOST_TEMPLATES = 20
 HERE = Path(__file__).parent
 
 
@@ -83,6 +87,14 @@ def _template_for(request):
     return tuple(modules), tuple(variables.items()), request["rank"] % 2
 
 
+@functools.cache
+def _quick_xla():
+    """XLA aborts on a flag that it does not know, and its flags come and go."""
+    probe = [sys.executable, "-c", "import jax; jax.devices('cpu'); print('known')"]
+    answer = subprocess.run(probe, env=os.environ | QUICK_XLA, capture_output=True, timeout=120)
+    return QUICK_XLA if b"known" in answer.stdout else {}
+
+
 def dispatch(listener):
     """Hands each client to its template, until standard input closes."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
@@ -96,6 +108,7 @@ def dispatch(listener):
                 channel, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
                 with theirs:
                     env = os.environ | SET_AT_IMPORT | dict(variables) | {"PYTHONPATH": ""}
+                    env |= _quick_xla() if "jax" in modules else {}
                     _start("template", theirs, *modules, env=env, stdin=subprocess.DEVNULL)
             with contextlib.suppress(BrokenPipeError):  # The client reports it.
                 socket.send_fds(channel, [b"."], [client.fileno()])
@@ -121,9 +134,9 @@ def template(channel, modules):
     """Returns a client's request in each process that is to run one, and never in the template."""
     del sys.path[0]
     gc.disable()
-    before = dict(os.environ)
+    before = {name: value for name, value in os.environ.items() if name not in QUICK_XLA}
     with _without_stderr():
-        for name in modules:
+        for name in ("cloudpickle", "pytest", *modules):
             importlib.import_module(name)
     set_by_imports = dict(os.environ.items() - before.items())
     gc.freeze()

@@ -9,9 +9,11 @@ import tempfile
 import textwrap
 import time
 import traceback
+import weakref
 from multiprocessing.connection import Client, Connection, wait
 from pathlib import Path
 from socket import AF_UNIX, socket
+from typing import ClassVar
 
 import cloudpickle
 
@@ -29,7 +31,7 @@ def environment(extra=None):
 
 
 def python_with(framework):
-    """An interpreter that starts at once, with "torch", "tensorflow", "jax" or "keras" imported.
+    """An interpreter that starts at once, with one of the fork server's KINDS imported.
 
     See fork_server.py for how it differs from `sys.executable`, which this is without that server.
     """
@@ -99,6 +101,7 @@ class Job:
 
     # A function from a number of ranks to a starter, for jobs that name none.
     default_starter = None
+    started: ClassVar = weakref.WeakSet()
 
     def __init__(self, ranks, env=None, timeout=120, framework=None, starter=None):
         self.ranks = ranks
@@ -113,6 +116,10 @@ class Job:
         return self
 
     def __exit__(self, *exception):
+        self.close()
+
+    def close(self):
+        """Ends the ranks, which must exit cleanly. A later `run` gets fresh ones."""
         self._stop(force=False)
 
     def run(self, function, *args, **kwargs):
@@ -132,6 +139,7 @@ class Job:
             raise
 
     def _start(self):
+        Job.started.add(self)
         with tempfile.TemporaryDirectory() as folder, socket(AF_UNIX) as listener:
             address = f"{folder}/job"
             listener.bind(address)

@@ -79,6 +79,11 @@ def find_mpirun(flavour: str) -> Path:
     return path
 
 
+def library_of(flavour: str) -> dict[str, str]:
+    """Variables for ranks from the fork server, which cannot find PyPI's MPICH by their parents."""
+    return {"ROUNDEL_MPI_LIBRARY": f"{sys.prefix}/lib/libmpi.so.12"} if flavour == "mpich" else {}
+
+
 class Cluster:
     """Hosts named a, b, c and so on, which reach each other by ssh without a password.
 

@@ -1,4 +1,4 @@
-"""A pytest plug-in that spares the tests' processes from doing the same imports over again."""
+"""A pytest plug-in by which tests share imported frameworks and started ranks."""
 
 import contextlib
 import gc
@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import fork_server
-from harness import FORK_SERVER
+from harness import FORK_SERVER, Job
 
 
 def pytest_addoption(parser):
@@ -39,3 +39,19 @@ def pytest_collection():
     finally:
         gc.freeze()
         gc.enable()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """One worker takes a whole folder, so that the folder's ranks start once."""
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(item.path.parent.name))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item, nextitem):
+    """The ranks of all folders would not fit in memory together."""
+    yield
+    if nextitem is not None and nextitem.path.parent != item.path.parent:
+        for job in list(Job.started):
+            job.close()

@@ -24,6 +24,7 @@ def output_of(result):
     return re.sub(r"(?m)^\[\d+\](<stdout>:)? ?", "", result.stdout)
 
 
+@pytest.mark.long
 def test_mnist_starts_its_own_ranks_and_learns(tmp_path):
     env = environment()
     env["PYTHONPATH"] += os.pathsep + str(ROOT / "python" / "aliases")
@@ -52,6 +53,7 @@ def test_keras_mnist_warms_up_and_saves_each_epoch(tmp_path):
     ]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("name", "flags", "announcements", "uncounted"),
     [

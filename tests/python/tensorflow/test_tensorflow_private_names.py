@@ -63,6 +63,6 @@ def without_names(folder):
 
 def test_a_lost_name_of_tensorflow_or_keras_stops_its_feature_and_no_other(tmp_path):
     env = {"TF_CPP_MIN_LOG_LEVEL": "2", "KERAS_BACKEND": "tensorflow"}
-    with Job(ranks=2, env=env, framework="tensorflow") as job:
+    with Job(ranks=2, env=env) as job:
         job.run(without_names, tmp_path)
     assert list(tmp_path.iterdir()) == []

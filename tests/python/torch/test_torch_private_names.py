@@ -67,5 +67,5 @@ def without_names():
 
 
 def test_a_lost_name_stops_its_feature_and_no_other():
-    with Job(ranks=2, env={"OMP_NUM_THREADS": "1"}, framework="torch") as job:
+    with Job(ranks=2, env={"OMP_NUM_THREADS": "1"}) as job:
         job.run(without_names)

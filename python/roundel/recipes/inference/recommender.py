@@ -1,7 +1,6 @@
 """Hands `predict` for a recommender to the native program, which needs no framework."""
 
 import argparse
-import os
 import shlex
 from collections.abc import Sequence
 from pathlib import Path

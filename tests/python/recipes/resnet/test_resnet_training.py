@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import roundel
-from harness import ROOT, environment, launch
+from harness import ROOT, environment, launch, python_with
 from roundel.errors import UsageError
 from roundel.recipes.resnet import checkpoints
 from small_disk import small_disk
@@ -134,7 +134,8 @@ def test_the_model_gives_one_answer_in_a_call_and_as_onnx(job, finished, tmp_pat
 
 def test_a_killed_run_resumes_to_the_same_bits(job, colours, finished, tmp_path):
     arguments = small_run(colours, tmp_path)
-    killed = launch(2, sys.executable, support.__file__, *arguments, env=support.TENSORFLOW)
+    program = python_with("tensorflow"), support.__file__
+    killed = launch(2, *program, *arguments, env=support.TENSORFLOW)
     assert "killed by SIGKILL" in killed.stderr
     assert checkpoints.epochs_in(tmp_path) == [1]
     assert len(list(tmp_path.glob(".partial*"))) == 1
