@@ -36,11 +36,16 @@ def inspect(waiting: list[int]) -> tuple[str, list[str]]:
     for ident, frame in frames.items():
         thread = threads.get(ident)
         name = thread.name if thread else f"native {ident:#x}"
-        if thread and thread.native_id in waiting:
+        if thread and not _kernel_ids(thread).isdisjoint(waiting):
             blocked = frame
         elif _could_submit(name, frame):
             others.append(_as_utf8(name))
     return (_as_utf8(_place_in_script(blocked)) if blocked else ""), others
+
+
+def _kernel_ids(thread: threading.Thread) -> set[int | None]:
+    """In a rank that was forked, the main thread's `native_id` can still be its parent's."""
+    return {thread.native_id, os.getpid() if thread is threading.main_thread() else None}
 
 
 def _could_submit(name: str, innermost: FrameType) -> bool:
