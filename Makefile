@@ -54,9 +54,9 @@ SANITIZED := engine_tests device_tests
 COMMA := ,
 
 .NOTPARALLEL:
-.PHONY: acceptance bench bench-peers build build-tests clean cluster-packages dataset demo format \
-	gpu-kit lint packages test test-cpp test-gpu-kit test-hosts test-long test-oldest test-python \
-	test-sanitizers wheel
+.PHONY: acceptance announce-demo bench bench-peers build build-tests clean cluster-packages dataset \
+	demo format gpu-kit lint packages test test-cpp test-gpu-kit test-hosts test-long test-oldest \
+	test-python test-sanitizers wheel
 .DEFAULT_GOAL := build
 
 packages:
@@ -98,10 +98,14 @@ build-tests: build
 dataset:
 	@scripts/install-packages dataset-fashion-mnist || echo "Keras will download Fashion-MNIST instead."
 
-demo:
+announce-demo:
 	@echo "Building Roundel, to train on Fashion-MNIST. The first time, that takes some minutes."
-	@$(MAKE) --no-print-directory build dataset
-	$(PY) -m roundel run -np 2 $(PY) examples/fashion_mnist.py
+
+# TensorFlow prints two lines as it loads, whatever its log level.
+demo: private SHELL := bash -o pipefail
+demo: announce-demo build dataset
+	@{ $(PY) -m roundel run -np 2 $(PY) examples/fashion_mnist.py $(DEMO_FLAGS) 2>&1 >&3 | \
+		sed -u '/messages before absl::InitializeLog\|oneDNN custom operations/d' >&2; } 3>&1
 
 # A self-contained wheel. It compiles exactly as `build` does, so the cache serves it.
 # $(1): an environment; $(2): a build folder; $(3): the folder for the wheel.

@@ -99,9 +99,7 @@ def main() -> None:
     if args.epochs < 1 or (args.samples is not None and args.samples < size):
         parser.error("needs at least one epoch, and at least one sample for each rank")
     say(f"Training a small network on Fashion-MNIST with {size} ranks. Loading Keras...")
-    # Without these TensorFlow logs as it starts, and it announces oneDNN at any level.
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # Its errors are also exceptions.
-    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # TensorFlow's errors are also exceptions.
     import keras
 
     import roundel.keras as hvd

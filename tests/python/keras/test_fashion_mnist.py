@@ -1,14 +1,16 @@
+"""`make demo`."""
+
 import re
+import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-from harness import launch
+from harness import ROOT, environment
 
-EXAMPLE = Path(__file__).parents[3] / "examples" / "fashion_mnist.py"
 # All that it may print.
-OUTPUT = r"""Training a small network on Fashion-MNIST with 2 ranks\. Loading Keras\.\.\.
+OUTPUT = r"""Building Roundel.*
+Training a small network on Fashion-MNIST with 2 ranks\. Loading Keras\.\.\.
 Reading the images\.\.\.
 Training on \d+ images, 64 a step\.\.\.
 Step +1/(?P<steps>\d+): .*
@@ -21,8 +23,21 @@ Done\. Test accuracy: (?P<accuracy>[\d.]+) on (?P<images>\d+) images
 """
 
 
+def demo(*arguments):
+    command = ["make", "--no-print-directory", "--assume-old=build", "--assume-old=dataset", "demo"]
+    return subprocess.run(
+        [*command, f"PY={sys.executable}", f"DEMO_FLAGS={' '.join(arguments)}"],
+        cwd=ROOT,
+        env=environment({"MAKEFLAGS": ""}),
+        capture_output=True,
+        text=True,
+        timeout=570,
+        check=False,
+    )
+
+
 def accuracy_of(*arguments, images):
-    result = launch(2, sys.executable, EXAMPLE, *arguments, timeout=570)
+    result = demo(*arguments)
     assert (result.returncode, result.stderr) == (0, "")
     found = re.fullmatch(OUTPUT, result.stdout.replace("[0]<stdout>:", ""))
     assert found, result.stdout
@@ -33,6 +48,12 @@ def accuracy_of(*arguments, images):
 def test_a_brief_run_learns():
     # An odd count, which gives one rank a step more than the other.
     assert accuracy_of("--epochs=1", "--samples=1537", images=1537) > 0.45
+
+
+def test_a_failure_is_shown_and_fails_make():
+    result = demo("--epochs=0")
+    assert result.returncode != 0
+    assert "needs at least one epoch" in result.stderr
 
 
 @pytest.mark.long

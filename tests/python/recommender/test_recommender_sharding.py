@@ -162,10 +162,11 @@ def test_a_step_allocates_nothing(one_hot):
             pytest.skip("glibc's libmemusage.so is not there")
         return sum(map(int, re.findall(r"(?:alloc|mmap\S*)\s*\|\S*\s+(\d+)", report)))
 
-    # A thread's scratch space grows when that thread first meets a larger task.
-    few = calls(10)
+    # As it loads, Highway times the clock, with some hundreds of calls more on a busy machine. The
+    # run is so long that one call in an epoch, which is 3 steps, stands out from that.
+    few, epochs = calls(10), 3000
     assert few > 0
-    assert calls(110) - few < 50
+    assert calls(10 + epochs) - few < epochs / 2
 
 
 def test_under_the_launcher(one_hot):
