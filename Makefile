@@ -55,8 +55,8 @@ COMMA := ,
 
 .NOTPARALLEL:
 .PHONY: acceptance announce-demo bench bench-peers build build-tests clean cluster-packages dataset \
-	demo format gpu-kit lint packages test test-cpp test-gpu-kit test-hosts test-long test-oldest \
-	test-python test-sanitizers wheel
+	demo format gpu-kit lint lint-inputs packages test test-cpp test-gpu-kit test-hosts test-long \
+	test-oldest test-python test-sanitizers wheel
 .DEFAULT_GOAL := build
 
 packages:
@@ -112,7 +112,8 @@ demo: announce-demo build dataset
 define wheel
 rm -rf build/unrepaired $(3)
 CXX="$${CXX:-c++}" $(1)/bin/python -m pip wheel --quiet --no-deps --no-build-isolation \
-	-w build/unrepaired -Cbuild-dir=$(2) -Ccmake.define.ROUNDEL_WERROR=$(WERROR) .
+	-w build/unrepaired --config-settings=build-dir=$(2) \
+	--config-settings=cmake.define.ROUNDEL_WERROR=$(WERROR) .
 PATH="$(1)/bin:$$PATH" auditwheel repair -w $(3) build/unrepaired/*.whl
 endef
 
@@ -170,7 +171,9 @@ test-long: build-tests cluster-packages dataset wheel test-sanitizers test-gpu-k
 	@scripts/install-packages slurm-wlm
 	$(PY) -m pytest -m long --fresh-pythons $(PYTEST_FLAGS)
 
-lint: build-tests $(DEV_ENV)
+lint-inputs: build-tests $(DEV_ENV)
+
+lint: lint-inputs
 	$(CPP_FILES) | xargs $(ENV)/bin/clang-format --dry-run --Werror
 	$(PY) scripts/clang-tidy-cached $(ENV)/bin/clang-tidy build/release $(CACHE)/clang-tidy
 	$(ENV)/bin/ruff check

@@ -46,6 +46,7 @@ def samples_in(folder):
     return json.loads((folder / "results.json").read_text())["samples"]
 
 
+@pytest.mark.long
 def test_a_quick_run_measures_roundel_and_names_the_missing_peers(tmp_path):
     only = ["4B", "4MiB", "resnet50", "idle", "memory:100MiB"]
     peers = ["openmpi", "horovod"]

@@ -114,6 +114,16 @@ def test_each_folder_includes_only_what_it_may():
     assert forbidden == []
 
 
+def test_the_folders_of_the_tests_mirror_the_sources():
+    def folders(root, pattern):
+        return {str(file.parent.relative_to(root)) for file in root.rglob(pattern)}
+
+    native = folders(ROOT / "src", "*")
+    package = folders(ROOT / "python" / "roundel", "*.py")
+    assert folders(ROOT / "tests" / "cpp", "*_test.cc") - native == set()
+    assert folders(ROOT / "tests" / "python", "test_*.py") - native - package == {"support"}
+
+
 def test_the_engine_reaches_gpus_only_through_the_seam():
     """It may hold streams and events, as the API does, but knows no library that moves data."""
     vendors = r"(?i:nccl|nvidia)|cuda/api\.h|cuda::api|\bcu[A-Z]"

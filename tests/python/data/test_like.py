@@ -67,7 +67,9 @@ def check_second_day(source, days, output):
 def test_a_model_trains_on_with_data_prepared_like_it(tmp_path, days):
     def train(data, *flags):
         flags = ["--dataset_path", data, "--save_checkpoint_path", tmp_path / "model", *flags]
-        subprocess.run([LAUNCHER, "dlrm", "--epochs=1", *flags], check=True, timeout=120)
+        subprocess.run(
+            [LAUNCHER, "dlrm", "--epochs=1", *flags], cwd=tmp_path, check=True, timeout=120
+        )
 
     train(days / "data")
     for source in ("model", "model/current"):

@@ -319,6 +319,7 @@ def test_a_rank_that_runs_out_of_batches_is_an_error_with_a_remedy(run):
     run(check)
 
 
+@pytest.mark.long
 def test_the_example_learns(run):
     examples = ROOT / "examples"
 

@@ -15,6 +15,7 @@ from launching import (
     CPUS,
     FAMILY,
     HOST,
+    PACKAGE,
     ROUNDEL,
     SLEEP,
     TIMEOUT,
@@ -110,7 +111,8 @@ class TestCommandLine:
 
     def test_console_script(self, run):
         script = [sys.executable, "-m", "roundel", "run"]
-        out, err = run("-np", 1, *sh("echo hi; exit 3"), launcher=script, status=1)
+        env = {"PYTHONPATH": str(PACKAGE.parent)}
+        out, err = run("-np", 1, *sh("echo hi; exit 3"), launcher=script, env=env, status=1)
         assert out == b"[0]<stdout>:hi\n"
         assert err.decode().splitlines() == [
             "Process 0 exit with status code 3.",

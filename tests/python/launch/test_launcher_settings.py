@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from launching import ROUNDEL, lines_of, variables_of
+from launching import PACKAGE, ROUNDEL, lines_of, variables_of
 
 pytestmark = pytest.mark.timeout(120)
 
@@ -205,7 +205,8 @@ def test_this_host_needs_no_mpirun(run):
 
 def test_mpirun_is_found_beside_python(run):
     script = [sys.executable, "-m", "roundel", "run"]
-    out, _ = run("-np", 1, "--mpi", "--dry-run", "x", launcher=script, env={"PATH": "/nowhere"})
+    env = {"PATH": "/nowhere", "PYTHONPATH": str(PACKAGE.parent)}
+    out, _ = run("-np", 1, "--mpi", "--dry-run", "x", launcher=script, env=env)
     assert f"{sys.prefix}/bin/mpirun" in shlex.split(out.decode())
 
 
@@ -222,7 +223,8 @@ def test_check_build_tells_what_is_installed(run):
         return [name for name in re.findall(r"\[X\] (\w+)", out) if name != "NCCL"]
 
     script = [sys.executable, "-m", "roundel", "run"]
-    assert marked(launcher=script) == ["TensorFlow", "PyTorch", "MPI", "MPI"]
+    env = {"PYTHONPATH": str(PACKAGE.parent)}
+    assert marked(launcher=script, env=env) == ["TensorFlow", "PyTorch", "MPI", "MPI"]
     assert marked(env={"PATH": "/nowhere"}) == []
     assert run("-v")[0].startswith(b"0.28.1 ")
 

@@ -9,6 +9,7 @@ import pytest
 from tests.python.recipes import kit
 
 
+@pytest.mark.long
 def test_imdb_reviews_with_another_tokenizer(pair, bert, catalog, tmp_path):
     model = shutil.copytree(bert, tmp_path / "model")
     (model / "vocab.txt").unlink()
