@@ -4,6 +4,7 @@
 #include <cstdio>
 #include <filesystem>
 #include <numeric>
+#include <set>
 #include <utility>
 
 #include <CLI/CLI.hpp>
@@ -40,6 +41,19 @@ bool is_one_of(std::string_view word, std::initializer_list<std::string_view> wo
 /// What "--nof" or "--no_f" negates; empty for other flags.
 std::string negated(const std::string& flag) {
   return flag.starts_with("--no") ? "--" + flag.substr(flag.starts_with("--no_") ? 5 : 4) : "";
+}
+
+/// No shell reads a flag file, so quotes, a comment or a second flag would be part of the value.
+void refuse_shell_syntax(std::string_view value) {
+  const bool is_quoted = value.size() > 1 && value.front() == value.back() &&
+                         is_one_of(value.substr(0, 1), {"\"", "'"});
+  if (is_quoted || value.find(" #") != std::string::npos ||
+      value.find(" --") != std::string::npos) {
+    refuse(
+        "the value {} has quotes, a comment or another flag; if all of it is meant, put it on a "
+        "line of its own, below the flag",
+        excerpt(value));
+  }
 }
 
 std::size_t edit_distance(std::string_view from, std::string_view to) {
@@ -119,8 +133,17 @@ class FlagSet::Respelling {
     return name.empty() || found == set_.flags_.end() ? nullptr : &*found;
   }
 
-  static bool is_boolean(const Flag* flag) {
-    return flag != nullptr && flag->target_ && std::holds_alternative<bool*>(*flag->target_);
+  template <typename Value>
+  static bool holds(const Flag* flag) {
+    return flag != nullptr && flag->target_ && std::holds_alternative<Value*>(*flag->target_);
+  }
+
+  static bool is_boolean(const Flag* flag) { return holds<bool>(flag); }
+
+  [[nodiscard]] bool is_flag(const Argument& argument) const {
+    const std::string name = declared(argument.before_equals());
+    return argument.text.starts_with("--") &&
+           (find(name) != nullptr || is_boolean(find(negated(name))));
   }
 
   /// Returns false if there is no such flag.
@@ -138,6 +161,10 @@ class FlagSet::Respelling {
       return true;
     }
     const std::string value = take_value(*flag, argument);
+    // Users take a second list of names to add to the first. Only a flag file's may be replaced.
+    if (holds<Words>(flag) && argument.files.empty() && !lists_.insert(name).second) {
+      refuse("{} is given twice; give it once, with commas between the names", name);
+    }
     emit(name);
     emit(value);
     if (name == "--undefok") undefok_ = value;
@@ -155,6 +182,7 @@ class FlagSet::Respelling {
     std::optional<std::string> value;
     if (typed != argument.text) {
       value = argument.text.substr(typed.size() + 1);
+      if (!argument.files.empty() && !holds<Words>(&flag)) refuse_shell_syntax(*value);
     } else if (is_boolean(&flag)) {
       const std::string next = has_next() ? pending_.front().text : "";
       if (is_one_of(lower_case(next), {"true", "false", "0", "1"})) {
@@ -162,7 +190,7 @@ class FlagSet::Respelling {
                typed, lower_case(next));
       }
       value = "true";
-    } else if (has_next()) {
+    } else if (has_next() && (type == kArgumentsType || !is_flag(pending_.front()))) {
       value = take().text;
     }
     if (!value || (value->empty() && !takes_any)) refuse("{} needs a value", typed);
@@ -222,6 +250,7 @@ class FlagSet::Respelling {
   FlagSet& set_;
   std::deque<Argument> pending_;
   std::vector<Argument> words_;
+  std::set<std::string> lists_;
   std::string undefok_;
   std::size_t files_ = 0;
   std::size_t lines_ = 0;
@@ -304,7 +333,7 @@ Flag& FlagSet::add_option(const std::string& names, const std::string& type,
     return true;
   };
   Flag& flag = flags_.emplace_back();
-  flag.option_ = app_->add_option(names, std::move(callback), help)->type_name(type);
+  flag.option_ = app_->add_option(names, std::move(callback), help)->type_name(type)->take_last();
   return flag;
 }
 

@@ -43,12 +43,14 @@ TEST(Flags, TakeEverySpelling) {
                                                {"--max_steps=3", "--max_steps", "+1_6"}}) {
     EXPECT_EQ(Parsed(words).steps, 16) << words[0];
   }
-  EXPECT_EQ(Parsed({"--path", "--amp"}).path, "--amp");
+  EXPECT_EQ(Parsed({"--path=--amp"}).path, "--amp");
+  EXPECT_EQ(Parsed({"--path", "--other"}).path, "--other");
   EXPECT_EQ(Parsed({"--path=a-b=c"}).path, "a-b=c");
   EXPECT_EQ(Parsed({"--seed", "-5000000000"}).seed, -5000000000);
   EXPECT_EQ(Parsed({"--seed=010"}).seed, 10);
   EXPECT_EQ(Parsed({"--path", "--"}).path, "--");
-  EXPECT_EQ(Parsed({"--names=[a]", "--names={}"}).names, Words{"{}"});
+  EXPECT_EQ(Parsed({"--names=[a]"}).names, Words{"[a]"});
+  EXPECT_EQ(Parsed({"--names={}"}).names, Words{"{}"});
   EXPECT_EQ(Parsed({"--rate=1e-3"}).rate, 0.001);
   EXPECT_EQ(Parsed({"--names", R"( a ,"b,""c", )"}).names, (Words{"a", "b,\"c", ""}));
   EXPECT_TRUE(Parsed({"--names="}).names.empty());
@@ -85,6 +87,9 @@ TEST(Flags, RefuseWithTheCause) {
            {{"--mode=Train"}, "one of train, eval"},
            {{"--names=\"a"}, "never closed"},
            {{"--seed"}, "--seed needs a value"},
+           {{"--path", "--amp"}, "--path needs a value"},
+           {{"--names", "--noamp"}, "--names needs a value"},
+           {{"--names=a", "--names=b"}, "--names is given twice"},
            {{"--noseed"}, "unknown flag '--noseed'"},
            {{"--max_step", "1"}, "did you mean --max_steps?"},
            {{"--undefok=a", "--ab"}, "unknown flag '--ab'"},
@@ -118,6 +123,26 @@ TEST(Flags, ExpandFilesInPlace) {
                  "inner', line 2: unknown flag '--seed 1'; write it");
   scratch.write("inner", "--amp\n--seed=x\n--rate=1\n");
   EXPECT_REFUSED(Parsed({"--flagfile", outer, "--amp"}), "inner', line 2: --seed must be");
+}
+
+TEST(Flags, RefuseAShellsSyntaxInFiles) {
+  const data::Scratch scratch;
+  for (const std::string value : {"\"a\"", "'a'", "a # Note", "a --amp"}) {
+    const std::string file = scratch.write("flags", "--path=" + value);
+    EXPECT_REFUSED(Parsed({"--flagfile", file}), "line 1: the value");
+    scratch.write("flags", "--names=a\n--path\n" + value);
+    const Parsed parsed({"--flagfile", file, "--names=b"});
+    EXPECT_EQ(parsed.path, value);
+    EXPECT_EQ(parsed.names, Words{"b"});
+  }
+}
+
+TEST(Flags, OfTheLauncherTakeTheLastValue) {
+  FlagSet flags("tool", "", FlagSet::Syntax::kLauncher);
+  Words taken;
+  flags.add_option("--np", "N", [&](const std::string& text) { taken.push_back(text); });
+  ASSERT_TRUE(flags.parse(Words{"-np", "1", "-np", "2"}));
+  EXPECT_EQ(taken, Words{"2"});
 }
 
 TEST(Flags, RefuseFilesThatMultiply) {
