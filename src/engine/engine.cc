@@ -348,6 +348,11 @@ bool Engine::try_poll() {
 }
 
 bool Engine::poll(std::unique_lock<std::mutex> driving) {
+  if (snapshot_wanted_at_.load(std::memory_order_relaxed) != Clock::time_point()) {
+    const std::scoped_lock lock(snapshot_mutex_);
+    const Clock::time_point at = snapshot_wanted_at_.exchange({});
+    if (at != Clock::time_point()) left_snapshot_ = inspect_sets(at);
+  }
   Operations finished;
   bool advanced = false;
   for (const std::shared_ptr<ProcessSet>& set : sets_) {
@@ -403,11 +408,21 @@ watch::Watchdog::EngineAccess Engine::access_for_watchdog() {
               }};
 }
 
+// Polls can follow each other with no gap, as when MPI yields within each on a busy machine. So if
+// one is under way, the next leaves a snapshot for the watchdog's next turn.
 std::optional<watch::Snapshot> Engine::snapshot(Clock::time_point now) {
+  const bool is_idle = unfinished_ == 0;
+  std::unique_lock driving(drive_mutex_, std::defer_lock);
+  const bool must_ask = !is_idle && !driving.try_lock();
+  const std::scoped_lock lock(snapshot_mutex_);
+  snapshot_wanted_at_ = must_ask ? now : Clock::time_point();
+  std::optional<watch::Snapshot> left = std::exchange(left_snapshot_, std::nullopt);
+  if (must_ask) return left;
+  return is_idle ? watch::Snapshot() : inspect_sets(now);
+}
+
+watch::Snapshot Engine::inspect_sets(Clock::time_point now) {
   watch::Snapshot snapshot;
-  if (unfinished_ == 0) return snapshot;
-  const std::unique_lock driving(drive_mutex_, std::try_to_lock);
-  if (!driving) return std::nullopt;
   for (const std::shared_ptr<ProcessSet>& set : sets_) set->inspect(now, snapshot);
   return snapshot;
 }

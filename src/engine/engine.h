@@ -86,6 +86,8 @@ class Engine {
 
   watch::Watchdog::EngineAccess access_for_watchdog();
   std::optional<watch::Snapshot> snapshot(Clock::time_point now);
+  /// Needs drive_mutex_.
+  watch::Snapshot inspect_sets(Clock::time_point now);
   void record_unfinished(const std::string& error);
   void abort(const Departure& verdict);
   /// Needs drive_mutex_. Only the first call's reason reaches the peers.
@@ -108,6 +110,10 @@ class Engine {
   std::vector<std::shared_ptr<ProcessSet>> sets_;
   int next_set_id_ = 0;   // Guarded by drive_mutex_.
   bool aborted_ = false;  // Guarded by drive_mutex_.
+  /// Guards changes to the two below. It is taken after drive_mutex_.
+  std::mutex snapshot_mutex_;
+  std::atomic<Clock::time_point> snapshot_wanted_at_{Clock::time_point()};
+  std::optional<watch::Snapshot> left_snapshot_;
 
   std::atomic<std::size_t> unfinished_ = 0;
   std::atomic<int> borrowers_ = 0;

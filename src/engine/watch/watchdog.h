@@ -26,7 +26,7 @@ class Watchdog {
 
   /// What it needs of the engine. None of these waits for the thread that is driving it.
   struct EngineAccess {
-    /// Nothing if the engine is in the middle of a poll.
+    /// While the engine is in a poll, one from since the last call, or nothing.
     std::function<std::optional<Snapshot>(Clock::time_point now)> snapshot;
     /// Ends the timeline's spans of the operations that are about to fail.
     std::function<void(const std::string& error)> record_unfinished;

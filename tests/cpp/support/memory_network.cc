@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <random>
 #include <stdexcept>
+#include <thread>
 #include <utility>
 
 namespace roundel::test {
@@ -44,6 +46,7 @@ class MemoryNetwork final : public PointToPoint {
 
   void poll() override {
     if (closed_) return;
+    if (board_->slow_rank == rank_) std::this_thread::sleep_for(std::chrono::milliseconds(200));
     const std::scoped_lock lock(board_->mutex_);
     for (Transfer& receive : receives_) {
       if (!receive.message) match(receive);

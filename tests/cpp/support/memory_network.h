@@ -3,6 +3,7 @@
 // A network between threads, which uses all the freedom that MPI has: transfers end late and out
 // of order, and a large send ends only once it is received.
 
+#include <atomic>
 #include <list>
 #include <memory>
 #include <mutex>
@@ -34,6 +35,9 @@ class Switchboard {
     const std::scoped_lock lock(mutex_);
     cut_off_.insert(rank);
   }
+
+  /// Each poll of this rank takes 0.2 s, as one that yields on a busy machine can.
+  std::atomic<int> slow_rank = -1;
 
  private:
   friend class MemoryNetwork;

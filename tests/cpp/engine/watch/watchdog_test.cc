@@ -58,6 +58,23 @@ TEST_P(Watchdog, OneLineNamesTheLateRank) {
             "roundel: rank 0: allreduce 'late' has waited 0.8 s. Missing ranks: 2\n");
 }
 
+TEST(Stall, IsNotBlamedOnARankThatIsAlwaysInAPoll) {
+  const auto switchboard = std::make_shared<Switchboard>(3);
+  std::latch gave_up(2);
+  const auto body = [&](Runtime& runtime, int rank) {
+    if (rank == 2) return gave_up.wait();
+    if (rank == 0) switchboard->slow_rank = 0;
+    EXPECT_THAT(error_of<PeerLostError>([&] { runtime.world().allreduce({}); }),
+                HasSubstr("Missing ranks: 2"));
+    switchboard->slow_rank = -1;
+    gave_up.count_down();
+  };
+  run_job(3, body,
+          {.hosts = {0, 1, 2}, .switchboard = switchboard, .configure = [](Config& config) {
+             config.stall_shutdown = 2s;
+           }});
+}
+
 TEST_P(Watchdog, AnOperationThatStallsPastTheLimitFailsAndSoDoesTheLateRank) {
   std::latch gave_up(1);
   const auto body = [&](Runtime& runtime, int rank) {
