@@ -333,7 +333,7 @@ Flag& FlagSet::add_option(const std::string& names, const std::string& type,
     return true;
   };
   Flag& flag = flags_.emplace_back();
-  flag.option_ = app_->add_option(names, std::move(callback), help)->type_name(type)->take_last();
+  flag.option_ = app_->add_option(names, std::move(callback), help)->type_name(type);
   return flag;
 }
 

@@ -190,17 +190,19 @@ void sync_directory(const std::filesystem::path& path) {
 
 void sync_tree(const std::filesystem::path& path) {
   std::error_code error;
-  if (!std::filesystem::is_directory(path, error)) {
-    const FileDescriptor file(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
-    if (!synced(file)) fail_to("write", path);
-    return;
+  const auto sync = [&](const std::filesystem::path& each) {
+    if (std::filesystem::is_directory(each, error)) return sync_directory(each);
+    const FileDescriptor file(::open(each.c_str(), O_RDONLY | O_CLOEXEC));
+    if (!synced(file)) fail_to("write", each);
+  };
+  if (std::filesystem::is_directory(path, error)) {
+    for (std::filesystem::recursive_directory_iterator entry(path, error), end;
+         !error && entry != end; entry.increment(error)) {
+      if (!entry->is_symlink()) sync(*entry);
+    }
+    if (error) throw FileError("list", path, error);
   }
-  for (std::filesystem::directory_iterator entry(path, error), end; !error && entry != end;
-       entry.increment(error)) {
-    if (!entry->is_symlink()) sync_tree(*entry);
-  }
-  if (error) throw FileError("list", path, error);
-  sync_directory(path);
+  sync(path);
 }
 
 }  // namespace roundel

@@ -137,14 +137,6 @@ TEST(Flags, RefuseAShellsSyntaxInFiles) {
   }
 }
 
-TEST(Flags, OfTheLauncherTakeTheLastValue) {
-  FlagSet flags("tool", "", FlagSet::Syntax::kLauncher);
-  Words taken;
-  flags.add_option("--np", "N", [&](const std::string& text) { taken.push_back(text); });
-  ASSERT_TRUE(flags.parse(Words{"-np", "1", "-np", "2"}));
-  EXPECT_EQ(taken, Words{"2"});
-}
-
 TEST(Flags, RefuseFilesThatMultiply) {
   const data::Scratch scratch;
   std::string path = scratch.write("0", "--amp");
