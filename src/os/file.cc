@@ -5,11 +5,13 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstdio>
 #include <random>
 #include <system_error>
 #include <utility>
+#include <vector>
 
 #include <fmt/core.h>
 
@@ -190,19 +192,22 @@ void sync_directory(const std::filesystem::path& path) {
 
 void sync_tree(const std::filesystem::path& path) {
   std::error_code error;
-  const auto sync = [&](const std::filesystem::path& each) {
-    if (std::filesystem::is_directory(each, error)) return sync_directory(each);
-    const FileDescriptor file(::open(each.c_str(), O_RDONLY | O_CLOEXEC));
-    if (!synced(file)) fail_to("write", each);
-  };
+  std::vector<std::filesystem::path> paths{path};
   if (std::filesystem::is_directory(path, error)) {
     for (std::filesystem::recursive_directory_iterator entry(path, error), end;
          !error && entry != end; entry.increment(error)) {
-      if (!entry->is_symlink()) sync(*entry);
+      if (!entry->is_symlink()) paths.push_back(*entry);
     }
     if (error) throw FileError("list", path, error);
   }
-  sync(path);
+  std::ranges::reverse(paths);  // A directory comes after what it holds.
+  for (const std::filesystem::path& each : paths) {
+    if (std::filesystem::is_directory(each, error)) {
+      sync_directory(each);
+    } else if (!synced(FileDescriptor(::open(each.c_str(), O_RDONLY | O_CLOEXEC)))) {
+      fail_to("write", each);
+    }
+  }
 }
 
 }  // namespace roundel
