@@ -20,8 +20,8 @@ model:
     warmup_epochs: 0.5
 train:
   epochs: 4
-  steps: 75
+  steps: 100
   time_history:
-    log_steps: 75
+    log_steps: 100
 evaluation:
   epochs_between_evals: 4

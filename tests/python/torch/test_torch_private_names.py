@@ -1,4 +1,4 @@
-from harness import Job
+from harness import LAUNCHER, Job
 from private_names import missing_in, refusal, rename, unlisted_overrides
 
 
@@ -67,5 +67,6 @@ def without_names():
 
 
 def test_a_lost_name_stops_its_feature_and_no_other():
-    with Job(ranks=2, env={"OMP_NUM_THREADS": "1"}) as job:
+    # On one host: between hosts, every optimizer sends gradients during the backward pass.
+    with Job(ranks=2, starter=[LAUNCHER, "run", "-np", "2"]) as job:
         job.run(without_names)
