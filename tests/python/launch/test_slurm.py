@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from launching import MEET, PACKAGE, ROUNDEL, TIMEOUT, eventually, meeting_place, python
-from namespaces import Cluster
+from namespaces import Cluster, library_of
 
 pytestmark = pytest.mark.long
 
@@ -83,7 +83,7 @@ def test_two_jobs_of_srun_share_a_node(start, slurm):
 
 def test_srun_across_nodes(run, slurm):
     # The package under test lies outside the environment that has MPICH.
-    env = {"ROUNDEL_MPI_LIBRARY": f"{sys.prefix}/lib/libmpi.so.12"}
+    env = library_of("mpich")
     out, _ = run("srun", "--mpi=pmi2", "-N", 2, "-n", 3, *PYTHON, launcher=slurm, env=env)
     assert reports(out) == ON_BOTH
 

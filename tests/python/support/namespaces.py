@@ -80,7 +80,7 @@ def find_mpirun(flavour: str) -> Path:
 
 
 def library_of(flavour: str) -> dict[str, str]:
-    """Variables for ranks from the fork server, which cannot find PyPI's MPICH by their parents."""
+    """Variables for ranks that cannot find PyPI's MPICH by their parents, as forked ones cannot."""
     return {"ROUNDEL_MPI_LIBRARY": f"{sys.prefix}/lib/libmpi.so.12"} if flavour == "mpich" else {}
 
 
