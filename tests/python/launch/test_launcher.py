@@ -289,10 +289,14 @@ for i in range(100):
             os.setsid()
             os.close(os.open(os.ttyname(0), os.O_RDWR))
 
+        # With no handler, since Python puts off one that is due just as `input` starts to read.
         ask = python("""
-signal.signal(signal.SIGINT, lambda *_: os.write(1, b'interrupted\\n'))
-print(os.isatty(0), input())
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+print(os.isatty(0), input(), flush=True)
+signal.sigwait([signal.SIGINT])
+print('interrupted', flush=True)
 input()
+if signal.sigpending(): print('interrupted')
 """)
         keyboard, terminal = os.openpty()
         with os.fdopen(keyboard, "wb", 0) as keys, os.fdopen(terminal, "rb") as stdin:
