@@ -16,6 +16,7 @@ DEMO_ENV := $(call stamp,demo)
 DEV_ENV := $(call stamp,dev)
 OLDEST := $(CACHE)/oldest
 OLDEST_ENV := $(OLDEST)/installed-$(firstword $(shell cksum requirements/oldest.txt))
+NVRTC := $(CACHE)/nvrtc-11.8.89
 KIT := build/gpu-kit
 KIT_BUILDER := $(CACHE)/gpu-kit-builder
 KIT_USER := $(CACHE)/gpu-kit-user
@@ -47,7 +48,7 @@ PACKAGES := ca-certificates ccache cmake g++ git ninja-build python3-dev python3
 CLUSTER_PACKAGES := iproute2 openmpi-bin openssh-client openssh-server
 CONFIGURE := cmake -S . -G Ninja --log-level=WARNING -DROUNDEL_BUILD_TESTS=ON -DROUNDEL_WERROR=$(WERROR)
 CTEST := ctest --output-on-failure --no-tests=error -j $(JOBS) --test-dir
-CPP_FILES := git ls-files -co --exclude-standard '*.cc' '*.h'
+CPP_FILES := git ls-files -co --exclude-standard '*.cc' '*.h' '*.cu' '*.cuh'
 # One worker more than there are processors, since many tests wait on a timeout.
 PYTEST = -m pytest -n $(shell expr $(JOBS) + 1) --dist loadgroup $(PYTEST_FLAGS)
 SANITIZED := engine_tests device_tests
@@ -55,8 +56,8 @@ COMMA := ,
 
 .NOTPARALLEL:
 .PHONY: acceptance announce-demo bench bench-peers build build-tests clean cluster-packages dataset \
-	demo format gpu-kit lint lint-inputs packages test test-cpp test-gpu-kit test-hosts test-long \
-	test-oldest test-python test-sanitizers wheel
+	demo format gpu-kit kernels lint lint-inputs packages test test-cpp test-gpu-kit test-hosts \
+	test-long test-oldest test-python test-sanitizers wheel
 .DEFAULT_GOAL := build
 
 packages:
@@ -171,11 +172,20 @@ test-long: build-tests cluster-packages dataset wheel test-sanitizers test-gpu-k
 	@scripts/install-packages slurm-wlm
 	$(PY) -m pytest -m long --fresh-pythons $(PYTEST_FLAGS)
 
-lint-inputs: build-tests $(DEV_ENV)
+$(NVRTC): | $(DEMO_ENV)
+	$(call install,$(ENV)) --target $@.part nvidia-cuda-nvrtc-cu11==11.8.89
+	mv $@.part $@
+
+# After a change to src/cuda/kernels/.
+kernels: $(NVRTC)
+	$(PY) scripts/compile-kernels $(NVRTC)
+
+lint-inputs: build-tests $(DEV_ENV) $(NVRTC)
 
 lint: lint-inputs
 	$(CPP_FILES) | xargs $(ENV)/bin/clang-format --dry-run --Werror
 	$(PY) scripts/clang-tidy-cached $(ENV)/bin/clang-tidy build/release $(CACHE)/clang-tidy
+	$(PY) scripts/compile-kernels --check $(NVRTC)
 	$(ENV)/bin/ruff check
 	$(ENV)/bin/ruff format --check
 	$(ENV)/bin/mypy --cache-dir $(CACHE)/mypy

@@ -22,6 +22,10 @@ enum class LogLevel : std::uint8_t { kTrace, kDebug, kInfo, kWarning, kError, kF
 /// Where the system forbids that, data is staged through shared memory whatever this says.
 enum class DirectRead : std::uint8_t { kAuto, kNever, kAlways };
 
+/// How tensors on CUDA GPUs travel. `kAuto` is CUDA IPC where ranks share a GPU, and else NCCL.
+/// `kIpc` is CUDA IPC for every process set that lies on one host. `kHost` is through host memory.
+enum class GpuTransport : std::uint8_t { kAuto, kIpc, kHost };
+
 /// What started the process. `kMpich` is any launcher of that family, such as Intel MPI's.
 enum class Launcher : std::uint8_t { kNone, kRoundel, kTorchrun, kOpenMpi, kMpich, kSlurm };
 
@@ -100,6 +104,11 @@ struct ROUNDEL_API Config {
   bool log_time = false;
   /// The variables that are set but mean nothing to Roundel. Rank 0 says so.
   std::vector<std::string> idle_settings{};
+
+  /// All ranks must agree on it.
+  GpuTransport gpu_transport = GpuTransport::kAuto;
+  /// GPU memory for each rank and process set that uses CUDA IPC. All ranks must agree on it.
+  std::size_t gpu_staging_bytes = std::size_t{64} << 20;
 
   /// Reads the launcher's variables and the ROUNDEL_* and HOROVOD_* settings.
   /// Throws UsageError, naming the variable, if one is malformed.

@@ -2,6 +2,7 @@
 
 // Tensors on NVIDIA GPUs. The driver and NCCL are opened when first needed, and neither is linked.
 
+#include <cstddef>
 #include <cstdint>
 #include <memory>
 
@@ -33,7 +34,21 @@ ROUNDEL_API void copy_on_gpu(const CudaTensor& source, void* destination);
 ROUNDEL_API bool cuda_available();
 /// Such as 22703 for 2.27.3, or 0 if there is no NCCL that Roundel can use.
 ROUNDEL_API int nccl_version();
-/// How often this process has handed work to NCCL. Staging does not count.
+/// How often this process has handed work to NCCL, or to CUDA IPC. Staging does not count.
 ROUNDEL_API std::uint64_t nccl_launches();
+ROUNDEL_API std::uint64_t ipc_launches();
+
+// For framework adapters, which link no driver either. All throw Error.
+
+/// Of a `cudaStream_t` other than the default one.
+ROUNDEL_API int gpu_of_stream(void* handle);
+ROUNDEL_API int gpu_of_memory(const void* address);
+/// Queues the writing of zeros.
+ROUNDEL_API void zero_on_gpu(CudaStream stream, void* destination, std::size_t bytes);
+/// Waits for the stream, and then for the copy.
+ROUNDEL_API void copy_from_gpu(CudaStream stream, const void* source, void* host,
+                               std::size_t bytes);
+/// Waits for all that this process has queued on the GPU so far.
+ROUNDEL_API void synchronize_gpu(int device);
 
 }  // namespace roundel

@@ -9,12 +9,14 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <optional>
 #include <span>
 #include <string_view>
 #include <vector>
 
+#include "roundel/cuda.h"
 #include "roundel/export.h"
 #include "roundel/tensor.h"
 
@@ -33,6 +35,13 @@ ROUNDEL_API std::vector<float> sketch_coefficients(std::size_t block);
 /// Appends the sketch of each block of a floating tensor in host memory.
 ROUNDEL_API void append_sketches(const ConstTensorView& weights, std::size_t block,
                                  std::vector<float>& sketches);
+
+/// Queues the same for tensors on a GPU, and negates the norms of those whose gradient, if there
+/// are any, is all zeros. The function gives nothing until the GPU has got there. Neither waits for
+/// it.
+ROUNDEL_API std::function<std::optional<std::vector<float>>()> sketch_on_gpu(
+    CudaStream stream, std::span<const ConstTensorView> weights,
+    std::span<const ConstTensorView> gradients, std::size_t block);
 
 /// What a rank reports travels with its next operation on the set, and nobody waits for it. Any
 /// thread may call these.

@@ -73,7 +73,7 @@ struct Result {
   std::vector<Tensor> outputs;
   /// Likewise, for the operands that are on a GPU.
   std::vector<CudaTensor> cuda_outputs;
-  /// Alltoall: the rows received from each member, by operand.
+  /// Allgather and alltoall: the rows received from each member, by operand.
   std::vector<Splits> received_splits;
   /// Join: the rank, numbered within the whole job, that joined last.
   int last_joined = -1;

@@ -110,6 +110,21 @@ void read_diagnostic_settings(const Environment& environment, Config& config) {
   }
 }
 
+void read_gpu_settings(const Environment& environment, Config& config) {
+  if (const auto found = environment.get("ROUNDEL_GPU_TRANSPORT")) {
+    config.gpu_transport = static_cast<GpuTransport>(parse_choice(*found, {"auto", "ipc", "host"}));
+  }
+  if (const auto found = environment.get("ROUNDEL_GPU_STAGING_BYTES")) {
+    config.gpu_staging_bytes = parse_number(*found, kMinStagingBytes, kMaxStagingBytes);
+  }
+}
+
+void validate_staging(std::string_view name, std::size_t bytes) {
+  if (bytes >= kMinStagingBytes && bytes <= kMaxStagingBytes) return;
+  throw UsageError(fmt::format("{} is {} but must be from {} to {}", name, bytes, kMinStagingBytes,
+                               kMaxStagingBytes));
+}
+
 void validate_members(const Config& config) {
   const std::set<int> distinct(config.members.begin(), config.members.end());
   if (distinct.empty()) return;
@@ -128,6 +143,7 @@ Config parse_config(const Environment& environment) {
   read_stall_settings(environment, config);
   read_diagnostic_settings(environment, config);
   read_idle_settings(environment, config);
+  read_gpu_settings(environment, config);
   if (const auto found = environment.get("ROUNDEL_STAGING_BYTES")) {
     config.staging_bytes = parse_number(*found, kMinStagingBytes, kMaxStagingBytes);
   }
@@ -168,10 +184,8 @@ void validate(const Config& config) {
     throw UsageError(fmt::format("a job of several ranks needs an id of 1 to {} bytes, not {}",
                                  kMaxJobIdBytes, config.job_id.size()));
   }
-  if (config.staging_bytes < kMinStagingBytes || config.staging_bytes > kMaxStagingBytes) {
-    throw UsageError(fmt::format("staging_bytes is {} but must be from {} to {}",
-                                 config.staging_bytes, kMinStagingBytes, kMaxStagingBytes));
-  }
+  validate_staging("staging_bytes", config.staging_bytes);
+  validate_staging("gpu_staging_bytes", config.gpu_staging_bytes);
   validate_members(config);
 }
 

@@ -27,15 +27,12 @@ ContextHandle context_of(int device) {
   return context;
 }
 
-/// A release fails only if the context is broken or gone, and the object is then gone with it.
-template <typename Release>
-void release_on(int device, const Release& release) noexcept {
-  try {
-    const OnGpu scope(device);
-    release();
-  } catch (const std::exception&) {
-    return;
-  }
+void copy_and_wait(const auto& queue, CudaStream stream, const void* source, void* destination,
+                   std::size_t bytes) {
+  if (bytes == 0) return;
+  const OnGpu scope(stream.device);
+  queue(destination, source, bytes, handle_of(stream));
+  api().cuStreamSynchronize(handle_of(stream));
 }
 
 }  // namespace
@@ -90,6 +87,14 @@ void fill(CudaStream stream, std::byte* destination, std::size_t count, std::siz
   }
 }
 
+void upload(CudaStream stream, const void* host, void* destination, std::size_t bytes) {
+  copy_and_wait(api().cuMemcpyHtoDAsync_v2, stream, host, destination, bytes);
+}
+
+void download(CudaStream stream, const void* source, void* host, std::size_t bytes) {
+  copy_and_wait(api().cuMemcpyDtoHAsync_v2, stream, source, host, bytes);
+}
+
 Event::Event(CudaStream stream) : device_(stream.device) {
   const OnGpu scope(device_);
   EventHandle event = nullptr;
@@ -125,24 +130,3 @@ Stream::~Stream() {
 }
 
 }  // namespace roundel::cuda
-
-namespace roundel {
-
-void copy_on_gpu(const CudaTensor& source, void* destination) {
-  if (!source.data) return;
-  const cuda::OnGpu scope(source.stream.device);
-  cuda::api().cuMemcpyDtoDAsync_v2(destination, source.data.get(),
-                                   element_count(source.shape) * size_of(source.dtype),
-                                   cuda::handle_of(source.stream));
-}
-
-bool cuda_available() {
-  try {
-    cuda::api();
-    return true;
-  } catch (const Error&) {
-    return false;
-  }
-}
-
-}  // namespace roundel

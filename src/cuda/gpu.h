@@ -24,6 +24,17 @@ class OnGpu {
   int capture_mode_ = kCaptureModeRelaxed;
 };
 
+/// A release fails only if the context is broken or gone, and the object is then gone with it.
+template <typename Release>
+void release_on(int device, const Release& release) noexcept {
+  try {
+    const OnGpu scope(device);
+    release();
+  } catch (const std::exception&) {
+    return;
+  }
+}
+
 Uuid uuid_of(int device);
 
 inline StreamHandle handle_of(CudaStream stream) {
@@ -38,6 +49,10 @@ std::shared_ptr<void> allocate(std::size_t bytes, CudaStream first_user, CudaStr
 /// Queues the writing of `count` elements, each of which is the low `element_bytes` of `bits`.
 void fill(CudaStream stream, std::byte* destination, std::size_t count, std::size_t element_bytes,
           std::uint64_t bits);
+
+// Both return when the copy has been made, after all that the stream holds.
+void upload(CudaStream stream, const void* host, void* destination, std::size_t bytes);
+void download(CudaStream stream, const void* source, void* host, std::size_t bytes);
 
 /// A point in a stream: the end of what it holds when this is made.
 class Event {

@@ -13,6 +13,7 @@
 #include "engine/operands.h"
 #include "engine/validation.h"
 #include "roundel/errors.h"
+#include "transport/device/backends.h"
 
 namespace roundel {
 namespace {
@@ -69,7 +70,7 @@ Engine::Engine(Config config, std::unique_ptr<Transport> transport)
       timeline_(config_, *transport_, recorder_),
       watchdog_(config_, *transport_, timeline_, access_for_watchdog()),
       gpus_(std::make_unique<SharedGpuState>()) {
-  device::backend().configure(config_);
+  device::configure_backends(config_);
   std::vector<int> everybody(config_.placement.size);
   std::iota(everybody.begin(), everybody.end(), 0);
   open_set(std::move(everybody));

@@ -169,7 +169,8 @@ void Executor::expect_rows(Operation& operation, std::size_t operand, const Spli
 
 Task Executor::allgather(const Match& match, Operation& operation) {
   const std::vector<Operand>& operands = operation.request.operands;
-  const std::vector<Splits> rows = rows_arriving(match.members, operands.size(), membership_.self);
+  std::vector<Splits>& rows = operation.result.received_splits;
+  rows = rows_arriving(match.members, operands.size(), membership_.self);
   for (std::size_t index = 0; index < operands.size(); ++index) {
     expect_rows(operation, index, rows[index],
                 static_cast<const std::byte*>(operands[index].input));

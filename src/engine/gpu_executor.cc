@@ -7,6 +7,8 @@
 
 #include "engine/gpu_transfers.h"
 #include "engine/host_copy.h"
+#include "engine/operands.h"
+#include "transport/device/backends.h"
 #include "transport/encoding.h"
 
 namespace roundel {
@@ -18,6 +20,13 @@ constexpr auto kReportInterval = 100ms;
 // A peer that has shut down has first seen its own part end, so ours is about to.
 constexpr auto kWindDownTime = 3s;
 
+/// Asks something of this rank's request, or while it has joined, of another member's.
+template <typename Question>
+bool ask_request(const Match& match, const Question& question) {
+  return match.own != nullptr ? question(match.own->request)
+                              : question(match.first_present().request());
+}
+
 }  // namespace
 
 GpuExecutor::GpuExecutor(int set, Channel& channel, Executor& host, const Membership& membership,
@@ -26,9 +35,9 @@ GpuExecutor::GpuExecutor(int set, Channel& channel, Executor& host, const Member
       channel_(channel),
       host_(host),
       membership_(membership),
+      config_(config),
       shared_(shared),
       log_(config),
-      start_timeout_(config.start_timeout),
       inbox_(membership.size()),
       alarm_(std::move(wake)) {}
 
@@ -52,9 +61,10 @@ std::optional<GpuExecutor::Gpus> GpuExecutor::gpus_of(const Match& match) {
     if (member.present() && member.gpu() < 0) return std::nullopt;
     gpus.push_back(member.gpu());
   }
-  const bool runs = match.own != nullptr ? can_run_on_gpus(match.own->request)
-                                         : can_run_on_gpus(match.first_present().request());
-  return runs ? std::optional(gpus) : std::nullopt;
+  const bool is_adasum = ask_request(match, [](const Request& request) {
+    return reduces(request.collective) && request.op == ReduceOp::kAdasum;
+  });
+  return is_adasum ? std::nullopt : std::optional(gpus);
 }
 
 bool GpuExecutor::can_fuse(const Match& first, const Match& second) {
@@ -79,18 +89,25 @@ Task GpuExecutor::transfer(std::span<const Match* const> batch) {
       std::ranges::count(cliques_, *gpus, &Clique::gpus) == 0) {
     co_await connect(*gpus);
   }
-  if (device::Communicator* communicator = gpus ? find_communicator(*gpus) : nullptr) {
-    co_await launch(*communicator, batch);
-    co_return;
+  device::Communicator* communicator = gpus ? find_communicator(*gpus) : nullptr;
+  launchable_.clear();
+  for (const Match* match : batch) {
+    const auto fits = [&](const Request& each) { return can_run(communicator->backend(), each); };
+    if (communicator != nullptr && ask_request(*match, fits)) {
+      launchable_.push_back(match);
+    } else {
+      co_await stage(*match);
+    }
   }
-  for (const Match* match : batch) co_await stage(*match);
+  if (communicator != nullptr && !launchable_.empty()) co_await launch(*communicator, launchable_);
 }
 
-std::string GpuExecutor::write_introduction(int gpu) {
+std::string GpuExecutor::write_introduction(const device::Backend& backend, int gpu) {
   std::string fault;
   std::string introduction;
   try {
-    connecting_ = &shared_.communicators.add(gpu, membership_.size(), membership_.self);
+    connecting_ =
+        &shared_.communicators.add(backend, config_, {gpu, membership_.size(), membership_.self});
     introduction = connecting_->introduce();
   } catch (const Error& error) {
     fault = error.what();
@@ -100,7 +117,7 @@ std::string GpuExecutor::write_introduction(int gpu) {
   return message + introduction;
 }
 
-std::vector<std::string> GpuExecutor::read_introductions() {
+std::vector<std::string> GpuExecutor::read_introductions(const device::Backend& backend) {
   std::vector<std::string> introductions;
   std::string_view fault;
   for (const std::string& message : inbox_) {
@@ -109,7 +126,7 @@ std::vector<std::string> GpuExecutor::read_introductions() {
     if (!fault.empty()) break;
     introductions.emplace_back(fields.rest());
   }
-  fault_ = device::backend().find_obstacle(introductions, membership_.ranks);
+  fault_ = backend.find_obstacle(introductions, membership_.ranks);
   if (fault_.empty() && !fault.empty()) {
     fault_ = fmt::format("on rank {}, {}", membership_.ranks[introductions.size()], fault);
   }
@@ -117,35 +134,47 @@ std::vector<std::string> GpuExecutor::read_introductions() {
 }
 
 Task GpuExecutor::connect(Gpus gpus) {
-  const std::string message = write_introduction(gpus[membership_.self]);
-  co_await channel_.exchange(message, inbox_);
-  const std::vector<std::string> introductions = read_introductions();
+  const int gpu = gpus[membership_.self];
+  const std::string identity = device::identify_gpu(gpu);
+  co_await channel_.exchange(identity, inbox_);
+  const device::Backend* backend = device::choose_backend(config_, membership_.ranks, inbox_);
+  fault_.clear();
+  if (backend != nullptr) co_await connect_by(*backend, gpu);
 
-  if (fault_.empty()) {
-    const Clock::time_point deadline = Clock::now() + start_timeout_;
-    bool started = false;
-    const auto readiness = [&]() -> std::optional<std::string> {
-      try {
-        if (!std::exchange(started, true)) connecting_->connect(introductions);
-        if (connecting_->idle()) return "";
-      } catch (const Error& error) {
-        return error.what();
-      }
-      if (Clock::now() < deadline) return std::nullopt;
-      return fmt::format("{} did not connect within the start timeout", device::backend().name());
-    };
-    co_await await_members(readiness);
-  }
   device::Communicator* made = std::exchange(connecting_, nullptr);
   cliques_.push_back({std::move(gpus), fault_.empty() ? made : nullptr});
-  if (fault_.empty()) co_return;
+  if (backend == nullptr || fault_.empty()) co_return;
   if (made != nullptr) shared_.communicators.retire(*made);
   shared_.communicators.end_retired();
   if (membership_.self == 0) {
     log_.write(LogLevel::kWarning,
                fmt::format("CUDA tensors will go through host memory, which is slower than {}: {}",
-                           device::backend().name(), fault_));
+                           backend->name(), fault_));
   }
+}
+
+Task GpuExecutor::connect_by(const device::Backend& backend, int gpu) {
+  const std::string message = write_introduction(backend, gpu);
+  co_await channel_.exchange(message, inbox_);
+  const std::vector<std::string> introductions = read_introductions(backend);
+  if (!fault_.empty()) co_return;
+
+  // Connecting may queue work that waits for the peers, so it has a place among the launches.
+  LaunchOrder::Ticket ticket(shared_.order, set_);
+  co_await await_turn(ticket);
+  const Clock::time_point deadline = Clock::now() + config_.start_timeout;
+  bool started = false;
+  const auto readiness = [&]() -> std::optional<std::string> {
+    try {
+      if (!std::exchange(started, true)) connecting_->connect(introductions);
+      if (connecting_->idle()) return "";
+    } catch (const Error& error) {
+      return error.what();
+    }
+    if (Clock::now() < deadline) return std::nullopt;
+    return fmt::format("{} did not connect within the start timeout", backend.name());
+  };
+  co_await await_members(readiness);
 }
 
 Task GpuExecutor::await_members(Readiness readiness) {
@@ -193,15 +222,9 @@ Task GpuExecutor::launch(device::Communicator& communicator, std::span<const Mat
     append_transfers(*match, operation, membership_, communicator.stream(), transfers_);
   }
   shared_.communicators.begin(communicator, transfers_);
-
-  // It may connect to a peer only when it first needs it, and not notice one that has died.
-  const Clock::time_point deadline = Clock::now() + start_timeout_;
   co_await Until([&] {
-    if (communicator.idle()) return true;
-    if (Clock::now() >= deadline) {
-      throw Error(fmt::format("{} could not reach the other ranks within the start timeout",
-                              device::backend().name()));
-    }
+    if (is_idle(communicator)) return true;
+    channel_.require_no_failure();
     poll_soon();
     return false;
   });
@@ -224,16 +247,25 @@ Task GpuExecutor::stage(const Match& match) {
   std::optional<HostCopy> copy;
   if (inputs_ready != nullptr) {
     const int gpu = inputs_ready->device();
-    copy.emplace(match, membership_, copiers_.try_emplace(gpu, gpu).first->second);
+    copy.emplace(match, membership_, copy_streams_.try_emplace(gpu, gpu).first->second.get());
   }
   const std::array batch{copy ? &copy->match() : &match};
   co_await host_.transfer(batch);
   if (copy) copy->deliver();
 }
 
+bool GpuExecutor::is_idle(device::Communicator& communicator) const {
+  try {
+    return communicator.idle();
+  } catch (const Error&) {
+    channel_.require_no_failure();  // A peer may have aborted on account of a third rank.
+    throw;
+  }
+}
+
 void GpuExecutor::check() const {
   for (const Clique& clique : cliques_) {
-    if (clique.communicator != nullptr) static_cast<void>(clique.communicator->idle());
+    if (clique.communicator != nullptr) is_idle(*clique.communicator);
   }
 }
 

@@ -16,7 +16,6 @@
 #include "engine/gpu_work.h"
 #include "engine/launch_order.h"
 #include "transport/device/communicator_pool.h"
-#include "transport/device/staged/copier.h"
 
 namespace roundel {
 
@@ -47,7 +46,7 @@ class GpuExecutor {
   /// Leaves `gpu_work` in each of this rank's operations that is launched, rather than run.
   Task transfer(std::span<const Match* const> batch);
 
-  /// Throws Error if a communicator has failed.
+  /// Throws Error if a communicator has failed, or DepartureError if a lost rank is the cause.
   void check() const;
   /// Has the engine poll again soon.
   void poll_soon() { alarm_.set(); }
@@ -66,7 +65,7 @@ class GpuExecutor {
 
   struct Clique {
     Gpus gpus;
-    /// Null if these GPUs could not be connected.
+    /// Null if these GPUs go through host memory.
     device::Communicator* communicator = nullptr;
   };
 
@@ -74,11 +73,15 @@ class GpuExecutor {
   static std::optional<Gpus> gpus_of(const Match& match);
   [[nodiscard]] device::Communicator* find_communicator(const Gpus& gpus) const;
 
+  bool is_idle(device::Communicator& communicator) const;
+
   Task connect(Gpus gpus);
-  /// Makes `connecting_`, if it can.
-  std::string write_introduction(int gpu);
+  /// Leaves a communicator in `connecting_` if it can make one, and in `fault_` why that is of no
+  /// use.
+  Task connect_by(const device::Backend& backend, int gpu);
+  std::string write_introduction(const device::Backend& backend, int gpu);
   /// By member, from `inbox_`. Leaves in `fault_` the first reason, if any, not to connect.
-  std::vector<std::string> read_introductions();
+  std::vector<std::string> read_introductions(const device::Backend& backend);
   /// Ends when every member is ready, or one is at fault, which `fault_` then names. Members report
   /// at intervals, so that the channel notices a lost one.
   Task await_members(Readiness readiness);
@@ -92,17 +95,19 @@ class GpuExecutor {
   Channel& channel_;
   Executor& host_;
   const Membership& membership_;
+  const Config& config_;
   SharedGpuState& shared_;
   const Log log_;
-  const std::chrono::milliseconds start_timeout_;
 
   std::vector<std::string> inbox_;
   std::string fault_;
+  std::vector<const Match*> launchable_;
   std::vector<device::Transfer> transfers_;
   /// In order of creation, which is the same on every member.
   std::list<Clique> cliques_;
   device::Communicator* connecting_ = nullptr;
-  std::map<int, staged::Copier> copiers_;
+  /// By GPU, for copies to and from the host.
+  std::map<int, cuda::Stream> copy_streams_;
   Alarm alarm_;
 };
 

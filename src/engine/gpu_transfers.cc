@@ -36,22 +36,27 @@ void append_reducescatter(const Request& request, const Operand& operand,
   }
 }
 
-/// Transfers of `kind` that fill `output` with `rows[m]` rows from each member m.
-void append_arrivals(Kind kind, const Operand& operand, const Splits& rows, std::byte* output,
-                     Transfers& transfers) {
+/// Broadcasts that fill `output` with `rows[m]` rows from each member m.
+void append_broadcasts(const Operand& operand, const Splits& rows, std::byte* output,
+                       Transfers& transfers) {
   for (std::size_t member = 0; member < rows.size(); ++member) {
     const std::size_t bytes = rows[member] * row_bytes(operand);
-    transfers.push_back({kind, bytes_piece(operand.input, output, bytes), member});
+    transfers.push_back({Kind::kBroadcast, bytes_piece(operand.input, output, bytes), member});
     if (output != nullptr) output += bytes;
   }
 }
 
-void append_sends(const Operand& operand, std::size_t members, Transfers& transfers) {
+/// A send to each member m, and a receive of `rows[m]` rows from it.
+void append_alltoall(const Operand& operand, const Splits& rows, std::byte* output,
+                     Transfers& transfers) {
   const auto* input = static_cast<const std::byte*>(operand.input);
-  for (std::size_t member = 0; member < members; ++member) {
-    const std::size_t bytes = rows_for(operand, member, members) * row_bytes(operand);
-    transfers.push_back({Kind::kSend, bytes_piece(input, nullptr, bytes), member});
-    input += bytes;
+  for (std::size_t member = 0; member < rows.size(); ++member) {
+    const std::size_t sent = rows_for(operand, member, rows.size()) * row_bytes(operand);
+    const std::size_t received = rows[member] * row_bytes(operand);
+    transfers.push_back({Kind::kSend, bytes_piece(input, output, sent), member});
+    transfers.push_back({Kind::kReceive, bytes_piece(input, output, received), member});
+    input += sent;
+    if (output != nullptr) output += received;
   }
 }
 
@@ -66,25 +71,24 @@ void append_uneven(const Match& match, Operation& operation, const Membership& m
     const Splits& rows = arriving[index];
     std::byte* output = allocate_rows(operation, index, rows, stream);
     if (!gathers) {
-      append_sends(operand, rows.size(), transfers);
-      append_arrivals(Kind::kReceive, operand, rows, output, transfers);
+      append_alltoall(operand, rows, output, transfers);
     } else if (are_equal(rows)) {
       transfers.push_back(
           {Kind::kAllGather, bytes_piece(operand.input, output, rows[0] * row_bytes(operand))});
     } else {
-      append_arrivals(Kind::kBroadcast, operand, rows, output, transfers);
+      append_broadcasts(operand, rows, output, transfers);
     }
   }
-  if (!gathers) operation.result.received_splits = std::move(arriving);
+  operation.result.received_splits = std::move(arriving);
 }
 
 }  // namespace
 
-bool can_run_on_gpus(const Request& request) {
-  return !reduces(request.collective) ||
-         std::ranges::all_of(request.operands, [&](const Operand& operand) {
-           return device::backend().can_reduce(reduction_piece(request, operand));
-         });
+bool can_run(const device::Backend& backend, const Request& request) {
+  if (!reduces(request.collective)) return true;
+  return std::ranges::all_of(request.operands, [&](const Operand& operand) {
+    return backend.can_reduce(reduction_piece(request, operand));
+  });
 }
 
 void append_transfers(const Match& match, Operation& operation, const Membership& membership,
@@ -96,6 +100,8 @@ void append_transfers(const Match& match, Operation& operation, const Membership
   for (const Operand& operand : request.operands) {
     if (request.collective == Collective::kAllreduce) {
       transfers.push_back({Kind::kAllReduce, reduction_piece(request, operand)});
+      transfers.back().piece.prescales_first =
+          must_prescale_first(request, !std::ranges::all_of(match.members, &Announcement::present));
     } else if (request.collective == Collective::kReducescatter) {
       append_reducescatter(request, operand, membership, transfers);
     } else {

@@ -11,7 +11,7 @@
 namespace roundel {
 
 /// Depends on the signature alone, so that every member finds the same.
-bool can_run_on_gpus(const Request& request);
+bool can_run(const device::Backend& backend, const Request& request);
 
 /// Appends the transfers of `operation`, which is this rank's part in `match`. Outputs whose size
 /// was not known before are allocated, for use on `stream`.

@@ -1,12 +1,13 @@
 #include "engine/host_copy.h"
 
+#include "cuda/gpu.h"
 #include "engine/operands.h"
 
 namespace roundel {
 
-HostCopy::HostCopy(const Match& match, const Membership& membership, const staged::Copier& copier)
+HostCopy::HostCopy(const Match& match, const Membership& membership, CudaStream stream)
     : original_(*match.own),
-      copier_(copier),
+      stream_(stream),
       match_{.members = match.members, .own = &copy_},
       inputs_(original_.request.operands.size()),
       outputs_(inputs_.size()) {
@@ -22,7 +23,7 @@ HostCopy::HostCopy(const Match& match, const Membership& membership, const stage
     if (!is_on_gpu(index)) continue;
     Operand& operand = request.operands[index];
     inputs_[index] = Tensor(operand.dtype, operand.shape);
-    if (sends) copier_.download(operand.input, inputs_[index].data(), input_bytes(operand));
+    if (sends) cuda::download(stream_, operand.input, inputs_[index].data(), input_bytes(operand));
     operand.input = inputs_[index].data();
     if (request.collective == Collective::kReducescatter) {
       operand.output = request.allocate(
@@ -46,10 +47,11 @@ void HostCopy::deliver() {
     if (!is_on_gpu(index)) continue;
     const Tensor& result =
         uneven || collective == Collective::kReducescatter ? outputs_[index] : inputs_[index];
-    void* output = uneven ? allocate_rows(original_, index, {result.shape()[0]}, copier_.stream())
+    void* output = uneven ? allocate_rows(original_, index, {result.shape()[0]}, stream_)
                           : original_.request.operands[index].output;
     if (original_.error) return;
-    copier_.upload(result.data(), output, element_count(result.shape()) * size_of(result.dtype()));
+    cuda::upload(stream_, result.data(), output,
+                 element_count(result.shape()) * size_of(result.dtype()));
   }
 }
 

@@ -4,15 +4,14 @@
 
 #include "engine/matcher.h"
 #include "engine/membership.h"
-#include "transport/device/staged/copier.h"
 
 namespace roundel {
 
 /// An operation on a GPU's tensors, restated as one on copies of them in host memory.
 class HostCopy {
  public:
-  /// Downloads the inputs of `match.own`, which must be ready.
-  HostCopy(const Match& match, const Membership& membership, const staged::Copier& copier);
+  /// Downloads the inputs of `match.own`, which must be ready. `stream` is for copies alone.
+  HostCopy(const Match& match, const Membership& membership, CudaStream stream);
   HostCopy(const HostCopy&) = delete;
   HostCopy& operator=(const HostCopy&) = delete;
   ~HostCopy() = default;
@@ -26,7 +25,7 @@ class HostCopy {
   [[nodiscard]] bool is_on_gpu(std::size_t operand) const;
 
   Operation& original_;
-  const staged::Copier& copier_;
+  CudaStream stream_;
   Operation copy_;
   Match match_;
   // By operand, and empty for one that is in host memory anyway.

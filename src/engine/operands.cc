@@ -65,9 +65,12 @@ Piece reduction_piece(const Request& request, const Operand& operand) {
           .reduction = {request.op, request.prescale, request.postscale}};
 }
 
+bool must_prescale_first(const Request& request, bool some_have_joined) {
+  return some_have_joined && request.prescale != 1.0 && !has_zero_as_identity(request.op);
+}
+
 void append_reduction(const Request& request, bool some_have_joined, Payload& payload) {
-  const bool prescales_first =
-      some_have_joined && request.prescale != 1.0 && !has_zero_as_identity(request.op);
+  const bool prescales_first = must_prescale_first(request, some_have_joined);
   for (const Operand& operand : request.operands) {
     Piece piece = reduction_piece(request, operand);
     piece.prescales_first = prescales_first;

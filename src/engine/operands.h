@@ -45,6 +45,9 @@ Piece bytes_piece(const void* input, void* output, std::size_t bytes);
 /// The whole operand, as the request wants it compressed and reduced.
 Piece reduction_piece(const Request& request, const Operand& operand);
 
+/// See Piece::prescales_first.
+bool must_prescale_first(const Request& request, bool some_have_joined);
+
 void append_reduction(const Request& request, bool some_have_joined, Payload& payload);
 
 /// Elements [first, first + count) of a piece.

@@ -242,10 +242,11 @@ void ProcessSet::conclude(Operation& operation) {
 
 void ProcessSet::watch_gpu_work() {
   if (unfinished_.empty()) return;
+  // The check comes second, since work also runs to its end when a peer has given up on it.
+  const auto has_run = [](const Operation* operation) { return operation->gpu_work->has_run(); };
+  auto ended = std::ranges::find_if_not(on_gpu_, has_run) - on_gpu_.begin();
   connection_->gpus->check();
-  for (; !on_gpu_.empty() && on_gpu_.front()->gpu_work->has_run(); on_gpu_.pop_front()) {
-    finish(*on_gpu_.front());
-  }
+  for (; ended > 0; --ended, on_gpu_.pop_front()) finish(*on_gpu_.front());
   has_gpu_work_ = !on_gpu_.empty();
   // Nobody waits for a shadow, so the engine's own occasional poll will do for those.
   const auto is_awaited = [](const Operation* operation) { return !operation->shadowed; };

@@ -8,7 +8,13 @@ add_library(roundel_transport OBJECT
   cluster/link.cc
   cluster/message_exchange.cc
   cluster/pipeline.cc
+  device/backends.cc
   device/communicator_pool.cc
+  device/ipc/backend.cc
+  device/ipc/communicator.cc
+  device/ipc/plan.cc
+  device/ipc/signals.cc
+  device/ipc/staging.cc
   device/nccl/api.cc
   device/nccl/backend.cc
   device/nccl/communicator.cc

@@ -136,10 +136,11 @@ void Payload::clear() {
   plain_ = true;
 }
 
-void Payload::append(const Piece& piece) {
+void Payload::append(const Piece& piece, std::size_t alignment) {
   if (piece.count == 0) return;
   const std::size_t element = size_of(piece.wire);
-  const std::size_t offset = (bytes_ + element - 1) & ~(element - 1);
+  const std::size_t mask = (element - 1) | (alignment - 1);
+  const std::size_t offset = (bytes_ + mask) & ~mask;
   entries_.push_back({piece, offset});
   bytes_ = offset + piece.count * element;
   plain_ &= piece.input != nullptr && piece.output != nullptr && piece.travels_as_it_is();

@@ -55,7 +55,8 @@ class Payload {
   };
 
   void clear();
-  void append(const Piece& piece);
+  /// `alignment` is a power of two, at a multiple of which the piece starts too.
+  void append(const Piece& piece, std::size_t alignment = 1);
 
   [[nodiscard]] std::size_t bytes() const { return bytes_; }
   /// How many of them lie in the window.

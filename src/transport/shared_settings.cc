@@ -11,7 +11,7 @@ namespace roundel {
 namespace {
 
 /// Changes with the layout of shared memory or of any message.
-constexpr std::uint64_t kProtocol = 4;
+constexpr std::uint64_t kProtocol = 5;
 
 }  // namespace
 
@@ -19,7 +19,9 @@ SharedSettings::SharedSettings(const Config& config)
     : protocol(kProtocol),
       staging_bytes(config.staging_bytes),
       direct_read(static_cast<std::uint64_t>(config.direct_read)),
-      bucket_bytes(config.bucket_bytes.value_or(-1)) {}
+      bucket_bytes(config.bucket_bytes.value_or(-1)),
+      gpu_transport(static_cast<std::uint64_t>(config.gpu_transport)),
+      gpu_staging_bytes(config.gpu_staging_bytes) {}
 
 void require_same_settings(const SharedSettings& ours, int our_rank, const SharedSettings& theirs,
                            int their_rank) {
@@ -36,6 +38,11 @@ void require_same_settings(const SharedSettings& ours, int our_rank, const Share
   require_same("ROUNDEL_FUSION_THRESHOLD", [](const auto& each) {
     return each.bucket_bytes < 0 ? "none" : std::to_string(each.bucket_bytes);
   });
+  require_same("ROUNDEL_GPU_TRANSPORT", [](const auto& each) {
+    return std::array<std::string_view, 3>{"auto", "ipc", "host"}.at(each.gpu_transport);
+  });
+  require_same("ROUNDEL_GPU_STAGING_BYTES",
+               [](const auto& each) { return each.gpu_staging_bytes; });
 }
 
 }  // namespace roundel

@@ -15,6 +15,8 @@ struct SharedSettings {
   std::uint64_t staging_bytes = 0;
   std::uint64_t direct_read = 0;
   std::int64_t bucket_bytes = 0;
+  std::uint64_t gpu_transport = 0;
+  std::uint64_t gpu_staging_bytes = 0;
 };
 
 /// Throws MismatchError, naming the setting, if they differ.

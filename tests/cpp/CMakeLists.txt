@@ -19,17 +19,22 @@ add_library(test_reference STATIC support/reference.cc)
 target_link_libraries(test_reference PUBLIC test_settings)
 
 # Runs ranks as threads.
-add_library(test_job STATIC support/job.cc support/memory_network.cc)
+add_library(test_job STATIC support/job.cc support/memory_network.cc support/random_job.cc)
 target_link_libraries(test_job PUBLIC test_reference)
 
 # Stands in for libcuda.so.1 and libnccl.so.2 at once. The Python tests use it too.
 add_library(gpu_double SHARED
   ${PROJECT_SOURCE_DIR}/src/core/names.cc
   transport/device/double/driver.cc
+  transport/device/double/ipc.cc
+  transport/device/double/kernels.cc
   transport/device/double/nccl.cc
-  transport/device/double/ptx.cc
-  transport/device/double/streams.cc)
+  transport/device/double/streams.cc
+  transport/device/double/xla.cc)
 target_link_libraries(gpu_double PRIVATE test_reference)
+# The kernels read memory as whatever type suits them.
+set_source_files_properties(transport/device/double/kernels.cc PROPERTIES
+  COMPILE_OPTIONS -fno-strict-aliasing SKIP_PRECOMPILE_HEADERS ON)
 
 # The engine's insides, which libroundel.so hides.
 set(engine roundel_core roundel_kernels roundel_cuda roundel_transport roundel_engine test_job)
@@ -50,8 +55,10 @@ roundel_test(engine_tests
 
 roundel_test(device_tests
   SOURCES
+    cuda/sketch_test.cc
     transport/device/collectives_test.cc
     transport/device/faults_test.cc
+    transport/device/ipc/ipc_test.cc
     transport/device/process_sets_test.cc
     transport/device/user.cc
   LINK ${engine} gpu_double)
@@ -98,9 +105,6 @@ roundel_test(run_tests
     recommender/resources_test.cc
     recommender/tuning_test.cc
   LINK roundel_core roundel_kernels roundel_recommender roundel)
-
-add_executable(print_ptx transport/device/print_ptx.cc)
-target_link_libraries(print_ptx PRIVATE roundel_core roundel_cuda test_settings)
 
 # The example is a project of its own. It is built here too, for the warnings and the linter.
 add_executable(allreduce_example ${PROJECT_SOURCE_DIR}/examples/cpp/allreduce.cc)

@@ -37,11 +37,11 @@ def _take_turn(operation: Operation, arrays: Sequence[Any]) -> list[Array]:
         return [np.asarray(array) for array in arrays]
 
 
-def _call(operation: Operation, inputs: Sequence[Array]) -> Any:
+def _call(operation: Operation, inputs: Sequence[Array], counts_rows: bool = False) -> Any:
     """Returns what the NumPy form does."""
     return call(
         operation.process_set.group,
-        Form(collective_of(operation.kind), grouped=True),
+        Form(collective_of(operation.kind), grouped=True, counts_rows=counts_rows),
         inputs,
         operation.name,
         operation.op,
@@ -81,13 +81,8 @@ def _verify(operation: Operation, received: Sequence[Array]) -> None:
 
 
 def run_on_host(*arrays: Array, operation: Operation) -> list[Array]:
-    if operation.kind == "allgather":
-        # The row counts travel as one more array, as they do in the compiled form.
-        own_rows = np.array([[len(array) for array in arrays]], np.int64)
-        *results, all_rows = _call(operation, [*arrays, own_rows])
-        _verify(operation, all_rows.T)
-    elif operation.kind == "alltoall" and arrays:
-        results, received = _call(operation, arrays)
+    if operation.kind in ("allgather", "alltoall") and arrays:
+        results, received = _call(operation, arrays, counts_rows=True)
         _verify(operation, received)
     else:
         results = _call(operation, arrays) or []

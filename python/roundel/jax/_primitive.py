@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Sequence
-from typing import Any, get_args
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +11,9 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
-from roundel._core import xla
 from roundel.errors import UsageError
-from roundel.jax import _eager
-from roundel.jax._operation import Kind, Operation
+from roundel.jax import _eager, _platforms
+from roundel.jax._operation import Operation
 from roundel.jax._ordering import effect, token_type
 from roundel.options import Adasum, Average, Sum
 
@@ -45,7 +44,7 @@ def _lower(context: Any, *operands: Any, operation: Operation) -> list[Any]:
 
 
 def _lower_to_callback(context: Any, *operands: Any, operation: Operation) -> list[Any]:
-    """On an accelerator, XLA copies the arrays to the host and back around a call to Python."""
+    """On an accelerator that is no CUDA GPU, XLA copies the arrays to the host around a call to Python."""
 
     def callback(*arrays: Any) -> tuple[Any, ...]:
         return tuple(_eager.run_on_host(*map(np.asarray, arrays), operation=operation))
@@ -137,14 +136,8 @@ _primitive.multiple_results = True
 _primitive.def_impl(_eager.run)
 _primitive.def_effectful_abstract_eval(_abstract_eval)
 mlir.register_lowering(_primitive, _refuse_platform)
-mlir.register_lowering(_primitive, _lower, platform="cpu")
-for _platform in ("cuda", "rocm", "tpu"):
-    mlir.register_lowering(_primitive, _lower_to_callback, platform=_platform, cacheable=False)
+_platforms.register_lowerings(_primitive, _lower, _lower_to_callback)
 batching.primitive_batchers[_primitive] = _batch
-
-for _kind in get_args(Kind):
-    _target = f"roundel_{_kind}"
-    jax.ffi.register_ffi_target(_target, jax.ffi.pycapsule(xla.handler(_target)), platform="cpu")
 
 # Horovod's gradients are not the transposes of the collectives, so no forward mode fits them.
 apply = jax.custom_vjp(_bind, nondiff_argnums=(0,))

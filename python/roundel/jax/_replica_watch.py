@@ -12,7 +12,6 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from roundel import _native
-from roundel._core import xla
 from roundel._core.sketches import (
     Manifest,
     Variable,
@@ -21,6 +20,7 @@ from roundel._core.sketches import (
     sketch_on_device,
 )
 from roundel._native import ReplicaCheck
+from roundel.jax import _platforms
 from roundel.jax._ordering import effect, synchronize, token_type
 from roundel.process_sets import ProcessSet
 
@@ -148,7 +148,7 @@ def _lower(context: Any, *operands: Any, step: _Step) -> list[Any]:
 
 
 def _lower_to_callback(context: Any, *operands: Any, step: _Step) -> list[Any]:
-    """An accelerator sketches at every step. That is quicker than asking the host whether to."""
+    """With no handler, a device sketches at every step, which is quicker than asking whether to."""
     manifest = step.manifest(context.avals_in)
 
     def sketch_all(*arrays: Any) -> Any:
@@ -192,7 +192,6 @@ _primitive.multiple_results = True
 _primitive.def_impl(_run)
 _primitive.def_effectful_abstract_eval(lambda *avals, step: ([], {effect}))
 mlir.register_lowering(_primitive, _lower_to_callback, cacheable=False)
-mlir.register_lowering(_primitive, _lower, platform="cpu")
+_platforms.register_lowerings(_primitive, _lower, _lower_to_callback)
 batching.primitive_batchers[_primitive] = _batch
 ad.primitive_jvps[_primitive] = _differentiate
-jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(xla.handler(_TARGET)), platform="cpu")

@@ -11,7 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from roundel.tensorflow import _library, _ops
+from roundel.tensorflow import _devices, _library, _ops
 from roundel.tensorflow._compat import record
 from roundel.tensorflow._compiled import is_compiling
 from roundel.tensorflow._ops import Address
@@ -51,7 +51,7 @@ def reduce_buckets(
     with tf.control_dependencies(tensors_of(reduced_rest)):
         ended = [_issue(end, at, outputs, **attrs) for at, outputs in unfinished.items()]
     # On an accelerator, the pass would then wait for each bucket's copy to the host.
-    if all(each.device_type == "CPU" for each in tf.config.get_visible_devices()):
+    if not _devices.has_accelerator():
         _hold_back_later_ops(begun, tensors_of(rest) + tensors)
     return ended, reduced_rest
 
@@ -62,7 +62,7 @@ def tensors_of(gradients: list[Any]) -> _Tensors:
 
 def _issue(half: Callable[..., Any], address: Address, tensors: _Tensors, **attrs: Any) -> _Tensors:
     attrs.update(process_set=address.process_set, pair_by_node=False, advice=address.advice)
-    with tf.device("CPU:0"):
+    with _devices.at_home():
         key, token = _ops._key(address.name), _ops._ordering_token(address)
         return list(half(tensors, key, token, **attrs))
 

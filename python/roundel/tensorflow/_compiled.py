@@ -16,8 +16,9 @@ import numpy as np
 import tensorflow as tf
 
 from roundel.basics import Average, Sum, rank
+from roundel.tensorflow import _devices
 from roundel.tensorflow._compat import xla_call_module
-from roundel.tensorflow._stablehlo import Attribute, Rows, module
+from roundel.tensorflow._stablehlo import Attribute, Rows, module, reading_module
 
 _CALLING_CONVENTION = 9
 _Tensors = list[tf.Tensor]
@@ -44,10 +45,10 @@ def _obstacle() -> str | None:
 def xla_supported() -> bool:
     """Whether collectives can be part of a function with `jit_compile=True`.
 
-    Not on an old TensorFlow, nor when an accelerator is visible: they compile for the CPU only.
+    Not on an old TensorFlow, nor with an accelerator other than one CUDA GPU.
     """
-    only_cpus = all(device.device_type == "CPU" for device in tf.config.get_visible_devices())
-    return only_cpus and _obstacle() is None
+    has_platform = not (_devices.has_accelerator() and _devices.why_not_on_gpu())
+    return has_platform and _obstacle() is None
 
 
 def is_compiling() -> bool:
@@ -93,24 +94,52 @@ def _call(
     if not in_place:
         attributes["ranks"] = site.ranks  # The shapes are right for these members only.
     rows = rows or Rows()
+    return _chain(
+        target,
+        site,
+        tensors,
+        lambda operands: module(f"roundel_{target}", operands, attributes, rows, in_place),
+        [(rows.apply(tensor.shape.as_list()), tensor.dtype) for tensor in tensors],
+    )
+
+
+def show(target: str, site: Site, tensors: _Tensors, attributes: dict[str, Attribute]) -> None:
+    """Adds a custom call that only reads its tensors, whose shapes must be known."""
+    _chain(
+        target,
+        site,
+        tensors,
+        lambda operands: reading_module(f"roundel_{target}", operands, attributes),
+        [],
+    )
+
+
+def _chain(
+    target: str,
+    site: Site,
+    tensors: _Tensors,
+    write_module: Callable[[_Tensors], str],
+    results: list[tuple[list[int | None], tf.DType]],
+) -> _Tensors:
+    """Calls a module that takes and returns the token first, after the site's earlier calls."""
     handles = [tf.convert_to_tensor(token) for token in site.tokens]
     # TensorFlow adds this dependency itself, except in the backward graph for an eager tape.
     latest_use = sorted(handles[0].consumers(), key=lambda op: op._id)[-1:]
     with tf.control_dependencies(latest_use):
-        operands = [tf.raw_ops.ReadVariableOp(resource=handles[0], dtype=tf.int32), *tensors]
+        operands = [tf.raw_ops.ReadVariableOp(resource=handles[0], dtype=tf.float32), *tensors]
     operands[0].set_shape([])
-    token, *results = xla_call_module(
+    token, *outputs = xla_call_module(
         operands,
         version=_CALLING_CONVENTION,
-        module=module(f"roundel_{target}", operands, attributes, rows, in_place),
-        Sout=[rows.apply(operand.shape.as_list()) for operand in operands],
-        Tout=[operand.dtype for operand in operands],
-        platforms=["CPU"],
-        name=f"Roundel{target.title()}",
+        module=write_module(operands),
+        Sout=[[], *(shape for shape, _ in results)],
+        Tout=[tf.float32, *(dtype for _, dtype in results)],
+        platforms=["CUDA" if _devices.is_home_on_gpu() else "CPU"],
+        name=f"Roundel{target.title().replace('_', '')}",
     )
     for handle in handles:
         tf.raw_ops.AssignVariableOp(resource=handle, value=token)
-    return list(results)
+    return list(outputs)
 
 
 def gradient_like(output: tf.Tensor, gradient: Any) -> tf.Tensor:

@@ -9,9 +9,8 @@ from typing import Any
 import tensorflow as tf
 
 from roundel.basics import Average, Sum
-from roundel.tensorflow import _library
 from roundel.tensorflow._compiled import gradient_like
-from roundel.tensorflow._ops import Address, issue, rank_op, size_op
+from roundel.tensorflow._ops import Address, issue, member_op, rank_op, size_op
 
 _Tensors = list[tf.Tensor]
 #: Takes the op, an address for its own use, and the floating inputs with their outputs' gradients.
@@ -31,7 +30,7 @@ def _allreduce(op: tf.Operation, address: Address, _: _Tensors, grads: _Tensors)
 def _allgather(_: tf.Operation, address: Address, inputs: _Tensors, grads: _Tensors) -> _Tensors:
     own_rows = tf.stack([tf.shape(tensor, tf.int64)[0] for tensor in inputs])
     (rows,) = issue("allgather", address.part("rows"), [own_rows[None]], skip_joined=False)
-    member = _library.wrappers.roundel_rank(process_set=address.process_set)
+    member = member_op(address.process_set)
     starts = tf.reduce_sum(rows[:member], axis=0)
     ends = starts + own_rows
     return [grad[starts[i] : ends[i]] for i, grad in enumerate(_average(address, grads))]
@@ -68,8 +67,8 @@ def _register(op_type: str, rule: _Rule) -> None:
                 results[i] = result
         return results
 
-    tf.RegisterGradient(op_type)(gradient)
-    tf.RegisterGradient(f"{op_type}Blocking")(gradient)
+    for suffix in "", "Blocking", "OnGpu", "OnGpuBlocking":
+        tf.RegisterGradient(op_type + suffix)(gradient)
 
 
 _register("RoundelAllreduce", _allreduce)

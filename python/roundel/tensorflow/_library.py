@@ -1,10 +1,7 @@
 """Loads the op library into TensorFlow."""
 
 import ctypes
-import functools
-from collections.abc import Callable
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import tensorflow as tf
@@ -22,29 +19,7 @@ def _load() -> Any:
     return wrappers
 
 
-@functools.cache
-def _has_accelerator() -> bool:
-    return any(device.device_type != "CPU" for device in tf.config.list_physical_devices())
-
-
-def on_host(build: Callable[..., Any]) -> Callable[..., Any]:
-    """Places the ops that `build` makes on the CPU, whatever device scope it is called in.
-
-    The library has kernels for no other device, and soft placement may be off. TensorFlow copies
-    the inputs from their devices, and the outputs to wherever they are used.
-    """
-
-    def placed(*inputs: Any, **attrs: Any) -> Any:
-        if not _has_accelerator():
-            return build(*inputs, **attrs)
-        with tf.device("CPU:0"):
-            return build(*inputs, **attrs)
-
-    return placed
-
-
-wrappers: Any = SimpleNamespace(
-    **{name: on_host(op) for name, op in vars(_load()).items() if name.startswith("roundel_")}
-)
+#: The callers place them, since each has kernels for some devices only; see _devices.py.
+wrappers: Any = _load()
 
 has_async_kernels: bool = hasattr(wrappers, "roundel_allreduce")

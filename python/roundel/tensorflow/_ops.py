@@ -22,7 +22,7 @@ import tensorflow as tf
 from roundel.basics import ProcessSet, size
 from roundel.errors import UsageError
 from roundel.process_sets import is_registered
-from roundel.tensorflow import _compiled, _library
+from roundel.tensorflow import _compiled, _devices, _library
 from roundel.tensorflow._compat import GRAPHS, CondGradFuncGraph, ResourceVariable, in_save_context
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -93,8 +93,9 @@ class Address:
 @functools.cache
 def _token(process_set: int, name: str) -> tf.Variable:
     # tf.Variable would ask tf.function, which allows new variables in a first trace only.
-    with tf.init_scope(), tf.device("CPU:0"):
-        return ResourceVariable(0, trainable=False, name="roundel_token")
+    # It is a float, because a variable of int32 cannot lie on a GPU.
+    with tf.init_scope(), _devices.at_home():
+        return ResourceVariable(0.0, trainable=False, name="roundel_token")
 
 
 def _shared_token() -> tf.Tensor:
@@ -110,16 +111,15 @@ def _ordering_token(address: Address) -> tf.Tensor:
     return _token(address.process_set, address.name).handle
 
 
-@_library.on_host
 def _key(name: str) -> tf.Tensor:
     # An input and not an attribute, because eager mode keeps a kernel for each attribute value.
-    return tf.constant(np.frombuffer(name.encode(), np.uint8))
+    with _devices.on_host():
+        return tf.constant(np.frombuffer(name.encode(), np.uint8))
 
 
 _eager_key = functools.lru_cache(maxsize=1024)(_key)
 
 
-@_library.on_host
 def _unordered_token() -> tf.Tensor:
     return tf.raw_ops.VarHandleOp(dtype=tf.int32, shape=[], shared_name="roundel_token")
 
@@ -145,8 +145,8 @@ def _order_backward_graph(address: Address) -> None:
             # A branch has the token through its forward graph, and must not get it twice.
             token = of_forward = forward.capture(of_forward)
         token = graph.capture(token)
-    with tf.device("CPU:0"):
-        tf.raw_ops.AssignAddVariableOp(resource=token, value=0)
+    with _devices.at_home():
+        tf.raw_ops.AssignVariableOp(resource=token, value=0.0)
 
 
 def _graph_keeps_program_order() -> bool:
@@ -176,32 +176,38 @@ def issue(collective: str, address: Address, *inputs: Any, **attrs: Any) -> Any:
     if _compiled.is_compiling():
         return _compiled.issue(collective, _site(collective, address), *inputs, **attrs)
 
-    blocking = getattr(_library.wrappers, f"roundel_{collective}_blocking")
     attrs.update(process_set=address.process_set, advice=address.advice)
-    if tf.executing_eagerly():
-        key = _eager_key(address.name)
-        return blocking(*inputs, key, _shared_token(), pair_by_node=False, **attrs)
+    is_eager = tf.executing_eagerly()
+    # A SavedModel or TF1 graph may run where there are other devices, so it keeps to the CPU.
+    has_token = is_eager or _graph_keeps_program_order()
+    place = "_on_gpu" if has_token and inputs and _devices.is_gpu_wanted() else ""
+    waiting = "_blocking" if is_eager or not _library.has_async_kernels else ""
+    op = getattr(_library.wrappers, f"roundel_{collective}{place}{waiting}")
+    if is_eager:
+        with _devices.at_home():
+            return op(*inputs, _eager_key(address.name), _shared_token(), pair_by_node=False, **attrs)
 
-    op = blocking
-    if _library.has_async_kernels:
-        op = getattr(_library.wrappers, f"roundel_{collective}")
-    if _graph_keeps_program_order():
-        token, pair_by_node = _ordering_token(address), False
-    else:
-        token = _unordered_token()
-        pair_by_node = not address.exact
     node = f"Roundel{collective.title()}"
     if address.name:
         node += "_" + re.sub(r"\W", "_", address.name, flags=re.ASCII)
-    return op(*inputs, _key(address.name), token, pair_by_node=pair_by_node, name=node, **attrs)
+    with _devices.at_home() if has_token else _devices.on_host():
+        token = _ordering_token(address) if has_token else _unordered_token()
+        pair_by_node = not has_token and not address.exact
+        return op(*inputs, _key(address.name), token, pair_by_node=pair_by_node, name=node, **attrs)
 
 
 def _query(op: Callable[..., tf.Tensor], **attrs: Any) -> tf.Tensor:
     if not _compiled.is_compiling():
-        return op(**attrs)
-    with tf.init_scope():
+        with _devices.on_host():
+            return op(**attrs)
+    with tf.init_scope(), _devices.on_host():
         value = int(op(**attrs))
     return tf.constant(value, tf.int32, name=attrs["name"] or "Const")
+
+
+def member_op(process_set_id: int) -> tf.Tensor:
+    """This rank's place in a process set."""
+    return _query(_library.wrappers.roundel_rank, process_set=process_set_id, name=None)
 
 
 def size_op(process_set_id: int = 0, name: str | None = None) -> tf.Tensor:

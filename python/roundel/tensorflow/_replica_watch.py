@@ -22,9 +22,9 @@ from roundel._core.sketches import (
 )
 from roundel._native import ReplicaCheck
 from roundel.process_sets import ProcessSet
-from roundel.tensorflow import _compiled, _library, _missed_steps, _ops
-from roundel.tensorflow._compat import is_resource_variable, record, xla_call_module
-from roundel.tensorflow._stablehlo import Attribute, reading_module
+from roundel.tensorflow import _compiled, _devices, _library, _missed_steps, _ops
+from roundel.tensorflow._compat import is_resource_variable, record
+from roundel.tensorflow._stablehlo import Attribute
 
 _ARRAY_FUNCTIONS = SimpleNamespace(
     reshape=tf.reshape, sum=tf.reduce_sum, sqrt=tf.sqrt, concatenate=tf.concat
@@ -85,19 +85,21 @@ class ReplicaWatch:
         address = _ops.Address.of(self._process_set)
         token = _ops._ordering_token(address)
         attrs = {"process_set": address.process_set, "model": self._manifest.model}
-        with tf.control_dependencies(after):
+        with tf.control_dependencies(after), _devices.at_home():
             due, ticket = _library.wrappers.roundel_count_step(token, passes=passes, **attrs)
 
         def report() -> tf.Tensor:
-            _library.wrappers.roundel_report_sketches(
-                ticket, self._sketches(), token, manifest=self._manifest.text, **attrs
-            )
+            sketches = self._sketches()
+            with _devices.at_home():
+                _library.wrappers.roundel_report_sketches(
+                    ticket, sketches, token, manifest=self._manifest.text, **attrs
+                )
             return tf.constant(True)
 
         conditional = tf.cond(due, report, lambda: tf.constant(False)).op.inputs[0].op
         # Lowered, the branch's nodes cost time even when it is not taken. But only then can they
         # be on several devices.
-        if not _library._has_accelerator():
+        if not _devices.has_accelerator():
             lowering = tf.compat.v1.AttrValue(b=False)
             conditional._set_attr("_lower_using_switch_merge", lowering)
 
@@ -105,27 +107,13 @@ class ReplicaWatch:
         if not _compiled.xla_supported():
             return  # The reduction says why.
         site = _ops._site("allreduce", _ops.Address.of(self._process_set))
-        handles = site.tokens
-        operands = [tf.raw_ops.ReadVariableOp(resource=handles[0], dtype=tf.int32)]
-        operands[0].set_shape([])
-        operands += map(_read, self._variables)
         attributes: dict[str, Attribute] = {
             "process_set": site.process_set,
             "model": self._manifest.model,
             "passes": passes,
             "manifest": self._manifest.text,
         }
-        (token,) = xla_call_module(
-            operands,
-            version=_compiled._CALLING_CONVENTION,
-            module=reading_module("roundel_check_replicas", operands, attributes),
-            Sout=[[]],
-            Tout=[tf.int32],
-            platforms=["CPU"],
-            name="RoundelCheckReplicas",
-        )
-        for handle in handles:
-            tf.raw_ops.AssignVariableOp(resource=handle, value=token)
+        _compiled.show("check_replicas", site, list(map(_read, self._variables)), attributes)
 
     def _sketches(self) -> tf.Tensor:
         parts: list[tf.Tensor] = []
@@ -135,7 +123,8 @@ class ReplicaWatch:
                 if tf.DeviceSpec.from_string(variable.device).device_type in _SKETCHING_DEVICES:
                     self._sketch_on_device(value, parts)
                     continue
-            parts.append(_library.wrappers.roundel_sketch(value, block=self._manifest.block))
+            with _devices.on_host():
+                parts.append(_library.wrappers.roundel_sketch(value, block=self._manifest.block))
         with tf.device("CPU:0"):
             return tf.concat(parts, 0)
 

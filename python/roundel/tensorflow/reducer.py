@@ -14,6 +14,7 @@ from roundel.basics import Sum
 from roundel.errors import UsageError
 from roundel.tensorflow._buckets import can_pair_by_name, reduce_buckets, tensors_of
 from roundel.tensorflow._compiled import is_compiling
+from roundel.tensorflow._devices import is_home_on_gpu
 from roundel.tensorflow._ops import Address, no_autograph
 from roundel.tensorflow._replica_watch import ReplicaWatch
 from roundel.tensorflow.collectives import allreduce, allreduce_at
@@ -206,6 +207,8 @@ class GradientReducer(GradientPlan):
         # A user's compressor may communicate, which the backward pass must not be made to wait for.
         custom = wire_format(self.compression) is None
         if self.process_set.group.hosts == 1 or custom or not can_pair_by_name():
+            return []
+        if is_home_on_gpu():  # A collective would wait for all of the pass that has been queued.
             return []
         shared = self.replicated(sources, range(len(sources)))
         if self.groups is not None:

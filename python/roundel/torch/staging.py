@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from roundel._core import runtime
+from roundel._core import gpus
 from roundel._native import cuda_available
 from roundel.errors import UsageError
 from roundel.torch.uncompiled import uncompiled
@@ -64,9 +64,12 @@ def _shares_cuda_driver() -> bool:
     return torch.version.cuda is not None and cuda_available()
 
 
-@functools.cache
-def _keep_nccl_on_this_host() -> None:
-    runtime.default_to_loopback("NCCL")
+def describe_route() -> gpus.Route:
+    if not getattr(torch, _CUDA).is_available():
+        return gpus.Route("tensors go through host memory: PyTorch sees no CUDA GPU")
+    if torch.version.cuda is None:
+        return gpus.Route("tensors go through host memory: this PyTorch is not built for CUDA")
+    return gpus.without_driver() or gpus.Route("tensors stay on the GPU, in the order of its streams")
 
 
 @uncompiled
@@ -75,8 +78,6 @@ def gpu_of(tensor: Tensor) -> int:
     device = tensor.device
     if device.type != _CUDA or not _shares_cuda_driver():
         return -1
-    if runtime.is_initialized():
-        _keep_nccl_on_this_host()
     return int(device.index)
 
 

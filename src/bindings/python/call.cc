@@ -32,6 +32,8 @@ struct Form {
   bool grouped;
   bool blocking;
   bool skip_joined;
+  /// An allgather returns the rows from each member too, as an alltoall does.
+  bool counts_rows;
   Library* library;
 };
 
@@ -242,8 +244,8 @@ nb::object call(const Group& group, const Form& form, nb::handle tensors, nb::ha
   } else {
     loan.pending = group.start(std::move(request));
   }
-  const bool returns_splits =
-      form.collective == Collective::kAlltoall && !(form.blocking && splits.is_none());
+  const bool returns_splits = form.counts_rows || (form.collective == Collective::kAlltoall &&
+                                                   !(form.blocking && splits.is_none()));
   Handle handle(form, returns_splits, std::move(loan));
   return form.blocking ? handle.wait() : nb::cast(std::move(handle));
 }
@@ -274,8 +276,9 @@ void bind_call(nb::module_& module) {
       .value("JOIN", Collective::kJoin);
 
   nb::class_<Form>(module, "Form")
-      .def(nb::init<Collective, bool, bool, bool, bool, Library*>(), "collective"_a, nb::kw_only(),
-           "in_place"_a = false, "grouped"_a = false, "blocking"_a = true, "skip_joined"_a = false,
+      .def(nb::init<Collective, bool, bool, bool, bool, bool, Library*>(), "collective"_a,
+           nb::kw_only(), "in_place"_a = false, "grouped"_a = false, "blocking"_a = true,
+           "skip_joined"_a = false, "counts_rows"_a = false,
            "library"_a = nb::cast(load_numpy(), nb::rv_policy::reference));
 
   nb::class_<Handle>(module, "Handle", "An operation in flight.")

@@ -1,12 +1,14 @@
 #include "bindings/python/embedding.h"
 
 #include <algorithm>
+#include <array>
 #include <memory>
 #include <unordered_map>
 #include <unordered_set>
 #include <utility>
 
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string_view.h>
@@ -106,6 +108,22 @@ nb::tuple route_arrays(const Group& group, const Plan& plan,
   return nb::make_tuple(to_numpy(std::move(routed.counts)), tables);
 }
 
+/// Each summary lists the fields of a BagSummary.
+nb::tuple count_summaries(const Group& group, const Plan& plan,
+                          const std::vector<std::optional<std::array<std::int64_t, 5>>>& inputs,
+                          bool data_parallel, std::int64_t fingerprint) {
+  std::vector<std::optional<BagSummary>> given(inputs.size());
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    if (const auto& input = inputs[i]) {
+      const auto [bags, ids, lowest, highest, is_valid] = *input;
+      given[i] = BagSummary{bags, ids, lowest, highest, is_valid != 0};
+    }
+  }
+  BatchCounts counts =
+      without_gil([&] { return count_batch(group, plan, given, data_parallel, fingerprint); });
+  return nb::make_tuple(to_numpy(std::move(counts.bags)), to_numpy(std::move(counts.ids)));
+}
+
 /// Fills `rows` with what `source(first, count)` returns. Called without the GIL.
 void fetch(const nb::callable& source, std::size_t first, std::span<float> rows) {
   const nb::gil_scoped_acquire gil;
@@ -203,6 +221,7 @@ void bind_embedding(nb::module_& module) {
       .def("inputs_of", &inputs_of);
 
   module.def("route_ids", &route_arrays);
+  module.def("count_batch", &count_summaries);
   module.def("decline_route", &decline_route);
   module.def("send_outputs", [](const Group& group, const Plan& plan, const Ids& counts,
                                 const Given<float>& pooled) {

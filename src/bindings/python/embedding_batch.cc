@@ -118,36 +118,41 @@ class Routers {
   std::size_t output_floats_ = 0;
 };
 
-struct CheckedBags {
-  std::vector<std::int32_t> ids;
-  std::vector<std::int32_t> offsets;
-};
-
-CheckedBags check(const GivenBags& given, std::size_t input, const Plan& plan) {
-  constexpr std::size_t kMaxIds = std::numeric_limits<std::int32_t>::max();
+BagSummary summarize(const GivenBags& given) {
   const auto [ids, offsets] = given;
-  if (ids.size() > kMaxIds) {
+  BagSummary summary{.bags = std::ssize(offsets) - 1,
+                     .ids = std::ssize(ids),
+                     .offsets_are_valid = !offsets.empty() && offsets.front() == 0 &&
+                                          offsets.back() == std::ssize(ids) &&
+                                          std::ranges::is_sorted(offsets)};
+  if (ids.empty()) return summary;
+  const auto [lowest, highest] = std::ranges::minmax(ids);
+  summary.lowest_id = lowest;
+  summary.highest_id = highest;
+  return summary;
+}
+
+void check(const BagSummary& given, std::size_t input, const Plan& plan) {
+  constexpr std::int64_t kMaxIds = std::numeric_limits<std::int32_t>::max();
+  if (given.ids > kMaxIds) {
     throw UsageError(
-        fmt::format("input {} has {} ids; the limit is {}", input, ids.size(), kMaxIds));
+        fmt::format("input {} has {} ids; the limit is {}", input, given.ids, kMaxIds));
   }
-  if (offsets.empty() || offsets.front() != 0 || offsets.back() != std::ssize(ids) ||
-      !std::ranges::is_sorted(offsets)) {
+  if (!given.offsets_are_valid) {
     throw UsageError(fmt::format(
-        "the offsets of input {} must rise from 0, and stay within its {} ids", input, ids.size()));
+        "the offsets of input {} must rise from 0, and stay within its {} ids", input, given.ids));
   }
   const std::size_t table = plan.input_tables[input];
   const std::size_t rows = plan.tables[table].rows;
-  for (const std::int64_t id : ids) {
-    if (id < 0 || std::cmp_greater_equal(id, rows)) {
-      throw UsageError(fmt::format("input {} has the id {}, but table {} has the rows 0 to {}",
-                                   input, id, table, rows - 1));
-    }
+  const std::int64_t id = given.lowest_id < 0 ? given.lowest_id : given.highest_id;
+  if (given.ids > 0 && (id < 0 || std::cmp_greater_equal(id, rows))) {
+    throw UsageError(fmt::format("input {} has the id {}, but table {} has the rows 0 to {}", input,
+                                 id, table, rows - 1));
   }
-  return {.ids = {ids.begin(), ids.end()}, .offsets = {offsets.begin(), offsets.end()}};
 }
 
-/// As [rank][input]. `own` ends with the fingerprint. Empty if those differ.
-std::vector<std::int64_t> gather_counts(const Group& group, const std::vector<std::int64_t>& own) {
+/// `own` has each input's bags, then their ids, then the fingerprint. Empty if those differ.
+BatchCounts gather_counts(const Group& group, const std::vector<std::int64_t>& own) {
   std::vector<std::int64_t> all(own.size() * static_cast<std::size_t>(group.size()));
   Request request{.collective = Collective::kAllgather, .name = kCountsName};
   request.operands.push_back(
@@ -155,11 +160,13 @@ std::vector<std::int64_t> gather_counts(const Group& group, const std::vector<st
   request.allocate = [&](std::size_t /*operand*/, const Shape& /*shape*/) { return all.data(); };
   group.run(std::move(request));
 
-  std::vector<std::int64_t> counts;
+  BatchCounts counts;
   for (std::size_t first = 0; first < all.size(); first += own.size()) {
     const std::span theirs = std::span(all).subspan(first, own.size());
     if (theirs.back() != own.back()) return {};
-    counts.insert(counts.end(), theirs.begin(), theirs.end() - 1);
+    const auto middle = theirs.begin() + std::ssize(own) / 2;
+    counts.bags.insert(counts.bags.end(), theirs.begin(), middle);
+    counts.ids.insert(counts.ids.end(), middle, theirs.end() - 1);
   }
   return counts;
 }
@@ -205,30 +212,51 @@ void decline_route(const Group& group, std::string_view reason) {
   group.decline(Collective::kAllgather, kCountsName, reason);
 }
 
-Routed route(const Group& group, const Plan& plan, std::span<const std::optional<GivenBags>> inputs,
-             bool data_parallel, std::int64_t fingerprint) {
-  std::vector<CheckedBags> checked(plan.input_tables.size());
-  std::vector<Bags> bags(checked.size());
-  std::vector<std::int64_t> own(checked.size(), kAbsent);
+BatchCounts count_batch(const Group& group, const Plan& plan,
+                        std::span<const std::optional<BagSummary>> inputs, bool data_parallel,
+                        std::int64_t fingerprint) {
+  std::vector<std::int64_t> own(2 * inputs.size(), kAbsent);
   try {
-    if (inputs.size() != checked.size()) throw UsageError("inputs of another plan");
+    if (inputs.size() != plan.input_tables.size()) throw UsageError("inputs of another plan");
     for (std::size_t input = 0; input < inputs.size(); ++input) {
-      const std::optional<GivenBags>& given = inputs[input];
+      const std::optional<BagSummary>& given = inputs[input];
       if (!given) continue;
-      const auto& [ids, offsets] = checked[input] = check(*given, input, plan);
-      bags[input] = {.ids = ids.data(), .offsets = offsets.data(), .samples = offsets.size() - 1};
-      own[input] = std::ssize(offsets) - 1;
+      check(*given, input, plan);
+      own[input] = given->bags;
+      own[inputs.size() + input] = given->ids;
     }
   } catch (const UsageError& error) {
     decline_route(group, error.what());
     throw;
   }
   own.push_back(fingerprint);
-  Routed routed{.counts = gather_counts(group, own),
+  BatchCounts counts = gather_counts(group, own);
+  if (!data_parallel && !counts.bags.empty()) share_evenly(counts.bags, group.size());
+  return counts;
+}
+
+Routed route(const Group& group, const Plan& plan, std::span<const std::optional<GivenBags>> inputs,
+             bool data_parallel, std::int64_t fingerprint) {
+  std::vector<std::optional<BagSummary>> summaries;
+  for (const std::optional<GivenBags>& given : inputs) {
+    summaries.push_back(given ? std::optional(summarize(*given)) : std::nullopt);
+  }
+  Routed routed{.counts = count_batch(group, plan, summaries, data_parallel, fingerprint).bags,
                 .tables = std::vector<ShardBags>(plan.tables.size())};
   if (routed.counts.empty()) return routed;
-  if (!data_parallel) share_evenly(routed.counts, group.size());
 
+  std::vector<std::vector<std::int32_t>> narrowed;
+  const auto narrow = [&](std::span<const std::int64_t> values) {
+    return narrowed.emplace_back(values.begin(), values.end()).data();
+  };
+  std::vector<Bags> bags(inputs.size());
+  for (std::size_t input = 0; input < inputs.size(); ++input) {
+    const std::optional<GivenBags>& given = inputs[input];
+    if (!given) continue;
+    bags[input] = {.ids = narrow(given->ids),
+                   .offsets = narrow(given->offsets),
+                   .samples = given->offsets.size() - 1};
+  }
   Routers routers(group, plan, routed.counts);
   routers.for_each(
       [&](Router& each) { data_parallel ? each.route_ids(bags) : each.use_ids(bags); });

@@ -35,6 +35,21 @@ struct ShardBags {
   std::vector<std::int64_t> sizes;
 };
 
+/// All that must be known of an input's bags to check them and to plan their exchange.
+struct BagSummary {
+  std::int64_t bags = 0;
+  std::int64_t ids = 0;
+  std::int64_t lowest_id = 0;
+  std::int64_t highest_id = 0;
+  bool offsets_are_valid = true;
+};
+
+struct BatchCounts {
+  /// As [rank][input], the bags whose outputs that rank gets, and the ids that it was given.
+  std::vector<std::int64_t> bags;
+  std::vector<std::int64_t> ids;
+};
+
 struct Routed {
   /// As [rank][input], the bags whose outputs that rank gets.
   std::vector<std::int64_t> counts;
@@ -48,6 +63,12 @@ struct Routed {
 Routed route(const Group& group, const embedding::Plan& plan,
              std::span<const std::optional<GivenBags>> inputs, bool data_parallel,
              std::int64_t fingerprint);
+
+/// The part of `route` that checks the inputs and tells the ranks of each other's. It is for a
+/// framework that moves the ids itself, as on a GPU.
+BatchCounts count_batch(const Group& group, const embedding::Plan& plan,
+                        std::span<const std::optional<BagSummary>> inputs, bool data_parallel,
+                        std::int64_t fingerprint);
 
 /// Stands in for `route` on a rank that cannot call it.
 void decline_route(const Group& group, std::string_view reason);

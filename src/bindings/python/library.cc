@@ -24,6 +24,7 @@ void bind_library(nb::module_& module) {
                                   "The memory behind an array that a collective returned.");
 
   module.def("cuda_available", &cuda_available);
+  module.def("ipc_launches", &ipc_launches);
   module.def("nccl_launches", &nccl_launches);
   module.def("nccl_version", &nccl_version);
 }

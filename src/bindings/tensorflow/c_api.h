@@ -26,6 +26,12 @@ struct TF_StringView {
   std::size_t size;
 };
 
+struct TF_AllocatorAttributes {
+  /// Up to the end of the last field.
+  std::size_t struct_size = sizeof(std::size_t) + 1;
+  unsigned char on_host = 0;
+};
+
 // NOLINTBEGIN(performance-enum-size): C enums have the size of an int.
 enum class Code : int {
   kOk = 0,
@@ -125,6 +131,7 @@ struct Api {
 
   Function<TF_KernelBuilder*(const char*, const char*, CreateKernel, Compute, DeleteKernel)>
       new_kernel{"TF_NewKernelBuilder"};
+  Function<void(TF_KernelBuilder*, const char*)> keep_on_host{"TF_KernelBuilder_HostMemory"};
   Function<void(const char*, TF_KernelBuilder*, TF_Status*)> register_kernel{
       "TF_RegisterKernelBuilder"};
 
@@ -151,6 +158,9 @@ struct Api {
   Function<TF_Tensor*(TF_OpKernelContext*, const int*, int, int, const std::int64_t*, int, int*,
                       TF_Status*)>
       forward_or_allocate_output{"TF_ForwardInputOrAllocateOutput"};
+  Function<TF_Tensor*(TF_OpKernelContext*, DataType, const std::int64_t*, int,
+                      TF_AllocatorAttributes*, TF_Status*)>
+      allocate_temporary{"TF_AllocateTemp"};
   Function<void(TF_OpKernelContext*, int, const TF_Tensor*, TF_Status*)> set_output{"TF_SetOutput"};
   Function<void(TF_OpKernelContext*, TF_Status*)> fail{"TF_OpKernelContext_Failure"};
 };

@@ -4,6 +4,7 @@
 
 #include <fmt/format.h>
 
+#include "roundel/cuda.h"
 #include "roundel/errors.h"
 
 namespace roundel::tensorflow {
@@ -94,6 +95,15 @@ void* Call::forward_or_allocate_output(int index, const Shape& shape) const {
     if (forwarded < 0) kept_->push_back(hold_input(index));
   }
   return data;
+}
+
+// Of a new tensor, since the inputs may all be empty.
+int Call::gpu() const {
+  TF_AllocatorAttributes on_device;
+  const Owned<TF_Tensor> scalar(
+      tf().allocate_temporary(context_, DataType::kFloat32, nullptr, 0, &on_device, status_.get()));
+  status_.check();
+  return gpu_of_memory(data_of(scalar));
 }
 
 void Call::pass_on(int index) const {

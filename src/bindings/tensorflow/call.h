@@ -28,6 +28,9 @@ class Call {
   /// Makes the input of the same index the output, whatever else refers to it.
   void pass_on(int index) const;
 
+  /// For a kernel on a GPU: CUDA's number for that, which need not be TensorFlow's.
+  [[nodiscard]] int gpu() const;
+
   void fail(const std::exception_ptr& error) const { tf().fail(context_, Status(error).get()); }
 
  private:

@@ -9,6 +9,7 @@
 #include <mutex>
 #include <optional>
 #include <string>
+#include <thread>
 #include <utility>
 
 #include <fmt/format.h>
@@ -42,8 +43,9 @@ Group find_group(int process_set) {
 /// One node of a graph. Immutable, because TensorFlow may run it on several threads at once.
 class CollectiveKernel {
  public:
-  CollectiveKernel(Collective collective, TF_OpKernelConstruction* construction)
-      : process_set_(read_attr(tf().int_attr, construction, "process_set")),
+  CollectiveKernel(Collective collective, Memory memory, TF_OpKernelConstruction* construction)
+      : memory_(memory),
+        process_set_(read_attr(tf().int_attr, construction, "process_set")),
         advice_(read_text(construction, "advice")) {
     settings_.collective = collective;
     if (read_attr(tf().bool_attr, construction, "pair_by_node") != 0) {
@@ -79,6 +81,7 @@ class CollectiveKernel {
     try {
       add_operands(call, request);
       check_like_horovod(request);
+      if (memory_ == Memory::kCuda) move_to_gpu(call, request);
     } catch (const std::exception& error) {
       if (group.included()) group.decline(collective(), request.name, error.what());
       throw;
@@ -122,6 +125,18 @@ class CollectiveKernel {
     };
   }
 
+  // The C API does not give out TensorFlow's stream, so the whole GPU is waited for. Its allocator
+  // hands out memory that this stream may still be using, so outputs are made before such a wait.
+  // Those whose size is not known yet are left to the engine, and copied; see `write_result`.
+  static void move_to_gpu(const Call& call, Request& request) {
+    const int gpu = call.gpu();
+    for (Operand& operand : request.operands) operand.memory = Memory::kCuda;
+    request.cuda = CudaStream{.device = gpu};
+    request.allocate = nullptr;
+    request.on_done = [](Result&, const std::exception_ptr&) {};  // So it ends when it has run.
+    synchronize_gpu(gpu);
+  }
+
   static Splits read_splits(const Call& call) {
     const ConstTensorView splits = call.input(1);
     if (splits.shape.size() != 1) {
@@ -145,6 +160,7 @@ class CollectiveKernel {
     }
   }
 
+  Memory memory_;
   int process_set_;
   std::string advice_;
   Request settings_;
@@ -154,8 +170,22 @@ void write_scalar(const Call& call, int value) {
   *static_cast<std::int32_t*>(call.allocate_output(0, {})) = value;
 }
 
-/// Writes the outputs that are not tensors of the request.
+void copy_outputs(std::span<const CudaTensor> tensors, const Call& call) {
+  std::vector<void*> outputs;
+  for (const CudaTensor& tensor : tensors) {
+    outputs.push_back(call.allocate_output(static_cast<int>(outputs.size()), tensor.shape));
+  }
+  const int gpu = tensors.front().stream.device;
+  synchronize_gpu(gpu);
+  for (std::size_t index = 0; index < tensors.size(); ++index) {
+    copy_on_gpu(tensors[index], outputs[index]);
+  }
+  synchronize_gpu(gpu);
+}
+
+/// Writes the outputs that the engine has not.
 void write_result(Collective collective, const Result& result, const Call& call) {
+  if (!result.cuda_outputs.empty()) copy_outputs(result.cuda_outputs, call);
   if (collective == Collective::kJoin) write_scalar(call, result.last_joined);
   if (collective == Collective::kAlltoall) {
     const Splits& splits = result.received_splits.at(0);
@@ -166,6 +196,17 @@ void write_result(Collective collective, const Result& result, const Call& call)
       }
       return static_cast<std::int32_t>(rows);
     });
+  }
+}
+
+void run(const CollectiveKernel& kernel, const Call& call, bool from_graph) {
+  try {
+    const Group group = kernel.group();
+    Request request = kernel.prepare(group, call);
+    request.from_graph |= from_graph;
+    write_result(kernel.collective(), group.run(std::move(request)), call);
+  } catch (const std::exception&) {
+    kernel.fail(call);
   }
 }
 
@@ -228,9 +269,10 @@ int answer(const QueryKernel& kernel) {
 
 }  // namespace
 
-void* create_collective(Collective collective, TF_OpKernelConstruction* construction) noexcept {
+void* create_collective(Collective collective, Memory memory,
+                        TF_OpKernelConstruction* construction) noexcept {
   try {
-    return new CollectiveKernel(collective, construction);
+    return new CollectiveKernel(collective, memory, construction);
   } catch (const std::exception&) {
     tf().fail_construction(construction, Status(std::current_exception()).get());
     return nullptr;
@@ -240,13 +282,21 @@ void* create_collective(Collective collective, TF_OpKernelConstruction* construc
 void delete_collective(void* kernel) noexcept { delete static_cast<CollectiveKernel*>(kernel); }
 
 void run_collective(void* kernel, TF_OpKernelContext* context) noexcept {
+  run(*static_cast<const CollectiveKernel*>(kernel), Call(context), /*from_graph=*/false);
+}
+
+void start_collective_on_gpu(void* kernel, TF_OpKernelContext* context,
+                             TF_AsyncOpKernelDoneCallback* done) noexcept {
   const auto& self = *static_cast<const CollectiveKernel*>(kernel);
-  const Call call(context);
+  const std::function<void()> finish = keep_done_callback(done);
   try {
-    const Group group = self.group();
-    write_result(self.collective(), group.run(self.prepare(group, call)), call);
+    std::thread([&self, context, finish] {
+      run(self, Call(context), /*from_graph=*/true);
+      finish();
+    }).detach();
   } catch (const std::exception&) {
-    self.fail(call);
+    self.fail(Call(context));
+    finish();
   }
 }
 

@@ -11,13 +11,19 @@ constexpr int inputs_after_tensors(Collective collective) {
   return collective == Collective::kAlltoall ? 3 : 2;
 }
 
-void* create_collective(Collective collective, TF_OpKernelConstruction* construction) noexcept;
+/// `memory` is where its tensors are. Its other inputs and outputs are in host memory.
+void* create_collective(Collective collective, Memory memory,
+                        TF_OpKernelConstruction* construction) noexcept;
 void delete_collective(void* kernel) noexcept;
 /// Runs the collective to its end on the calling thread.
 void run_collective(void* kernel, TF_OpKernelContext* context) noexcept;
 /// Works on the collective briefly, then frees the calling thread for other ops.
 void start_collective(void* kernel, TF_OpKernelContext* context,
                       TF_AsyncOpKernelDoneCallback* done) noexcept;
+
+/// The same for tensors on a GPU, on a thread of its own, since that waits for the GPU.
+void start_collective_on_gpu(void* kernel, TF_OpKernelContext* context,
+                             TF_AsyncOpKernelDoneCallback* done) noexcept;
 
 /// Hands an allreduce to the engine and returns. Its outputs, which the engine is still writing,
 /// are only for the op that runs `end_allreduce`, on a kernel with the same attributes and name.

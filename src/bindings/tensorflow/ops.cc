@@ -5,10 +5,14 @@
 // a TensorFlow that cannot run the other. All ops are stateful, so that none is pruned, merged
 // with its twin or folded into a constant.
 //
+// Those take tensors in host memory, whether they run on the CPU or on a GPU's device, to which
+// their token may tie them. With the suffix OnGpu, they take tensors in a CUDA GPU's memory.
+//
 // RoundelBeginAllreduce and RoundelEndAllreduce are the halves of an allreduce, so that other ops
 // can be made to wait until it is under way.
 #include <cstdint>
 #include <exception>
+#include <functional>
 #include <limits>
 #include <string>
 #include <vector>
@@ -96,8 +100,29 @@ void infer_shapes(TF_ShapeInferenceContext* context, TF_Status* status) {
   }
 }
 
+using NewKernel = std::function<TF_KernelBuilder*(const char* op, const char* device)>;
+
+NewKernel blocking(CreateKernel create, Compute compute, DeleteKernel destroy) {
+  return [=](const char* op, const char* device) {
+    return tf().new_kernel(op, device, create, compute, destroy);
+  };
+}
+
+void register_on_gpu(const std::string& name, const Signature& signature, Memory memory,
+                     TF_KernelBuilder* kernel) {
+  for (const auto* arguments : {&signature.inputs, &signature.outputs}) {
+    for (const std::string& argument : *arguments) {
+      if (memory == Memory::kCuda && argument.ends_with(": T")) continue;
+      tf().keep_on_host(kernel, argument.substr(0, argument.find(':')).c_str());
+    }
+  }
+  const Status status;
+  tf().register_kernel(name.c_str(), kernel, status.get());
+  status.check();
+}
+
 void define(const std::string& name, const Signature& signature, InferShapes shapes,
-            TF_KernelBuilder* kernel) {
+            const NewKernel& new_kernel, Memory memory = Memory::kHost) {
   TF_OpDefinitionBuilder* op = tf().new_op(name.c_str());
   for (const std::string& attr : signature.attrs) tf().add_attr(op, attr.c_str());
   for (const std::string& input : signature.inputs) tf().add_input(op, input.c_str());
@@ -108,32 +133,43 @@ void define(const std::string& name, const Signature& signature, InferShapes sha
   const Status status;
   tf().register_op(op, status.get());
   status.check();
-  tf().register_kernel(name.c_str(), kernel, status.get());
+  if (!signature.inputs.empty() && signature.inputs.back().starts_with("token:")) {
+    register_on_gpu(name, signature, memory, new_kernel(name.c_str(), "GPU"));
+  }
+  if (memory == Memory::kCuda) return;
+  tf().register_kernel(name.c_str(), new_kernel(name.c_str(), "CPU"), status.get());
   status.check();
+}
+
+template <Collective kCollective, Memory kMemory = Memory::kHost>
+void* create(TF_OpKernelConstruction* construction) {
+  return create_collective(kCollective, kMemory, construction);
+}
+
+template <Collective kCollective, Memory kMemory>
+void define_collective_in(const std::string& name, ComputeAsync start) {
+  const Signature signature = signature_of(kCollective);
+  define(name + "Blocking", signature, infer_shapes<kCollective>,
+         blocking(create<kCollective, kMemory>, run_collective, delete_collective), kMemory);
+  if (!supports_async_kernels()) return;
+  const auto new_kernel = [start](const char* op, const char* device) {
+    return tf_async().new_kernel(op, device, create<kCollective, kMemory>, start,
+                                 delete_collective);
+  };
+  define(name, signature, infer_shapes<kCollective>, new_kernel, kMemory);
 }
 
 template <Collective kCollective>
 void define_collective(const std::string& name) {
-  const CreateKernel create = [](TF_OpKernelConstruction* construction) {
-    return create_collective(kCollective, construction);
-  };
-  const Signature signature = signature_of(kCollective);
-  const std::string blocking = name + "Blocking";
-  define(blocking, signature, infer_shapes<kCollective>,
-         tf().new_kernel(blocking.c_str(), "CPU", create, run_collective, delete_collective));
-  if (supports_async_kernels()) {
-    define(name, signature, infer_shapes<kCollective>,
-           tf_async().new_kernel(name.c_str(), "CPU", create, start_collective, delete_collective));
-  }
+  define_collective_in<kCollective, Memory::kHost>(name, start_collective);
+  if (kCollective == Collective::kJoin) return;
+  define_collective_in<kCollective, Memory::kCuda>(name + "OnGpu", start_collective_on_gpu);
 }
 
 void define_allreduce_half(const char* name, Compute compute) {
   constexpr Collective kAllreduce = Collective::kAllreduce;
-  const CreateKernel create = [](TF_OpKernelConstruction* construction) {
-    return create_collective(kAllreduce, construction);
-  };
   define(name, signature_of(kAllreduce), infer_shapes<kAllreduce>,
-         tf().new_kernel(name, "CPU", create, compute, delete_collective));
+         blocking(create<kAllreduce>, compute, delete_collective));
 }
 
 template <Query kQuery>
@@ -142,7 +178,7 @@ void define_query(const char* name) {
     return create_query(kQuery, construction);
   };
   define(name, {.attrs = {"process_set: int = 0"}, .outputs = {"value: int32"}}, infer_scalar,
-         tf().new_kernel(name, "CPU", create, run_query, delete_query));
+         blocking(create, run_query, delete_query));
 }
 
 void infer_scalars(TF_ShapeInferenceContext* context, TF_Status* status) {
@@ -159,8 +195,7 @@ void define_replica_op(const char* name, Signature signature, InferShapes shapes
   signature.attrs.insert(signature.attrs.end(),
                          {"process_set: int = 0", "model: int = 0", "passes: int = 1",
                           "block: int >= 0 = 0", "manifest: string = ''"});
-  define(name, signature, shapes,
-         tf().new_kernel(name, "CPU", create_replica_kernel, compute, delete_replica_kernel));
+  define(name, signature, shapes, blocking(create_replica_kernel, compute, delete_replica_kernel));
 }
 
 void define_replica_ops() {

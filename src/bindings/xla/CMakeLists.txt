@@ -3,6 +3,7 @@ add_library(roundel_xla MODULE
   call.cc
   collectives.cc
   handlers.cc
+  host_call.cc
   replicas.cc)
 target_link_libraries(roundel_xla PRIVATE roundel roundel_settings)
 target_link_options(roundel_xla PRIVATE LINKER:--no-undefined)

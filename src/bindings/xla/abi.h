@@ -159,6 +159,12 @@ struct Registration {
   std::uint32_t traits = 0;
 };
 
+struct StreamQuery {
+  Header header;
+  void* context;
+  void* stream = nullptr;
+};
+
 struct Api {
   Header header;
   Version version;
@@ -167,6 +173,7 @@ struct Api {
   void (*describe_error)(ErrorDetails*);
   void (*destroy_error)(SpentError*);
   Error* (*register_handler)(Registration*);
+  Error* (*get_stream)(StreamQuery*);
 };
 
 }  // namespace roundel::xla::abi

@@ -137,8 +137,10 @@ void Call::refuse_attributes_but(std::span<const std::string_view> known) const 
   }
 }
 
-void fill_with_zeros(const TensorView& tensor) {
-  std::memset(tensor.data, 0, element_count(tensor.shape) * size_of(tensor.dtype));
+void Call::fill_with_zeros(const TensorView& tensor) const {
+  const std::size_t bytes = element_count(tensor.shape) * size_of(tensor.dtype);
+  if (stream_) return zero_on_gpu(*stream_, tensor.data, bytes);
+  std::memset(tensor.data, 0, bytes);
 }
 
 }  // namespace roundel::xla

@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include "bindings/xla/abi.h"
+#include "roundel/cuda.h"
 #include "roundel/tensor.h"
 
 namespace roundel::xla {
@@ -18,7 +19,11 @@ namespace roundel::xla {
 /// After the token, result i belongs to operand i.
 class Call {
  public:
-  explicit Call(const abi::CallFrame& frame) : frame_(frame) {}
+  Call(const abi::CallFrame& frame, std::optional<CudaStream> stream)
+      : frame_(frame), stream_(stream) {}
+
+  /// XLA's, if the tensors are on a GPU. They are valid in its order only.
+  [[nodiscard]] const std::optional<CudaStream>& stream() const { return stream_; }
 
   /// The number of tensors, the token not counted.
   [[nodiscard]] std::size_t size() const;
@@ -28,6 +33,7 @@ class Call {
   [[nodiscard]] TensorView output(std::size_t index) const;
   /// Zeroes a token that is a tensor, so that a caller may compute with it.
   void write_token() const;
+  void fill_with_zeros(const TensorView& tensor) const;
 
   /// Attributes of the types i64, f64, string and array<i64>. An absent one of the last two is
   /// empty.
@@ -41,8 +47,7 @@ class Call {
   [[nodiscard]] const void* find(std::string_view name, abi::AttributeType type) const;
 
   const abi::CallFrame& frame_;
+  std::optional<CudaStream> stream_;
 };
-
-void fill_with_zeros(const TensorView& tensor);
 
 }  // namespace roundel::xla

@@ -54,7 +54,7 @@ Group find_group(const Call& call) {
 template <typename Complete>
 Request prepare(const Call& call, const Group& group, Collective collective,
                 std::span<const std::string_view> known, Complete complete) {
-  Request request{.collective = collective, .from_graph = true};
+  Request request{.collective = collective, .from_graph = true, .cuda = call.stream()};
   try {
     request.name = call.text("name");
     call.refuse_attributes_but(known);
@@ -65,8 +65,10 @@ Request prepare(const Call& call, const Group& group, Collective collective,
     request.operands.reserve(call.size());
     for (std::size_t index = 0; index < call.size(); ++index) {
       TensorView input = call.input(index);
-      request.operands.push_back(
-          {.input = input.data, .dtype = input.dtype, .shape = std::move(input.shape)});
+      request.operands.push_back({.input = input.data,
+                                  .dtype = input.dtype,
+                                  .shape = std::move(input.shape),
+                                  .memory = call.stream() ? Memory::kCuda : Memory::kHost});
     }
     call.write_token();
     complete(request);
@@ -140,19 +142,24 @@ class Inbox {
   }
 
   /// What does not fit is received aside, so that `verify` can say who sent how much.
-  void* allocate(std::size_t index, const Shape& shape) {
-    const TensorView& output = slots_[index].output;
-    return shape == output.shape ? output.data : misfits_.emplace_back(output.dtype, shape).data();
+  void serve(Request& request) {
+    request.allocate = [this](std::size_t index, const Shape& shape) -> void* {
+      const TensorView& output = slots_[index].output;
+      if (shape == output.shape) return output.data;
+      return call_.stream() ? nullptr : misfits_.emplace_back(output.dtype, shape).data();
+    };
   }
 
   /// A total that fits is not enough: 1 + 2 + 3 rows are not three times 2.
-  void verify(Collective collective, std::size_t index, const Splits& received) const {
-    if (received == slots_[index].rows) return;
-    throw MismatchError(
-        fmt::format("{} '{}': tensor {} was compiled to receive {} rows from the ranks {}, but "
-                    "they sent {}; compiled shapes are fixed, so pad, or state the counts",
-                    to_string(collective), call_.text("name"), index, slots_[index].rows,
-                    group_.ranks(), received));
+  void verify(Collective collective, const Result& result) const {
+    for (std::size_t index = 0; index < slots_.size(); ++index) {
+      if (result.received_splits[index] == slots_[index].rows) continue;
+      throw MismatchError(
+          fmt::format("{} '{}': tensor {} was compiled to receive {} rows from the ranks {}, but "
+                      "they sent {}; compiled shapes are fixed, so pad, or state the counts",
+                      to_string(collective), call_.text("name"), index, slots_[index].rows,
+                      group_.ranks(), result.received_splits[index]));
+    }
   }
 
  private:
@@ -189,7 +196,8 @@ void reduce(const Call& call) {
                       attach_outputs(call, request);
                     }));
   if (group.ranks()[group.rank()] == root) return;
-  for (std::size_t index = 0; index < call.size(); ++index) fill_with_zeros(call.output(index));
+  for (std::size_t index = 0; index < call.size(); ++index)
+    call.fill_with_zeros(call.output(index));
 }
 
 void broadcast(const Call& call) {
@@ -202,35 +210,13 @@ void broadcast(const Call& call) {
 
 void allgather(const Call& call) {
   const Group group = find_group(call);
-  const std::size_t members = group.ranks().size();
   Inbox inbox(call, group);
-  // The row counts travel as one more tensor, since the engine reports only their sum.
-  Splits own_rows;
-  Splits all_rows;
-  group.run(
+  const Result result = group.run(
       prepare(call, group, Collective::kAllgather, attributes("received"), [&](Request& request) {
-        for (const Operand& operand : request.operands) {
-          own_rows.push_back(rows_of(operand));
-          inbox.expect(operand, own_rows.back());
-        }
-        all_rows.resize(members * own_rows.size());
-        request.operands.push_back(
-            {.input = own_rows.data(), .dtype = DType::kInt64, .shape = {1, std::ssize(own_rows)}});
-        request.allocate = [&](std::size_t index, const Shape& shape) -> void* {
-          if (index < own_rows.size()) return inbox.allocate(index, shape);
-          // A peer that is not a compiled call may have sent any tensor in this place.
-          all_rows.resize(std::max(all_rows.size(), element_count(shape)));
-          return all_rows.data();
-        };
+        for (const Operand& operand : request.operands) inbox.expect(operand, rows_of(operand));
+        inbox.serve(request);
       }));
-
-  Splits received(members);
-  for (std::size_t index = 0; index < own_rows.size(); ++index) {
-    for (std::size_t member = 0; member < members; ++member) {
-      received[member] = all_rows[member * own_rows.size() + index];
-    }
-    inbox.verify(Collective::kAllgather, index, received);
-  }
+  inbox.verify(Collective::kAllgather, result);
 }
 
 void alltoall(const Call& call) {
@@ -243,13 +229,9 @@ void alltoall(const Call& call) {
           operand.splits = read_rows(call, "splits", group, index);
           inbox.expect(operand, rows_of(operand) / group.size());
         }
-        request.allocate = [&](std::size_t index, const Shape& shape) {
-          return inbox.allocate(index, shape);
-        };
+        inbox.serve(request);
       }));
-  for (std::size_t index = 0; index < call.size(); ++index) {
-    inbox.verify(Collective::kAlltoall, index, result.received_splits[index]);
-  }
+  inbox.verify(Collective::kAlltoall, result);
 }
 
 void reducescatter(const Call& call) {

@@ -1,7 +1,8 @@
 #pragma once
 
 // The collectives as custom calls. Each is one grouped operation on the process-wide runtime, and
-// blocks XLA's thread, which does the work. Every attribute is optional:
+// blocks XLA's thread, which does the work. On a GPU it returns once the members have agreed, and
+// XLA's stream waits for the rest. Every attribute is optional:
 //
 //   all          name         string      pairs the call with the other ranks'
 //                process_set  i64         the set's id; 0, the default, is the whole job

@@ -8,6 +8,7 @@
 
 #include "bindings/xla/abi.h"
 #include "bindings/xla/collectives.h"
+#include "bindings/xla/host_call.h"
 #include "bindings/xla/replicas.h"
 #include "roundel/errors.h"
 #include "roundel/export.h"
@@ -33,7 +34,25 @@ abi::Error* to_error(const abi::Api& api, abi::ErrorCode code, const std::except
   return api.create_error(&arguments);
 }
 
-template <void (*Run)(const Call&)>
+abi::Text to_text(std::string_view text) { return {.data = text.data(), .size = text.size()}; }
+
+std::string take_message(const abi::Api& api, abi::Error* error) {
+  abi::ErrorDetails details{.header = {.struct_size = sizeof(details)}, .error = error};
+  api.describe_error(&details);
+  std::string message = details.message;
+  abi::SpentError spent{.header = {.struct_size = sizeof(spent)}, .error = error};
+  api.destroy_error(&spent);
+  return message;
+}
+
+CudaStream stream_of(const abi::CallFrame& frame) {
+  abi::StreamQuery query{.header = {.struct_size = sizeof(query)}, .context = frame.context};
+  if (abi::Error* error = frame.api->get_stream(&query))
+    throw Error(take_message(*frame.api, error));
+  return {gpu_of_stream(query.stream), query.stream};
+}
+
+template <void (*Run)(const Call&), bool kOnGpu>
 abi::Error* handle(abi::CallFrame* frame) noexcept {
   for (abi::Extension* each = frame->header.extensions; each != nullptr; each = each->next) {
     if (each->type != abi::ExtensionType::kMetadata) continue;
@@ -45,7 +64,7 @@ abi::Error* handle(abi::CallFrame* frame) noexcept {
 
   // The codes are those that Horovod's TensorFlow kernels give.
   try {
-    Run(Call(*frame));
+    Run(Call(*frame, kOnGpu ? std::optional(stream_of(*frame)) : std::nullopt));
     return nullptr;
   } catch (const UsageError& error) {
     return to_error(*frame->api, abi::ErrorCode::kInvalidArgument, error);
@@ -62,64 +81,57 @@ abi::Error* handle(abi::CallFrame* frame) noexcept {
 
 struct Target {
   std::string_view name;
-  abi::Handler* handler;
+  abi::Handler* on_host;
+  abi::Handler* on_gpu;
 };
+
+template <void (*Run)(const Call&)>
+constexpr Target target(std::string_view name) {
+  return {name, handle<Run, false>, handle<Run, true>};
+}
 
 constexpr std::array kTargets{
-    Target{.name = "roundel_allreduce", .handler = handle<allreduce>},
-    Target{.name = "roundel_reduce", .handler = handle<reduce>},
-    Target{.name = "roundel_broadcast", .handler = handle<broadcast>},
-    Target{.name = "roundel_allgather", .handler = handle<allgather>},
-    Target{.name = "roundel_alltoall", .handler = handle<alltoall>},
-    Target{.name = "roundel_reducescatter", .handler = handle<reducescatter>},
-    Target{.name = "roundel_barrier", .handler = handle<barrier>},
-    Target{.name = "roundel_check_replicas", .handler = handle<check_replicas>},
+    target<allgather>("roundel_allgather"),
+    target<allreduce>("roundel_allreduce"),
+    target<alltoall>("roundel_alltoall"),
+    target<barrier>("roundel_barrier"),
+    target<broadcast>("roundel_broadcast"),
+    target<call_host>("roundel_call_host"),
+    target<check_replicas>("roundel_check_replicas"),
+    target<reduce>("roundel_reduce"),
+    target<reducescatter>("roundel_reducescatter"),
 };
-
-abi::Text to_text(std::string_view text) { return {.data = text.data(), .size = text.size()}; }
-
-std::string take_message(const abi::Api& api, abi::Error* error) {
-  abi::ErrorDetails details{.header = {.struct_size = sizeof(details)}, .error = error};
-  api.describe_error(&details);
-  std::string message = details.message;
-  abi::SpentError spent{.header = {.struct_size = sizeof(spent)}, .error = error};
-  api.destroy_error(&spent);
-  return message;
-}
-
-/// Returns why it failed, or nothing.
-std::string register_targets(const abi::Api& api) {
-  if (api.version.major != abi::kMajorVersion) {
-    return "XLA's foreign function interface has the unknown major version " +
-           std::to_string(api.version.major);
-  }
-  for (const auto& [name, handler] : kTargets) {
-    abi::Registration registration{.header = {.struct_size = sizeof(registration)},
-                                   .name = to_text(name),
-                                   .platform = to_text("Host"),
-                                   .execute = handler};
-    registering_with = &api;
-    abi::Error* error = api.register_handler(&registration);
-    registering_with = nullptr;
-    if (error != nullptr) return take_message(api, error);
-  }
-  return {};
-}
 
 }  // namespace
 
-/// The handler of the custom call `name`, or null. For frameworks that register it themselves.
-extern "C" ROUNDEL_API abi::Handler* roundel_xla_handler(const char* name) {
-  const auto* target = std::ranges::find(kTargets, name, &Target::name);
-  return target == kTargets.end() ? nullptr : target->handler;
+/// The handler of the custom call `name`, for the CPU or for CUDA, or null.
+extern "C" ROUNDEL_API abi::Handler* roundel_xla_handler(const char* name, bool on_cuda) {
+  const auto* found = std::ranges::find(kTargets, name, &Target::name);
+  if (found == kTargets.end()) return nullptr;
+  return on_cuda ? found->on_gpu : found->on_host;
 }
 
-/// Registers every handler for the CPU, given a runtime's XLA_FFI_Api table. Returns null, or why
-/// it failed: text that lasts until this thread calls again.
-extern "C" ROUNDEL_API const char* roundel_xla_register(const abi::Api* api) {
+/// For a framework that offers only its XLA_FFI_Api table. Returns null, or why it failed: text
+/// that lasts until this thread calls again.
+extern "C" ROUNDEL_API const char* roundel_xla_register(const abi::Api* api, const char* name,
+                                                        const char* platform,
+                                                        abi::Handler* handler) {
   thread_local std::string failure;
-  failure = register_targets(*api);
-  return failure.empty() ? nullptr : failure.c_str();
+  if (api->version.major != abi::kMajorVersion) {
+    failure = "XLA's foreign function interface has the unknown major version " +
+              std::to_string(api->version.major);
+    return failure.c_str();
+  }
+  abi::Registration registration{.header = {.struct_size = sizeof(registration)},
+                                 .name = to_text(name),
+                                 .platform = to_text(platform),
+                                 .execute = handler};
+  registering_with = api;
+  abi::Error* error = api->register_handler(&registration);
+  registering_with = nullptr;
+  if (error == nullptr) return nullptr;
+  failure = take_message(*api, error);
+  return failure.c_str();
 }
 
 }  // namespace roundel::xla

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <deque>
+#include <mutex>
 #include <span>
 #include <vector>
 
@@ -12,7 +14,7 @@ namespace roundel::xla {
 namespace {
 
 /// Of either sign. The floating types all keep that in their last byte's highest bit.
-bool is_zero(const TensorView& tensor) {
+bool is_zero(const ConstTensorView& tensor) {
   const std::size_t size = size_of(tensor.dtype);
   const std::span bytes(static_cast<const unsigned char*>(tensor.data),
                         element_count(tensor.shape) * size);
@@ -24,24 +26,57 @@ bool is_zero(const TensorView& tensor) {
   return true;
 }
 
-std::vector<float> sketch_operands(const Call& call, std::size_t operands) {
+using Sketches = std::optional<std::vector<float>>;
+
+/// The function gives nothing for as long as a GPU is working on them.
+std::function<Sketches()> sketch_operands(const Call& call, std::size_t operands) {
   const bool with_gradients = call.integer("with_gradients").value_or(0) != 0;
   const std::size_t variables = operands / (with_gradients ? 2 : 1);
+  std::vector<ConstTensorView> weights;
+  std::vector<ConstTensorView> gradients;
   std::size_t total = 0;
   for (std::size_t index = 0; index < variables; ++index) {
-    total += element_count(call.input(index).shape);
+    total += element_count(weights.emplace_back(call.input(index)).shape);
+    if (with_gradients) gradients.push_back(call.input(variables + index));
   }
+  const std::size_t block = sketch_block(total);
+  if (const auto& stream = call.stream()) return sketch_on_gpu(*stream, weights, gradients, block);
+
   std::vector<float> sketches;
   for (std::size_t index = 0; index < variables; ++index) {
     const std::size_t begin = sketches.size();
-    append_sketches(call.input(index), sketch_block(total), sketches);
-    if (!with_gradients || !is_zero(call.input(variables + index))) continue;
+    append_sketches(weights[index], block, sketches);
+    if (!with_gradients || !is_zero(gradients[index])) continue;
     for (std::size_t norm = begin + kSketchProjections; norm < sketches.size();
          norm += kSketchValues) {
       sketches[norm] = -sketches[norm];
     }
   }
-  return sketches;
+  return [sketches = std::move(sketches)] { return sketches; };
+}
+
+struct Report {
+  std::weak_ptr<ReplicaCheck> check;
+  int model;
+  std::int64_t ticket;
+  std::string manifest;
+  std::function<Sketches()> sketches;
+};
+
+/// Sends, in order, the reports whose sketches are ready by now.
+void send_ready(std::optional<Report> added) {
+  static std::mutex mutex;
+  static auto* const kUnsent = new std::deque<Report>;
+  const std::scoped_lock lock(mutex);
+  if (added) kUnsent->push_back(*std::move(added));
+  for (; !kUnsent->empty(); kUnsent->pop_front()) {
+    const Report& first = kUnsent->front();
+    const std::shared_ptr<ReplicaCheck> check = first.check.lock();
+    if (!check) continue;
+    const Sketches sketches = first.sketches();
+    if (!sketches) return;
+    check->report(first.model, first.ticket, first.manifest, *sketches);
+  }
 }
 
 }  // namespace
@@ -54,9 +89,12 @@ void check_replicas(const Call& call) {
   call.write_token();
   const auto check = current_runtime()->replica_check(number("process_set"));
   if (!check || (number("until_broadcast") != 0 && check->broadcasts() > 0)) return;
+  std::optional<Report> report;
   if (const auto ticket = check->count_step(number("model"), number("passes"))) {
-    check->report(number("model"), *ticket, call.text("manifest"), sketch_operands(call, operands));
+    report = {check, number("model"), *ticket, std::string(call.text("manifest")),
+              sketch_operands(call, operands)};
   }
+  send_ready(std::move(report));
 }
 
 }  // namespace roundel::xla

@@ -28,6 +28,8 @@ void check_software(const Visit& visit, Findings& findings);
 
 /// Runs an allreduce in shared memory.
 void check_local_job(const Visit& visit, Findings& findings);
+/// Finds out how two ranks on one GPU communicate.
+void check_shared_gpu(const Visit& visit, Findings& findings);
 /// Returns the mpirun, if there is one, even if it does not work.
 std::optional<launch::Mpirun> check_mpi(const Visit& visit, Findings& findings);
 void check_cluster(const Visit& visit, const std::optional<launch::Mpirun>& mpirun,

@@ -72,6 +72,16 @@ void measure_all() {
   }
 }
 
+/// Connects two ranks on GPU 0, self-test included, which needs no tensor.
+void share_a_gpu() {
+  Runtime runtime;
+  static_cast<void>(
+      runtime.world().allgather({{nullptr, DType::kFloat32, {0}}}, {.cuda = CudaStream()}));
+  if (runtime.world().rank() == 0) {
+    fmt::print("roundel-launches {} {}\n", ipc_launches(), nccl_launches());
+  }
+}
+
 }  // namespace
 }  // namespace roundel
 
@@ -82,6 +92,8 @@ int main(int argc, char** argv) {
       roundel::measure_all();
     } else if (task == "start-mpi") {
       roundel::start_mpi();
+    } else if (task == "share-gpu") {
+      roundel::share_a_gpu();
     } else if (task == "gpu") {
       fmt::print("{:d} {}\n", roundel::cuda_available(), roundel::nccl_version());
     } else {

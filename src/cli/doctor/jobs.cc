@@ -241,6 +241,21 @@ void check_local_job(const Visit& visit, Findings& findings) {
                 "cure the lines above first; a sandbox must allow memfd_create and Unix sockets");
 }
 
+void check_shared_gpu(const Visit& visit, Findings& findings) {
+  constexpr std::string_view kSubject = "Shared GPU";
+  const Words command = job_command(visit, {{.name = "localhost", .slots = 2}}, {}, "share-gpu");
+  const Captured answer = run_jobs(visit, {command}).front();
+  if (answer.output.find("roundel-launches 1 0") != std::string::npos) {
+    return Findings::works(kSubject, "ranks on one GPU use CUDA IPC, whose self-test has passed");
+  }
+  if (answer.output.find("roundel-launches 0 1") != std::string::npos) {
+    return Findings::works(kSubject, "ranks on one GPU use NCCL, for which they pose as hosts");
+  }
+  findings.warn(kSubject, failure_of(answer),
+                "give each rank a GPU; or free the GPU's memory, and let a container's ranks share "
+                "its IPC and PID namespaces");
+}
+
 std::optional<launch::Mpirun> check_mpi(const Visit& visit, Findings& findings) {
   const bool is_needed = has_other_hosts(visit);
   const auto complain = [&](const std::string& text, std::string_view remedy) {

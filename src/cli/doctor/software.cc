@@ -23,14 +23,19 @@ struct Framework {
   const char* ones;
   /// What brings it, after `pip install`.
   std::string_view package;
+  /// The module whose `describe_route` says how its tensors travel.
+  const char* routes = "";
 };
 
 constexpr std::array kFrameworks{
     Framework{"NumPy", "numpy", "roundel", "framework.ones(2)", "numpy"},
-    Framework{"TensorFlow", "tensorflow", "roundel.tensorflow", "framework.ones(2)", "tensorflow"},
-    Framework{"Keras", "keras", "roundel.keras", "[1.0, 1.0]", "keras"},
-    Framework{"PyTorch", "torch", "roundel.torch", "framework.ones(2)", "torch"},
-    Framework{"JAX", "jax", "roundel.jax", "framework.numpy.ones(2)", "jax optax"},
+    Framework{"TensorFlow", "tensorflow", "roundel.tensorflow", "framework.ones(2)", "tensorflow",
+              "roundel.tensorflow._devices"},
+    Framework{"Keras", "keras", "roundel.keras", "[1.0, 1.0]", "keras", "roundel.keras._backend"},
+    Framework{"PyTorch", "torch", "roundel.torch", "framework.ones(2)", "torch",
+              "roundel.torch.staging"},
+    Framework{"JAX", "jax", "roundel.jax", "framework.numpy.ones(2)", "jax optax",
+              "roundel.jax._platforms"},
 };
 
 // Each runs in a process of its own, since a broken one may crash.
@@ -45,14 +50,27 @@ adapter.init()
 total = adapter.allreduce(eval(sys.argv[3]), op=adapter.Sum, prescale_factor=3.0)
 if float(total[1]) != 3.0:
     sys.exit(f"an allreduce gave {total}, where 3 is right")
+if sys.argv[4]:
+    print("roundel-route", *importlib.import_module(sys.argv[4]).describe_route(), sep="\t")
 )";
 constexpr std::chrono::minutes kLongestImport{3};
+
+void report_route(const Framework& framework, const Captured& answer, Findings& findings) {
+  const std::string subject = fmt::format("{} route", framework.title);
+  for (const std::string& line : split(answer.output, '\n')) {
+    const Words fields = split(line, '\t');
+    if (fields.size() < 2 || fields[0] != "roundel-route") continue;
+    if (fields.size() == 2 || fields[2].empty()) return Findings::works(subject, fields[1]);
+    return findings.warn(subject, fields[1], fields[2]);
+  }
+}
 
 void report_framework(const Framework& framework, const std::string& version,
                       const Captured& answer, Findings& findings) {
   if (answer.status == 0) {
-    return Findings::works(framework.title,
-                           fmt::format("{}; {} runs an allreduce", version, framework.adapter));
+    Findings::works(framework.title,
+                    fmt::format("{}; {} runs an allreduce", version, framework.adapter));
+    return report_route(framework, answer, findings);
   }
   if (answer.output.find("roundel-imported") == std::string::npos) {
     return findings.fail(
@@ -76,12 +94,13 @@ void check_frameworks(const Visit& visit, const Inventory& installed, Findings& 
   for (const Framework& framework : kFrameworks) {
     if (!is_tried(framework)) continue;
     commands.push_back({python_program(visit.environment), "-c", kTryAdapter, framework.module,
-                        framework.adapter, framework.ones});
+                        framework.adapter, framework.ones, framework.routes});
   }
   // A malformed setting has its own line. And a job may be using the GPU's memory.
   Environment::Variables variables = visit.environment.variables();
   std::erase_if(variables, [](const auto& entry) {
-    return entry.first.starts_with("ROUNDEL_") || entry.first.starts_with("HOROVOD_");
+    const bool is_ours = entry.first.starts_with("ROUNDEL_") || entry.first.starts_with("HOROVOD_");
+    return is_ours && entry.first != "ROUNDEL_CUDA_LIBRARY";
   });
   variables["TF_FORCE_GPU_ALLOW_GROWTH"] = "true";
   variables["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false";
@@ -113,6 +132,14 @@ void check_settings(const Visit& visit, Findings& findings) {
   }
 }
 
+GpuTransport transport_in(const Environment& environment) {
+  try {
+    return parse_config(environment).gpu_transport;
+  } catch (const UsageError&) {
+    return GpuTransport::kAuto;  // That has its own line.
+  }
+}
+
 void check_gpu(const Visit& visit, const Inventory& installed, Findings& findings) {
   const std::string program = launch::this_executable().replace_filename(kExchangeProgram);
   const Captured answer = launch::capture({program, "gpu"}, visit.environment);
@@ -128,16 +155,27 @@ void check_gpu(const Visit& visit, const Inventory& installed, Findings& finding
   } else if (const auto package = installed.find("nccl");
              package != installed.end() && package->second != "?" &&
              !visit.environment.get("ROUNDEL_NCCL_LIBRARY")) {
-    version = package->second + ", once PyTorch has loaded it";
+    version = package->second + ", from its Python package";
   }
   if (!has_driver) {
-    Findings::absent("NCCL", (version.empty() ? "none" : version) + "; there is no CUDA driver");
-  } else if (version.empty()) {
-    findings.warn("NCCL", "none of version 2.18 or later, so GPU tensors pass through host memory",
+    return Findings::absent("NCCL",
+                            (version.empty() ? "none" : version) + "; there is no CUDA driver");
+  }
+  const GpuTransport transport = transport_in(visit.environment);
+  if (transport == GpuTransport::kHost) {
+    return findings.warn("NCCL", "unused: ROUNDEL_GPU_TRANSPORT sends all through host memory",
+                         "unset that variable");
+  }
+  const std::string_view users =
+      transport == GpuTransport::kIpc ? "ranks on different hosts" : "ranks on different GPUs";
+  if (version.empty()) {
+    findings.warn("NCCL",
+                  fmt::format("none of version 2.18 or later, so {} go through host memory", users),
                   "install NCCL, or set ROUNDEL_NCCL_LIBRARY to the path of libnccl.so.2");
   } else {
-    Findings::works("NCCL", version);
+    Findings::works("NCCL", fmt::format("{}; {} use it", version, users));
   }
+  check_shared_gpu(visit, findings);
 }
 
 }  // namespace

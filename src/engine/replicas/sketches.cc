@@ -1,9 +1,11 @@
 #include <algorithm>
+#include <memory>
 #include <random>
 
 #include <fmt/core.h>
 
 #include "core/arithmetic.h"
+#include "cuda/sketcher.h"
 #include "kernels/sketch.h"
 #include "roundel/errors.h"
 #include "roundel/replicas.h"
@@ -15,6 +17,12 @@ namespace {
 // what a rank sends to the others.
 constexpr std::size_t kSmallestBlock = 4 * kSketchColumns;
 constexpr std::size_t kMostFullBlocks = 8192;
+
+void require_sketchable(const ConstTensorView& weights, std::size_t block) {
+  if (is_floating(weights.dtype) && block > 0) return;
+  throw UsageError(
+      fmt::format("cannot sketch {} in blocks of {}", to_string(weights.dtype), block));
+}
 
 }  // namespace
 
@@ -37,10 +45,7 @@ std::vector<float> sketch_coefficients(std::size_t block) {
 
 void append_sketches(const ConstTensorView& weights, std::size_t block,
                      std::vector<float>& sketches) {
-  if (!is_floating(weights.dtype) || block == 0) {
-    throw UsageError(
-        fmt::format("cannot sketch {} in blocks of {}", to_string(weights.dtype), block));
-  }
+  require_sketchable(weights, block);
   thread_local std::vector<float> coefficients;
   if (coefficients.size() * kSketchColumns <
       kSketchProjections * kSketchColumns * kSketchColumns + block) {
@@ -54,6 +59,15 @@ void append_sketches(const ConstTensorView& weights, std::size_t block,
                     std::min(block, count - begin), coefficients,
                     std::span(sketches).last<kSketchValues>());
   }
+}
+
+std::function<std::optional<std::vector<float>>()> sketch_on_gpu(
+    CudaStream stream, std::span<const ConstTensorView> weights,
+    std::span<const ConstTensorView> gradients, std::size_t block) {
+  for (const ConstTensorView& each : weights) require_sketchable(each, block);
+  const auto sketcher = std::make_shared<cuda::Sketcher>(stream, weights, gradients, block,
+                                                         sketch_coefficients(block));
+  return [sketcher] { return sketcher->take(); };
 }
 
 }  // namespace roundel

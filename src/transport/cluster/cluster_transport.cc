@@ -36,6 +36,7 @@ class ClusterChannel final : public Channel {
   [[nodiscard]] bool exchange_wanted() const override {
     return link_->doomed() || exchange_.wanted();
   }
+  void require_no_failure() const override { local_->require_no_failure(); }
   [[nodiscard]] std::uint64_t activity() const override {
     return link_->activity() + local_->activity();
   }

@@ -31,8 +31,17 @@ struct Transfer {
   Kind kind = Kind::kAllReduce;
   /// In the GPU's memory. For kReduceScatter and kAllGather, the count is that of one member.
   Piece piece;
-  /// The root, or the other end.
+  /// The root, or the other end. A send to oneself and its receive have the same piece.
   std::size_t member = 0;
+};
+
+class Backend;
+
+/// A rank's place in a communicator.
+struct Seat {
+  int device = 0;
+  std::size_t members = 1;
+  std::size_t self = 0;
 };
 
 /// One rank's end of a connection between the GPUs of a process set, and the stream that it works
@@ -42,33 +51,39 @@ struct Transfer {
 /// `connect` and after `begin`, nothing may be done with it until `idle()`.
 class Communicator {
  public:
-  Communicator(int device, std::size_t members, std::size_t self)
-      : members_(members), self_(self), stream_(device) {}
+  Communicator(const Backend& backend, const Seat& seat)
+      : backend_(backend), members_(seat.members), self_(seat.self), stream_(seat.device) {}
   virtual ~Communicator() = default;
 
+  [[nodiscard]] const Backend& backend() const { return backend_; }
   [[nodiscard]] bool has_peers() const { return members_ > 1; }
   [[nodiscard]] CudaStream stream() const { return stream_.get(); }
-  /// Whether it holds anything that Backend::abort must free.
+  /// Whether it has met its peers, and has not been aborted since.
   [[nodiscard]] virtual bool is_connected() const = 0;
 
   /// What every member must be told of this one before they connect.
   [[nodiscard]] virtual std::string introduce() const = 0;
   /// Starts to meet the peers, if it has any. The introductions are by member.
   virtual void connect(std::span<const std::string> introductions) = 0;
-  /// Whether the last call is over, which says nothing of the GPU. Throws if it has failed.
-  [[nodiscard]] virtual bool idle() const = 0;
+  /// Goes on with the last call, and returns whether that is over, which says nothing of the GPU.
+  /// Throws if the communicator has failed, in which case nothing that it has written is valid.
+  virtual bool idle() = 0;
   /// Starts to queue the transfers, as one group. Every member passes ones that fit together.
   virtual void begin(std::span<const Transfer> transfers) = 0;
   /// Queues the conversions that follow the group. Returns the point at which all of it has run.
   virtual cuda::Event end() = 0;
   /// Starts to flush what this rank has sent, which its peers may not have received yet.
-  virtual void finalize() = 0;
+  virtual void finalize() {}
+  /// Ends its stream's waits for peers, if it can do that at once and by itself. It then fails from
+  /// now on, with `reason`.
+  virtual void interrupt(std::string_view /*reason*/) noexcept {}
 
  protected:
   [[nodiscard]] std::size_t members() const { return members_; }
   [[nodiscard]] std::size_t self() const { return self_; }
 
  private:
+  const Backend& backend_;
   std::size_t members_;
   std::size_t self_;
   cuda::Stream stream_;
@@ -79,28 +94,25 @@ class Backend {
  public:
   /// For messages.
   [[nodiscard]] virtual std::string_view name() const = 0;
-  /// Applies its settings as a runtime starts. Throws UsageError if one is malformed.
-  virtual void configure(const Config& config) const = 0;
-  /// Whether a Transfer can reduce such a piece.
+  /// Whether a Transfer can reduce such a piece, whose op is not Adasum.
   [[nodiscard]] virtual bool can_reduce(const Piece& piece) const = 0;
 
-  /// `is_first`: no other of this rank's has peers. Throws Error if there can be none.
-  [[nodiscard]] virtual std::unique_ptr<Communicator> make(int device, std::size_t members,
-                                                           std::size_t self,
+  /// `is_first`: this rank has no other of this kind. Throws Error if there can be none.
+  [[nodiscard]] virtual std::unique_ptr<Communicator> make(const Config& config, const Seat& seat,
                                                            bool is_first) const = 0;
   /// Why the members with these introductions, and `ranks`, cannot connect. Empty if they can.
-  [[nodiscard]] virtual std::string find_obstacle(std::span<const std::string> introductions,
-                                                  std::span<const int> ranks) const = 0;
-  /// Stops what these connected ones of its own are running. They fail from now on, with `reason`.
-  virtual void abort(std::span<Communicator* const> communicators,
-                     std::string_view reason) const = 0;
+  [[nodiscard]] virtual std::string find_obstacle(std::span<const std::string> /*introductions*/,
+                                                  std::span<const int> /*ranks*/) const {
+    return "";
+  }
+  /// Stops those of its own that are still connected after `interrupt`, and may wait for their GPU.
+  /// They fail from now on, with `reason`.
+  virtual void abort(std::span<Communicator* const> /*communicators*/,
+                     std::string_view /*reason*/) const {}
 
  protected:
   // Trivial, so that a back end is still there while the process exits.
   ~Backend() = default;
 };
-
-/// The implementation in use. Its definition is the one place outside their folders that names one.
-const Backend& backend();
 
 }  // namespace roundel::device

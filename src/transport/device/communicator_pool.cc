@@ -4,21 +4,21 @@
 #include <initializer_list>
 #include <vector>
 
-#include "transport/device/nccl/backend.h"
-
 namespace roundel::device {
 namespace {
 
 void abort_together(std::initializer_list<std::list<std::unique_ptr<Communicator>>*> lists,
                     std::string_view reason) noexcept {
   try {
-    std::vector<Communicator*> connected;
+    // All are interrupted first, since an abort may wait for every stream of its GPU.
+    std::map<const Backend*, std::vector<Communicator*>> connected;
     for (const auto* list : lists) {
       for (const auto& each : *list) {
-        if (each->is_connected()) connected.push_back(each.get());
+        each->interrupt(reason);
+        if (each->is_connected()) connected[&each->backend()].push_back(each.get());
       }
     }
-    if (!connected.empty()) backend().abort(connected, reason);
+    for (const auto& [backend, its_own] : connected) backend->abort(its_own, reason);
   } catch (const std::exception&) {
     return;  // The context is gone, and the communicators with it.
   }
@@ -26,16 +26,19 @@ void abort_together(std::initializer_list<std::list<std::unique_ptr<Communicator
 
 }  // namespace
 
-const Backend& backend() { return nccl::backend(); }
-
-Communicator& CommunicatorPool::add(int device, std::size_t members, std::size_t self) {
+Communicator& CommunicatorPool::add(const Backend& backend, const Config& config,
+                                    const Seat& seat) {
   end_retired();
-  const bool is_first = std::ranges::none_of(active_, &Communicator::has_peers) &&
-                        std::ranges::none_of(retired_, &Communicator::is_connected);
-  return *active_.emplace_back(backend().make(device, members, self, is_first));
+  const auto is_its = [&](const auto& each) { return &each->backend() == &backend; };
+  const bool is_first = std::ranges::none_of(active_, is_its) &&
+                        std::ranges::none_of(retired_, [&](const auto& each) {
+                          return is_its(each) && each->is_connected();
+                        });
+  return *active_.emplace_back(backend.make(config, seat, is_first));
 }
 
-void CommunicatorPool::retire(const Communicator& communicator) noexcept {
+void CommunicatorPool::retire(Communicator& communicator) noexcept {
+  communicator.interrupt("its process set was closed");
   if (launching_ == &communicator) launching_ = nullptr;
   std::erase_if(latest_,
                 [&](const auto& entry) { return entry.second.communicator == &communicator; });

@@ -24,9 +24,9 @@ class CommunicatorPool {
   ~CommunicatorPool() { abort_all("this rank has shut down"); }
 
   /// It lasts until it is retired. Throws Error if the back end is missing, or cannot have another.
-  Communicator& add(int device, std::size_t members, std::size_t self);
-  /// Takes back one that has no work left on its GPU, or has been aborted.
-  void retire(const Communicator& communicator) noexcept;
+  Communicator& add(const Backend& backend, const Config& config, const Seat& seat);
+  /// Takes back one that has no work left on its GPU, has been aborted, or could not connect.
+  void retire(Communicator& communicator) noexcept;
   /// Ends those that are retired, unless that would have to wait.
   void end_retired() noexcept;
   /// Stops every kernel. Each communicator that has peers fails from now on, and gives the reason.

@@ -105,6 +105,14 @@ bool Arena::any_member_gone() const {
          std::ranges::any_of(ranks_, [this](int rank) { return host_->is_gone(rank); });
 }
 
+void Arena::require_no_failure() const {
+  try {
+    if (host_->anybody_gone()) host_->require_present(ranks_);
+  } catch (const DepartureError& loss) {
+    if (loss.departure().cause != Departure::Cause::kEnded) throw;
+  }
+}
+
 bool Arena::exchange_wanted() const {
   const std::uint64_t next = letters_ + 1;
   return any_member_gone() || std::ranges::any_of(peers_, [&](std::size_t peer) {

@@ -72,6 +72,7 @@ class Arena {
   [[nodiscard]] bool exchange_wanted() const;
   [[nodiscard]] std::uint64_t activity() const { return steps_ + letters_; }
   [[nodiscard]] bool any_member_gone() const;
+  void require_no_failure() const;
 
  private:
   /// A short message shares a cache line with the number that announces it.

@@ -44,6 +44,7 @@ class ShmChannel final : public Channel {
     return arena_.exchange(message, inbox);
   }
   [[nodiscard]] bool exchange_wanted() const override { return arena_.exchange_wanted(); }
+  void require_no_failure() const override { arena_.require_no_failure(); }
   [[nodiscard]] std::uint64_t activity() const override { return arena_.activity(); }
 
   // Reductions are always staged: the trays fuse the transfer with the arithmetic, whereas a direct

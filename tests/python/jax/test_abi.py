@@ -25,21 +25,22 @@ STRUCTS = [
     ("Buffers", "Args", "size kinds=types items=args"),
     ("Buffers", "Rets", "size kinds=types items=rets"),
     ("Attributes", "Attrs", "size types names values=attrs"),
-    ("CallFrame", "CallFrame", f"{HEAD} api stage operands=args results=rets attributes=attrs"),
+    ("CallFrame", "CallFrame", f"{HEAD} api context=ctx stage operands=args results=rets attributes=attrs"),
     ("NewError", "Error_Create_Args", f"{HEAD} message code=errc"),
     ("ErrorDetails", "Error_{details}_Args", f"{HEAD} error message"),
     ("SpentError", "Error_Destroy_Args", f"{HEAD} error"),
+    ("StreamQuery", "Stream_Get_Args", f"{HEAD} context=ctx stream"),
     ("Registration", "Handler_Register_Args", f"{HEAD} name platform execute=bundle.execute"),
     (
         "Api",
         "Api",
         "version=api_version create_error=XLA_FFI_Error_Create "
         "describe_error=XLA_FFI_Error_{details} destroy_error=XLA_FFI_Error_Destroy "
-        "register_handler=XLA_FFI_Handler_Register",
+        "register_handler=XLA_FFI_Handler_Register get_stream=XLA_FFI_Stream_Get",
     ),
 ]
 # XLA reads or writes all of these, so ours must be no shorter.
-ALLOCATED_BY_US = {"NewError", "ErrorDetails", "SpentError", "Registration"}
+ALLOCATED_BY_US = {"NewError", "ErrorDetails", "SpentError", "StreamQuery", "Registration"}
 ENUMS = [
     ("ExtensionType", "Extension", "Metadata"),
     ("Stage", "ExecutionStage", "Execute=EXECUTE"),

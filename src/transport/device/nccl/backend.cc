@@ -15,38 +15,25 @@
 namespace roundel::nccl {
 namespace {
 
-// NCCL refuses two ranks on one GPU, unless it takes them for two hosts. It then connects them by
-// sockets, which is slow, but lets a machine with one GPU run the very code that a cluster runs.
-// It reads its variables once, when it is first used.
-// NOLINTBEGIN(concurrency-mt-unsafe): NCCL can be told in no other way.
-void pose_as_own_host_if_asked(const Config& config) {
-  const auto setting = Environment::of_this_process().get("ROUNDEL_NCCL_SHARE_GPU");
-  if (!setting || !parse_switch(*setting)) return;
-  setenv("NCCL_HOSTID", fmt::format("{}-{}", own_host_name(), getpid()).c_str(), 1);
-  // It would find out that the "hosts" share a fabric, and refuse them after all.
-  setenv("NCCL_MNNVL_ENABLE", "0", 0);
-  if (config.placement.local_size < config.placement.size) return;
-  setenv("NCCL_NET", "Socket", 0);
-  setenv("NCCL_SOCKET_IFNAME", "lo", 0);
-}
-// NOLINTEND(concurrency-mt-unsafe)
-
 class Backend final : public device::Backend {
  public:
   [[nodiscard]] std::string_view name() const override { return "NCCL"; }
-  void configure(const Config& config) const override { pose_as_own_host_if_asked(config); }
   [[nodiscard]] bool can_reduce(const Piece& piece) const override {
     return nccl::can_reduce(piece);
   }
 
-  [[nodiscard]] std::unique_ptr<device::Communicator> make(int device, std::size_t members,
-                                                           std::size_t self,
+  [[nodiscard]] std::unique_ptr<device::Communicator> make(const Config& config,
+                                                           const device::Seat& seat,
                                                            bool is_first) const override {
-    if (members > 1 && api().version < kOldestVersionForSeveral && !is_first) {
+    if (config.placement.local_size == config.placement.size) {
+      // Left to itself, NCCL listens at the host's outer address.
+      setenv("NCCL_SOCKET_IFNAME", "lo", 0);  // NOLINT(concurrency-mt-unsafe): it has no other way.
+    }
+    if (api().version < kOldestVersionForSeveral && !is_first) {
       throw Error(fmt::format("NCCL {} can serve only one process set; {} or later serves several",
                               name_version(api().version), name_version(kOldestVersionForSeveral)));
     }
-    return std::make_unique<Communicator>(device, members, self);
+    return std::make_unique<Communicator>(*this, seat, config.start_timeout);
   }
 
   [[nodiscard]] std::string find_obstacle(std::span<const std::string> introductions,
@@ -77,6 +64,28 @@ class Backend final : public device::Backend {
 };
 
 }  // namespace
+
+// NCCL refuses two ranks on one GPU, unless it takes them for two hosts. It then connects them by
+// sockets, which is slow, but lets a machine with one GPU run the very code that a cluster runs.
+// It reads its variables once, when it is first used.
+// NOLINTBEGIN(concurrency-mt-unsafe): NCCL can be told in no other way.
+void pose_as_own_host_if_asked(const Config& config) {
+  const auto setting = Environment::of_this_process().get("ROUNDEL_NCCL_SHARE_GPU");
+  if (!setting || !parse_switch(*setting)) return;
+  setenv("NCCL_HOSTID", fmt::format("{}-{}", own_host_name(), getpid()).c_str(), 1);
+  // It would find out that the "hosts" share a fabric, and refuse them after all.
+  setenv("NCCL_MNNVL_ENABLE", "0", 0);
+  if (config.placement.local_size < config.placement.size) return;
+  setenv("NCCL_NET", "Socket", 0);
+  setenv("NCCL_SOCKET_IFNAME", "lo", 0);
+}
+// NOLINTEND(concurrency-mt-unsafe)
+
+std::string identify_gpu(int device) {
+  const cuda::Uuid uuid = cuda::uuid_of(device);
+  const auto posed_host = Environment::of_this_process().get("NCCL_HOSTID");
+  return std::string(uuid.data(), uuid.size()) + (posed_host ? posed_host->value : "");
+}
 
 const device::Backend& backend() {
   static constexpr Backend kBackend;

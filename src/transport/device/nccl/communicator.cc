@@ -4,8 +4,9 @@
 #include <optional>
 #include <utility>
 
-#include "core/environment.h"
-#include "cuda/converter.h"
+#include "core/arithmetic.h"
+#include "cuda/launch.h"
+#include "transport/device/nccl/backend.h"
 #include "transport/encoding.h"
 
 namespace roundel::nccl {
@@ -71,7 +72,7 @@ bool output_is_usable(const Piece& piece) {
 }
 
 std::size_t padded_bytes(const Piece& piece, std::size_t count) {
-  return (count * size_of(piece.wire) + kAlignment - 1) / kAlignment * kAlignment;
+  return round_up(count * size_of(piece.wire), kAlignment);
 }
 
 /// An allreduce needs none, because it can work in place on its destination.
@@ -84,6 +85,19 @@ std::size_t scratch_for_destination(const Piece& piece, std::size_t received) {
   return output_is_usable(piece) ? 0 : padded_bytes(piece, received);
 }
 
+/// Queues destination = scale * source, which may be the same memory if the types are equal.
+void convert(CudaStream stream, DType from, const std::byte* source, DType to,
+             std::byte* destination, std::size_t count, double scale) {
+  const cuda::kernels::Conversion conversion{reinterpret_cast<const char*>(source),
+                                             reinterpret_cast<char*>(destination),
+                                             count,
+                                             scale,
+                                             cuda::kernel_type(from),
+                                             cuda::kernel_type(to)};
+  cuda::launch(stream, cuda::Kernel::kConvert, divide_up(count, cuda::kernels::kThreadsPerBlock),
+               &conversion);
+}
+
 }  // namespace
 
 Introduction Introduction::read(std::string_view message) {
@@ -93,31 +107,29 @@ Introduction Introduction::read(std::string_view message) {
 
 bool can_reduce(const Piece& piece) {
   const auto& [op, prescale, postscale] = piece.reduction;
-  if (op == ReduceOp::kAdasum || !type_of(piece.wire)) return false;
+  if (!type_of(piece.wire)) return false;
   // NCCL's average of integers overflows with their sum, which Roundel's does not.
   return is_floating(piece.dtype) ||
          (op != ReduceOp::kAverage && prescale == 1.0 && postscale == 1.0);
 }
 
-Communicator::Communicator(int device, std::size_t members, std::size_t self)
-    : device::Communicator(device, members, self) {
-  cuda::load_converter(device);
+Communicator::Communicator(const device::Backend& backend, const device::Seat& seat,
+                           std::chrono::milliseconds patience)
+    : device::Communicator(backend, seat), patience_(patience) {
+  cuda::load_kernels(seat.device);
 }
 
 std::string Communicator::introduce() const {
-  const cuda::Uuid uuid = cuda::uuid_of(stream().device);
-  const auto posed_host = Environment::of_this_process().get("NCCL_HOSTID");
   std::string message;
-  put_number(message, has_peers() ? api().version : 0);
-  put_text(message, std::string(uuid.data(), uuid.size()) + (posed_host ? posed_host->value : ""));
+  put_number(message, api().version);
+  put_text(message, identify_gpu(stream().device));
   UniqueId id{};
-  if (has_peers() && self() == 0) api().ncclGetUniqueId(&id);
+  if (self() == 0) api().ncclGetUniqueId(&id);
   put_text(message, {id.data(), self() == 0 ? id.size() : 0});
   return message;
 }
 
 void Communicator::connect(std::span<const std::string> introductions) {
-  if (!has_peers()) return;
   UniqueId id{};
   Introduction::read(introductions[0]).unique_id.copy(id.data(), id.size());
   const cuda::OnGpu scope(stream().device);
@@ -132,12 +144,17 @@ void Communicator::abort(std::string_view reason) {
   api().ncclCommAbort.unchecked(std::exchange(handle_, nullptr));
 }
 
-bool Communicator::idle() const {
+bool Communicator::idle() {
   if (aborted_because_) throw Error("NCCL was aborted in all process sets: " + *aborted_because_);
   if (!is_connected()) return true;
   int state = kSuccess;
   api().ncclCommGetAsyncError(handle_, &state);
   Api::check("communication between the GPUs", state);
+  if (state == kSuccess) deadline_.reset();
+  // NCCL connects to a peer when it first needs it, and does not notice one that has died.
+  if (deadline_ && std::chrono::steady_clock::now() >= *deadline_) {
+    throw Error("NCCL could not reach the other ranks within the start timeout");
+  }
   return state == kSuccess;
 }
 
@@ -190,8 +207,8 @@ void Communicator::prepare(Step& step, std::byte*& scratch) const {
     cuda::fill(stream(), source, step.sent, size_of(piece.wire),
                identity_bits(piece.reduction.op, piece.wire));
   } else {
-    cuda::convert(stream(), piece.dtype, piece.input, piece.wire, source, step.sent,
-                  piece.reduction.prescale);
+    convert(stream(), piece.dtype, piece.input, piece.wire, source, step.sent,
+            piece.reduction.prescale);
   }
 }
 
@@ -222,14 +239,6 @@ void Communicator::issue(const Step& step) const {
   }
 }
 
-void Communicator::copy(const Step& step) const {
-  // A receive has the input that its send has.
-  if (step.received == 0 || step.source == step.destination) return;
-  cuda::api().cuMemcpyDtoDAsync_v2(step.destination, step.source,
-                                   step.received * size_of(step.piece.wire),
-                                   cuda::handle_of(stream()));
-}
-
 void Communicator::begin(std::span<const Transfer> transfers) {
   steps_.clear();
   std::size_t bytes = 0;
@@ -243,13 +252,9 @@ void Communicator::begin(std::span<const Transfer> transfers) {
   reserve_scratch(bytes);
   auto* scratch = static_cast<std::byte*>(scratch_.get());
   for (Step& step : steps_) prepare(step, scratch);
-  if (!has_peers()) {
-    // Besides being needless, NCCL's average over one rank skips elements in some releases.
-    for (const Step& step : steps_) copy(step);
-    return;
-  }
 
   ++launches;
+  deadline_ = std::chrono::steady_clock::now() + patience_;
   api().ncclGroupStart();
   try {
     for (const Step& step : steps_) issue(step);
@@ -266,8 +271,8 @@ cuda::Event Communicator::end() {
     const Piece& piece = step.piece;
     if (step.received == 0 || piece.output == nullptr) continue;
     if (piece.wire == piece.dtype && piece.reduction.postscale == 1.0) continue;
-    cuda::convert(stream(), piece.wire, step.destination, piece.dtype, piece.output, step.received,
-                  piece.reduction.postscale);
+    convert(stream(), piece.wire, step.destination, piece.dtype, piece.output, step.received,
+            piece.reduction.postscale);
   }
   return cuda::Event(stream());
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <cstddef>
 #include <memory>
 #include <optional>
@@ -28,15 +29,17 @@ struct Introduction {
 bool can_reduce(const Piece& piece);
 
 /// An NCCL communicator in the non-blocking mode, the only one in which waiting for a lost peer can
-/// be ended. With one member it only copies, and needs no NCCL.
+/// be ended. It has two members or more.
 class Communicator final : public device::Communicator {
  public:
-  Communicator(int device, std::size_t members, std::size_t self);
+  /// `patience` is how long NCCL may take to reach the peers for a transfer.
+  Communicator(const device::Backend& backend, const device::Seat& seat,
+               std::chrono::milliseconds patience);
 
   [[nodiscard]] bool is_connected() const override { return handle_ != nullptr; }
   [[nodiscard]] std::string introduce() const override;
   void connect(std::span<const std::string> introductions) override;
-  [[nodiscard]] bool idle() const override;
+  bool idle() override;
   void begin(std::span<const Transfer> transfers) override;
   cuda::Event end() override;
   void finalize() override;
@@ -58,8 +61,10 @@ class Communicator final : public device::Communicator {
   /// Chooses the step's buffers, takes any that it lacks from `scratch`, and fills the source.
   void prepare(Step& step, std::byte*& scratch) const;
   void issue(const Step& step) const;
-  void copy(const Step& step) const;
 
+  std::chrono::milliseconds patience_;
+  /// For the latest group.
+  std::optional<std::chrono::steady_clock::time_point> deadline_;
   /// Used by one group after another, which the stream keeps apart.
   std::shared_ptr<void> scratch_;
   std::size_t scratch_bytes_ = 0;

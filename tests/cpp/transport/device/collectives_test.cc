@@ -211,11 +211,13 @@ TEST(Nccl, SpansHosts) {
 
 TEST(Nccl, IsNotUsedByRanksThatShareAGpu) {
   testing::internal::CaptureStderr();
-  run_job(3, [](Runtime& runtime, int rank) {
-    GpuUser user(std::min(rank, 1));
-    check_data_movement(runtime.world(), user);
-    EXPECT_EQ(user.groups(), 0);
-  });
+  run_job(3,
+          [](Runtime& runtime, int rank) {
+            GpuUser user(std::min(rank, 1));
+            check_data_movement(runtime.world(), user);
+            EXPECT_EQ(user.groups(), 0);
+          },
+          {.hosts = {0, 1, 1}});
   EXPECT_THAT(testing::internal::GetCapturedStderr(),
               testing::HasSubstr("slower than NCCL: ranks 1 and 2 use the same GPU"));
 }

@@ -32,16 +32,19 @@ TensorView GpuUser::produce(DType dtype, const Numbers& values, Shape shape) {
   return {data, dtype, shape};
 }
 
+Bytes GpuUser::read(const void* data, std::size_t bytes) const {
+  Bytes copy(bytes);
+  if (bytes == 0) return copy;
+  // Not `download`, whose wait is among those that are being tested.
+  const cuda::OnGpu scope(stream().device);
+  cuda::api().cuMemcpyDtoHAsync_v2(copy.data(), data, bytes, cuda::handle_of(stream()));
+  cuda::api().cuStreamSynchronize(cuda::handle_of(stream()));
+  return copy;
+}
+
 Numbers GpuUser::consume(const ConstTensorView& tensor) const {
   const std::size_t count = element_count(tensor.shape);
-  if (count == 0) return {};
-  // Not `download`, whose wait is among those that are being tested.
-  Bytes bytes(count * size_of(tensor.dtype));
-  const cuda::OnGpu scope(stream().device);
-  cuda::api().cuMemcpyDtoHAsync_v2(bytes.data(), tensor.data, bytes.size(),
-                                   cuda::handle_of(stream()));
-  cuda::api().cuStreamSynchronize(cuda::handle_of(stream()));
-  return decode(tensor.dtype, bytes.data(), count);
+  return decode(tensor.dtype, read(tensor.data, count * size_of(tensor.dtype)).data(), count);
 }
 
 void run_gpu_job(int size, const std::function<void(Runtime&, int rank, GpuUser&)>& body) {

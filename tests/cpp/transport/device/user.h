@@ -23,6 +23,7 @@ class GpuUser {
   /// A tensor that holds poison now, and the values once the stream has caught up.
   TensorView produce(DType dtype, const Numbers& values, Shape shape = {});
   /// What the next kernel on the stream would read.
+  [[nodiscard]] Bytes read(const void* data, std::size_t bytes) const;
   [[nodiscard]] Numbers consume(const ConstTensorView& tensor) const;
   [[nodiscard]] Numbers consume(const CudaTensor& tensor) const {
     return consume({tensor.data.get(), tensor.dtype, tensor.shape});

@@ -4,12 +4,13 @@
 //
 // Each stream is a thread that dawdles before each piece of work, fresh and freed memory is
 // poisoned, and the host cannot dereference a GPU's addresses. So a missing wait gives a wrong
-// result. Ranks pass their data through files, and may be processes or threads. Kernels are run by
-// interpreting their PTX. What NCCL's documents say may hang or crash ends the process.
+// result. Ranks pass their data through files, and may be processes or threads. Kernels are
+// compiled for the host. What NVIDIA's documents say may hang or crash ends the process.
 //
 // Under GPU_DOUBLE_ONE_MACHINE=1 all processes have the same 8 GPUs, and GPU_DOUBLE_NCCL_VERSION
 // replaces NCCL's. These are the functions through which tests steer it further.
 
+#include <cstddef>
 #include <cstdint>
 
 #define GPU_DOUBLE_API extern "C" __attribute__((visibility("default")))
@@ -30,3 +31,22 @@ GPU_DOUBLE_API int gpu_double_groups(int device);
 GPU_DOUBLE_API int gpu_double_communicators(int device);
 /// How often this process has asked the driver for memory.
 GPU_DOUBLE_API int gpu_double_allocations();
+/// How often this process has waited for a stream or a GPU, and how many bytes it has downloaded.
+GPU_DOUBLE_API int gpu_double_host_waits();
+GPU_DOUBLE_API std::size_t gpu_double_downloaded_bytes();
+
+enum class GpuDoubleIpc : std::uint8_t {
+  /// As documented, and the default: a process cannot open its own memory.
+  kBetweenProcesses,
+  /// For ranks that are threads, as are the rest.
+  kBetweenThreads,
+  kUnsupported,
+  /// What a peer writes never arrives.
+  kLosesStores,
+};
+GPU_DOUBLE_API void gpu_double_set_ipc(GpuDoubleIpc wanted);
+/// How many allocations for IPC this process holds, its own and its peers'.
+GPU_DOUBLE_API int gpu_double_shared_allocations();
+
+/// An XLA handler for the CPU, which runs one for CUDA on GPU 0.
+GPU_DOUBLE_API void* gpu_double_xla_handler(void* for_cuda);

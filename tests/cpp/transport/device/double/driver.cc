@@ -1,13 +1,11 @@
 #include <array>
-#include <bit>
 #include <cstring>
-#include <list>
 #include <map>
 #include <string>
 #include <vector>
 
 #include "transport/device/double/controls.h"
-#include "transport/device/double/ptx.h"
+#include "transport/device/double/kernels.h"
 #include "transport/device/double/streams.h"
 
 using namespace gpu_double;
@@ -23,11 +21,6 @@ constexpr int kPoison = 0xEE;
 
 using Event = std::shared_future<void>;
 
-struct Module {
-  std::string source;
-  std::list<Kernel> kernels;
-};
-
 /// Freed memory is kept, as a pool would keep it, so that a late use reads poison.
 struct Owned {
   static Owned& get() {
@@ -37,10 +30,11 @@ struct Owned {
 
   std::mutex mutex;
   std::map<const void*, std::vector<std::byte>> blocks;
-  std::list<Module> modules;
 };
 
 std::atomic<int> allocations = 0;
+std::atomic<int> host_waits = 0;
+std::atomic<std::size_t> downloaded_bytes = 0;
 std::array<char, kGpus> contexts;
 thread_local std::array<int, 16> context_stack;
 thread_local std::size_t context_depth = 0;
@@ -58,6 +52,8 @@ int gpu_double::current_device() {
 }
 
 int gpu_double_allocations() { return allocations; }
+int gpu_double_host_waits() { return host_waits; }
+std::size_t gpu_double_downloaded_bytes() { return downloaded_bytes; }
 
 GPU_DOUBLE_API int cuInit(unsigned /*flags*/) { return 0; }
 
@@ -93,6 +89,31 @@ GPU_DOUBLE_API int cuCtxPopCurrent_v2(void** context) {
   return 0;
 }
 
+GPU_DOUBLE_API int cuCtxGetDevice(int* device) {
+  *device = stream_of(nullptr).device;
+  return 0;
+}
+
+GPU_DOUBLE_API int cuCtxSynchronize() {
+  ++host_waits;
+  drain(stream_of(nullptr).device);
+  return 0;
+}
+
+GPU_DOUBLE_API int cuStreamGetCtx(const Stream* stream, void** context) {
+  *context = &contexts.at(stream->device);
+  return 0;
+}
+
+// Addresses do not say whose they are, so this serves frameworks on GPU 0 only.
+GPU_DOUBLE_API int cuPointerGetAttribute(int* device, int attribute, const void* address) {
+  constexpr int kDeviceOrdinal = 9;
+  if (attribute != kDeviceOrdinal) misuse("the attribute is not a pointer's GPU");
+  on_host(address);
+  *device = 0;
+  return 0;
+}
+
 GPU_DOUBLE_API int cuThreadExchangeStreamCaptureMode(int* /*mode*/) { return 0; }
 
 GPU_DOUBLE_API int cuStreamCreateWithPriority(void** stream, unsigned /*flags*/, int /*priority*/) {
@@ -108,6 +129,7 @@ GPU_DOUBLE_API int cuStreamIsCapturing(void* stream, int* status) {
 }
 
 GPU_DOUBLE_API int cuStreamSynchronize(void* stream) {
+  ++host_waits;
   stream_of(stream).mark().wait();
   return 0;
 }
@@ -145,7 +167,7 @@ GPU_DOUBLE_API int cuMemAllocAsync(void** address, std::size_t bytes, void* stre
     const std::byte* data = block.data();
     const std::scoped_lock lock(Owned::get().mutex);
     Owned::get().blocks[data] = std::move(block);
-    *address = std::bit_cast<void*>(std::bit_cast<std::uintptr_t>(data) | kGpuAddressBit);
+    *address = on_gpu(data);
   }
   queue_poison(*address, stream);
   return 0;
@@ -169,6 +191,7 @@ GPU_DOUBLE_API int cuMemcpyDtoDAsync_v2(void* to, const void* from, std::size_t 
 
 GPU_DOUBLE_API int cuMemcpyDtoHAsync_v2(void* to, const void* from, std::size_t bytes,
                                         void* stream) {
+  downloaded_bytes += bytes;
   stream_of(stream).queue([=] { std::memcpy(to, on_host(from), bytes); }, 2000);
   return 0;
 }
@@ -182,15 +205,15 @@ GPU_DOUBLE_API int cuMemcpyHtoDAsync_v2(void* to, const char* from, std::size_t 
   return 0;
 }
 
-GPU_DOUBLE_API int cuModuleLoadData(Module** module, const char* source) {
-  const std::scoped_lock lock(Owned::get().mutex);
-  *module = &Owned::get().modules.emplace_back(Module{source, {}});
+GPU_DOUBLE_API int cuModuleLoadData(const char** module, const char* ptx) {
+  *module = ptx;
   return 0;
 }
 
-GPU_DOUBLE_API int cuModuleGetFunction(Kernel** kernel, Module* module, const char* name) {
-  *kernel = &module->kernels.emplace_back(parse_kernel(module->source, name));
-  return (*kernel)->code.empty() ? kNotFound : 0;
+GPU_DOUBLE_API int cuModuleGetFunction(const Kernel** kernel, const char* module,
+                                       const char* name) {
+  *kernel = find_kernel(module, name);
+  return *kernel == nullptr ? kNotFound : 0;
 }
 
 GPU_DOUBLE_API int cuLaunchKernel(const Kernel* kernel, unsigned blocks, unsigned blocks_y,
@@ -198,10 +221,7 @@ GPU_DOUBLE_API int cuLaunchKernel(const Kernel* kernel, unsigned blocks, unsigne
                                   unsigned threads_z, unsigned /*shared_bytes*/, void* stream,
                                   void** parameters, void** /*extra*/) {
   if (blocks == 0 || blocks_y * blocks_z * threads_y * threads_z != 1) misuse("the grid is wrong");
-  std::vector<std::uint64_t> arguments(kernel->parameters.size());
-  for (std::size_t index = 0; index < arguments.size(); ++index) {
-    std::memcpy(&arguments[index], parameters[index], sizeof(std::uint64_t));
-  }
-  stream_of(stream).queue([=] { run_kernel(*kernel, arguments, blocks, threads); });
+  const std::string argument(static_cast<const char*>(parameters[0]), kernel->argument_bytes);
+  stream_of(stream).queue_command([=] { kernel->run(argument.data(), blocks, threads); }, 300);
   return 0;
 }

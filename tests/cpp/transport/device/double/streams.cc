@@ -3,16 +3,28 @@
 #include <unistd.h>
 
 #include <array>
+#include <bit>
 #include <chrono>
 #include <cstdio>
 #include <cstdlib>
 #include <list>
 #include <thread>
 #include <utility>
+#include <vector>
 
 #include "transport/device/double/controls.h"
 
 namespace gpu_double {
+namespace {
+
+std::mutex streams_mutex;
+
+std::list<Stream>& all_streams() {
+  static auto* const kStreams = new std::list<Stream>;
+  return *kStreams;
+}
+
+}  // namespace
 
 void Stream::queue(std::function<void()> work, int delay_microseconds) {
   const std::scoped_lock lock(mutex_);
@@ -21,6 +33,17 @@ void Stream::queue(std::function<void()> work, int delay_microseconds) {
     work();
   });
   if (!std::exchange(running_, true)) std::thread([this] { run(); }).detach();
+}
+
+void Stream::queue_command(std::function<void()> work, int delay_microseconds) {
+  constexpr int kQueueLength = 1024;
+  if (++commands_ > kQueueLength) misuse("a stream's queue is full, so the call would block");
+  queue(
+      [this, work = std::move(work)] {
+        work();
+        --commands_;
+      },
+      delay_microseconds);
 }
 
 std::shared_future<void> Stream::mark() {
@@ -51,10 +74,19 @@ std::string variable(const char* name, const std::string& fallback) {
 int machine() { return variable("GPU_DOUBLE_ONE_MACHINE", "0") == "1" ? 0 : getpid(); }
 
 Stream* new_stream(int device) {
-  static std::mutex mutex;
-  static auto* const kStreams = new std::list<Stream>;
-  const std::scoped_lock lock(mutex);
-  return &kStreams->emplace_back(device);
+  const std::scoped_lock lock(streams_mutex);
+  return &all_streams().emplace_back(device);
+}
+
+void drain(int device) {
+  std::vector<std::shared_future<void>> ends;
+  {
+    const std::scoped_lock lock(streams_mutex);
+    for (Stream& stream : all_streams()) {
+      if (stream.device == device) ends.push_back(stream.mark());
+    }
+  }
+  for (const auto& end : ends) end.wait();
 }
 
 Stream& stream_of(void* handle) {
@@ -74,6 +106,10 @@ std::byte* on_host(const void* address) {
   const auto bits = reinterpret_cast<std::uintptr_t>(address);
   if ((bits & kGpuAddressBit) == 0) misuse("the address is not a GPU's");
   return reinterpret_cast<std::byte*>(bits ^ kGpuAddressBit);  // NOLINT(performance-no-int-to-ptr)
+}
+
+void* on_gpu(const void* host) {
+  return std::bit_cast<void*>(std::bit_cast<std::uintptr_t>(host) | kGpuAddressBit);
 }
 
 void misuse(const char* what) {

@@ -19,6 +19,9 @@ class Stream {
 
   /// Runs `work` in order, after a delay in which a thread that does not wait can get ahead.
   void queue(std::function<void()> work, int delay_microseconds = 300);
+  /// The same for what takes a place in the driver's queue. When that is full the driver blocks,
+  /// perhaps for ever, and this aborts.
+  void queue_command(std::function<void()> work, int delay_microseconds);
   /// Becomes ready when all that is queued now has run.
   std::shared_future<void> mark();
 
@@ -32,6 +35,7 @@ class Stream {
   std::mutex mutex_;
   std::deque<std::function<void()>> work_;
   bool running_ = false;
+  std::atomic<int> commands_ = 0;
 };
 
 /// The value of one of this process's variables, or else `fallback`.
@@ -40,6 +44,8 @@ std::string variable(const char* name, const std::string& fallback);
 int machine();
 
 Stream* new_stream(int device);
+/// Returns when all that the GPU's streams hold now has run.
+void drain(int device);
 /// The GPU of this thread's context, or -1.
 int current_device();
 /// Null stands for the current GPU's default stream. Aborts unless the stream is that GPU's.
@@ -47,6 +53,7 @@ Stream& stream_of(void* handle);
 
 /// Aborts unless it is a GPU's address.
 std::byte* on_host(const void* address);
+void* on_gpu(const void* host);
 [[noreturn]] void misuse(const char* what);
 
 }  // namespace gpu_double
