@@ -5,6 +5,7 @@ roundel run -np 2 python benchmarks/gpu.py
 
 import argparse
 import copy
+import json
 import os
 import statistics
 import sys
@@ -25,11 +26,21 @@ from pytorch_synthetic_benchmark import CLASSES, resnet50
 
 Contenders = dict[str, Callable[[], object]]
 
-SIZES = {"4 B": 4, "4 KiB": 4 << 10, "256 KiB": 256 << 10, "4 MiB": 4 << 20, "256 MiB": 256 << 20}
+SIZES = {
+    "4 B": 4,
+    "4 KiB": 4 << 10,
+    "256 KiB": 256 << 10,
+    "4 MiB": 4 << 20,
+    "100 MiB": 100 << 20,
+    "256 MiB": 256 << 20,
+}
 ROUNDS = 5
 SHORTEST_TURN = 0.02
+#: Long enough for the host to get ahead of the GPU, as it is in training.
+TRAINING_TURN = 0.4
+WARM_UP_STEPS = 6
 #: Contenders that are slow get fewer rounds, so that one comparison takes about this many seconds.
-LONGEST_COMPARISON = 4.0
+LONGEST_COMPARISON = 8.0
 
 
 def report(line: str = "") -> None:
@@ -50,16 +61,33 @@ def seconds_for(call: Callable[[], object], repeats: int, device: torch.device) 
     return float(hvd.allreduce(own, op=hvd.Max))
 
 
-def compare(contenders: Contenders, device: torch.device) -> dict[str, float]:
+def compare(
+    contenders: Contenders, device: torch.device, turn: float = SHORTEST_TURN
+) -> dict[str, float]:
     """Medians over interleaved rounds. The contenders must have been called once already."""
     first = {name: seconds_for(call, 1, device) for name, call in contenders.items()}
-    repeats = {name: min(int(SHORTEST_TURN / each) + 1, 200) for name, each in first.items()}
+    repeats = {name: min(int(turn / each) + 1, 200) for name, each in first.items()}
     one_round = sum(first[name] * repeats[name] for name in contenders)
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(min(max(int(LONGEST_COMPARISON / one_round), 1), ROUNDS)):
         for name, call in contenders.items():
             times[name].append(seconds_for(call, repeats[name], device))
     return {name: statistics.median(each) for name, each in times.items()}
+
+
+def bytes_copied_to_host(call: Callable[[], object], device: torch.device) -> int | None:
+    """By the profiler, in one call. None if it cannot see the device."""
+    if device.type != "cuda":
+        return None
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        call()
+        torch.cuda.synchronize()
+    with tempfile.NamedTemporaryFile(suffix=".json") as file:
+        profile.export_chrome_trace(file.name)
+        events = json.loads(Path(file.name).read_text())["traceEvents"]
+    if not any(each.get("cat") == "kernel" for each in events):
+        return None
+    return sum(each["args"]["bytes"] for each in events if "Memcpy DtoH" in each.get("name", ""))
 
 
 def open_nccl(device: torch.device) -> Any:
@@ -97,15 +125,19 @@ def time_allreduce(peers: dict[str, Any], device: torch.device) -> None:
 
 
 def time_resnet(peers: dict[str, Any], device: torch.device) -> None:
-    batch, side = (32, 224) if device.type == "cuda" else (2, 32)
-    images = torch.randn(batch, 3, side, side, device=device)
+    on_gpu = device.type == "cuda"
+    batch, side = (128, 224) if on_gpu else (2, 32)
+    layout = torch.channels_last
+    images = torch.randn(batch, 3, side, side, device=device).to(memory_format=layout)
     labels = torch.randint(CLASSES, (batch,), device=device)
-    original = resnet50().to(device)
+    original = resnet50().to(device, memory_format=layout)
     hvd.broadcast_parameters(original.state_dict(), root_rank=0)
 
     def step(model: Any, optimizer: Any) -> None:
         optimizer.zero_grad()
-        torch.nn.functional.cross_entropy(model(images), labels).backward()
+        with torch.autocast(device.type, torch.bfloat16, enabled=on_gpu):
+            loss = torch.nn.functional.cross_entropy(model(images), labels)
+        loss.backward()
         optimizer.step()
 
     def trainer(group: Any = None, wrap: Callable[[Any], Any] = lambda each: each) -> Any:
@@ -122,13 +154,20 @@ def time_resnet(peers: dict[str, Any], device: torch.device) -> None:
     }
     for name, group in {"Roundel": dist.new_group(backend="roundel"), **peers}.items():
         contenders[f"DistributedDataParallel on {name}"] = trainer(group)
-    for call in contenders.values():
-        seconds_for(call, 1, device)
-    times = compare(contenders, device)
-    report(f"\nA step of ResNet-50 in float32, with {batch} images of {side} pixels on each rank\n")
-    report("| Trainer | ms | Share of the speed with no communication |\n|---|---|---|")
+    copied = {}
+    for name, call in contenders.items():
+        # Buckets are settled by then, and the next step is not one whose replicas are compared.
+        seconds_for(call, WARM_UP_STEPS if on_gpu else 1, device)
+        copied[name] = bytes_copied_to_host(call, device)
+    times = compare(contenders, device, TRAINING_TURN if on_gpu else SHORTEST_TURN)
+    numbers = "bf16" if on_gpu else "float32"
+    report(f"\nA step of ResNet-50 in {numbers}, with {batch} images of {side} pixels a rank\n")
+    report("| Trainer | ms | Share of the speed with no communication | Bytes copied to the host |")
+    report("|---|---|---|---|")
     for name, each in times.items():
-        report(f"| {name} | {each * 1e3:,.1f} | {times['No communication'] / each:.2f} |")
+        share = times["No communication"] / each
+        count = "not seen" if copied[name] is None else f"{copied[name]:,}"
+        report(f"| {name} | {each * 1e3:,.1f} | {share:.3f} | {count} |")
 
 
 def main() -> None:

@@ -158,6 +158,14 @@ def route_ids(
     fingerprint: int,
     /,
 ) -> tuple[Any, list[tuple[Any, Any, Any]]]: ...
+def count_batch(
+    group: Group,
+    plan: EmbeddingPlan,
+    inputs: Sequence[Sequence[int] | None],
+    data_parallel: bool,
+    fingerprint: int,
+    /,
+) -> tuple[Any, Any]: ...
 def decline_route(group: Group, reason: str, /) -> None: ...
 def send_outputs(group: Group, plan: EmbeddingPlan, counts: Any, pooled: Any, /) -> Any: ...
 def return_gradients(

@@ -257,20 +257,36 @@ class ShardedTables:
     def route(self, bags: Sequence[tuple[Any, Any]], read: Read) -> tuple[Array, list[ShardBags]]:
         """Takes (ids, offsets) for each of `inputs`. Returns the counts, as [rank, input], of the
         outputs, and what to pool from each of `shards`."""
-        given: list[tuple[Array, Array] | None] = [None] * len(self.widths)
-        for position, (ids, offsets) in zip(self.inputs, bags, strict=True):
-            given[position] = _flat(ids, np.int64), _flat(offsets, np.int64)
+        flat = [(_flat(ids, np.int64), _flat(offsets, np.int64)) for ids, offsets in bags]
+        counts, tables = self._begin_batch(_native.route_ids, flat, "the layer", read)
+        return counts, [ShardBags(*each) for each in tables]
+
+    def count(self, summaries: Sequence[Any], read: Read, how: str) -> tuple[Array, Array]:
+        """In place of `route`, for a framework that moves the ids itself, as `how` says.
+
+        For each of `inputs` it takes the bags, the ids, the lowest, the highest, and whether the
+        offsets are valid. Returns the counts of bags and of ids, each as [rank, input].
+        """
+        bags, ids = self._begin_batch(_native.count_batch, summaries, f"the layer {how}", read)
+        return bags, ids.reshape(bags.shape)
+
+    def _begin_batch(
+        self, native: Callable[..., Any], own: Sequence[Any], call: str, read: Read
+    ) -> tuple[Array, Any]:
+        by_input = dict(zip(self.inputs, own, strict=True))
+        given = list(map(by_input.get, range(len(self.widths))))
         with self.reading_ids():
             self._refuse_unshared_keys()
-        send = functools.partial(_native.route_ids, *self._on_plan(), given, self.dp_input)
+        send = functools.partial(native, *self._on_plan(), given, self.dp_input)
+        fingerprint = zlib.crc32(call.encode(), self._fingerprint)
         # With the fingerprint, the news of a load costs a step nothing.
         has_loaded = self.loads.is_pending
         with explaining_join():
-            counts, tables = send(self._fingerprint + (has_loaded << 32))
+            counts, rest = send(fingerprint + (has_loaded << 32))
         if has_loaded or len(counts) == 0:
-            self._agree("the layer", read=read)
-            counts, tables = send(self._fingerprint)
-        return counts.reshape(size(), -1), [ShardBags(*each) for each in tables]
+            self._agree(call, read=read)
+            counts, rest = send(fingerprint)
+        return counts.reshape(size(), -1), rest
 
     def output_sizes(self, counts: Array) -> Array:
         sizes: Array = np.multiply(counts[rank()], self.widths, dtype=np.int64)

@@ -30,7 +30,7 @@ CPP_EDGES = {
 # The parts of the Python package, by their modules. A module belongs to the longest that matches.
 PYTHON_PARTS = {
     "core": "_core _native errors options process_sets",
-    "shared": "basics elastic runner shard_loads sharded_tables sharding vocabulary",
+    "shared": "basics device_lookup elastic runner shard_loads sharded_tables sharding vocabulary",
     "numpy": "__init__",
     "jax": "jax",
     "torch": "torch",
@@ -59,6 +59,7 @@ LIBRARIES = sorted((Path(roundel.__file__).parent / "lib").glob("*.so"))
 
 def sources():
     files = [*ROOT.glob("src/**/*.cc"), *ROOT.glob("src/**/*.h"), *ROOT.glob("include/**/*.h")]
+    files += ROOT.glob("src/**/*.cu*")
     assert files
     return {file.relative_to(ROOT): file.read_text() for file in files}
 
@@ -126,7 +127,7 @@ def test_the_folders_of_the_tests_mirror_the_sources():
 
 def test_the_engine_reaches_gpus_only_through_the_seam():
     """It may hold streams and events, as the API does, but knows no library that moves data."""
-    vendors = r"(?i:nccl|nvidia)|cuda/api\.h|cuda::api|\bcu[A-Z]"
+    vendors = r"(?i:nccl|nvidia|\bipc)|cuda/api\.h|cuda::api|\bcu[A-Z]"
     engine = {path: text for path, text in sources().items() if path.parts[1] == "engine"}
     assert engine
     assert [str(path) for path, text in engine.items() if re.search(vendors, text)] == []
@@ -136,9 +137,9 @@ def test_one_file_chooses_the_library_for_gpus():
     choosers = [
         str(path)
         for path, text in sources().items()
-        if "nccl" not in path.parts and re.search(r"nccl(/|::)", text)
+        if set(re.findall(r"\b(nccl|ipc)(?:/|::)", text)) - set(path.parts)
     ]
-    assert choosers == ["src/transport/device/communicator_pool.cc"]
+    assert choosers == ["src/transport/device/backends.cc"]
 
 
 def test_each_part_of_the_package_imports_only_what_it_may():

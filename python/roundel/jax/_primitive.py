@@ -44,7 +44,7 @@ def _lower(context: Any, *operands: Any, operation: Operation) -> list[Any]:
 
 
 def _lower_to_callback(context: Any, *operands: Any, operation: Operation) -> list[Any]:
-    """On an accelerator that is no CUDA GPU, XLA copies the arrays to the host around a call to Python."""
+    """Where no handler runs, XLA copies the arrays to the host and back around a call to Python."""
 
     def callback(*arrays: Any) -> tuple[Any, ...]:
         return tuple(_eager.run_on_host(*map(np.asarray, arrays), operation=operation))

@@ -6,6 +6,7 @@ alternatives for each define the same names, and only the chosen ones are import
 
 from typing import TYPE_CHECKING
 
+from roundel._core.gpus import Route
 from roundel.keras._version import BACKEND, IS_KERAS_3
 
 if TYPE_CHECKING or BACKEND == "tensorflow":
@@ -26,3 +27,7 @@ else:
     from roundel.keras import _keras2 as dialect
 
 __all__ = ["backend", "dialect"]
+
+
+def describe_route() -> Route:
+    return Route(f"that of its back end, {BACKEND}")

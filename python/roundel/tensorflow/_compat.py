@@ -42,6 +42,12 @@ SYNC_BATCH_NORM = Feature(
 EMBEDDING = Feature(
     "DistributedEmbedding", uses={"tensorflow.python.trackable.base": "_self_update_uid"}
 )
+COMPILED_EMBEDDING = Feature(
+    "an embedding layer in a model with jit_compile=True",
+    has={"tensorflow:keras.Model": "_flatten_layers _resolve_auto_jit_compile"}
+    if hasattr(tf.keras, "ops")
+    else {},
+)
 
 #: No result depends on these.
 UNCHECKED = (

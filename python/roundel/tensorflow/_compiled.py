@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from roundel._core import xla
 from roundel.basics import Average, Sum, rank
 from roundel.tensorflow import _devices
 from roundel.tensorflow._compat import xla_call_module
@@ -32,8 +33,6 @@ def _obstacle() -> str | None:
         get_api = library["_ZN3xla3ffi12GetXlaFfiApiEv"]  # xla::ffi::GetXlaFfiApi()
     except (OSError, AttributeError):
         return "its XLA offers no foreign function interface"
-    from roundel._core import xla
-
     get_api.restype = ctypes.c_void_p
     try:
         xla.register(get_api())
@@ -112,6 +111,13 @@ def show(target: str, site: Site, tensors: _Tensors, attributes: dict[str, Attri
         lambda operands: reading_module(f"roundel_{target}", operands, attributes),
         [],
     )
+
+
+def call_host(site: Site, function: Callable[[xla.ReadOperand], None], tensors: _Tensors) -> None:
+    """Has the compiled function call `function` here, and fail if that raises."""
+    if obstacle := _obstacle():
+        raise refusal(f"with TensorFlow {tf.__version__}, a sharded layer", obstacle)
+    show("call_host", site, tensors, {"function": xla.number_host_function(function)})
 
 
 def _chain(

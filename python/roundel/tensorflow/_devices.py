@@ -1,8 +1,9 @@
 """Where the library's ops run.
 
-An op runs on the device of its token, and ops that must keep their order share a token. So a process
-has one *home* for all of them: its GPU if it sees just one, as Horovod's scripts arrange, and else
-the CPU. On the GPU each collective has two ops, for tensors there and for those in host memory.
+An op runs on the device of its token, and ops that must keep their order share a token. So a
+process has one *home* for all of them: its GPU if it sees just one, as Horovod's scripts arrange,
+and else the CPU. On the GPU each collective has two ops, for tensors there and for those in host
+memory.
 """
 
 import contextlib

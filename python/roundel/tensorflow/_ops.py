@@ -185,7 +185,9 @@ def issue(collective: str, address: Address, *inputs: Any, **attrs: Any) -> Any:
     op = getattr(_library.wrappers, f"roundel_{collective}{place}{waiting}")
     if is_eager:
         with _devices.at_home():
-            return op(*inputs, _eager_key(address.name), _shared_token(), pair_by_node=False, **attrs)
+            return op(
+                *inputs, _eager_key(address.name), _shared_token(), pair_by_node=False, **attrs
+            )
 
     node = f"Roundel{collective.title()}"
     if address.name:

@@ -1,5 +1,6 @@
 """What the native module asks of PyTorch, beyond reading a row-major tensor in host memory."""
 
+import contextlib
 import functools
 from collections.abc import Iterator
 from typing import Any
@@ -69,7 +70,9 @@ def describe_route() -> gpus.Route:
         return gpus.Route("tensors go through host memory: PyTorch sees no CUDA GPU")
     if torch.version.cuda is None:
         return gpus.Route("tensors go through host memory: this PyTorch is not built for CUDA")
-    return gpus.without_driver() or gpus.Route("tensors stay on the GPU, in the order of its streams")
+    return gpus.without_driver() or gpus.Route(
+        "tensors stay on the GPU, in the order of its streams"
+    )
 
 
 @uncompiled
@@ -79,6 +82,10 @@ def gpu_of(tensor: Tensor) -> int:
     if device.type != _CUDA or not _shares_cuda_driver():
         return -1
     return int(device.index)
+
+
+def is_on_gpu(tensor: Tensor) -> bool:
+    return not tensor.is_cpu and gpu_of(tensor) >= 0
 
 
 def is_reachable(tensor: Tensor) -> bool:
@@ -141,6 +148,26 @@ def _keep_for(stream: Any, results: Any) -> None:
     for tensor in _tensors_in(results):
         if tensor.device == stream.device and tensor.layout is torch.strided:
             tensor.record_stream(stream)
+
+
+@functools.cache
+def _side_stream_of(device: torch.device) -> Any:
+    return getattr(torch, _CUDA).Stream(device, priority=-1)
+
+
+def side_stream(tensor: Tensor) -> Any:
+    """A stream that follows the current one as it is now, and can wait without holding that up."""
+    stream = _side_stream_of(tensor.device)
+    stream.wait_stream(current_stream(tensor))
+    return stream
+
+
+@contextlib.contextmanager
+def on_stream(stream: Any) -> Iterator[None]:
+    """Also chooses its GPU, or else a new thread would start a context on GPU 0 as it leaves."""
+    module = getattr(torch, _CUDA)
+    with module.device(stream.device), module.stream(stream):
+        yield
 
 
 class Delivery:

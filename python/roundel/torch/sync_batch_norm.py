@@ -12,6 +12,7 @@ from roundel.options import Sum
 from roundel.process_sets import global_process_set
 from roundel.torch import _compat, forms
 from roundel.torch.mpi_ops import allreduce_
+from roundel.torch.staging import is_on_gpu
 from roundel.torch.uncompiled import uncompiled
 
 __all__ = ["SyncBatchNorm"]
@@ -28,27 +29,34 @@ def _by_channel(values: Tensor, batch: Tensor) -> Tensor:
     return values.to(batch.dtype).view(-1, *[1] * (batch.dim() - 2))
 
 
-def _joint_moments(batch: Tensor) -> tuple[int, Tensor, Tensor]:
+def _joint_moments(batch: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The count, mean and biased variance of each channel over all ranks that have not joined."""
-    own = torch.zeros(1, 3, batch.shape[1], dtype=torch.float64, device="cpu")
-    if batch.numel() > 0:
-        own[0, 0] = batch.numel() // batch.shape[1]
+    # Other devices than CUDA's go through the host anyway, and some have no float64.
+    device = batch.device if is_on_gpu(batch) else "cpu"
+    own = torch.zeros(1, 3, batch.shape[1], dtype=torch.float64, device=device)
+    own_count = batch.numel() // batch.shape[1]
+    if own_count > 0:
+        own[0, 0].fill_(own_count)
         own[0, 2], own[0, 1] = torch.var_mean(batch, _other_axes(batch), correction=0)
     gathered = call(global_process_set.group, forms.ALLGATHER_FROM_ACTIVE, own)
     counts, means, variances = gathered.unbind(1)
-    count = int(counts[:, 0].sum())
-    if count < 2:
-        raise UsageError(f"training needs 2 or more values per channel over all ranks, not {count}")
+    count = counts[:, 0].sum()
+    # A rank that has enough values by itself need not wait for its GPU to know.
+    if own_count < 2 and (total := int(count)) < 2:
+        raise UsageError(f"training needs 2 or more values per channel over all ranks, not {total}")
     mean = (counts * means).sum(0) / count
     variance = (counts * (variances + (means - mean).square())).sum(0) / count
-    return count, mean.to(batch.device, batch.dtype), variance.to(batch.device, batch.dtype)
+    place = batch.device, batch.dtype
+    return count.to(*place), mean.to(*place), variance.to(*place)
 
 
 class _Standardize(torch.autograd.Function):  # type: ignore[misc]
     """Its gradient allows for the effect of every rank's batch on the mean and the deviation."""
 
     @staticmethod
-    def forward(ctx: Any, batch: Tensor, mean: Tensor, inverse_std: Tensor, count: int) -> Tensor:
+    def forward(
+        ctx: Any, batch: Tensor, mean: Tensor, inverse_std: Tensor, count: Tensor
+    ) -> Tensor:
         standard = (batch - _by_channel(mean, batch)).mul_(_by_channel(inverse_std, batch))
         ctx.save_for_backward(standard, inverse_std)
         ctx.count = count
@@ -110,6 +118,8 @@ class SyncBatchNorm(_BatchNorm):  # type: ignore[misc]
 
     def _track(self, mean: Tensor, variance: Tensor) -> None:
         self.num_batches_tracked.add_(1)
-        share = 1 / int(self.num_batches_tracked) if self.momentum is None else self.momentum
-        self.running_mean.lerp_(mean.to(self.running_mean.dtype), share)
-        self.running_var.lerp_(variance.to(self.running_var.dtype), share)
+        for running, value in (self.running_mean, mean), (self.running_var, variance):
+            share = self.momentum
+            if share is None:
+                share = self.num_batches_tracked.to(value.dtype).reciprocal().to(running.dtype)
+            running.lerp_(value.to(running.dtype), share)

@@ -56,7 +56,7 @@ if sys.argv[4]:
 constexpr std::chrono::minutes kLongestImport{3};
 
 void report_route(const Framework& framework, const Captured& answer, Findings& findings) {
-  const std::string subject = fmt::format("{} route", framework.title);
+  const std::string subject = fmt::format("{} GPU", framework.title);
   for (const std::string& line : split(answer.output, '\n')) {
     const Words fields = split(line, '\t');
     if (fields.size() < 2 || fields[0] != "roundel-route") continue;

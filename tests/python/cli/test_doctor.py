@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from harness import environment
+from harness import ROOT, environment
 from launching import PACKAGE, ROUNDEL, hidden
 from namespaces import UNPLUGGED, Cluster, find_mpirun
 
@@ -82,6 +82,9 @@ def test_a_sound_installation_passes(tmp_path):
     assert re.fullmatch(r"ok (Open MPI|MPICH) [\d.]+ at .*; it starts two ranks", findings["MPI"])
     assert re.fullmatch(f"ok 2 ranks in shared memory: {SPEED}", findings["Allreduce"])
     assert "NCCL" in findings
+    assert findings["Keras GPU"] == "ok that of its back end, tensorflow"
+    for title in ("TensorFlow", "PyTorch", "JAX"):
+        assert re.match(r"ok .*(sees no (CUDA )?GPU|stay on the GPU)", findings[f"{title} GPU"])
     assert set(findings["CPU features"].split()[1:]) <= set(
         Path("/proc/cpuinfo").read_text().split()
     )
@@ -96,6 +99,27 @@ def test_what_is_missing_is_no_failure_and_low_limits_are_warnings(bare_python):
     assert findings["PyTorch"] == "- not installed; `pip install torch`"
     assert findings["MPI"].startswith("- none")
     assert re.match(r"WARN 200; .*\nRemedy: `ulimit -n", findings["Open files"])
+
+
+@pytest.mark.parametrize(
+    ("variables", "for_others", "for_sharers"),
+    [
+        ({}, "ok 2.27.3; ranks on different GPUs use it", "ok ranks on one GPU use CUDA IPC"),
+        ({"ROUNDEL_NCCL_SHARE_GPU": "1"}, "ok", "ok ranks on one GPU use NCCL"),
+        ({"ROUNDEL_NCCL_LIBRARY": "none"}, "WARN .* different GPUs go through host", "ok"),
+        (
+            {"ROUNDEL_GPU_TRANSPORT": "ipc", "ROUNDEL_GPU_STAGING_BYTES": str(1 << 30)},
+            "ok 2.27.3; ranks on different hosts use it",
+            "WARN .*slower than CUDA IPC: on rank 0, cuMemAlloc.* out of memory",
+        ),
+    ],
+)
+def test_it_says_how_gpus_communicate_and_why(bare_python, variables, for_others, for_sharers):
+    double = str(ROOT / "build" / "release" / "tests" / "cpp" / "libgpu_double.so")
+    libraries = {"ROUNDEL_CUDA_LIBRARY": double, "ROUNDEL_NCCL_LIBRARY": double}
+    findings = doctor(env=bare_python | libraries | {"GPU_DOUBLE_ONE_MACHINE": "1"} | variables)
+    assert re.match(for_others, findings["NCCL"])
+    assert re.match(for_sharers, findings["Shared GPU"])
 
 
 def test_each_broken_framework_is_named_with_its_error(bare_python, tmp_path):

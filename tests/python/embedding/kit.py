@@ -159,9 +159,9 @@ def layer_of(framework, inputs, **options):
     )
 
 
-def check_training(framework, options, samples=6, **how):
+def check_training(framework, options, samples=6, inputs=None, **how):
     """Compares the outputs, and all weights after training, with the unsharded model's."""
-    inputs = inputs_for(options)
+    inputs = inputs or inputs_for(options)
     layer = layer_of(framework, inputs, **options)
     tables, vectors = start_of(inputs)
     layer.set_weights(tables)

@@ -21,13 +21,23 @@ from roundel.sharded_tables import DistEmbeddingStrategy
 from tests.python.embedding import kit
 
 
-@pytest.fixture(params=["torch", "keras", pytest.param("keras2", marks=pytest.mark.long)])
+@pytest.fixture(
+    params=[
+        "torch",
+        "keras",
+        "torch by ops",
+        *(pytest.param(each, marks=pytest.mark.long) for each in ("keras2", "keras by ops")),
+    ]
+)
 def run(request):
     """Calls a function on three ranks, with the module that stands for the framework."""
-    job, name = request.getfixturevalue(f"{request.param}_job"), request.param.rstrip("2")
+    flavor, _, by_ops = request.param.partition(" ")
+    job, name = request.getfixturevalue(f"{flavor}_job"), flavor.rstrip("2")
 
     def on_rank(function):
-        return function(importlib.import_module(f"tests.python.embedding.with_{name}"))
+        framework = importlib.import_module(f"tests.python.embedding.with_{name}")
+        with framework.as_on_a_gpu() if by_ops else contextlib.nullcontext():
+            return function(framework)
 
     return lambda function: job.run(on_rank, function)
 

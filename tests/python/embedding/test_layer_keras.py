@@ -219,8 +219,8 @@ def test_what_sharding_would_change_is_refused(tf, dmp):
     def embed(ids):
         return layer([ids])
 
-    with pytest.raises(NotImplementedError, match="DistributedEmbedding cannot be compiled"):
-        tf.function(embed, jit_compile=True, autograph=False)(tf.constant([1]))
+    with pytest.raises(NotImplementedError, match="IntegerLookup cannot be compiled"):
+        tf.function(dmp.IntegerLookup(3), jit_compile=True, autograph=False)(tf.constant([1]))
     module = tf.Module()
     module.layer = layer
     module.embed = tf.function(embed, [tf.TensorSpec([None], tf.int64)], autograph=False)

@@ -1,5 +1,7 @@
 """What the common tests ask of Keras. Only ranks import this."""
 
+from unittest import mock
+
 import tensorflow as tf
 
 import roundel
@@ -8,6 +10,12 @@ from tests.python.embedding import kit
 
 EXAMPLE = "tensorflow2_dlrm.py"
 keras = tf.keras
+
+
+def as_on_a_gpu():
+    """Within this, batches are looked up by the framework's own operations."""
+    layer = dmp.DistributedEmbedding
+    return mock.patch.object(layer, "_look_up_on_host", layer._look_up_on_gpu)
 
 
 def table(rows, width, combiner=None):

@@ -1,5 +1,7 @@
 """What the common tests ask of PyTorch. Only ranks import this."""
 
+from unittest import mock
+
 import torch
 
 import roundel
@@ -7,6 +9,12 @@ from roundel.torch import embedding as dmp
 from tests.python.embedding import kit
 
 EXAMPLE = "pytorch_dlrm.py"
+
+
+def as_on_a_gpu():
+    """Within this, batches are looked up by the framework's own operations."""
+    layer = dmp.DistributedEmbedding
+    return mock.patch.object(layer, "_look_up_on_host", layer._look_up_on_device)
 
 
 def table(rows, width, combiner=None):

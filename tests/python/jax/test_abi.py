@@ -25,7 +25,11 @@ STRUCTS = [
     ("Buffers", "Args", "size kinds=types items=args"),
     ("Buffers", "Rets", "size kinds=types items=rets"),
     ("Attributes", "Attrs", "size types names values=attrs"),
-    ("CallFrame", "CallFrame", f"{HEAD} api context=ctx stage operands=args results=rets attributes=attrs"),
+    (
+        "CallFrame",
+        "CallFrame",
+        f"{HEAD} api context=ctx stage operands=args results=rets attributes=attrs",
+    ),
     ("NewError", "Error_Create_Args", f"{HEAD} message code=errc"),
     ("ErrorDetails", "Error_{details}_Args", f"{HEAD} error message"),
     ("SpentError", "Error_Destroy_Args", f"{HEAD} error"),

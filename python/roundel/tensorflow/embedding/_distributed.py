@@ -1,22 +1,30 @@
 """The layer whose tables are sharded over the ranks."""
 
-import contextlib
 import functools
+import math
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from roundel import device_lookup
 from roundel._core.collectives import Array
 from roundel._core.runtime import size
-from roundel.errors import UsageError
+from roundel._core.xla import ReadOperand
+from roundel.device_lookup import Sizes
+from roundel.errors import MismatchError, UsageError
 from roundel.keras._version import IS_KERAS_3, keras
+from roundel.process_sets import global_process_set
 from roundel.shard_loads import REMEDY
 from roundel.sharded_tables import DEFAULT_CHUNK, Shard, ShardedTables
-from roundel.tensorflow import _compat
+from roundel.tensorflow import _compat, _compiled, _devices, _ops
 from roundel.tensorflow._backward_order import in_order
+from roundel.tensorflow._compiled import is_compiling, refusal
+from roundel.tensorflow.embedding import _on_device
 from roundel.tensorflow.embedding._initializers import initializer_of
 from roundel.tensorflow.embedding._layers import (
     Bags,
@@ -84,8 +92,24 @@ def _regularizer_of(embedding: Any, shard: Shard) -> Any:
     return regularizer if shard.replicated else _OnOneRank(regularizer)
 
 
-def _device_of(shard: Shard) -> Any:
-    return tf.device("CPU:0") if shard.offloaded else contextlib.nullcontext()
+def _check_compiled_batch(layer: Any, shards: list[Shard], read: ReadOperand) -> None:
+    """Runs within a compiled function, which has locked the variables, and so hands them over."""
+
+    def read_rows(table: int, start: int, stop: int) -> Any:
+        place, shard = next(each for each in enumerate(shards) if each[1].table == table)
+        return read(1 + place, np.float32, start * shard.columns, stop * shard.columns)
+
+    tables = layer._tables
+    layer._note_restoration()
+    summaries = read(0, np.int64, 0, 5 * len(tables.inputs)).reshape(-1, 5).tolist()
+    bags, ids = tables.count(summaries, read_rows, "compiled")
+    for other in range(size() if tables.dp_input else 0):
+        if (bags[other] != bags[0]).any() or (ids[other] != ids[0]).any():
+            raise MismatchError(
+                "under jit_compile=True all ranks' ids must have one shape, but rank 0 has "
+                f"{ids[0].tolist()} ids in {bags[0].tolist()} bags, and rank {other} has "
+                f"{ids[other].tolist()} in {bags[other].tolist()}"
+            )
 
 
 @dataclass
@@ -193,7 +217,7 @@ class DistributedEmbedding(Layer):
             return tf.gather(backing(self._table_variables[table]), tf.range(start, stop)).numpy()
 
     def _add_shard(self, embedding: Any, shard: Shard) -> Any:
-        with _device_of(shard):
+        with _on_device.device_of(shard):
             return self.add_table(
                 shard.name,
                 (shard.rows, shard.columns),
@@ -214,11 +238,92 @@ class DistributedEmbedding(Layer):
             given = [bags_of(*each) for each in tables.with_combiners(inputs)]
             for bags in given:
                 tables.check_output_axes(bags.axes)
-        counts, sizes, work = self._route(given)
+        if is_compiling():
+            parts = self._look_up_compiled(given)
+        elif _devices.is_gpu_wanted() and not _compat.in_save_context():
+            parts = self._look_up_on_gpu(given)
+        else:
+            parts = self._look_up_on_host(given)
 
+        outputs = []
+        for position, table in enumerate(self.strategy.input_table_map):
+            part = tf.cast(parts[position], self._arguments.embeddings[table].compute_dtype)
+            output = self._arrange(part, position, given)
+            regularize = self._regularizing.get(str(table))
+            outputs.append(output if regularize is None else regularize(output))
+        return outputs
+
+    def _look_up_by_ops(
+        self, given: list[Bags], bags: Sizes, ids: Sizes, after_backward: Callable[[], Any]
+    ) -> list[tf.Tensor]:
+        tables = self._tables
+        held = list(map(backing, self._table_variables))
+        return device_lookup.of(tables).run(
+            _on_device.Operations(tables, held, after_backward),
+            {
+                position: device_lookup.Bags(each.ids, each.offsets[1:] - each.offsets[:-1])
+                for position, each in zip(tables.inputs, given, strict=True)
+            },
+            bags,
+            ids,
+        )
+
+    def _look_up_on_gpu(self, given: list[Bags]) -> list[tf.Tensor]:
+        tables = self._tables
+
+        def count(summaries: Array) -> Array:
+            self._note_restoration()
+            counts = tables.count(summaries.reshape(-1, 5).tolist(), self._read, "on a GPU")
+            return np.array(counts, np.int32).reshape(-1)
+
+        def count_backward() -> np.int32:
+            tables.loads.updates += 1
+            return np.int32(0)
+
+        (counts,) = run_on_host(self, count, [_on_device.summarize(given)], [tf.int32])
+        shape = 2, size(), len(tables.widths)
+        flat = counts.numpy() if tf.executing_eagerly() else tf.unstack(counts, math.prod(shape))
+        return self._look_up_by_ops(
+            given,
+            lambda rank, position: flat[np.ravel_multi_index((0, rank, position), shape)],
+            lambda rank, position: flat[np.ravel_multi_index((1, rank, position), shape)],
+            lambda: run_on_host(self, count_backward, [], [tf.int32]),
+        )
+
+    def _look_up_compiled(self, given: list[Bags]) -> list[tf.Tensor]:
+        """XLA fixes all sizes, and takes each rank's to be this one's."""
+        tables = self._tables
+        if not all(self.strategy.input_ids_list) and not tables.dp_input:
+            raise refusal(type(self).__name__, "a rank without inputs cannot know the batch's size")
+        if _devices.is_home_on_gpu() and any(x.offloaded for x in chain(*self.strategy.shards)):
+            raise refusal(type(self).__name__, "gpu_embedding_size leaves tables in host memory")
+        site = _ops._site(type(self).__name__, _ops.Address.of(global_process_set))
+        held = [(shard, backing(each)) for shard, each in self._held() if shard.rows > 0]
+        layer = weakref.proxy(self)  # XLA's functions are kept for good.
+        checking = functools.partial(_check_compiled_batch, layer, [shard for shard, _ in held])
+        operands = [_on_device.summarize(given), *(tf.convert_to_tensor(x) for _, x in held)]
+        _compiled.call_host(site, checking, operands)
+
+        def count_backward(_: object) -> None:
+            layer._tables.loads.updates += 1
+
+        ids = [tf.size(each.ids) for each in given]
+        bags = [tf.size(each.offsets) - 1 for each in given]
+        if not tables.dp_input:
+            bags = [bags[0] // size()] * len(tables.widths)
+        return self._look_up_by_ops(
+            given,
+            lambda _, position: bags[position],
+            lambda _, position: ids[position],
+            lambda: _compiled.call_host(site, count_backward, []),
+        )
+
+    def _look_up_on_host(self, given: list[Bags]) -> list[tf.Tensor]:
+        tables = self._tables
+        counts, sizes, work = self._route(given)
         pooled = []
         for (shard, held), (rows, numbers, lengths) in zip(self._held(), work, strict=True):
-            with _device_of(shard):
+            with _on_device.device_of(shard):
                 # An empty variable puts the exchange on the path to this table's gradient, also
                 # on a rank that owns none.
                 values = backing(held)
@@ -228,15 +333,7 @@ class DistributedEmbedding(Layer):
                     )
                 pooled.append(tf.reshape(values, [-1]))
         (flat,) = in_order(lambda joined: [self._send(counts, *joined)], [tf.concat(pooled, 0)])
-
-        outputs = []
-        parts = tf.split(flat, sizes, num=len(tables.widths))
-        for position, table in enumerate(self.strategy.input_table_map):
-            part = tf.cast(parts[position], self._arguments.embeddings[table].compute_dtype)
-            output = self._arrange(part, position, given)
-            regularize = self._regularizing.get(str(table))
-            outputs.append(output if regularize is None else regularize(output))
-        return outputs
+        return list(tf.split(flat, sizes, num=len(tables.widths)))
 
     def _route(self, given: list[Bags]) -> tuple[tf.Tensor, tf.Tensor, list[Any]]:
         """The counts, the sizes of the outputs, and each shard's arguments for `pool`."""

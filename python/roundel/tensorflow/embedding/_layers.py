@@ -10,6 +10,7 @@ import tensorflow as tf
 from roundel.errors import UsageError
 from roundel.keras._version import BACKEND, IS_KERAS_3, keras
 from roundel.sharded_tables import check_axes, check_combiner, whole_number
+from roundel.tensorflow import _compat
 from roundel.tensorflow._compat import in_save_context
 from roundel.tensorflow._compiled import is_compiling, refusal
 from roundel.tensorflow._ops import no_autograph
@@ -80,7 +81,49 @@ def pool(table: Any, rows: tf.Tensor, bags: tf.Tensor, sizes: tf.Tensor, mean: b
     distinct, positions = tf.unique(rows)
     vectors = tf.gather(table, distinct)
     sums = tf.sparse.segment_sum(vectors, positions, bags, num_segments=tf.size(sizes))
-    return sums / tf.cast(tf.maximum(sizes, 1), sums.dtype)[:, None] if mean else sums
+    return _divided(sums, sizes) if mean else sums
+
+
+def _divided(sums: tf.Tensor, sizes: tf.Tensor) -> tf.Tensor:
+    return sums / tf.cast(tf.maximum(sizes, 1), sums.dtype)[:, None]
+
+
+def pool_bags(
+    table: Any, rows: tf.Tensor, sizes: tf.Tensor, mean: bool, has_foreign_rows: bool = False
+) -> tf.Tensor:
+    """`pool` for bags that lie end to end. Foreign rows, outside the table, count as zeros."""
+    places = tf.range(tf.size(rows, tf.int64))
+    bags = tf.searchsorted(tf.cumsum(sizes), places, side="right")
+    is_own = (rows >= 0) & (rows < table.shape[0]) if has_foreign_rows else None
+    if is_compiling():
+        sums = _sum_in_fixed_shapes(table, rows, bags, tf.size(sizes), is_own)
+        return _divided(sums, sizes) if mean else sums
+    if is_own is not None:
+        rows, bags = rows[is_own], bags[is_own]
+    return pool(table, rows, bags, sizes, mean)
+
+
+def _sum_in_fixed_shapes(
+    table: Any, rows: tf.Tensor, bags: tf.Tensor, count: tf.Tensor, is_own: tf.Tensor | None
+) -> tf.Tensor:
+    """The gradient lists each row once, and is then filled up with zeros for one of them."""
+    if is_own is not None:
+        rows = tf.where(is_own, rows, tf.reduce_max(tf.where(is_own, rows, tf.zeros_like(rows))))
+        bags = tf.where(is_own, bags, -1)  # Sums leave that segment out.
+    order = tf.argsort(rows)
+    rows, bags = tf.gather(rows, order), tf.gather(bags, order)
+    is_new = rows != tf.pad(rows, [[1, 0]], constant_values=-1)[:-1]
+    positions = tf.cumsum(tf.cast(is_new, tf.int32)) - 1
+    distinct = tf.math.unsorted_segment_max(rows, positions, tf.size(rows))
+
+    def repeat(vectors: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
+        """As `tf.gather`, whose gradient would be sparse."""
+        return tf.gather(vectors, positions), lambda parts: tf.math.unsorted_segment_sum(
+            parts, positions, tf.size(rows)
+        )
+
+    vectors = tf.gather(table, tf.maximum(distinct, tf.reduce_min(rows)))
+    return tf.math.unsorted_segment_sum(tf.custom_gradient(repeat)(vectors), bags, count)
 
 
 @no_autograph
@@ -88,8 +131,11 @@ def embedding_lookup(param: Any, ids: Any, combiner: str | None = None) -> Any:
     """`Embedding` as a function of the table `param`."""
     bags = bags_of(ids, check_combiner(combiner))
     sizes = bags.offsets[1:] - bags.offsets[:-1]
-    numbers = tf.ragged.row_splits_to_segment_ids(bags.offsets)
-    pooled = pool(backing(param), bags.ids, numbers, sizes, mean=combiner == "mean")
+    if is_compiling():
+        pooled = pool_bags(backing(param), bags.ids, sizes, mean=combiner == "mean")
+    else:
+        numbers = tf.ragged.row_splits_to_segment_ids(bags.offsets)
+        pooled = pool(backing(param), bags.ids, numbers, sizes, mean=combiner == "mean")
     return bags.arrange(pooled, param.shape[1])
 
 
@@ -114,13 +160,13 @@ def unconverted(call: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class Layer(keras.layers.Layer):  # type: ignore[misc]
-    """One that takes ids, which must keep their type, and whose shapes XLA cannot fix."""
+    """One that takes ids, which must keep their type. XLA compiles it only when told to."""
 
     built: bool
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**{"autocast": False, **kwargs})
-        self.supports_jit = False
+        self.supports_jit = not _compat.COMPILED_EMBEDDING.missing
 
     def add_table(self, name: str, shape: tuple[int, int], **options: Any) -> Any:
         """Mixed precision casts the rows that are looked up, and not the table."""
@@ -215,6 +261,7 @@ class IntegerLookup(Layer):
         super().__init__(**kwargs)
         self._vocabulary = Vocabulary(whole_number("max_tokens", max_tokens, 1), shared=shared)
         self._checkpointed = _Checkpointed(self._vocabulary)
+        self.supports_jit = False
         self.built = True
 
     @unconverted
@@ -245,5 +292,17 @@ class IntegerLookup(Layer):
         self._vocabulary.restore(np.asarray(store["keys"]))
 
 
+def _keep_out_of_automatic_compiling() -> None:
+    """On a GPU, Keras 3 compiles whatever it can. But ragged ids and unequal batches would fail."""
+    resolve = keras.Model._resolve_auto_jit_compile
+
+    def unless_it_takes_ids(model: Any) -> Any:
+        return not any(isinstance(x, Layer) for x in model._flatten_layers()) and resolve(model)
+
+    keras.Model._resolve_auto_jit_compile = unless_it_takes_ids
+
+
+if IS_KERAS_3 and not _compat.COMPILED_EMBEDDING.missing:
+    _keep_out_of_automatic_compiling()
 for _each in (Embedding, IntegerLookup):
     keras.utils.register_keras_serializable("roundel")(_each)

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial, wraps
 from types import SimpleNamespace
 from typing import Any, NamedTuple, NoReturn
@@ -17,7 +18,7 @@ from roundel.options import Average, Max, Min, Product, Sum
 from roundel.torch import forms
 from roundel.torch.c10d.work import PendingWork, Work
 from roundel.torch.sparse import start_sparse_allreduce
-from roundel.torch.staging import copy_back, is_reachable
+from roundel.torch.staging import copy_back, is_on_gpu, is_reachable, on_stream, side_stream
 from roundel.torch.uncompiled import uncompiled
 
 NAME = "roundel"
@@ -77,9 +78,13 @@ def _runs_as(collective: Collective) -> Callable[[Callable[..., _Plan]], Callabl
                 raise
             # Older versions of PyTorch do not say whether the caller is about to wait.
             form = asynchronous if getattr(options, "asyncOp", True) else blocking
-            result = call(self._group, form, inputs, name, op, 1.0, 1.0, 0, root, splits, into)
+            arguments = self._group, form, inputs, name, op, 1.0, 1.0, 0, root, splits, into
             if form is asynchronous:
-                return self._pending.add(Work(self._pending, outputs, result, deliver))
+                stream = _stream_for(inputs)
+                with nullcontext() if stream is None else on_stream(stream):
+                    handle = call(*arguments)
+                return self._pending.add(Work(self._pending, outputs, handle, deliver, stream))
+            result = call(*arguments)
             if deliver:
                 deliver(result)
             return Work(self._pending, outputs)
@@ -87,6 +92,14 @@ def _runs_as(collective: Collective) -> Callable[[Callable[..., _Plan]], Callabl
         return start
 
     return decorate
+
+
+def _stream_for(inputs: Tensor | Tensors | None) -> Any:
+    """None unless they are all on one GPU."""
+    tensors = [inputs] if isinstance(inputs, Tensor) else inputs
+    if not tensors or not is_on_gpu(tensors[0]):
+        return None
+    return side_stream(tensors[0]) if len({each.device for each in tensors}) == 1 else None
 
 
 def _op_of(options: Any) -> int:

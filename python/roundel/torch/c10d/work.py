@@ -7,6 +7,7 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from typing import Any
 
@@ -19,7 +20,7 @@ from roundel._core import runtime
 from roundel._native import Handle
 from roundel.errors import CollectiveError
 from roundel.torch import _compat
-from roundel.torch.staging import Delivery, gpu_of
+from roundel.torch.staging import Delivery, is_on_gpu, on_stream
 from roundel.torch.uncompiled import uncompiled
 
 _MAX_UNCLAIMED = 64
@@ -31,7 +32,11 @@ _completing: set[threading.Thread] = set()
 
 
 class Work(dist.Work):  # type: ignore[misc]
-    """`deliver` takes the engine's result to `outputs`. With no handle, that has been done."""
+    """`deliver` takes the engine's result to `outputs`. With no handle, that has been done.
+
+    On a GPU the operation began on the side stream `stream`, and ends there. So the streams that
+    compute wait for it only when they ask for its result.
+    """
 
     def __init__(
         self,
@@ -39,8 +44,10 @@ class Work(dist.Work):  # type: ignore[misc]
         outputs: list[Tensor],
         handle: Handle | None = None,
         deliver: Callable[[Any], None] | None = None,
+        stream: Any = None,
     ) -> None:
         super().__init__()
+        self._stream = stream
         self._pending = pending
         self._outputs = outputs
         self._handle = handle
@@ -50,16 +57,20 @@ class Work(dist.Work):  # type: ignore[misc]
         self._delivery: Delivery | None = None
         self._lock = threading.RLock()
 
+    def _on_own_stream(self) -> AbstractContextManager[None]:
+        return nullcontext() if self._stream is None else on_stream(self._stream)
+
     def settle(self) -> None:
         """Waits for the operation, and keeps its error for whoever asks."""
         with self._lock:
             if self._handle is None:
                 return
             try:
-                result = self._handle.wait()
-                if self._deliver:
-                    self._deliver(result)
-                self.note_delivery()
+                with self._on_own_stream():
+                    result = self._handle.wait()
+                    if self._deliver:
+                        self._deliver(result)
+                    self.note_delivery()
             except Exception as error:
                 if not self._handle.done():
                     raise  # It came from a signal handler, and the operation goes on.
@@ -69,7 +80,7 @@ class Work(dist.Work):  # type: ignore[misc]
     def note_delivery(self) -> "Work":
         """The outputs are ready on the current stream. Every stream that waits will follow that."""
         outputs = self._outputs
-        if outputs and not outputs[0].is_cpu and gpu_of(outputs[0]) >= 0:
+        if outputs and is_on_gpu(outputs[0]):
             self._delivery = Delivery(outputs)
         return self
 
@@ -80,8 +91,10 @@ class Work(dist.Work):  # type: ignore[misc]
     def poll(self) -> bool:
         if self._lock.acquire(blocking=False):
             try:
-                if self._handle is not None and self._handle.done():
-                    self.settle()
+                # A handle that is asked, and has ended, makes the current stream wait.
+                with self._on_own_stream():
+                    if self._handle is not None and self._handle.done():
+                        self.settle()
             finally:
                 self._lock.release()
         return self._handle is None
@@ -121,7 +134,7 @@ class Work(dist.Work):  # type: ignore[misc]
             settled = Future(devices=list({each.device for each in self._outputs if each.is_cuda}))
             self._future = settled.then(_value_or_error)
             self._pending.claim(self)
-            if self.poll() or self._pending.should_wait_here(self._outputs):
+            if self.poll() or self._pending.should_wait_here(self._outputs, self._stream):
                 self.complete(settled)
             else:
                 self._pending.complete_later(self, settled)
@@ -129,8 +142,9 @@ class Work(dist.Work):  # type: ignore[misc]
 
     def complete(self, settled: Future) -> None:
         self.settle()
-        self._order_current_stream()
-        settled.set_result((self._outputs, self._error))
+        with self._on_own_stream():
+            self._order_current_stream()
+            settled.set_result((self._outputs, self._error))
 
 
 def _value_or_error(settled: Future) -> list[Tensor]:
@@ -188,15 +202,16 @@ class PendingWork:
         with self._lock:
             return [*self._unclaimed, *(work for work, _ in self._promised)]
 
-    def should_wait_here(self, outputs: list[Tensor]) -> bool:
+    def should_wait_here(self, outputs: list[Tensor], stream: Any) -> bool:
         """Whether a future is better completed by the thread that asks for it."""
+        on_host = all(output.is_cpu for output in outputs)
         return (
             # A callback that waits for another future would wait for its own thread.
             threading.current_thread() is self._thread
-            # The results must be ordered with this thread's stream.
-            or not all(output.is_cpu for output in outputs)
+            # Results that come through the host must be ordered with this thread's stream.
+            or (not on_host and stream is None)
             # The cores that would move the gradients are those that compute them.
-            or (self._on_one_host and torch._C._current_graph_task_id() >= 0)
+            or (on_host and self._on_one_host and torch._C._current_graph_task_id() >= 0)
             # A collective that its callback starts, as PowerSGD's do, must precede the next
             # bucket's on every rank.
             or _is_in_custom_hook()

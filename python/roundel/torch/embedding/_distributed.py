@@ -8,15 +8,18 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from roundel import device_lookup
 from roundel._core.collectives import Array
 from roundel._core.runtime import size
 from roundel.errors import MismatchError, UsageError
 from roundel.shard_loads import REMEDY
 from roundel.sharded_tables import DEFAULT_CHUNK, SHARD_MARK, Shard, ShardBags, ShardedTables
 from roundel.torch import _compat
-from roundel.torch.embedding._layers import UNIFORM_BOUND, Embedding, bags_of, pool
+from roundel.torch.embedding import _on_device
+from roundel.torch.embedding._layers import UNIFORM_BOUND, Bags, Embedding, bags_of, pool
 from roundel.torch.shards import all_shards
 from roundel.torch.shards import layers as _layers
+from roundel.torch.staging import is_on_gpu
 from roundel.torch.uncompiled import uncompiled
 
 
@@ -200,6 +203,34 @@ class DistributedEmbedding(torch.nn.Module):  # type: ignore[misc]
             given = [bags_of(*each) for each in tables.with_combiners(inputs)]
             for bags in given:
                 tables.check_output_axes(bags.axes)
+        look_up = self._look_up_on_device if is_on_gpu(self._home) else self._look_up_on_host
+        parts = look_up(given)
+        axes = [bags.axes for bags in given] if tables.dp_input else [(-1,)] * len(parts)
+        return [
+            part.view(*shape, width)
+            for part, shape, width in zip(parts, axes, tables.widths, strict=True)
+        ]
+
+    def _look_up_on_device(self, given: list[Bags]) -> Sequence[Tensor]:
+        tables = self._tables
+        with tables.reading_ids():
+            summaries = _on_device.summarize(given)
+        bags, ids = (each.tolist() for each in tables.count(summaries, self._read, "on a GPU"))
+        held = [parameter for _, parameter in self._held()]
+        outputs = device_lookup.of(tables).run(
+            _on_device.Operations(tables, held, self._sparse, self._home),
+            {
+                position: device_lookup.Bags(each.ids, each.offsets.diff())
+                for position, each in zip(tables.inputs, given, strict=True)
+            },
+            lambda rank, position: bags[rank][position],
+            lambda rank, position: ids[rank][position],
+        )
+        return [each.to(self._home) for each in outputs]
+
+    def _look_up_on_host(self, given: list[Bags]) -> Sequence[Tensor]:
+        tables = self._tables
+        with tables.reading_ids():
             arrays = [(bags.ids.cpu().numpy(), bags.offsets.cpu().numpy()) for bags in given]
         counts, work = tables.route(arrays, self._read)
 
@@ -211,12 +242,8 @@ class DistributedEmbedding(torch.nn.Module):  # type: ignore[misc]
                 pooled.append(self._pool(shard, held, to_pool).reshape(-1).to("cpu", torch.float32))
         flat = _SendOutputs.apply(tables, counts, torch.cat(pooled), *anchors).to(self._home)
         # The unsafe kind lets outputs be changed in place, and is safe since `flat` never is.
-        parts = flat.unsafe_split_with_sizes(tables.output_sizes(counts).tolist())
-        axes = [bags.axes for bags in given] if tables.dp_input else [(-1,)] * len(parts)
-        return [
-            part.view(*shape, width)
-            for part, shape, width in zip(parts, axes, tables.widths, strict=True)
-        ]
+        parts: Sequence[Tensor] = flat.unsafe_split_with_sizes(tables.output_sizes(counts).tolist())
+        return parts
 
     def _pool(self, shard: Shard, held: Tensor, bags: ShardBags) -> Tensor:
         rows, offsets, sizes = map(torch.from_numpy, bags)

@@ -25,8 +25,8 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("setup", every_setup, ids=str, scope="session")
     if "timed_setup" in metafunc.fixturenames:
         timed = [each for each in every_setup if each.framework == "torch"]
-        # Staging among four ranks would take longest, and say least.
-        timed = [each for each in timed if each.route in routes.REAL and each[1:] != ("staged", 4)]
+        timed = [each for each in timed if each.route in ("alone", "cpu", "ipc", "nccl")]
+        timed = [each for each in timed if each.ranks <= 2]
         metafunc.parametrize("timed_setup", timed, ids=str)
 
 
@@ -43,7 +43,7 @@ def pytest_collection_modifyitems(config, items):
         if setup.route in wanted["routes"]:
             return True
         item.add_marker(pytest.mark.skip("it needs a GPU"))
-        return in_kit and setup.route == "cpu" and "nccl" in wanted["routes"]
+        return in_kit and setup.route == "cpu" and not {"ipc", "nccl"}.isdisjoint(wanted["routes"])
 
     items[:] = filter(keep, items)
 

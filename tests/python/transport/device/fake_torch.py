@@ -4,9 +4,11 @@ Its tensors wrap CPU tensors, and have addresses that the host cannot read. With
 CUDA driver it has streams as well, and Roundel is told to take it for CUDA.
 """
 
+import collections
 import contextlib
 import ctypes
 import os
+import threading
 import weakref
 
 import torch
@@ -21,17 +23,30 @@ NAME = "fake"
 _GPU_ADDRESS_BIT = 1 << 54
 aten = torch.ops.aten
 double = None
-_current = []
+#: By PyTorch, and not by Roundel.
+downloaded_bytes = 0
+
+
+class _Streams(threading.local, collections.UserList):
+    """Each thread's stack of current streams, above the default one."""
+
+    default = ()
+
+    def __init__(self):
+        self.data = list(self.default)
+
+
+_current = _Streams()
 
 
 class Stream:
     """One of the double's."""
 
-    def __init__(self, device):
+    def __init__(self, device, priority=0):
         self.device = device
         handle = ctypes.c_void_p()
         with self.context():
-            double.cuStreamCreateWithPriority(ctypes.byref(handle), 1, 0)
+            double.cuStreamCreateWithPriority(ctypes.byref(handle), 1, priority)
         self.cuda_stream = handle.value
 
     @contextlib.contextmanager
@@ -89,6 +104,9 @@ class Module(BackendModule):
     """What `torch.cuda` is to CUDA."""
 
     Stream = Stream
+
+    def device(self, device):
+        return contextlib.nullcontext()
 
     def current_stream(self, device=None):
         return _current[-1]
@@ -173,6 +191,16 @@ class DeviceTensor(torch.Tensor):
         return _run(op, args, dict(kwargs or {}))
 
 
+def _count_download(op, args, device, results):
+    global downloaded_bytes
+    if op is aten._local_scalar_dense.default:
+        downloaded_bytes += args[0].element_size()
+    elif op is aten.copy_.default and not isinstance(args[0], DeviceTensor):
+        downloaded_bytes += args[0].nbytes
+    elif op is aten._to_copy.default and device.type != NAME:
+        downloaded_bytes += results.nbytes
+
+
 def _run(op, args, kwargs):
     """Runs a kernel on the host, at its place in the current stream."""
     devices = [] if kwargs.get("device") is None else [kwargs["device"]]
@@ -189,6 +217,7 @@ def _run(op, args, kwargs):
     if _current and not op.is_view and "empty" not in op.name():
         _current[-1].synchronize()
     results = op(*on_host, **host_kwargs)
+    _count_download(op, args, devices[0], results)
     if op._schema.is_mutable and isinstance(results, torch.Tensor):
         return kwargs.get("out", args[0])
     if devices[0].type != NAME:
@@ -236,5 +265,6 @@ def install(as_cuda):
     if as_cuda and double is None:
         double = ctypes.CDLL(os.environ["ROUNDEL_CUDA_LIBRARY"])
         staging._CUDA = NAME
-        _current.append(Stream(device))
+        _Streams.default = (Stream(device),)
+        _current.extend(_Streams.default)
     return device

@@ -15,7 +15,7 @@ def batch_of(step, ranks):
     return joined[:, :3], joined[:, 3:]
 
 
-def check_keras_fit():
+def check_keras_fit(**options):
     """Trains on Keras' default device. Returns a weight, as the back end's own tensor."""
     import keras
 
@@ -25,7 +25,7 @@ def check_keras_fit():
         keras.utils.set_random_seed(ranks[0])
         layers = [keras.layers.Dense(4, activation="tanh"), keras.layers.Dense(1)]
         model = keras.Sequential([keras.Input((3,)), *layers])
-        model.compile(distribute(keras.optimizers.SGD(0.1, momentum=0.9)), "mse")
+        model.compile(distribute(keras.optimizers.SGD(0.1, momentum=0.9)), "mse", **options)
         batches = zip(*(batch_of(step, ranks) for step in range(STEPS)), strict=True)
         inputs, targets = (np.concatenate(each).astype("float32") for each in batches)
         model.fit(inputs, targets, ROWS * len(ranks), 2, 0, callbacks, shuffle=False)

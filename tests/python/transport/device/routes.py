@@ -5,17 +5,25 @@ A test that `on_routes` makes runs on doubles in the suite, and on hardware in t
 
 import contextlib
 import functools
+import importlib.util
+import json
+import tempfile
+import types
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 import torch
 
-import roundel.torch as hvd
-from roundel import _native
+import roundel as hvd
+from tests.python.transport.device.carriers import (
+    DIRECT,
+    ON_CUDA,
+    ON_THE_DOUBLE,
+    carried_by,
+    the_double,
+)
 
-#: "alone" is one rank on a GPU, which needs neither NCCL nor staging.
-ON_CUDA = ("alone", "nccl", "staged")
-ON_THE_DOUBLE = ("double", "double-without-nccl")
 WITH_CUDA_DRIVER = (*ON_CUDA, *ON_THE_DOUBLE)
 ON_A_DEVICE = (*WITH_CUDA_DRIVER, "other-device")
 REAL = ("cpu", *ON_CUDA)
@@ -40,14 +48,21 @@ class Setup(NamedTuple):
         if self.framework == "jax":
             variables["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
             variables["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
+        if self.framework == "tensorflow":
+            variables |= {"TF_FORCE_GPU_ALLOW_GROWTH": "true", "NVIDIA_TF32_OVERRIDE": "0"}
         if self.route == "cpu":
             variables |= {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
         elif self.route == "staged":
-            variables["ROUNDEL_NCCL_LIBRARY"] = "none"
+            variables["ROUNDEL_GPU_TRANSPORT"] = "host"
+        elif self.route == "ipc" and self.ranks <= torch.cuda.device_count():
+            variables["ROUNDEL_GPU_TRANSPORT"] = "ipc"  # Otherwise it must be the default.
         elif self.route == "nccl":
             variables["NCCL_DEBUG"] = "WARN"  # So that a failure needs no second run to explain it.
             if self.ranks > torch.cuda.device_count():
                 variables["ROUNDEL_NCCL_SHARE_GPU"] = "1"
+        elif self.route == "double-ipc":
+            variables |= on_the_double(gpu_double, has_nccl=False)
+            variables |= {"GPU_DOUBLE_ONE_MACHINE": "1", "ROUNDEL_GPU_STAGING_BYTES": "16384"}
         elif self.route in ON_THE_DOUBLE:
             variables |= on_the_double(gpu_double, has_nccl=self.route == "double")
             if self.ranks > 2:
@@ -61,15 +76,20 @@ def on_the_double(gpu_double, has_nccl=True):
 
 
 def setups(device):
-    """For the kit's `--device`, or else for the suite."""
+    """For the kit's `--device`, or else for the suite. The default routes come first."""
+    frameworks = ["torch", "jax"]
+    if importlib.util.find_spec("tensorflow"):
+        frameworks.append("tensorflow")
     if device == "cpu":
-        return [Setup(each, "cpu", ranks) for each in ("torch", "jax") for ranks in (2, 1, 4)]
-    on_gpu = [Setup("torch", "nccl", 2), Setup("torch", "staged", 2), Setup("jax", "staged", 2)]
+        return [Setup(each, "cpu", ranks) for each in frameworks for ranks in (2, 1, 4)]
+    on_gpu = [Setup(each, route, 2) for route in ("ipc", "nccl") for each in frameworks]
+    on_gpu.append(Setup("torch", "staged", 2))
     if device == "cuda":
-        alone = [Setup("torch", "alone", 1), Setup("jax", "staged", 1)]
-        return [*on_gpu, *alone, *(each._replace(ranks=4) for each in on_gpu)]
+        alone = [Setup(each, "alone", 1) for each in frameworks]
+        return [*on_gpu, *alone, Setup("torch", "ipc", 4), Setup("torch", "nccl", 4)]
     here = [Setup("torch", route, 2) for route in ("other-device", *ON_THE_DOUBLE, "cpu")]
-    here += [Setup("torch", "double", 4), Setup("jax", "cpu", 2)]
+    here += [Setup("torch", "double", 4), Setup("torch", "double-ipc", 4), Setup("jax", "cpu", 2)]
+    here += [Setup(each, "double-ipc", 2) for each in frameworks[1:]]
     return here + on_gpu if torch.cuda.device_count() > 0 else here
 
 
@@ -84,26 +104,28 @@ def on_routes(*routes, **limits):
     def decorate(body):
         @functools.wraps(body, assigned=["__module__"])
         def on_rank(route):
-            gpu, before = Device(route), _native.nccl_launches()
-            body(gpu, hvd.rank())
-            return _native.nccl_launches() > before
+            gpu = Device(route)
+            is_idle = DIRECT.get(route) in getattr(body, "leaves_idle", ())
+            with carried_by(route, at_least_once=not is_idle):
+                body(gpu, hvd.rank())
 
         @applies_to(*routes, **limits)
         def test(setup, job):
-            used_nccl = any(job.run(on_rank, setup.route))
-            expected = setup.route in ("nccl", "double") and getattr(body, "needs_nccl", True)
-            assert used_nccl or not expected, "the tensors were staged; see the ranks' warning"
-            assert not used_nccl or setup.route in ("nccl", "double")
+            job.run(on_rank, setup.route)
 
         return test
 
     return decorate
 
 
-def without_nccl(body):
-    """For a body that gives NCCL nothing to do, on any route."""
-    body.needs_nccl = False
-    return body
+def leaves_idle(*carriers):
+    """For a body that gives "ipc" or "nccl" nothing to do."""
+
+    def decorate(body):
+        body.leaves_idle = carriers
+        return body
+
+    return decorate
 
 
 class Device:
@@ -161,6 +183,28 @@ class Device:
             stream.freeze(True)
             yield
             stream.freeze(False)
+
+    @contextlib.contextmanager
+    def counting_downloads(self):
+        """Gives an object whose `bytes` afterwards says how much was copied to the host."""
+        downloads = types.SimpleNamespace(bytes=0)
+        if self.route in ON_THE_DOUBLE:
+            count = the_double().gpu_double_downloaded_bytes
+            before = count() + self.fake.downloaded_bytes
+            yield downloads
+            downloads.bytes = count() + self.fake.downloaded_bytes - before
+        elif self.route in DIRECT:
+            with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as run:
+                yield downloads
+                torch.cuda.synchronize()
+            with tempfile.NamedTemporaryFile(suffix=".json") as file:
+                run.export_chrome_trace(file.name)
+                events = json.loads(Path(file.name).read_text())["traceEvents"]
+            assert any(each.get("cat") == "kernel" for each in events), "the profiler saw no GPU"
+            copies = [each for each in events if "Memcpy DtoH" in each.get("name", "")]
+            downloads.bytes = sum(each["args"]["bytes"] for each in copies)
+        else:
+            yield downloads
 
     def reuse_free_memory(self, like):
         """Lets the current stream overwrite what the allocator takes to be free."""

@@ -1,5 +1,8 @@
 /* A TensorFlow PluggableDevice of the type FAKE, with no kernels but those that TensorFlow gives
- * every device. The host cannot dereference its addresses. */
+ * every device. The host cannot dereference its addresses.
+ *
+ * With ON_THE_DOUBLE its type is GPU, and what is copied to it arrives late, in a stream of the
+ * double's, as if a kernel were still writing it. */
 
 #include <stdbool.h>
 #include <stdlib.h>
@@ -12,6 +15,40 @@ typedef const SP_Platform* Platform;
 typedef SP_DeviceMemoryBase Memory;
 
 static void* flip(const void* address) { return (void*)((uintptr_t)address ^ (1ULL << 54)); }
+
+#ifdef ON_THE_DOUBLE
+#define DEVICE_TYPE "GPU"
+int cuDevicePrimaryCtxRetain(void**, int);
+int cuCtxPushCurrent_v2(void*);
+int cuCtxPopCurrent_v2(void**);
+int cuStreamCreateWithPriority(void**, unsigned, int);
+int cuStreamSynchronize(void*);
+int cuMemcpyHtoDAsync_v2(void*, const void*, size_t, void*);
+
+static void* own_stream;
+static void* context;
+
+#define ON_GPU(call)              \
+  do {                            \
+    void* popped;                 \
+    cuCtxPushCurrent_v2(context); \
+    call;                         \
+    cuCtxPopCurrent_v2(&popped);  \
+  } while (0)
+
+__attribute__((constructor)) static void start(void) {
+  cuDevicePrimaryCtxRetain(&context, 0);
+  ON_GPU(cuStreamCreateWithPriority(&own_stream, 1, 0));
+}
+static void catch_up(void) { ON_GPU(cuStreamSynchronize(own_stream)); }
+static void write_to(void* to, const void* from, size_t size) {
+  ON_GPU(cuMemcpyHtoDAsync_v2(to, from, size, own_stream));
+}
+#else
+#define DEVICE_TYPE "FAKE"
+static void catch_up(void) {}
+static void write_to(void* to, const void* from, size_t size) { memcpy(flip(to), from, size); }
+#endif
 
 /* For every callback that has nothing to do, all work being done at once. */
 static void nothing(void) {}
@@ -28,6 +65,7 @@ static void allocate(Device device, uint64_t size, int64_t space, Memory* memory
 }
 
 static void deallocate(Device device, Memory* memory) {
+  catch_up();
   if (memory->opaque != NULL) free(flip(memory->opaque));
 }
 
@@ -46,14 +84,16 @@ static SE_EventStatus event_status(Device device, SP_Event event) { return SE_EV
 
 static void download(Device device, void* to, const Memory* from, uint64_t size,
                      TF_Status* status) {
+  catch_up();
   memcpy(to, flip(from->opaque), size);
 }
 
 static void upload(Device device, Memory* to, const void* from, uint64_t size, TF_Status* status) {
-  memcpy(flip(to->opaque), from, size);
+  write_to(to->opaque, from, size);
 }
 
 static void copy(Device device, Memory* to, const Memory* from, uint64_t size, TF_Status* status) {
+  catch_up();
   memcpy(flip(to->opaque), flip(from->opaque), size);
 }
 
@@ -134,7 +174,7 @@ static void create_timer_functions(Platform platform, SP_TimerFns* functions, TF
 void SE_InitPlugin(SE_PlatformRegistrationParams* parameters, TF_Status* status) {
   void* const idle = nothing;
   *parameters->platform = (SP_Platform){
-      .struct_size = SP_PLATFORM_STRUCT_SIZE, .name = "FAKE_PLATFORM", .type = "FAKE"};
+      .struct_size = SP_PLATFORM_STRUCT_SIZE, .name = "FAKE_PLATFORM", .type = DEVICE_TYPE};
   *parameters->platform_fns = (SP_PlatformFns){
       .struct_size = SP_PLATFORM_FNS_STRUCT_SIZE,
       .get_device_count = count_devices,

@@ -29,6 +29,7 @@ template <typename Theirs> struct Ours<Theirs*> { using Type = typename Ours<The
 MAP(CUcontext, cuda::ContextHandle) MAP(CUevent, cuda::EventHandle) MAP(CUresult, int)
 MAP(CUfunction, cuda::KernelHandle) MAP(CUmodule, cuda::ModuleHandle) MAP(CUuuid, cuda::Uuid)
 MAP(CUstream, cuda::StreamHandle) MAP(CUdeviceptr, void*) MAP(CUstreamCaptureStatus, int)
+MAP(CUipcMemHandle, cuda::IpcHandle) MAP(CUpointer_attribute, int)
 MAP(CUstreamCaptureMode, int) MAP(ncclComm_t, nccl::Handle) MAP(ncclUniqueId, nccl::UniqueId)
 MAP(ncclResult_t, int) MAP(ncclRedOp_t, nccl::Op) MAP(ncclDataType_t, nccl::Type)
 template <> struct Ours<ncclConfig_t> { using Type = nccl::Settings; };
@@ -50,6 +51,10 @@ EQUAL(cuda::kStreamNonBlocking, CU_STREAM_NON_BLOCKING)
 EQUAL(cuda::kEventDisableTiming, CU_EVENT_DISABLE_TIMING)
 EQUAL(cuda::kNotCapturing, CU_STREAM_CAPTURE_STATUS_NONE)
 EQUAL(cuda::kCaptureModeRelaxed, CU_STREAM_CAPTURE_MODE_RELAXED)
+EQUAL(cuda::kEnablePeerAccess, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS)
+EQUAL(cuda::kMapToDevice, CU_MEMHOSTREGISTER_DEVICEMAP)
+EQUAL(cuda::kWaitUntilAtLeast, CU_STREAM_WAIT_VALUE_GEQ)
+EQUAL(cuda::kOrdinalOfPointer, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL)
 EQUAL(nccl::kSuccess, ncclSuccess) EQUAL(nccl::kInProgress, ncclInProgress)
 EQUAL(nccl::kOldestVersion, NCCL_VERSION(2, 18, 0))
 EQUAL(nccl::Op::kSum, ncclSum) EQUAL(nccl::Op::kProduct, ncclProd) EQUAL(nccl::Op::kMax, ncclMax)
@@ -127,10 +132,10 @@ def test_an_override_that_is_unusable_is_not_replaced_by_the_default(gpu_double,
 
 
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_90"])
-def test_the_kernels_assemble(tmp_path, architecture):
+@pytest.mark.parametrize("module", ["sketch", "transfer"])
+def test_the_kernels_assemble_and_keep_to_registers(tmp_path, module, architecture):
     assembler = installed("triton/backends/nvidia/bin/ptxas")
-    source = subprocess.check_output([ROOT / "build/release/tests/cpp/print_ptx"], timeout=60)
-    assert source.count(b".entry") == 16
-    (tmp_path / "kernels.ptx").write_bytes(source)
-    command = [assembler, "--warning-as-error", f"-arch={architecture}", "kernels.ptx"]
+    source = ROOT / "src" / "cuda" / "kernels" / f"{module}.ptx"
+    strict = ["--warning-as-error", "--warn-on-local-memory-usage", "--warn-on-spills"]
+    command = [assembler, *strict, f"-arch={architecture}", source]
     subprocess.run(command, cwd=tmp_path, check=True, timeout=120)

@@ -31,7 +31,7 @@ def train(setup, *options):
 def test_the_example_trains_on_two_ranks(kit_device, record_property):
     device = kit_device or ("cuda" if torch.cuda.device_count() > 0 else "cpu")
     result, accuracy = train(
-        routes.Setup("torch", "cpu" if device == "cpu" else "nccl", 2), "--lr=0.01"
+        routes.Setup("torch", "cpu" if device == "cpu" else "ipc", 2), "--lr=0.01"
     )
     assert f"Training on {device}" in result.stdout
     # The example multiplies the rate by the number of ranks.

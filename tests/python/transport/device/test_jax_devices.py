@@ -1,5 +1,6 @@
-"""JAX's route for accelerators: on a GPU if there is one, and compiled for the CPU in any case."""
+"""JAX's routes: on a GPU if there is one, on the double, and by the callback for other devices."""
 
+import contextlib
 import importlib.util
 
 import numpy as np
@@ -7,10 +8,10 @@ import pytest
 
 import roundel
 from harness import Job
-from tests.python.transport.device import routes
+from tests.python.transport.device import carriers, routes
 from tests.python.transport.device.references import check_keras_fit
 
-on_jax = routes.applies_to("cpu", "staged", framework="jax")
+on_jax = routes.applies_to("cpu", *routes.DIRECT, framework="jax")
 
 
 def check_collectives(device):
@@ -36,7 +37,13 @@ def check_collectives(device):
     if size > 1:
         with pytest.raises(Exception, match="disagree on the shape"):
             jax.jit(hvd.allreduce)(jnp.ones(rank + 1)).block_until_ready()
-    return jax.jit(step).lower(x).as_text()
+        with contextlib.suppress(Exception):
+            hvd.barrier()  # It reports the failure once more, and so clears it.
+        with pytest.raises(Exception, match="but they sent"):
+            jax.jit(hvd.allgather)(jnp.ones(rank + 1)).block_until_ready()
+        with contextlib.suppress(Exception):
+            hvd.barrier()
+    return jax.jit(step).trace(x)
 
 
 def check_the_callback():
@@ -47,25 +54,27 @@ def check_the_callback():
 
     lowering = _primitive._lower_to_callback
     mlir.register_lowering(_primitive._primitive, lowering, platform="cpu", cacheable=False)
-    assert "callback" in check_collectives(jax.devices()[-1])
+    assert "callback" in check_collectives(jax.devices()[-1]).lower().as_text()
 
 
-@routes.applies_to("cpu", "staged", framework="jax", ranks=[2])
+@routes.applies_to("cpu", framework="jax", ranks=[2])
 def test_the_route_for_accelerators_compiled_for_the_cpu(setup):
     with Job(2, env={"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}, framework="jax") as job:
         job.run(check_the_callback)
 
 
 def run_on_own_device(setup, job, check):
-    platform = "cpu" if setup.route == "cpu" else "gpu"
+    platform = "gpu" if setup.route in carriers.ON_CUDA else "cpu"
 
     def on_rank():
         import jax
 
         if jax.default_backend() != platform:
             return False
+        if setup.route in carriers.ON_THE_DOUBLE:
+            carriers.run_xla_on_the_double()
         device = jax.devices()[roundel.local_rank() % jax.device_count()]
-        with jax.default_device(device):
+        with jax.default_device(device), carriers.carried_by(setup.route):
             check(device)
         return True
 
@@ -87,3 +96,52 @@ def test_keras_on_jax(setup, job):
 @on_jax
 def test_jax_eagerly_and_under_jit(setup, job):
     run_on_own_device(setup, job, check_collectives)
+
+
+@routes.applies_to(*routes.DIRECT, framework="jax")
+def test_what_is_compiled_for_cuda_calls_no_python(setup, job):
+    def check(device):
+        text = check_collectives(device).lower(lowering_platforms=("cuda",)).as_text()
+        assert "@roundel_allreduce" in text
+        assert "callback" not in text
+
+    run_on_own_device(setup, job, check)
+
+
+@routes.applies_to(*routes.DIRECT, framework="jax", ranks=[2])
+def test_replicas_are_compared_with_hardly_a_copy_to_the_host(setup, job):
+    def check(device):
+        import jax
+        import jax.numpy as jnp
+        import optax
+
+        import roundel.jax as hvd
+
+        optimizer = hvd.DistributedOptimizer(optax.sgd(0.01))
+        weights = {"kernel": jnp.ones(3000)}
+        state = optimizer.init(weights)
+
+        @jax.jit
+        def step(weights, state):
+            updates, state = optimizer.update(weights, state, weights)
+            return optax.apply_updates(weights, updates), state
+
+        def train(weights, state, steps):
+            for _ in range(steps):
+                weights, state = jax.block_until_ready(step(weights, state))
+            return weights, state
+
+        weights, state = train(weights, state, 35)
+        if setup.route in carriers.ON_THE_DOUBLE:
+            double = carriers.the_double()
+            before = double.gpu_double_downloaded_bytes(), double.gpu_double_host_waits()
+            weights, state = train(weights, state, 10)
+            assert (double.gpu_double_downloaded_bytes(), double.gpu_double_host_waits()) == before
+        with pytest.raises(Exception, match=r"the replicas differ: .*kernel"):
+            train({"kernel": weights["kernel"] + hvd.rank()}, state, 200)
+        with contextlib.suppress(Exception):
+            hvd.barrier()
+
+    if not importlib.util.find_spec("optax"):
+        pytest.skip("it needs Optax")
+    run_on_own_device(setup, job, check)

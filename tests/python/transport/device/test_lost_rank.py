@@ -36,7 +36,7 @@ def free_bytes():
     return sum(torch.cuda.mem_get_info(each)[0] for each in range(torch.cuda.device_count()))
 
 
-@routes.applies_to("cpu", "nccl", "staged", "double", ranks=[2, 4])
+@routes.applies_to("cpu", "ipc", "nccl", "staged", "double", "double-ipc", ranks=[2, 4])
 def test_a_killed_rank_ends_the_others_and_frees_the_gpu(setup, variables, job, tmp_path):
     on_cuda = setup.route in routes.ON_CUDA
     before = job.run(free_bytes)[0] if on_cuda else None
@@ -47,7 +47,7 @@ def test_a_killed_rank_ends_the_others_and_frees_the_gpu(setup, variables, job, 
         "-c",
         PROGRAM,
         setup.route,
-        64 if setup.route == "double" else 2**24,
+        {"double": 64, "double-ipc": 2**14}.get(setup.route, 2**24),
     ]
     result = launch(setup.ranks, *shell, *program, env=variables | {"TMPDIR": str(tmp_path)})
     for rank in range(setup.ranks - 1):

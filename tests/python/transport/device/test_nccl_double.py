@@ -95,7 +95,7 @@ def test_an_old_nccl_serves_one_process_set_and_the_others_stage(gpu_double):
     assert "NCCL 2.26.2 can serve only one process set; 2.27.0 or later" in errors
 
 
-def test_processes_that_share_a_gpu_stage_without_the_switch(gpu_double):
+def test_processes_that_share_a_gpu_need_no_nccl_and_no_setting(gpu_double):
     lines, errors = run_two_sets(gpu_double, GPU_DOUBLE_ONE_MACHINE="1")
     assert lines == ["launches 0 sum [3.0]", "launches 0 sum [2.0]"]
-    assert "ranks 0 and 1 use the same GPU" in errors
+    assert "host memory" not in errors

@@ -9,7 +9,7 @@ from harness import ROOT, launch, python_with
 pytestmark = pytest.mark.long
 
 
-@pytest.mark.timeout(90)
+@pytest.mark.timeout(120)
 def test_timings(timed_setup, record_property):
     device = "cpu" if timed_setup.route == "cpu" else "cuda"
     program = [python_with("torch"), ROOT / "benchmarks" / "gpu.py", "--device", device]
@@ -19,4 +19,4 @@ def test_timings(timed_setup, record_property):
     assert result.returncode == 0, result.stderr
     assert "| 256 MiB |" in report
     assert "| DistributedOptimizer |" in report
-    assert "go through host memory" not in result.stderr or timed_setup.route == "staged"
+    assert "go through host memory" not in result.stderr

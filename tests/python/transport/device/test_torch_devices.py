@@ -7,7 +7,7 @@ import roundel.torch as hvd
 from roundel import _native
 from roundel.errors import MismatchError, UsageError
 from tests.python.transport.device import routes
-from tests.python.transport.device.routes import on_routes, without_nccl
+from tests.python.transport.device.routes import leaves_idle, on_routes
 
 on_every_route = on_routes(*routes.EVERY_ROUTE, ranks=[2])
 on_a_device = on_routes(*routes.ON_A_DEVICE, ranks=[2])
@@ -31,7 +31,7 @@ def test_allreduce(gpu, rank):
 
 
 @on_every_route
-@without_nccl
+@leaves_idle("nccl")
 def test_what_nccl_lacks(gpu, rank):
     gpu.check(hvd.allreduce(gpu.send([100 + rank], torch.int8)), [100])
     gpu.check(hvd.allreduce(gpu.send([rank + 1], torch.int16), op=hvd.Sum), [3])
@@ -63,7 +63,7 @@ def test_layouts_and_mixed_groups(gpu, rank):
 
 
 @on_a_device
-@without_nccl
+@leaves_idle("ipc", "nccl")
 def test_ranks_must_agree_on_the_device(gpu, rank):
     with pytest.raises(MismatchError, match="rank 0 has the CPU, rank 1 has a GPU"):
         hvd.allreduce(gpu.send([1]) if rank else torch.ones(1))
@@ -93,7 +93,7 @@ def test_gradients_of_collectives(gpu, rank):
 
 
 @on_routes(*routes.WITH_CUDA_DRIVER, ranks=[2])
-@without_nccl
+@leaves_idle("ipc", "nccl")
 def test_the_libraries_are_reported(gpu, rank):
     assert _native.cuda_available()
-    assert (_native.nccl_version() > 0) == (gpu.route in ("nccl", "double"))
+    assert (_native.nccl_version() > 0) == (gpu.route in (*routes.ON_CUDA, "double"))

@@ -7,11 +7,11 @@ import roundel.torch as hvd
 from roundel.errors import MismatchError
 from roundel.torch.replica_watch import ReplicaWatch
 from tests.python.transport.device import routes
-from tests.python.transport.device.routes import on_routes, without_nccl
+from tests.python.transport.device.routes import leaves_idle, on_routes
 
 
 @on_routes(*routes.EVERY_ROUTE, ranks=[2, 4])
-@without_nccl
+@leaves_idle("ipc", "nccl")
 def test_equal_weights_are_spared_and_one_row_is_found(gpu, rank):
     values = torch.randn(701, 9, generator=torch.Generator().manual_seed(0))
     table = gpu.send(values).requires_grad_()

@@ -12,7 +12,7 @@ import roundel.torch as hvd
 from roundel import _native
 from roundel.torch import forms, handles
 from tests.python.transport.device import routes
-from tests.python.transport.device.routes import on_routes, without_nccl
+from tests.python.transport.device.routes import leaves_idle, on_routes
 
 on_every_route = on_routes(*routes.EVERY_ROUTE)
 
@@ -84,7 +84,7 @@ def test_reducescatter_of_every_type_and_op(gpu, rank):
 
 
 @on_every_route
-@without_nccl
+@leaves_idle("ipc", "nccl")
 def test_adasum_adds_orthogonal_vectors(gpu, rank):
     vectors = torch.diag(torch.arange(1.0, hvd.size() + 1))
     for dtype in FLOATS:

@@ -66,6 +66,21 @@ def test_sync_batch_norm(gpu, rank):
     check_state(state, nn.BatchNorm1d)
 
 
+@on_routes(*routes.DIRECT)
+def test_a_step_copies_nothing_to_the_host(gpu, rank):
+    model = build(0, hvd.SyncBatchNorm).to(gpu.device)
+    model[1].momentum = None
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD(model.parameters(), 0.1))
+    inputs = torch.from_numpy(batch_of(0, [rank])[0]).to(gpu.device)
+    for step in range(8):
+        with gpu.counting_downloads() as downloads:
+            optimizer.zero_grad()
+            model(inputs).square().mean().backward()
+            optimizer.step()
+        # The check of replicas reads its sketches after the steps 0, 1, 2, 4, 8, 16, 32 and 47 n.
+        assert downloads.bytes == 0 or step < 6
+
+
 @on_routes(*routes.ON_CUDA)
 def test_a_model_whose_layers_run_on_two_streams(gpu, rank):
     class TwoStreams(nn.Sequential):
@@ -111,7 +126,7 @@ def test_fsdp2(gpu, rank):
     dist.destroy_process_group()
 
 
-@on_real_devices
+@on_routes(*routes.REAL, "double", "double-ipc")
 def test_sharded_embeddings(gpu, rank):
     # One table is replicated, one is placed whole or by columns, and one is cut by rows.
     sizes = [3, 20, 200]
@@ -135,7 +150,10 @@ def test_sharded_embeddings(gpu, rank):
     own = [each[rank].to(gpu.device) for each in ids]
     assert {each.device for each in layer(own)} == {gpu.device}
     optimizer = embedding.DistributedOptimizer(torch.optim.SGD(layer.parameters(), 1.0))
-    descend(lambda: layer(own), optimizer)
+    with gpu.counting_downloads() as downloads:
+        descend(lambda: layer(own), optimizer)
+    # Each step has the check of its ids and the count of a row slice's. The rest are sketches.
+    assert downloads.bytes <= STEPS * 200
 
     whole = [torch.tensor(each, requires_grad=True) for each in tables]
     pairs = list(zip(whole, ids, strict=True))

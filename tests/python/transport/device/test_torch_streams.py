@@ -11,7 +11,7 @@ from tests.python.transport.device import routes
 from tests.python.transport.device.routes import on_routes
 
 with_cuda_driver = on_routes(*routes.WITH_CUDA_DRIVER)
-never_waiting = on_routes("alone", "nccl", "double")
+never_waiting = on_routes(*routes.DIRECT)
 
 
 def rank_sum():
@@ -83,6 +83,36 @@ def test_every_stream_that_waits_is_ordered(gpu, rank):
         check(lambda each: dist.all_reduce(each, async_op=True), waits)
 
 
+@on_routes(*routes.DIRECT, ranks=[2, 4])
+def test_a_future_holds_up_neither_the_host_nor_the_stream(gpu, rank):
+    """As DistributedDataParallel asks for one in the middle of a backward pass."""
+    connect(gpu)
+    tensors = [gpu.send([rank + 1]), gpu.send([rank + 1])]
+    gpu.check(torch.cat(tensors), [rank + 1] * 2)
+    total = [rank_sum() + hvd.size()]
+
+    def start():
+        return [dist.all_reduce(each, async_op=True) for each in tensors]
+
+    with back_end():
+        if rank == 0:
+            works = start()
+            read = works[0].get_future().then(lambda x: gpu.copy_late(x.value()[0]).tolist())
+        hvd.barrier()  # Only now do the others begin, and their GPUs later still.
+        with gpu.stalled() if rank > 0 else contextlib.nullcontext():
+            if rank > 0:
+                works = start()
+            hvd.barrier()
+            if rank == 0:
+                works[1].get_future()  # By now that one is queued on the GPU.
+                gpu.check(gpu.copy_late(gpu.send([7])), [7])
+            hvd.barrier()
+        assert rank > 0 or read.wait() == total
+        for work, tensor in zip(works, tensors, strict=True):
+            work.wait()
+            gpu.check(tensor, total)
+
+
 @never_waiting
 def test_an_input_may_be_dropped_on_another_stream_than_made_it(gpu, rank):
     connect(gpu)
@@ -116,7 +146,7 @@ def test_an_output_may_be_dropped_on_the_stream_that_waited(gpu, rank):
         gpu.check(copy, [rank_sum()] * 300)
 
 
-@on_routes("nccl", "double", ranks=[4])
+@on_routes(*routes.DIRECT, ranks=[4])
 def test_ranks_use_process_sets_in_any_order(gpu, rank):
     added = [hvd.add_process_set(ranks) for ranks in ([0, 1], [1, 2], [0, 2, 3])]
     own = [each for each in [hvd.global_process_set, *added] if each.included()]
