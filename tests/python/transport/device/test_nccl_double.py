@@ -4,6 +4,7 @@ import re
 
 import roundel.torch as hvd
 from harness import Job, launch, python_with
+from tests.python.transport.device.carriers import the_double
 from tests.python.transport.device.routes import Device, needs_python_backend, on_the_double
 
 pytestmark = needs_python_backend
@@ -58,6 +59,7 @@ def fit_with_keras():
     # The ranks' gradients are 2 and 8.
     gpu.check(layer.kernel.value, [[1 - 0.125 * 5]])
     assert gpu.groups() > before
+    assert the_double().gpu_double_downloaded_bytes() == 0
 
 
 def test_keras_reduces_through_nccl(gpu_double):
