@@ -48,7 +48,7 @@ PACKAGES := ca-certificates ccache cmake g++ git ninja-build python3-dev python3
 CLUSTER_PACKAGES := iproute2 openmpi-bin openssh-client openssh-server
 CONFIGURE := cmake -S . -G Ninja --log-level=WARNING -DROUNDEL_BUILD_TESTS=ON -DROUNDEL_WERROR=$(WERROR)
 CTEST := ctest --output-on-failure --no-tests=error -j $(JOBS) --test-dir
-CPP_FILES := git ls-files -co --exclude-standard '*.cc' '*.h' '*.cu' '*.cuh'
+CPP_FILES := git ls-files -co --exclude-standard '*.cc' '*.h' '*.cu'
 # One worker more than there are processors, since many tests wait on a timeout.
 PYTEST = -m pytest -n $(shell expr $(JOBS) + 1) --dist loadgroup $(PYTEST_FLAGS)
 SANITIZED := engine_tests device_tests

@@ -5,6 +5,7 @@ roundel run -np 2 python benchmarks/gpu.py
 
 import argparse
 import copy
+import inspect
 import json
 import os
 import statistics
@@ -18,6 +19,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 import roundel.torch as hvd
 
@@ -39,6 +41,12 @@ SHORTEST_TURN = 0.02
 #: Long enough for the host to get ahead of the GPU, as it is in training.
 TRAINING_TURN = 0.4
 WARM_UP_STEPS = 6
+#: DistributedOptimizer sends no batch statistics, so DDP must not. Its switch has had two names.
+BUFFER_SWITCH = next(
+    name
+    for name in ("forward_sync_buffers", "broadcast_buffers")
+    if name in inspect.signature(DistributedDataParallel).parameters
+)
 #: Contenders that are slow get fewer rounds, so that one comparison takes about this many seconds.
 LONGEST_COMPARISON = 8.0
 
@@ -143,8 +151,8 @@ def time_resnet(peers: dict[str, Any], device: torch.device) -> None:
     def trainer(group: Any = None, wrap: Callable[[Any], Any] = lambda each: each) -> Any:
         model = copy.deepcopy(original)
         if group is not None:
-            model = torch.nn.parallel.DistributedDataParallel(
-                model, process_group=group, gradient_as_bucket_view=True
+            model = DistributedDataParallel(
+                model, process_group=group, gradient_as_bucket_view=True, **{BUFFER_SWITCH: False}
             )
         return partial(step, model, wrap(torch.optim.SGD(model.parameters(), 1e-4)))
 

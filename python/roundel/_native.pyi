@@ -73,6 +73,7 @@ class Form:
         blocking: bool = True,
         skip_joined: bool = False,
         counts_rows: bool = False,
+        staged: bool = False,
         library: Library = ...,
     ) -> None: ...
 

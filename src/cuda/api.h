@@ -14,9 +14,19 @@ using ContextHandle = struct OpaqueContext*;
 using EventHandle = struct OpaqueEvent*;
 using KernelHandle = struct OpaqueKernel*;
 using ModuleHandle = struct OpaqueModule*;
+using PoolHandle = struct OpaquePool*;
 using StreamHandle = struct OpaqueStream*;
 using IpcHandle = std::array<char, 64>;
 using Uuid = std::array<char, 16>;
+
+/// For a pool of a GPU's own memory.
+struct PoolSettings {
+  int type = 1;
+  int handle_types = 0;
+  int location_type = 1;
+  int device = 0;
+  std::array<std::size_t, 9> unused{};
+};
 
 inline constexpr int kSuccess = 0;
 inline constexpr int kNotReady = 600;
@@ -26,6 +36,7 @@ inline constexpr unsigned kEnablePeerAccess = 1;
 inline constexpr unsigned kMapToDevice = 2;
 inline constexpr unsigned kWaitUntilAtLeast = 0;
 inline constexpr int kOrdinalOfPointer = 9;
+inline constexpr int kReleaseThreshold = 4;
 inline constexpr int kNotCapturing = 0;
 inline constexpr int kCaptureModeRelaxed = 2;
 
@@ -49,13 +60,15 @@ inline constexpr int kCaptureModeRelaxed = 2;
   X(cuIpcOpenMemHandle_v2, void**, IpcHandle, unsigned)                                          \
   X(cuLaunchKernel, KernelHandle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,    \
     unsigned, StreamHandle, void**, void**)                                                      \
-  X(cuMemAllocAsync, void**, std::size_t, StreamHandle)                                          \
+  X(cuMemAllocFromPoolAsync, void**, std::size_t, PoolHandle, StreamHandle)                      \
   X(cuMemAlloc_v2, void**, std::size_t)                                                          \
   X(cuMemFreeAsync, void*, StreamHandle)                                                         \
   X(cuMemFree_v2, void*)                                                                         \
   X(cuMemHostGetDevicePointer_v2, void**, void*, unsigned)                                       \
   X(cuMemHostRegister_v2, void*, std::size_t, unsigned)                                          \
   X(cuMemHostUnregister, void*)                                                                  \
+  X(cuMemPoolCreate, PoolHandle*, const PoolSettings*)                                           \
+  X(cuMemPoolSetAttribute, PoolHandle, int, void*)                                               \
   X(cuMemcpyDtoDAsync_v2, void*, const void*, std::size_t, StreamHandle)                         \
   X(cuMemcpyDtoHAsync_v2, void*, const void*, std::size_t, StreamHandle)                         \
   X(cuMemcpyHtoDAsync_v2, void*, const void*, std::size_t, StreamHandle)                         \

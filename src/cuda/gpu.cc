@@ -27,6 +27,21 @@ ContextHandle context_of(int device) {
   return context;
 }
 
+/// The default pool returns its memory whenever the GPU is waited for, and mapping it again is
+/// slow.
+PoolHandle pool_of(int device) {
+  static std::mutex mutex;
+  static auto* const kPools = new std::map<int, PoolHandle>;
+  const std::scoped_lock lock(mutex);
+  PoolHandle& pool = (*kPools)[device];
+  if (pool != nullptr) return pool;
+  const PoolSettings settings{.device = device};
+  api().cuMemPoolCreate(&pool, &settings);
+  std::uint64_t kept_bytes = std::uint64_t{256} << 20;
+  api().cuMemPoolSetAttribute(pool, kReleaseThreshold, &kept_bytes);
+  return pool;
+}
+
 void copy_and_wait(const auto& queue, CudaStream stream, const void* source, void* destination,
                    std::size_t bytes) {
   if (bytes == 0) return;
@@ -65,7 +80,7 @@ std::shared_ptr<void> allocate(std::size_t bytes, CudaStream first_user, CudaStr
   if (bytes == 0) return nullptr;
   const OnGpu scope(first_user.device);
   void* memory = nullptr;
-  api().cuMemAllocAsync(&memory, bytes, handle_of(first_user));
+  api().cuMemAllocFromPoolAsync(&memory, bytes, pool_of(first_user.device), handle_of(first_user));
   return {memory, [last_user](void* used) {
             release_on(last_user.device, [&] { api().cuMemFreeAsync(used, handle_of(last_user)); });
           }};

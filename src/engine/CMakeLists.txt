@@ -20,6 +20,7 @@ add_library(roundel_engine OBJECT
   runtime.cc
   shortcut.cc
   validation.cc
+  wait_releaser.cc
   watch/activity_probe.cc
   watch/backlog.cc
   watch/departure_reporter.cc

@@ -406,7 +406,8 @@ watch::Watchdog::EngineAccess Engine::access_for_watchdog() {
               [this](int id) {
                 const std::shared_ptr<ProcessSet> set = find_set(id);
                 return set ? set->ranks() : std::vector<int>();
-              }};
+              },
+          .look_at_gpus = [this](Clock::time_point now) { gpus_->releaser.look(now); }};
 }
 
 // Polls can follow each other with no gap, as when MPI yields within each on a busy machine. So if
@@ -441,7 +442,8 @@ void Engine::record_unfinished(const std::string& error) {
 
 void Engine::abort(const Departure& verdict) {
   std::unique_lock driving(drive_mutex_, std::try_to_lock);
-  if (!driving || std::exchange(aborted_, true)) return;
+  if (!driving) return gpus_->releaser.release_all();  // The poll may be stuck behind a stream.
+  if (std::exchange(aborted_, true)) return;
   leave(verdict);
   Operations finished;
   const auto reason = std::make_exception_ptr(DepartureError(verdict));

@@ -106,7 +106,7 @@ class Engine {
   /// Held during a poll. Changing `sets_` takes both mutexes, so reading it takes either.
   std::mutex drive_mutex_;
   mutable std::mutex sets_mutex_;
-  const std::unique_ptr<SharedGpuState> gpus_;  // Guarded by drive_mutex_.
+  const std::unique_ptr<SharedGpuState> gpus_;  // Guarded by drive_mutex_, but for its releaser.
   std::vector<std::shared_ptr<ProcessSet>> sets_;
   int next_set_id_ = 0;   // Guarded by drive_mutex_.
   bool aborted_ = false;  // Guarded by drive_mutex_.

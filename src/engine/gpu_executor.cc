@@ -17,8 +17,6 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr auto kReportInterval = 100ms;
-// A peer that has shut down has first seen its own part end, so ours is about to.
-constexpr auto kWindDownTime = 3s;
 
 /// Asks something of this rank's request, or while it has joined, of another member's.
 template <typename Question>
@@ -42,11 +40,15 @@ GpuExecutor::GpuExecutor(int set, Channel& channel, Executor& host, const Member
       alarm_(std::move(wake)) {}
 
 GpuExecutor::~GpuExecutor() {
-  if (connecting_ != nullptr) shared_.communicators.retire(*connecting_);
-  for (const Clique& clique : cliques_) {
-    if (clique.communicator != nullptr) shared_.communicators.retire(*clique.communicator);
-  }
+  retire(connecting_);
+  for (const Clique& clique : cliques_) retire(clique.communicator);
   shared_.communicators.end_retired();
+}
+
+void GpuExecutor::retire(device::Communicator* communicator) noexcept {
+  if (communicator == nullptr) return;
+  shared_.releaser.forget(*communicator);
+  shared_.communicators.retire(*communicator);
 }
 
 bool GpuExecutor::is_needed(const Match& match) {
@@ -108,6 +110,7 @@ std::string GpuExecutor::write_introduction(const device::Backend& backend, int 
   try {
     connecting_ =
         &shared_.communicators.add(backend, config_, {gpu, membership_.size(), membership_.self});
+    shared_.releaser.watch(*connecting_, channel_);
     introduction = connecting_->introduce();
   } catch (const Error& error) {
     fault = error.what();
@@ -144,7 +147,7 @@ Task GpuExecutor::connect(Gpus gpus) {
   device::Communicator* made = std::exchange(connecting_, nullptr);
   cliques_.push_back({std::move(gpus), fault_.empty() ? made : nullptr});
   if (backend == nullptr || fault_.empty()) co_return;
-  if (made != nullptr) shared_.communicators.retire(*made);
+  retire(made);
   shared_.communicators.end_retired();
   if (membership_.self == 0) {
     log_.write(LogLevel::kWarning,

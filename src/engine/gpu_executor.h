@@ -15,6 +15,7 @@
 #include "engine/executor.h"
 #include "engine/gpu_work.h"
 #include "engine/launch_order.h"
+#include "engine/wait_releaser.h"
 #include "transport/device/communicator_pool.h"
 
 namespace roundel {
@@ -23,6 +24,8 @@ namespace roundel {
 struct SharedGpuState {
   LaunchOrder order;
   device::CommunicatorPool communicators;
+  /// This one is for any thread.
+  WaitReleaser releaser;
 };
 
 /// Runs the matched operations in which some member has tensors on a CUDA GPU.
@@ -73,6 +76,7 @@ class GpuExecutor {
   static std::optional<Gpus> gpus_of(const Match& match);
   [[nodiscard]] device::Communicator* find_communicator(const Gpus& gpus) const;
 
+  void retire(device::Communicator* communicator) noexcept;
   bool is_idle(device::Communicator& communicator) const;
 
   Task connect(Gpus gpus);

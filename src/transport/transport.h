@@ -42,7 +42,8 @@ class Channel {
   virtual Task exchange(std::string_view message, std::span<std::string> inbox) = 0;
   /// True if another member has begun the next exchange, or if that exchange is bound to fail.
   [[nodiscard]] virtual bool exchange_wanted() const = 0;
-  /// For waits outside the channel. Throws DepartureError if a member on this host has failed.
+  /// For waits outside the channel, on any thread. Throws DepartureError if a member on this host
+  /// has failed.
   virtual void require_no_failure() const = 0;
   /// Grows whenever a task gets anywhere.
   [[nodiscard]] virtual std::uint64_t activity() const = 0;

@@ -59,7 +59,7 @@ LIBRARIES = sorted((Path(roundel.__file__).parent / "lib").glob("*.so"))
 
 def sources():
     files = [*ROOT.glob("src/**/*.cc"), *ROOT.glob("src/**/*.h"), *ROOT.glob("include/**/*.h")]
-    files += ROOT.glob("src/**/*.cu*")
+    files += ROOT.glob("src/**/*.cu")
     assert files
     return {file.relative_to(ROOT): file.read_text() for file in files}
 

@@ -19,8 +19,14 @@ class Route(NamedTuple):
 
     #: With the reason.
     text: str
-    #: Set if they go through host memory although that can be helped.
+    #: Set if they do not stay on a GPU, although that can be helped.
     remedy: str = ""
+
+
+def without_gpu(framework: str, package: str) -> Route:
+    """Beside NVIDIA's driver, the usual cause is a build of the framework that lacks CUDA."""
+    remedy = f"install {package}, and check CUDA_VISIBLE_DEVICES" if cuda_available() else ""
+    return Route(f"tensors are in host memory: {framework} sees no GPU", remedy)
 
 
 def without_driver() -> Route | None:

@@ -10,6 +10,7 @@ import numpy as np
 from roundel._core.collectives import Array
 from roundel._native import Form, call
 from roundel.errors import MismatchError
+from roundel.jax import _platforms
 from roundel.jax._operation import DEFAULT_NAME, Kind, Operation, Rows, collective_of
 from roundel.jax._ordering import synchronize
 from roundel.process_sets import ProcessSet
@@ -37,11 +38,11 @@ def _take_turn(operation: Operation, arrays: Sequence[Any]) -> list[Array]:
         return [np.asarray(array) for array in arrays]
 
 
-def _call(operation: Operation, inputs: Sequence[Array], counts_rows: bool = False) -> Any:
+def _call(operation: Operation, inputs: Sequence[Array], **form: bool) -> Any:
     """Returns what the NumPy form does."""
     return call(
         operation.process_set.group,
-        Form(collective_of(operation.kind), grouped=True, counts_rows=counts_rows),
+        Form(collective_of(operation.kind), grouped=True, **form),
         inputs,
         operation.name,
         operation.op,
@@ -80,12 +81,13 @@ def _verify(operation: Operation, received: Sequence[Array]) -> None:
             )
 
 
-def run_on_host(*arrays: Array, operation: Operation) -> list[Array]:
+def run_on_host(*arrays: Array, operation: Operation, staged: bool = False) -> list[Array]:
+    """With `staged`, it pairs with calls that other ranks have compiled for a GPU."""
     if operation.kind in ("allgather", "alltoall") and arrays:
-        results, received = _call(operation, arrays, counts_rows=True)
+        results, received = _call(operation, arrays, counts_rows=True, staged=staged)
         _verify(operation, received)
     else:
-        results = _call(operation, arrays) or []
+        results = _call(operation, arrays, staged=staged) or []
     group = operation.process_set.group
     if operation.kind == "reduce" and group.ranks[group.rank] != operation.root:
         return [np.zeros_like(result) for result in results]
@@ -93,5 +95,6 @@ def run_on_host(*arrays: Array, operation: Operation) -> list[Array]:
 
 
 def run(*arrays: Any, operation: Operation) -> list[Any]:
-    results = run_on_host(*_take_turn(operation, arrays), operation=operation)
+    staged = _platforms.would_compile_for_cuda(arrays)
+    results = run_on_host(*_take_turn(operation, arrays), operation=operation, staged=staged)
     return [place_like(result, array) for result, array in zip(results, arrays, strict=True)]

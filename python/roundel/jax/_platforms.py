@@ -1,6 +1,7 @@
 """Which of XLA's platforms run the handlers themselves. The others call back into Python."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -33,11 +34,31 @@ def register_lowerings(primitive: Any, to_handler: Rule, to_callback: Rule) -> N
         mlir.register_lowering(primitive, rule, platform=platform, cacheable=False)
 
 
+def _is_cuda(device: Any) -> bool:
+    return "cuda" in device.client.platform_version.lower()
+
+
+@functools.cache
+def _has_cuda() -> bool:
+    return _is_cuda(jax.devices()[0]) and not gpus.without_driver()
+
+
+def would_compile_for_cuda(arrays: Sequence[Any]) -> bool:
+    """Whether a function of them, under `jit`, would call the handlers for CUDA."""
+    if not _has_cuda():
+        return False
+    for array in arrays:
+        if isinstance(array, jax.Array) and array.committed:
+            return all(map(_is_cuda, array.devices()))
+    chosen = jax.config.jax_default_device
+    return bool(getattr(chosen, "platform", chosen) != "cpu")
+
+
 def describe_route() -> Route:
     device = jax.devices()[0]
     if device.platform == "cpu":
-        return Route("arrays are in host memory: JAX sees no GPU")
-    if "cuda" not in device.client.platform_version.lower():
+        return gpus.without_gpu("JAX", '"jax[cuda12]"')
+    if not _is_cuda(device):
         return Route(f"arrays go through host memory: {device.device_kind} is not a CUDA GPU")
     return gpus.without_driver() or Route(
         "arrays stay on the GPU under jit, on XLA's stream; outside jit they go through host memory"

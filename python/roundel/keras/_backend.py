@@ -30,4 +30,4 @@ __all__ = ["backend", "dialect"]
 
 
 def describe_route() -> Route:
-    return Route(f"that of its back end, {BACKEND}")
+    return Route(f"tensors take the route of its back end, {BACKEND}")

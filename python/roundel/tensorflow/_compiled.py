@@ -116,7 +116,7 @@ def show(target: str, site: Site, tensors: _Tensors, attributes: dict[str, Attri
 def call_host(site: Site, function: Callable[[xla.ReadOperand], None], tensors: _Tensors) -> None:
     """Has the compiled function call `function` here, and fail if that raises."""
     if obstacle := _obstacle():
-        raise refusal(f"with TensorFlow {tf.__version__}, a sharded layer", obstacle)
+        raise refusal(f"with TensorFlow {tf.__version__}, an embedding layer", obstacle)
     show("call_host", site, tensors, {"function": xla.number_host_function(function)})
 
 

@@ -31,7 +31,7 @@ def why_not_on_gpu() -> Route | None:
     """It starts nothing, so a script can still choose its devices afterwards."""
     devices = _accelerators()
     if not devices:
-        return Route("tensors are in host memory: TensorFlow sees no GPU")
+        return gpus.without_gpu("TensorFlow", '"tensorflow[and-cuda]"')
     if any(each.device_type != "GPU" for each in devices) or not tf.test.is_built_with_cuda():
         return Route("tensors go through host memory: TensorFlow's device is not a CUDA GPU")
     if len(devices) > 1:

@@ -12,7 +12,7 @@ from roundel import _native
 from roundel._core.objects import allgather_object
 from roundel._core.sketches import Manifest, Variable
 from roundel.process_sets import ProcessSet
-from roundel.tensorflow._ops import Address, issue
+from roundel.tensorflow._ops import Address, for_whole_models, issue
 
 _MARK = "_roundel_models"
 
@@ -62,8 +62,9 @@ def catch_up_after(join: Callable[[], tf.Tensor], process_set: ProcessSet) -> tf
         counts = [theirs.get(model, -1) for theirs in everybodys]
         if 0 <= min(counts) < max(counts):
             root = process_set.ranks[counts.index(max(counts))]
-            values = [tf.convert_to_tensor(variable) for variable in held[model]]
-            received = issue("broadcast", Address.of(process_set), values, root_rank=root)
+            with for_whole_models():
+                values = [tf.convert_to_tensor(variable) for variable in held[model]]
+                received = issue("broadcast", Address.of(process_set), values, root_rank=root)
             for variable, value in zip(held[model], received, strict=True):
                 variable.assign(value)
     return last

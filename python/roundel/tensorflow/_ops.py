@@ -10,6 +10,7 @@ TensorFlow keeps no such order in TF1 graphs, or in the backward graph of a `tf.
 under an eager tape, and a SavedModel cannot hold the tokens. There ops pair by their node's name.
 """
 
+import contextlib
 import functools
 import re
 from collections.abc import Callable, Sequence
@@ -157,18 +158,28 @@ def _graph_keeps_program_order() -> bool:
     )
 
 
-def _site(collective: str, address: Address) -> _compiled.Site:
+def local_site(what: str) -> _compiled.Site:
+    """For a compiled call that involves no other rank, and so needs no job."""
     if in_save_context() or not tf.compat.v1.executing_eagerly_outside_functions():
-        raise _compiled.refusal(collective, "a SavedModel or TF1 graph cannot hold its token")
+        raise _compiled.refusal(what, "a SavedModel or TF1 graph cannot hold its token")
+    return _compiled.Site(0, [], "", "", [tf.convert_to_tensor(_shared_token())])
+
+
+def _site(collective: str, address: Address) -> _compiled.Site:
+    tokens = list(local_site(collective).tokens)
     size()  # The members are unknown before init.
     # The second token keeps the call in order with uncompiled ops of its name.
-    handles = [_shared_token()]
     if (address.process_set, address.name) != (0, ""):
-        handles.append(_token(address.process_set, address.name).handle)
-    tokens = [tf.convert_to_tensor(handle) for handle in handles]
+        tokens.append(tf.convert_to_tensor(_token(address.process_set, address.name).handle))
     return _compiled.Site(
         address.process_set, list(address.ranks), address.name, address.advice, tokens
     )
+
+
+def for_whole_models() -> Any:
+    """A scope for a collective on all of a model's variables, whose copies may not fit a GPU."""
+    uses_gpu = _devices.is_home_on_gpu() and not _compiled.is_compiling()
+    return _devices.on_host() if uses_gpu else contextlib.nullcontext()
 
 
 def issue(collective: str, address: Address, *inputs: Any, **attrs: Any) -> Any:
@@ -180,9 +191,12 @@ def issue(collective: str, address: Address, *inputs: Any, **attrs: Any) -> Any:
     is_eager = tf.executing_eagerly()
     # A SavedModel or TF1 graph may run where there are other devices, so it keeps to the CPU.
     has_token = is_eager or _graph_keeps_program_order()
-    place = "_on_gpu" if has_token and inputs and _devices.is_gpu_wanted() else ""
-    waiting = "_blocking" if is_eager or not _library.has_async_kernels else ""
-    op = getattr(_library.wrappers, f"roundel_{collective}{place}{waiting}")
+    words = ["roundel", collective]
+    if has_token and inputs and _devices.is_gpu_wanted():
+        words.append("on_gpu")
+    if is_eager or not _library.has_async_kernels:
+        words.append("blocking")
+    op = getattr(_library.wrappers, "_".join(words))
     if is_eager:
         with _devices.at_home():
             return op(

@@ -14,7 +14,7 @@ from roundel.tensorflow import _derivatives  # noqa: F401 (registers the gradien
 from roundel.tensorflow._backward_order import in_order
 from roundel.tensorflow._compiled import is_compiling, refusal
 from roundel.tensorflow._missed_steps import catch_up_after
-from roundel.tensorflow._ops import Address, issue, no_autograph, size_op
+from roundel.tensorflow._ops import Address, for_whole_models, issue, no_autograph, size_op
 from roundel.tensorflow.compression import Compression, wire_format
 
 
@@ -196,7 +196,8 @@ def broadcast_(
         if not hasattr(variable, "assign"):
             raise ValueError(f"only variables can be overwritten, not a {type(variable).__name__}")
     address = Address.of(process_set, name)
-    values = _issue_group("broadcast", address, variables, root_rank=root_rank)
+    with for_whole_models():
+        values = _issue_group("broadcast", address, variables, root_rank=root_rank)
     assigned = [variable.assign(value) for variable, value in zip(variables, values, strict=True)]
     if tf.executing_eagerly():
         return values

@@ -67,7 +67,7 @@ def _shares_cuda_driver() -> bool:
 
 def describe_route() -> gpus.Route:
     if not getattr(torch, _CUDA).is_available():
-        return gpus.Route("tensors go through host memory: PyTorch sees no CUDA GPU")
+        return gpus.without_gpu("PyTorch", "a build of torch for CUDA")
     if torch.version.cuda is None:
         return gpus.Route("tensors go through host memory: this PyTorch is not built for CUDA")
     return gpus.without_driver() or gpus.Route(
@@ -150,16 +150,21 @@ def _keep_for(stream: Any, results: Any) -> None:
             tensor.record_stream(stream)
 
 
-@functools.cache
-def _side_stream_of(device: torch.device) -> Any:
-    return getattr(torch, _CUDA).Stream(device, priority=-1)
+_side_streams: dict[torch.device, Any] = {}
 
 
 def side_stream(tensor: Tensor) -> Any:
     """A stream that follows the current one as it is now, and can wait without holding that up."""
-    stream = _side_stream_of(tensor.device)
-    stream.wait_stream(current_stream(tensor))
-    return stream
+    device = tensor.device
+    if device not in _side_streams:
+        _side_streams[device] = getattr(torch, _CUDA).Stream(device, priority=-1)
+    _side_streams[device].wait_stream(current_stream(tensor))
+    return _side_streams[device]
+
+
+def follow_side_streams() -> None:
+    for stream in list(_side_streams.values()):
+        follow(stream)
 
 
 @contextlib.contextmanager

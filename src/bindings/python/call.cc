@@ -34,6 +34,8 @@ struct Form {
   bool skip_joined;
   /// An allgather returns the rows from each member too, as an alltoall does.
   bool counts_rows;
+  /// The arrays are copies of some on a GPU, and so pair with those that other ranks have there.
+  bool staged;
   Library* library;
 };
 
@@ -179,6 +181,7 @@ void read_tensors(const Form& form, nb::handle tensors, Request& request, Loan& 
   Lending lending{.request = request, .in_place = form.in_place};
   const auto add = [&](nb::handle tensor) {
     arrays.push_back(form.library->lend(tensor, lending));
+    if (form.staged) request.operands.back().memory = Memory::kStaged;
   };
   if (form.collective >= Collective::kBarrier) return;
   if (!form.grouped) {
@@ -276,9 +279,9 @@ void bind_call(nb::module_& module) {
       .value("JOIN", Collective::kJoin);
 
   nb::class_<Form>(module, "Form")
-      .def(nb::init<Collective, bool, bool, bool, bool, bool, Library*>(), "collective"_a,
+      .def(nb::init<Collective, bool, bool, bool, bool, bool, bool, Library*>(), "collective"_a,
            nb::kw_only(), "in_place"_a = false, "grouped"_a = false, "blocking"_a = true,
-           "skip_joined"_a = false, "counts_rows"_a = false,
+           "skip_joined"_a = false, "counts_rows"_a = false, "staged"_a = false,
            "library"_a = nb::cast(load_numpy(), nb::rv_policy::reference));
 
   nb::class_<Handle>(module, "Handle", "An operation in flight.")

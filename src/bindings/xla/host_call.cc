@@ -9,15 +9,14 @@
 #include "roundel/export.h"
 
 namespace roundel::xla {
+namespace {
 
 struct HostCall {
   const Call& call;
   std::optional<std::string> failure{};
 };
 
-namespace {
-
-using Server = void(std::int64_t function, HostCall* call);
+using Server = void(std::int64_t function, void* call);
 std::atomic<Server*> server = nullptr;
 
 }  // namespace
@@ -32,16 +31,17 @@ void call_host(const Call& call) {
 
 extern "C" ROUNDEL_API void roundel_xla_serve_host_calls(Server* function) { server = function; }
 
-/// The first failure is the one that is reported.
-extern "C" ROUNDEL_API void roundel_xla_fail(HostCall* running, const char* message) {
-  if (!running->failure) running->failure = message;
+/// `call` is what the server was given. The first failure is the one that is reported.
+extern "C" ROUNDEL_API void roundel_xla_fail(void* call, const char* message) {
+  std::optional<std::string>& failure = static_cast<HostCall*>(call)->failure;
+  if (!failure) failure = message;
 }
 
 /// Copies bytes of a tensor to the host, for which a GPU is waited for. Returns whether it could.
-extern "C" ROUNDEL_API bool roundel_xla_read(HostCall* running, std::size_t tensor,
-                                             std::size_t offset, std::size_t bytes, void* host) {
+extern "C" ROUNDEL_API bool roundel_xla_read(void* running, std::size_t tensor, std::size_t offset,
+                                             std::size_t bytes, void* host) {
   try {
-    const Call& call = running->call;
+    const Call& call = static_cast<HostCall*>(running)->call;
     if (tensor >= call.input_count()) throw UsageError("the call has no such tensor");
     const TensorView input = call.input(tensor);
     if (offset + bytes > element_count(input.shape) * size_of(input.dtype)) {

@@ -23,6 +23,10 @@ struct Visit {
   bool loads_frameworks = true;
 };
 
+/// Without them no job can start, and its error would only repeat their own line.
+bool has_sound_settings(const Visit& visit);
+inline constexpr const char* kNotTried = "not tried until the settings are correct";
+
 void check_machine(Findings& findings);
 void check_software(const Visit& visit, Findings& findings);
 

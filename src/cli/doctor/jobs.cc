@@ -232,6 +232,7 @@ void measure_network(const Visit& visit, const std::vector<Host>& hosts, Finding
 }  // namespace
 
 void check_local_job(const Visit& visit, Findings& findings) {
+  if (!has_sound_settings(visit)) return Findings::absent("Allreduce", kNotTried);
   const Words command = job_command(visit, {{.name = "localhost", .slots = 2}}, {}, "measure");
   const Captured answer = run_jobs(visit, {command}).front();
   if (const std::vector<Speed> speeds = speeds_in(answer); !speeds.empty()) {
@@ -282,7 +283,9 @@ std::optional<launch::Mpirun> check_mpi(const Visit& visit, Findings& findings) 
       fmt::format("{} {} at {}", name_of(mpirun->flavour), mpirun->version, mpirun->path.string());
   const Words flags{"--mpi", reach_flags(visit.mpi).front()};
   const Words command = job_command(visit, {{.name = "localhost", .slots = 2}}, flags, "start-mpi");
-  if (const Captured answer = run_jobs(visit, {command}).front(); answer.status != 0) {
+  if (!has_sound_settings(visit)) {
+    Findings::absent("MPI", fmt::format("{}; {}", what, kNotTried));
+  } else if (const Captured answer = run_jobs(visit, {command}).front(); answer.status != 0) {
     complain(fmt::format("{} cannot start two ranks:\n{}", what, failure_of(answer, kLinesOfError)),
              "set ROUNDEL_MPI_LIBRARY to this mpirun's library, or name another mpirun in "
              "ROUNDEL_MPIRUN");

@@ -132,12 +132,15 @@ void check_settings(const Visit& visit, Findings& findings) {
   }
 }
 
-GpuTransport transport_in(const Environment& environment) {
-  try {
-    return parse_config(environment).gpu_transport;
-  } catch (const UsageError&) {
-    return GpuTransport::kAuto;  // That has its own line.
-  }
+/// Whether the variable gives a path, which has turned out not to be that of `what`.
+bool report_wrong_path(const Visit& visit, std::string_view variable, std::string_view what,
+                       Findings& findings) {
+  const auto setting = visit.environment.get(variable);
+  if (!setting || setting->value == "none") return false;
+  findings.fail("NCCL",
+                fmt::format("{}={} cannot be opened as {}", variable, shown(setting->value), what),
+                "correct or unset that variable");
+  return true;
 }
 
 void check_gpu(const Visit& visit, const Inventory& installed, Findings& findings) {
@@ -157,11 +160,20 @@ void check_gpu(const Visit& visit, const Inventory& installed, Findings& finding
              !visit.environment.get("ROUNDEL_NCCL_LIBRARY")) {
     version = package->second + ", from its Python package";
   }
+  if (!has_driver && report_wrong_path(visit, "ROUNDEL_CUDA_LIBRARY",
+                                       "a driver for CUDA 11.8 or later", findings)) {
+    return;
+  }
+  if (version.empty() &&
+      report_wrong_path(visit, "ROUNDEL_NCCL_LIBRARY", "NCCL 2.18 or later", findings)) {
+    return;
+  }
   if (!has_driver) {
     return Findings::absent("NCCL",
                             (version.empty() ? "none" : version) + "; there is no CUDA driver");
   }
-  const GpuTransport transport = transport_in(visit.environment);
+  if (!has_sound_settings(visit)) return Findings::absent("NCCL", kNotTried);
+  const GpuTransport transport = parse_config(visit.environment).gpu_transport;
   if (transport == GpuTransport::kHost) {
     return findings.warn("NCCL", "unused: ROUNDEL_GPU_TRANSPORT sends all through host memory",
                          "unset that variable");
@@ -179,6 +191,15 @@ void check_gpu(const Visit& visit, const Inventory& installed, Findings& finding
 }
 
 }  // namespace
+
+bool has_sound_settings(const Visit& visit) {
+  try {
+    parse_config(visit.environment);
+    return true;
+  } catch (const UsageError&) {
+    return false;
+  }
+}
 
 void check_software(const Visit& visit, Findings& findings) {
   Findings::works("Roundel",

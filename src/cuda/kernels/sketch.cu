@@ -3,15 +3,16 @@
 
 #include <cstdint>
 
-#include "cuda/kernels/values.cuh"
+#include "cuda/kernels/values.h"
 
 namespace roundel::cuda::kernels {
+namespace {
 
-inline constexpr std::uint32_t kColumns = kThreadsPerBlock;
-inline constexpr std::uint32_t kValues = Sketch::kProjections + 1;
+constexpr std::uint32_t kColumns = kThreadsPerBlock;
+constexpr std::uint32_t kValues = Sketch::kProjections + 1;
 
 /// The sum of a row's values, each times its coefficient unless those are null.
-__device__ inline float sum_over_columns(const float* row, const float* coefficients) {
+__device__ float sum_over_columns(const float* row, const float* coefficients) {
   constexpr std::uint32_t kLanes = 16;
   float total = 0;
   for (std::uint32_t lane = 0; lane < kLanes; ++lane) {
@@ -24,6 +25,8 @@ __device__ inline float sum_over_columns(const float* row, const float* coeffici
   }
   return total;
 }
+
+}  // namespace
 
 // NOLINTBEGIN(performance-unnecessary-value-param): a kernel's parameters are values.
 extern "C" {

@@ -5,9 +5,10 @@
 
 #include <cstdint>
 
-#include "cuda/kernels/values.cuh"
+#include "cuda/kernels/values.h"
 
 namespace roundel::cuda::kernels {
+namespace {
 
 template <typename T, std::uint32_t kLanes>
 struct alignas(sizeof(T) * kLanes) Vector {
@@ -41,7 +42,7 @@ struct alignas(sizeof(T) * kLanes) Vector {
   }
 };
 
-__device__ inline const Part& own_part(const Parts& all) {
+__device__ const Part& own_part(const Parts& all) {
   std::uint32_t index = 0;
   for (std::uint32_t step = 32; step > 0; step /= 2) {
     if (index + step < all.size && all.parts[index + step].first_block <= blockIdx.x) index += step;
@@ -80,7 +81,7 @@ __device__ void copy_words(const Parts& all, const Part& part, const char* sourc
   });
 }
 
-__device__ inline void copy(const Parts& all) {
+__device__ void copy(const Parts& all) {
   const Part& part = own_part(all);
   const std::uint32_t sender = lowest_bit(part.sources);
   const char* source = sender == all.self ? part.input : all.from[sender] + part.offset;
@@ -156,7 +157,8 @@ struct Floats {
       return type.bytes == 8 ? total + next : static_cast<float>(total) + static_cast<float>(next);
     }
     const bool is_nan = (bits_of(next) << 1) > (std::uint64_t{0x7FF} << 53);
-    return is_nan || (op == Op::kMin ? next < total : next > total) ? next : total;
+    const bool is_better = op == Op::kMin ? next < total : next > total;
+    return is_nan || is_better ? next : total;
   }
   __device__ static Value finish(const Part& part, Value total) {
     return multiply(total, part.postscale, part.wire);
@@ -189,7 +191,8 @@ struct Integers {
     if (op == Op::kAverage) return total + next;
     if (op == Op::kSum) return decode(encode(total + next, type), type);
     if (op == Op::kProduct) return decode(encode(total, type) * encode(next, type), type);
-    return (op == Op::kMin ? next < total : next > total) ? next : total;
+    const bool is_better = op == Op::kMin ? next < total : next > total;
+    return is_better ? next : total;
   }
   __device__ static Value finish(const Part& part, Value total) {
     const std::uint32_t divisor = part.op == Op::kAverage ? count_bits(part.sources) : 1;
@@ -227,7 +230,7 @@ __device__ void reduce_element(const Parts& all, const Part& part, std::uint32_t
                 Numbers::encode(Numbers::decode(result, part.wire), part.type));
 }
 
-__device__ inline void reduce(const Parts& all) {
+__device__ void reduce(const Parts& all) {
   const Part& part = own_part(all);
   for_own_elements(part, 1, [&](std::uint32_t index) {
     if (part.type.kind >= Type::Kind::kFloat) {
@@ -237,6 +240,8 @@ __device__ inline void reduce(const Parts& all) {
     }
   });
 }
+
+}  // namespace
 
 // NOLINTBEGIN(performance-unnecessary-value-param): a kernel's parameters are values.
 extern "C" {

@@ -101,6 +101,7 @@ void Watchdog::tick(Clock::time_point now, Clock::duration elapsed) {
   // A new lowest rank has yet to hear from the others.
   if (heartbeats_.lowest_present() != lowest) next_review_ = now + 3 * period_;
   timeline_.ship();
+  engine_.look_at_gpus(now);
   if (gone_) return;
   look_for_signal(now);
   beat(now, elapsed);

@@ -35,6 +35,8 @@ class Watchdog {
     /// Fails every operation and leaves the job, unless the engine is in the middle of a poll.
     std::function<void(const Departure&)> abort;
     StallDetector::Members members;
+    /// At every turn. It takes no lock that a poll holds.
+    std::function<void(Clock::time_point now)> look_at_gpus;
   };
 
   Watchdog(const Config& config, NoteCarrier& carrier, Timeline& timeline, EngineAccess engine);

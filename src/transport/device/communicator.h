@@ -77,6 +77,8 @@ class Communicator {
   /// Ends its stream's waits for peers, if it can do that at once and by itself. It then fails from
   /// now on, with `reason`.
   virtual void interrupt(std::string_view /*reason*/) noexcept {}
+  /// Likewise, for any thread. It calls nothing of the driver's.
+  virtual void release_waits() noexcept {}
 
  protected:
   [[nodiscard]] std::size_t members() const { return members_; }

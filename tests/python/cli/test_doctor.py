@@ -17,6 +17,8 @@ from namespaces import UNPLUGGED, Cluster, find_mpirun
 
 pytestmark = pytest.mark.timeout(400)
 
+DOUBLE = str(ROOT / "build" / "release" / "tests" / "cpp" / "libgpu_double.so")
+LIBRARIES = {"ROUNDEL_CUDA_LIBRARY": DOUBLE, "ROUNDEL_NCCL_LIBRARY": DOUBLE}
 SPEED = r"latency [\d.]+ us, bandwidth ([\d.]+) MB/s"
 
 
@@ -74,7 +76,7 @@ def test_a_sound_installation_passes(tmp_path):
     timeline.write_text("the user's")
     # As the console script starts it, inside some other job.
     env = {"ROUNDEL_PYTHON": "", "HOROVOD_TIMELINE": str(timeline), "HOROVOD_SIZE": "8"}
-    findings = doctor(launcher=[sys.executable, "-m", "roundel"], env=env)
+    findings = doctor(launcher=[sys.executable, "-m", "roundel"], env=env | LIBRARIES)
     assert findings["Python"] == f"ok {platform.python_version()} at {sys.executable}"
     for title in ("TensorFlow", "Keras", "PyTorch", "JAX"):
         assert re.fullmatch(r"ok \d\S+; roundel.\w+ runs an allreduce", findings[title])
@@ -82,9 +84,10 @@ def test_a_sound_installation_passes(tmp_path):
     assert re.fullmatch(r"ok (Open MPI|MPICH) [\d.]+ at .*; it starts two ranks", findings["MPI"])
     assert re.fullmatch(f"ok 2 ranks in shared memory: {SPEED}", findings["Allreduce"])
     assert "NCCL" in findings
-    assert findings["Keras GPU"] == "ok that of its back end, tensorflow"
+    assert findings["Keras GPU"] == "ok tensors take the route of its back end, tensorflow"
     for title in ("TensorFlow", "PyTorch", "JAX"):
-        assert re.match(r"ok .*(sees no (CUDA )?GPU|stay on the GPU)", findings[f"{title} GPU"])
+        route = findings[f"{title} GPU"]
+        assert re.match(r"WARN .*sees no GPU\nRemedy: install|ok .*stay on the GPU", route)
     assert set(findings["CPU features"].split()[1:]) <= set(
         Path("/proc/cpuinfo").read_text().split()
     )
@@ -115,11 +118,23 @@ def test_what_is_missing_is_no_failure_and_low_limits_are_warnings(bare_python):
     ],
 )
 def test_it_says_how_gpus_communicate_and_why(bare_python, variables, for_others, for_sharers):
-    double = str(ROOT / "build" / "release" / "tests" / "cpp" / "libgpu_double.so")
-    libraries = {"ROUNDEL_CUDA_LIBRARY": double, "ROUNDEL_NCCL_LIBRARY": double}
-    findings = doctor(env=bare_python | libraries | {"GPU_DOUBLE_ONE_MACHINE": "1"} | variables)
+    findings = doctor(env=bare_python | LIBRARIES | {"GPU_DOUBLE_ONE_MACHINE": "1"} | variables)
     assert re.match(for_others, findings["NCCL"])
     assert re.match(for_sharers, findings["Shared GPU"])
+
+
+@pytest.mark.parametrize("variable", LIBRARIES)
+def test_a_wrong_path_of_a_library_is_named(bare_python, variable):
+    findings = doctor(env=bare_python | LIBRARIES | {variable: "/no/library.so"}, status=1)
+    assert findings["NCCL"].startswith(f"FAIL {variable}='/no/library.so' cannot be opened")
+
+
+def test_a_bad_setting_is_the_only_finding_with_a_remedy_for_it(bare_python):
+    env = {"ROUNDEL_GPU_TRANSPORT": "nccl", "ROUNDEL_MPIRUN": str(find_mpirun("mpich"))}
+    findings = doctor(env=bare_python | LIBRARIES | env, status=1)
+    assert failed(findings) == ["Settings"]
+    for subject in ("NCCL", "MPI", "Allreduce"):
+        assert re.fullmatch("- .*not tried until the settings are correct", findings[subject])
 
 
 def test_each_broken_framework_is_named_with_its_error(bare_python, tmp_path):

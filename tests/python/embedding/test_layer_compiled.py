@@ -82,7 +82,7 @@ def test_a_compiled_call_makes_the_checks_of_any_other(tf, framework):
     is_last = roundel.rank() == 2
     with pytest.raises(tf.errors.OpError, match="input 0 has the id 4"):
         embed(tf.constant([4 * is_last]))
-    with pytest.raises(tf.errors.OpError, match=r"one shape.*rank 2 has \[2\] in \[2\]"):
+    with pytest.raises(tf.errors.OpError, match=r"one shape.*and 2 for 2 on rank 2"):
         embed(tf.constant([1] * (1 + is_last)))
     before = embed(tf.constant([1])).numpy()
 
@@ -96,3 +96,31 @@ def test_a_compiled_call_makes_the_checks_of_any_other(tf, framework):
             embed(tf.constant([1]))
         checkpoint.read(saved)
     np.testing.assert_array_equal(embed(tf.constant([1])), before)
+
+
+@on_ranks
+def test_sparse_ids_in_any_order_are_pooled(tf, framework):
+    table = np.arange(12, dtype=np.float32).reshape(6, 2)
+    sharded = framework.dmp.DistributedEmbedding([framework.dmp.Embedding(6, 2, combiner="sum")])
+    sharded.set_weights([table])
+    own = roundel.rank()
+    ids = tf.SparseTensor([[2, 1], [0, 0], [2, 0]], tf.constant([5, own, 3], tf.int64), [4, 2])
+    expected = [table[own], [0, 0], table[3] + table[5], [0, 0]]
+    for embed in (
+        lambda ids: sharded([ids])[0],
+        lambda ids: framework.dmp.embedding_lookup(tf.constant(table), ids, "sum"),
+    ):
+        np.testing.assert_array_equal(compiler(tf)(embed)(ids), expected)
+
+
+@on_ranks
+def test_a_table_on_one_rank_refuses_ids_that_xla_or_a_gpu_would_let_pass(tf, framework):
+    table = tf.Variable(np.eye(3, dtype=np.float32))
+    embed = functools.partial(framework.dmp.embedding_lookup, table)
+    with mock.patch("roundel.tensorflow._devices._accelerators", return_value=[mock.Mock()]):
+        for_a_gpu = tf.function(embed).get_concrete_function(tf.TensorSpec([2], tf.int32))
+    for each in (compiler(tf)(embed), for_a_gpu):
+        for ids in ([-1, 2], [0, 3]):
+            with pytest.raises(tf.errors.OpError, match=f"0 to 2, .* from.*{ids[0]}.*to.*{ids[1]}"):
+                each(tf.constant(ids))
+        np.testing.assert_array_equal(each(tf.constant([2, 0])), [[0, 0, 1], [1, 0, 0]])

@@ -104,11 +104,12 @@ def _check_compiled_batch(layer: Any, shards: list[Shard], read: ReadOperand) ->
     summaries = read(0, np.int64, 0, 5 * len(tables.inputs)).reshape(-1, 5).tolist()
     bags, ids = tables.count(summaries, read_rows, "compiled")
     for other in range(size() if tables.dp_input else 0):
-        if (bags[other] != bags[0]).any() or (ids[other] != ids[0]).any():
+        for position in np.flatnonzero((bags[other] != bags[0]) | (ids[other] != ids[0])):
             raise MismatchError(
-                "under jit_compile=True all ranks' ids must have one shape, but rank 0 has "
-                f"{ids[0].tolist()} ids in {bags[0].tolist()} bags, and rank {other} has "
-                f"{ids[other].tolist()} in {bags[other].tolist()}"
+                f"under jit_compile=True all ranks' ids must have one shape, but input {position} "
+                f"has {ids[0, position]} ids for {bags[0, position]} vectors on rank 0, and "
+                f"{ids[other, position]} for {bags[other, position]} on rank {other}. Batch with "
+                "drop_remainder=True, or set jit_compile=False"
             )
 
 

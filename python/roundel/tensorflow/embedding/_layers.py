@@ -7,13 +7,14 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 import tensorflow as tf
 
+from roundel._core.xla import ReadOperand
 from roundel.errors import UsageError
 from roundel.keras._version import BACKEND, IS_KERAS_3, keras
 from roundel.sharded_tables import check_axes, check_combiner, whole_number
-from roundel.tensorflow import _compat
+from roundel.tensorflow import _compat, _devices
 from roundel.tensorflow._compat import in_save_context
-from roundel.tensorflow._compiled import is_compiling, refusal
-from roundel.tensorflow._ops import no_autograph
+from roundel.tensorflow._compiled import call_host, is_compiling, refusal
+from roundel.tensorflow._ops import local_site, no_autograph
 from roundel.vocabulary import Vocabulary
 
 if BACKEND != "tensorflow":
@@ -35,6 +36,16 @@ def _integers(ids: Any) -> tf.Tensor:
     return tf.cast(tf.convert_to_tensor(ids), tf.int64)  # Keras' inputs are floats by default.
 
 
+def _as_ragged(ids: tf.SparseTensor) -> tf.RaggedTensor:
+    """Their entries may be in any order. XLA has no `tf.sparse.reorder`."""
+    samples, count = ids.indices[:, 0], ids.shape[0]
+    lengths = tf.math.unsorted_segment_sum(
+        tf.ones_like(samples), samples, ids.dense_shape[0] if count is None else count
+    )
+    values = tf.gather(ids.values, tf.argsort(samples, stable=True))
+    return tf.RaggedTensor.from_row_lengths(values, lengths, validate=False)
+
+
 def bags_of(ids: Any, combiner: str | None) -> Bags:
     if isinstance(ids, tf.RaggedTensor) and combiner is None:
         flat = bags_of(ids.flat_values, None)
@@ -49,10 +60,7 @@ def bags_of(ids: Any, combiner: str | None) -> Bags:
     check_axes(given.shape.rank, combiner, is_dense)
     axes = given.shape.as_list()[: -1 if combiner else None]
     if isinstance(given, tf.SparseTensor):
-        given = tf.sparse.reorder(given)
-        given = tf.RaggedTensor.from_value_rowids(
-            given.values, given.indices[:, 0], given.dense_shape[0], validate=False
-        )
+        given = _as_ragged(given)
     if is_dense:
         values, shape = tf.reshape(given, [-1]), tf.shape(given, tf.int64)
         shape, each = (shape[:-1], shape[-1]) if combiner else (shape, 1)
@@ -92,8 +100,10 @@ def pool_bags(
     table: Any, rows: tf.Tensor, sizes: tf.Tensor, mean: bool, has_foreign_rows: bool = False
 ) -> tf.Tensor:
     """`pool` for bags that lie end to end. Foreign rows, outside the table, count as zeros."""
-    places = tf.range(tf.size(rows, tf.int64))
-    bags = tf.searchsorted(tf.cumsum(sizes), places, side="right")
+    # A running count of the bags that have ended. XLA would make a search quadratic.
+    count = tf.size(rows)
+    endings = tf.math.unsorted_segment_sum(tf.ones_like(sizes), tf.cumsum(sizes), count + 1)
+    bags = tf.cumsum(endings)[:count]
     is_own = (rows >= 0) & (rows < table.shape[0]) if has_foreign_rows else None
     if is_compiling():
         sums = _sum_in_fixed_shapes(table, rows, bags, tf.size(sizes), is_own)
@@ -126,16 +136,37 @@ def _sum_in_fixed_shapes(
     return tf.math.unsorted_segment_sum(tf.custom_gradient(repeat)(vectors), bags, count)
 
 
+def _checked(ids: tf.Tensor, rows: int | None) -> tf.Tensor:
+    """Of the kernels for `tf.gather`, only the CPU's raises: XLA's clamps, a GPU's gives zeros."""
+    if rows is None or not (is_compiling() or _devices.has_accelerator()):
+        return ids
+    message = f"the table has the rows 0 to {rows - 1}, but the ids go from"
+    lowest, highest = tf.reduce_min(ids), tf.reduce_max(ids)
+    if not is_compiling():
+        check = tf.Assert((lowest >= 0) & (highest < rows), [message, lowest, "to", highest])
+        with tf.control_dependencies([check]):
+            return tf.identity(ids)
+
+    def check_on_host(read: ReadOperand) -> None:  # XLA drops assertions.
+        lowest, highest = read(0, np.int64, 0, 2)
+        if lowest < 0 or highest >= rows:
+            raise UsageError(f"{message} {lowest} to {highest}")
+
+    call_host(local_site("Embedding"), check_on_host, [tf.stack([lowest, highest])])
+    return ids
+
+
 @no_autograph
 def embedding_lookup(param: Any, ids: Any, combiner: str | None = None) -> Any:
     """`Embedding` as a function of the table `param`."""
     bags = bags_of(ids, check_combiner(combiner))
     sizes = bags.offsets[1:] - bags.offsets[:-1]
+    rows = _checked(bags.ids, param.shape[0])
     if is_compiling():
-        pooled = pool_bags(backing(param), bags.ids, sizes, mean=combiner == "mean")
+        pooled = pool_bags(backing(param), rows, sizes, mean=combiner == "mean")
     else:
         numbers = tf.ragged.row_splits_to_segment_ids(bags.offsets)
-        pooled = pool(backing(param), bags.ids, numbers, sizes, mean=combiner == "mean")
+        pooled = pool(backing(param), rows, numbers, sizes, mean=combiner == "mean")
     return bags.arrange(pooled, param.shape[1])
 
 

@@ -1,6 +1,7 @@
 """Looks a batch up with TensorFlow's ops, so that it stays on a GPU, and XLA can compile it."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -37,7 +38,11 @@ def summarize(given: Sequence[Bags]) -> tf.Tensor:
 
 
 def _split(values: tf.Tensor, sizes: Sequence[Any]) -> list[tf.Tensor]:
-    return list(tf.split(values, tf.stack(sizes), num=len(sizes)))
+    if values.dtype.is_floating:
+        return list(tf.split(values, tf.stack(sizes), num=len(sizes)))
+    # That op has no kernel for integers on a GPU.
+    bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    return [values[start:stop] for start, stop in bounds]
 
 
 def _alltoall(values: tf.Tensor, traffic: Sizes) -> tf.Tensor:

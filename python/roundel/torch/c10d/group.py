@@ -18,7 +18,14 @@ from roundel.options import Average, Max, Min, Product, Sum
 from roundel.torch import forms
 from roundel.torch.c10d.work import PendingWork, Work
 from roundel.torch.sparse import start_sparse_allreduce
-from roundel.torch.staging import copy_back, is_on_gpu, is_reachable, on_stream, side_stream
+from roundel.torch.staging import (
+    copy_back,
+    follow_side_streams,
+    is_on_gpu,
+    is_reachable,
+    on_stream,
+    side_stream,
+)
 from roundel.torch.uncompiled import uncompiled
 
 NAME = "roundel"
@@ -413,6 +420,7 @@ class RoundelProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         def deliver(_: None) -> None:
             for work in earlier:
                 work.settle()
+            follow_side_streams()
 
         return _Plan(opts, None, [], deliver)
 

@@ -60,6 +60,14 @@ class Work(dist.Work):  # type: ignore[misc]
     def _on_own_stream(self) -> AbstractContextManager[None]:
         return nullcontext() if self._stream is None else on_stream(self._stream)
 
+    def _has_ended(self, handle: Handle) -> bool:
+        """One that has makes the current stream wait. If the GPU refuses, `settle` will say so."""
+        try:
+            with self._on_own_stream():
+                return handle.done()
+        except RuntimeError:
+            return True
+
     def settle(self) -> None:
         """Waits for the operation, and keeps its error for whoever asks."""
         with self._lock:
@@ -72,7 +80,7 @@ class Work(dist.Work):  # type: ignore[misc]
                         self._deliver(result)
                     self.note_delivery()
             except Exception as error:
-                if not self._handle.done():
+                if not self._has_ended(self._handle):
                     raise  # It came from a signal handler, and the operation goes on.
                 self._error = error
             self._handle = self._deliver = None
@@ -91,10 +99,8 @@ class Work(dist.Work):  # type: ignore[misc]
     def poll(self) -> bool:
         if self._lock.acquire(blocking=False):
             try:
-                # A handle that is asked, and has ended, makes the current stream wait.
-                with self._on_own_stream():
-                    if self._handle is not None and self._handle.done():
-                        self.settle()
+                if self._handle is not None and self._has_ended(self._handle):
+                    self.settle()
             finally:
                 self._lock.release()
         return self._handle is None
@@ -143,8 +149,15 @@ class Work(dist.Work):  # type: ignore[misc]
     def complete(self, settled: Future) -> None:
         self.settle()
         with self._on_own_stream():
-            self._order_current_stream()
-            settled.set_result((self._outputs, self._error))
+            try:
+                self._order_current_stream()
+                if self._stream is not None:
+                    self._stream.record_event()
+            except Exception as error:
+                self._error = self._error or error
+            # For each tensor, a future records an event as was just tried. If the GPU has failed,
+            # that raises before its callbacks have run, and whoever waits for them would hang.
+            settled.set_result(([] if self._error else self._outputs, self._error))
 
 
 def _value_or_error(settled: Future) -> list[Tensor]:

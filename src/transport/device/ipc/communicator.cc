@@ -69,11 +69,8 @@ bool Communicator::idle() {
   if (interrupted_because_) {
     throw Error("CUDA IPC was aborted in all process sets: " + *interrupted_because_);
   }
-  const auto gave_up = [this](const Peer& peer) {
-    return staging_->signals(peer.member)->gave_up != 0;
-  };
-  if (is_open_ && std::ranges::any_of(peers_, gave_up)) {
-    throw Error("another rank has aborted CUDA IPC");
+  for (std::size_t member = 0; member < members() && is_open_; ++member) {
+    if (staging_->signals(member)->gave_up != 0) throw Error("a rank has aborted CUDA IPC");
   }
   if (!queue_steps()) return false;
   if (!is_testing_) return true;
@@ -147,16 +144,22 @@ void Communicator::queue_meeting(Members members) {
   }
 }
 
-// It calls nothing of the driver's, so it works whatever the GPU and the other threads are doing.
 void Communicator::interrupt(std::string_view reason) noexcept {
   if (!is_connected()) return;
   interrupted_because_ = reason;
   const auto has_arrived = [this](Peer& peer) { return follow(peer); };
-  if (next_step_ == plan_.steps().size() && std::ranges::all_of(peers_, has_arrived)) return;
+  if (next_step_ < plan_.steps().size() || !std::ranges::all_of(peers_, has_arrived))
+    release_waits();
+}
+
+void Communicator::release_waits() noexcept {
+  // Far beyond any meeting that is queued, and well within the half that a wait takes as later.
+  constexpr std::uint32_t kFarAhead = std::uint32_t{1} << 30;
+  if (!staging_) return;
   const SharedSignals& own = staging_->signals(self());
-  own->gave_up = 1;
-  for (const Peer& peer : peers_) {
-    for (std::atomic<std::uint32_t>& slot : own->arrivals[peer.member]) slot = peer.queued;
+  if (own->gave_up.exchange(1) != 0) return;
+  for (auto& of_peer : std::span(own->arrivals).first(members())) {
+    for (std::atomic<std::uint32_t>& slot : of_peer) slot += kFarAhead;
   }
 }
 

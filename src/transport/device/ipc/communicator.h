@@ -35,6 +35,7 @@ class Communicator final : public device::Communicator {
   void begin(std::span<const device::Transfer> transfers) override;
   cuda::Event end() override { return cuda::Event(stream()); }
   void interrupt(std::string_view reason) noexcept override;
+  void release_waits() noexcept override;
 
  private:
   struct Peer {

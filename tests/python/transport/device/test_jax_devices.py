@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -104,6 +105,26 @@ def test_what_is_compiled_for_cuda_calls_no_python(setup, job):
         text = check_collectives(device).lower(lowering_platforms=("cuda",)).as_text()
         assert "@roundel_allreduce" in text
         assert "callback" not in text
+
+    run_on_own_device(setup, job, check)
+
+
+@routes.applies_to(*routes.DIRECT, framework="jax", ranks=[2])
+def test_a_compiled_call_pairs_with_an_eager_one(setup, job):
+    def check(device):
+        import jax
+
+        import roundel.jax as hvd
+        from roundel.jax import _platforms
+
+        x = jax.device_put(np.float32([hvd.rank()]), device)
+        assert jax.jit(hvd.allreduce)(x).tolist() == [0.5]
+        with contextlib.ExitStack() as posing:
+            if setup.route in carriers.ON_THE_DOUBLE:
+                posing.enter_context(mock.patch.object(_platforms, "_is_cuda", return_value=True))
+                posing.enter_context(mock.patch.object(_platforms, "_has_cuda", return_value=True))
+            either = jax.jit(hvd.allreduce) if hvd.rank() == 0 else hvd.allreduce
+            assert either(x).tolist() == [0.5]
 
     run_on_own_device(setup, job, check)
 

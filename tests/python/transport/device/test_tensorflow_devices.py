@@ -120,7 +120,9 @@ def test_variables_are_broadcast_where_they_lie(tf, hvd, device, put, run):
         variable = tf.Variable(put([hvd.rank() + 1]))
     with tf.device("CPU:0"):
         on_host = tf.Variable([hvd.rank() + 5.0])
-    assert run(lambda: hvd.broadcast_([variable, on_host], root_rank=1)) == [[2], [6]]
+    with carriers.carried_by("cpu"):
+        assert run(lambda: hvd.broadcast_([variable, on_host], root_rank=1)) == [[2], [6]]
+    assert run(hvd.allreduce, put([1])) == [1]
     assert variable.device.endswith(device)
     assert [variable.numpy(), on_host.numpy()] == [[2], [6]]
     hvd.check_replicas([variable, on_host])

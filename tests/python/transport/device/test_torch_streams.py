@@ -2,7 +2,9 @@
 
 import contextlib
 import random
+from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -111,6 +113,29 @@ def test_a_future_holds_up_neither_the_host_nor_the_stream(gpu, rank):
         for work, tensor in zip(works, tensors, strict=True):
             work.wait()
             gpu.check(tensor, total)
+
+
+@never_waiting
+def test_a_barrier_orders_the_stream_after_what_came_before(gpu, rank):
+    connect(gpu)
+    tensor = gpu.send([rank + 1])
+    with back_end():
+        with gpu.new_stream():
+            late = gpu.send([rank + 1])
+            dist.all_reduce(late, async_op=True)
+        dist.all_reduce(tensor, async_op=True)
+        dist.barrier()
+        gpu.check(torch.cat([tensor, late]), [rank_sum() + hvd.size()] * 2)
+
+
+@on_routes("double-ipc", ranks=[2])
+def test_a_future_raises_if_the_gpu_has_failed(gpu, rank):
+    with back_end():
+        work = dist.all_reduce(gpu.send([1]), async_op=True)
+        with mock.patch.object(gpu.fake.Stream, "record_event", side_effect=RuntimeError("sticky")):
+            future = work.get_future()
+            with pytest.raises(RuntimeError, match="sticky"):
+                future.wait()
 
 
 @never_waiting

@@ -22,6 +22,8 @@ inline constexpr std::uintptr_t kGpuAddressBit = std::uintptr_t{1} << 54;
 GPU_DOUBLE_API void gpu_double_pause(void* stream, int milliseconds);
 /// While a stream is frozen it starts no work.
 GPU_DOUBLE_API void gpu_double_freeze(void* stream, bool frozen);
+/// Waits for the stream, and meanwhile keeps other threads from using its GPU, as `cudaFree` may.
+GPU_DOUBLE_API void gpu_double_block_driver(void* stream);
 GPU_DOUBLE_API void gpu_double_capture(void* stream, bool capturing);
 /// Makes the GPU's communicators, present and future, report an ncclResult_t.
 GPU_DOUBLE_API void gpu_double_break_nccl(int device, int result);

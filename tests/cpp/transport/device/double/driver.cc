@@ -36,6 +36,7 @@ std::atomic<int> allocations = 0;
 std::atomic<int> host_waits = 0;
 std::atomic<std::size_t> downloaded_bytes = 0;
 std::array<char, kGpus> contexts;
+std::array<std::atomic<bool>, kGpus> is_blocked;
 thread_local std::array<int, 16> context_stack;
 thread_local std::size_t context_depth = 0;
 
@@ -54,6 +55,14 @@ int gpu_double::current_device() {
 int gpu_double_allocations() { return allocations; }
 int gpu_double_host_waits() { return host_waits; }
 std::size_t gpu_double_downloaded_bytes() { return downloaded_bytes; }
+
+void gpu_double_block_driver(void* handle) {
+  auto& stream = *static_cast<Stream*>(handle);
+  is_blocked.at(stream.device) = true;
+  stream.mark().wait();
+  is_blocked.at(stream.device) = false;
+  is_blocked.at(stream.device).notify_all();
+}
 
 GPU_DOUBLE_API int cuInit(unsigned /*flags*/) { return 0; }
 
@@ -81,6 +90,7 @@ GPU_DOUBLE_API int cuDevicePrimaryCtxRetain(void** context, int device) {
 GPU_DOUBLE_API int cuCtxPushCurrent_v2(void* context) {
   context_stack.at(context_depth++) =
       static_cast<int>(static_cast<char*>(context) - contexts.data());
+  is_blocked.at(current_device()).wait(true);
   return 0;
 }
 
@@ -158,7 +168,18 @@ GPU_DOUBLE_API int cuEventDestroy_v2(Event* event) {
   return 0;
 }
 
-GPU_DOUBLE_API int cuMemAllocAsync(void** address, std::size_t bytes, void* stream) {
+GPU_DOUBLE_API int cuMemPoolCreate(void** pool, const int* settings) {
+  *pool = &contexts.at(settings[3]);
+  return 0;
+}
+
+GPU_DOUBLE_API int cuMemPoolSetAttribute(void* /*pool*/, int /*attribute*/, void* /*value*/) {
+  return 0;
+}
+
+GPU_DOUBLE_API int cuMemAllocFromPoolAsync(void** address, std::size_t bytes, void* pool,
+                                           void* stream) {
+  if (pool != &contexts.at(stream_of(stream).device)) misuse("the pool is another GPU's");
   if (bytes == 0) misuse("an allocation has no bytes");
   if (bytes > kLargestAllocation) return kOutOfMemory;
   ++allocations;

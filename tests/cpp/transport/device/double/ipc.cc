@@ -6,6 +6,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cstring>
 #include <map>
@@ -94,9 +95,10 @@ void unmap(void* address, bool is_imported) {
 std::atomic<std::uint32_t>& signal_at(const void* address) {
   const std::scoped_lock lock(State::get().mutex);
   std::byte* memory = on_host(address);
-  auto range = State::get().registered.upper_bound(memory);
-  if (range == State::get().registered.begin() ||
-      (--range, memory >= range->first + range->second)) {
+  const auto covers = [memory](const auto& range) {
+    return memory >= range.first && memory < range.first + range.second;
+  };
+  if (std::ranges::none_of(State::get().registered, covers)) {
     misuse("a stream writes or waits for host memory that is not registered");
   }
   return *reinterpret_cast<std::atomic<std::uint32_t>*>(memory);

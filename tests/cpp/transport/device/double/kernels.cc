@@ -11,7 +11,7 @@
 #include "support/reference.h"
 #include "transport/device/double/streams.h"
 
-// What CUDA C++ and cuda/kernels/intrinsics.cuh give the kernels on a GPU.
+// What CUDA C++ and cuda/kernels/intrinsics.h give the kernels on a GPU.
 // NOLINTBEGIN(bugprone-reserved-identifier,readability-identifier-naming)
 #define __device__
 #define __global__

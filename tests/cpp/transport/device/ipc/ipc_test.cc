@@ -63,6 +63,7 @@ void check_on_one_gpu(int size, unsigned seed, int cases, std::int64_t most_rows
   EXPECT_EQ(ipc_launches() > before, size > 1);
 }
 
+// NOLINTNEXTLINE(misc-multiple-inheritance): how GoogleTest gives a fixture parameters.
 class IpcRanks : public Ipc, public testing::WithParamInterface<int> {};
 INSTANTIATE_TEST_SUITE_P(, IpcRanks, testing::Values(1, 2, 3, 4),
                          testing::PrintToStringParamName());
@@ -219,6 +220,7 @@ TEST_F(Ipc, DoesNotPileUpMemoryAsSetsComeAndGo) {
 }
 
 /// The parameter is the number of elements. The larger takes more commands than a stream holds.
+// NOLINTNEXTLINE(misc-multiple-inheritance): how GoogleTest gives a fixture parameters.
 class IpcLoss : public Ipc, public testing::WithParamInterface<std::size_t> {};
 INSTANTIATE_TEST_SUITE_P(, IpcLoss, testing::Values(1, 20000), testing::PrintToStringParamName());
 
@@ -252,6 +254,33 @@ TEST_P(IpcLoss, EndsTheWaitOfEveryStreamAndNamesTheRank) {
       },
       with_staging(256));
   testing::internal::GetCapturedStderr();
+}
+
+TEST_F(Ipc, EndsAWaitThatKeepsTheEngineOutOfTheDriver) {
+  std::latch launched(2);
+  std::latch survivor_has_failed(1);
+  testing::internal::CaptureStderr();
+  run_job(2,
+          [&](Runtime& runtime, int rank) {
+            GpuUser user(rank);
+            const Group& world = runtime.world();
+            sum_on_gpus(world, user, 1);
+            if (rank == 1) gpu_double_freeze(user.stream().handle, true);
+            world.allreduce({user.produce(kFloat, {1})}, {.cuda = user.stream()});
+            launched.arrive_and_wait();
+            if (rank == 1) {
+              runtime.fail("it has had enough");
+              survivor_has_failed.wait();
+              gpu_double_freeze(user.stream().handle, false);
+            } else {
+              gpu_double_block_driver(user.stream().handle);
+              EXPECT_THAT(error_of<PeerLostError>([&] { world.barrier(); }),
+                          HasSubstr("it has had enough"));
+              survivor_has_failed.count_down();
+            }
+          },
+          {.configure = [](Config& config) { config.gpu_transport = GpuTransport::kIpc; }});
+  EXPECT_THAT(testing::internal::GetCapturedStderr(), HasSubstr("its outputs are not valid"));
 }
 
 TEST_F(Ipc, RunsATransferOfMoreCommandsThanAStreamHolds) {

@@ -6,7 +6,7 @@
 
 #include "cuda/kernels/arguments.h"
 #ifdef __CUDACC__
-#include "cuda/kernels/intrinsics.cuh"
+#include "cuda/kernels/intrinsics.h"
 #endif
 
 namespace roundel::cuda::kernels {
