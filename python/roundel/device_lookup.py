@@ -58,9 +58,10 @@ class DeviceLookup:
     def __init__(self, tables: ShardedTables, rank: int) -> None:
         strategy = tables.strategy
         self._rank, self._inputs, self._dp_input = rank, len(tables.widths), tables.dp_input
+        ranks = range(strategy.world_size)
         #: By owner and consumer, in the order in which their parts travel.
         self._between: dict[tuple[int, int], list[_Lookup]] = {
-            pair: [] for pair in itertools.product(range(strategy.world_size), repeat=2)
+            pair: [] for pair in itertools.product(ranks, ranks)
         }
         for (owner, consumer), lookups in self._between.items():
             lookups += (
@@ -70,7 +71,6 @@ class DeviceLookup:
                 for position, table in enumerate(strategy.input_table_map)
                 if table == shard.table
             )
-        ranks = range(strategy.world_size)
         self._served = [each for other in ranks for each in self._between[rank, other]]
         #: No input looks these up, but they get their gradient of zeros.
         self._idle = [

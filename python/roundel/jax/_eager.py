@@ -38,7 +38,7 @@ def _take_turn(operation: Operation, arrays: Sequence[Any]) -> list[Array]:
         return [np.asarray(array) for array in arrays]
 
 
-def _call(operation: Operation, inputs: Sequence[Array], **form: bool) -> Any:
+def _call(operation: Operation, inputs: Sequence[Array], **form: Any) -> Any:
     """Returns what the NumPy form does."""
     return call(
         operation.process_set.group,

@@ -36,12 +36,21 @@ def _integers(ids: Any) -> tf.Tensor:
     return tf.cast(tf.convert_to_tensor(ids), tf.int64)  # Keras' inputs are floats by default.
 
 
+def _histogram(values: tf.Tensor, count: Any) -> tf.Tensor:
+    """How often each number below `count` occurs. A GPU has no such kernel for int64."""
+    ones = tf.ones_like(values, tf.float64)
+    return tf.cast(tf.math.unsorted_segment_sum(ones, values, count), tf.int64)
+
+
+def range_of(ids: tf.Tensor) -> list[tf.Tensor]:
+    """The lowest and the highest. For int64, a GPU has a kernel for the latter only."""
+    return [tf.bitwise.invert(tf.reduce_max(tf.bitwise.invert(ids))), tf.reduce_max(ids)]
+
+
 def _as_ragged(ids: tf.SparseTensor) -> tf.RaggedTensor:
     """Their entries may be in any order. XLA has no `tf.sparse.reorder`."""
     samples, count = ids.indices[:, 0], ids.shape[0]
-    lengths = tf.math.unsorted_segment_sum(
-        tf.ones_like(samples), samples, ids.dense_shape[0] if count is None else count
-    )
+    lengths = _histogram(samples, ids.dense_shape[0] if count is None else count)
     values = tf.gather(ids.values, tf.argsort(samples, stable=True))
     return tf.RaggedTensor.from_row_lengths(values, lengths, validate=False)
 
@@ -102,8 +111,7 @@ def pool_bags(
     """`pool` for bags that lie end to end. Foreign rows, outside the table, count as zeros."""
     # A running count of the bags that have ended. XLA would make a search quadratic.
     count = tf.size(rows)
-    endings = tf.math.unsorted_segment_sum(tf.ones_like(sizes), tf.cumsum(sizes), count + 1)
-    bags = tf.cumsum(endings)[:count]
+    bags = tf.cumsum(_histogram(tf.cumsum(sizes), count + 1))[:count]
     is_own = (rows >= 0) & (rows < table.shape[0]) if has_foreign_rows else None
     if is_compiling():
         sums = _sum_in_fixed_shapes(table, rows, bags, tf.size(sizes), is_own)
@@ -141,7 +149,7 @@ def _checked(ids: tf.Tensor, rows: int | None) -> tf.Tensor:
     if rows is None or not (is_compiling() or _devices.has_accelerator()):
         return ids
     message = f"the table has the rows 0 to {rows - 1}, but the ids go from"
-    lowest, highest = tf.reduce_min(ids), tf.reduce_max(ids)
+    lowest, highest = range_of(ids)
     if not is_compiling():
         check = tf.Assert((lowest >= 0) & (highest < rows), [message, lowest, "to", highest])
         with tf.control_dependencies([check]):

@@ -12,7 +12,7 @@ from roundel.device_lookup import Sizes
 from roundel.sharded_tables import Shard, ShardedTables
 from roundel.tensorflow._compiled import is_compiling
 from roundel.tensorflow.collectives import alltoall
-from roundel.tensorflow.embedding._layers import Bags, pool_bags
+from roundel.tensorflow.embedding._layers import Bags, pool_bags, range_of
 
 _NAME = "roundel.embedding"
 
@@ -33,7 +33,7 @@ def summarize(given: Sequence[Bags]) -> tf.Tensor:
         rise = tf.reduce_all(offsets[1:] >= offsets[:-1])
         is_valid = tf.cast(rise & (offsets[0] == 0) & (offsets[-1] == count), tf.int64)
         bags = tf.size(offsets, tf.int64) - 1
-        facts.append(tf.stack([bags, count, tf.reduce_min(ids), tf.reduce_max(ids), is_valid]))
+        facts.append(tf.stack([bags, count, *range_of(ids), is_valid]))
     return tf.ensure_shape(_join_ids(facts), [5 * len(given)])
 
 
