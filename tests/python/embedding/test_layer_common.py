@@ -5,7 +5,6 @@ import gc
 import importlib
 import io
 import re
-import resource
 import runpy
 import sys
 from pathlib import Path
@@ -162,15 +161,18 @@ def test_no_rank_allocates_a_table_of_another(run):
             framework.descend(layer, [[1], [rows - 1], [1]])
             return layer
 
-        def growth():
-            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - resident
+        def peak():
+            return (
+                int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+            )
 
         build(20)  # The framework loads what it needs.
-        resident = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+        Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak of earlier tests.
+        resident = peak()
         layer = build(rows)
-        in_training = growth()
+        in_training = peak() - resident
         layer.set_weights(layer.get_weights())
-        return in_training, growth()
+        return in_training, peak() - resident
 
     tables = np.array(run(measure)) / (4 * rows * width)
     assert (tables > 0.5).tolist() == [[False, True], [True, True], [False, False]], tables

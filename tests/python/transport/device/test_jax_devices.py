@@ -72,13 +72,14 @@ def run_on_own_device(setup, job, check):
 
         if jax.default_backend() != platform:
             return False
-        if setup.route in carriers.ON_THE_DOUBLE:
-            carriers.run_xla_on_the_double()
         device = jax.devices()[roundel.local_rank() % jax.device_count()]
         with jax.default_device(device), carriers.carried_by(setup.route):
             check(device)
         return True
 
+    if setup.route in carriers.ON_THE_DOUBLE:
+        # A call of its own, since merely unpickling `on_rank` may import the adapter.
+        job.run(carriers.run_xla_on_the_double)
     if not all(job.run(on_rank)):
         pytest.skip("JAX sees no GPU; it needs its CUDA plug-in")
 
