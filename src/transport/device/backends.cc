@@ -8,7 +8,7 @@
 
 namespace roundel::device {
 
-void configure_backends(const Config& config) { nccl::pose_as_own_host_if_asked(config); }
+void configure_backends(const Config& config) { nccl::set_variables(config); }
 
 // As NCCL sees it, so that ranks which have been told to pose as hosts do use NCCL.
 std::string identify_gpu(int device) { return nccl::identify_gpu(device); }

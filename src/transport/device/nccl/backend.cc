@@ -10,6 +10,7 @@
 #include "core/environment.h"
 #include "core/ranks.h"
 #include "core/settings.h"
+#include "roundel/cuda.h"
 #include "transport/device/nccl/communicator.h"
 
 namespace roundel::nccl {
@@ -25,10 +26,6 @@ class Backend final : public device::Backend {
   [[nodiscard]] std::unique_ptr<device::Communicator> make(const Config& config,
                                                            const device::Seat& seat,
                                                            bool is_first) const override {
-    if (config.placement.local_size == config.placement.size) {
-      // Left to itself, NCCL listens at the host's outer address.
-      setenv("NCCL_SOCKET_IFNAME", "lo", 0);  // NOLINT(concurrency-mt-unsafe): it has no other way.
-    }
     if (api().version < kOldestVersionForSeveral && !is_first) {
       throw Error(fmt::format("NCCL {} can serve only one process set; {} or later serves several",
                               name_version(api().version), name_version(kOldestVersionForSeveral)));
@@ -65,19 +62,22 @@ class Backend final : public device::Backend {
 
 }  // namespace
 
-// NCCL refuses two ranks on one GPU, unless it takes them for two hosts. It then connects them by
-// sockets, which is slow, but lets a machine with one GPU run the very code that a cluster runs.
-// It reads its variables once, when it is first used.
 // NOLINTBEGIN(concurrency-mt-unsafe): NCCL can be told in no other way.
-void pose_as_own_host_if_asked(const Config& config) {
+void set_variables(const Config& config) {
   const auto setting = Environment::of_this_process().get("ROUNDEL_NCCL_SHARE_GPU");
-  if (!setting || !parse_switch(*setting)) return;
+  const bool shares_gpu = setting && parse_switch(*setting);
+  const bool is_on_one_host = config.placement.local_size == config.placement.size;
+  // Left to itself, NCCL listens at the host's outer address.
+  if (is_on_one_host && (shares_gpu || (config.placement.size > 1 && cuda_available()))) {
+    setenv("NCCL_SOCKET_IFNAME", "lo", 0);
+  }
+  if (!shares_gpu) return;
+  // NCCL refuses two ranks on one GPU, unless it takes them for two hosts. It then connects them by
+  // sockets, which is slow, but lets a machine with one GPU run the very code that a cluster runs.
   setenv("NCCL_HOSTID", fmt::format("{}-{}", own_host_name(), getpid()).c_str(), 1);
   // It would find out that the "hosts" share a fabric, and refuse them after all.
   setenv("NCCL_MNNVL_ENABLE", "0", 0);
-  if (config.placement.local_size < config.placement.size) return;
-  setenv("NCCL_NET", "Socket", 0);
-  setenv("NCCL_SOCKET_IFNAME", "lo", 0);
+  if (is_on_one_host) setenv("NCCL_NET", "Socket", 0);
 }
 // NOLINTEND(concurrency-mt-unsafe)
 

@@ -8,8 +8,10 @@ namespace roundel::nccl {
 
 const device::Backend& backend();
 
-/// Throws UsageError if ROUNDEL_NCCL_SHARE_GPU is malformed.
-void pose_as_own_host_if_asked(const Config& config);
+/// Sets what NCCL reads when it is first used. It is for a runtime's start: later, the program's
+/// threads may be reading the environment. Throws UsageError if ROUNDEL_NCCL_SHARE_GPU is
+/// malformed.
+void set_variables(const Config& config);
 
 /// Equal for two ranks that NCCL would find on one GPU.
 std::string identify_gpu(int device);

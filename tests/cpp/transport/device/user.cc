@@ -8,9 +8,12 @@ namespace {
 class UseTheDouble : public testing::Environment {
  public:
   void SetUp() override {
+    // NOLINTBEGIN(concurrency-mt-unsafe): no thread runs yet.
     for (const char* variable : {"ROUNDEL_CUDA_LIBRARY", "ROUNDEL_NCCL_LIBRARY"}) {
-      setenv(variable, GPU_DOUBLE, 1);  // NOLINT(concurrency-mt-unsafe): no thread runs yet.
+      setenv(variable, GPU_DOUBLE, 1);
     }
+    setenv("NCCL_SOCKET_IFNAME", "lo", 0);  // Or ranks that are threads would race to do so.
+    // NOLINTEND(concurrency-mt-unsafe)
   }
 };
 
