@@ -3,6 +3,7 @@
 They come with PyPI's build of PyTorch, and none of these checks needs a GPU.
 """
 
+import ctypes
 import os
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import ROOT, environment
+from harness import ROOT, Job, environment
 
 PACKAGES = Path(sysconfig.get_path("platlib"))
 
@@ -136,6 +137,19 @@ def test_an_override_that_is_unusable_is_not_replaced_by_the_default(gpu_double,
             python(program, ROUNDEL_CUDA_LIBRARY=cuda, ROUNDEL_NCCL_LIBRARY=nccl).strip()
             == expected
         )
+
+
+@pytest.mark.parametrize(("given", "expected"), [(None, b"lo"), ("eth7", b"eth7")])
+def test_nccl_is_kept_on_loopback_from_the_start(gpu_double, monkeypatch, given, expected):
+    def read():
+        getenv = ctypes.CDLL(None).getenv  # `os.environ` does not see what C++ sets.
+        getenv.restype = ctypes.c_char_p
+        return getenv(b"NCCL_SOCKET_IFNAME")
+
+    monkeypatch.delenv("NCCL_SOCKET_IFNAME", raising=False)
+    variables = {"NCCL_SOCKET_IFNAME": given} if given else {}
+    with Job(2, env={"ROUNDEL_CUDA_LIBRARY": gpu_double, **variables}) as job:
+        assert job.run(read) == [expected] * 2
 
 
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_90"])
