@@ -96,7 +96,12 @@ bool Timeline::ship_events() {
 
 void Timeline::ship() {
   const std::scoped_lock lock(mutex_);
-  if (ship_events() && owes_answer_) owes_answer_ = !carrier_.post(0, answer_to(order_));
+  // Rank 0 may stop while this one is still ending their last operations. An answer would close the
+  // file on those, so a rank that has a stop of its own to come answers after that.
+  const bool can_answer = wanted_by_writer_ || !wanted_here_;
+  if (ship_events() && owes_answer_ && can_answer) {
+    owes_answer_ = !carrier_.post(0, answer_to(order_));
+  }
   if (unanswered_.empty()) confirm_flushes();
   if (recorder_.take_dropped() > 0) warn_of_loss();
 }

@@ -163,3 +163,21 @@ def test_without_our_launcher_each_rank_prints_its_own_summary(start_job):
     computing, waiting = ({int(row[0]): float(row[i]) for row in found} for i in (1, 2))
     assert computing[1] >= 0.5 > max(computing[0], computing[2])
     assert waiting[1] < min(waiting[0], waiting[2])
+
+
+@layouts("run")
+def test_a_rank_that_ends_after_rank_0_keeps_its_last_events(start_job, layout, tmp_path):
+    script = """
+        import time
+        import numpy as np
+        import roundel
+
+        roundel.init()
+        others = roundel.add_process_set([1, 2])
+        if roundel.rank() > 0:
+            time.sleep(0.2)
+            roundel.allreduce(np.ones(2), process_set=others)
+    """
+    job = start_job(script, flags=["--timeline-filename", "t.json"])
+    assert job.finish() == 0, job.output
+    assert count(spans_in(tmp_path / "t.json"), "ALLREDUCE") == {1: 1, 2: 1}
