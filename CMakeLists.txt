@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.22)
 project(roundel VERSION 0.1.0 LANGUAGES CXX)
 
 option(ROUNDEL_BUILD_PYTHON "Build the Python module and the framework adapters" OFF)
+option(ROUNDEL_BUILD_CUDA "Build the recommender's kernels for GPUs, if there is an nvcc" ON)
 option(ROUNDEL_BUILD_TESTS "Build the C++ tests and examples" OFF)
 option(ROUNDEL_WERROR "Treat compiler warnings as errors" OFF)
 set(ROUNDEL_SANITIZE "" CACHE STRING "Value for -fsanitize=, such as thread or address,undefined")

@@ -39,11 +39,13 @@ export CCACHE_NOHASHDIR := 1
 export CCACHE_SLOPPINESS := pch_defines,time_macros,include_file_mtime,include_file_ctime
 export CCACHE_DEPEND := 1
 export CMAKE_CXX_COMPILER_LAUNCHER := ccache
+export CMAKE_CUDA_COMPILER_LAUNCHER := ccache
 export PYTHONPATH := $(CURDIR)/python
 
 PACKAGES := ca-certificates ccache cmake g++ git ninja-build python3-dev python3-venv \
 	libcli11-dev libdnnl-dev libfast-float-dev libfmt-dev libhwloc-dev libhwy-dev libisal-dev \
-	libprotozero-dev libyaml-cpp-dev nlohmann-json3-dev zlib1g-dev libgmock-dev libgtest-dev
+	libprotozero-dev libyaml-cpp-dev nlohmann-json3-dev zlib1g-dev libgmock-dev libgtest-dev \
+	libthrust-dev
 # For the hosts that tests and benchmarks make out of network namespaces.
 CLUSTER_PACKAGES := iproute2 openmpi-bin openssh-client openssh-server
 CONFIGURE := cmake -S . -G Ninja --log-level=WARNING -DROUNDEL_BUILD_TESTS=ON -DROUNDEL_WERROR=$(WERROR)
@@ -146,7 +148,7 @@ test-cpp: build-tests
 # $(1): a build folder; $(2): the sanitizers; $(3): the suites. Older sanitizer runtimes cannot cope
 # with the wide address randomisation of newer kernels, so it is turned off where that is allowed.
 define sanitize
-$(CONFIGURE) -B $(1) -DCMAKE_BUILD_TYPE=Sanitize -DROUNDEL_SANITIZE=$(2)
+$(CONFIGURE) -B $(1) -DCMAKE_BUILD_TYPE=Sanitize -DROUNDEL_BUILD_CUDA=OFF -DROUNDEL_SANITIZE=$(2)
 cmake --build $(1) -j $(JOBS) --target $(3)
 $(shell setarch -R true 2>/dev/null && echo setarch -R) $(CTEST) $(1) -L "$$(echo $(3) | tr ' ' '|')"
 endef

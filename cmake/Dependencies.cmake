@@ -44,6 +44,11 @@ endif()
 
 if(ROUNDEL_BUILD_TESTS)
   roundel_find(GTest "libgtest-dev;libgmock-dev")
+  # The recommender's kernels are tested on its back end for the host.
+  find_path(thrust_INCLUDE_DIR thrust/for_each.h)
+  if(NOT thrust_INCLUDE_DIR)
+    list(APPEND missing_packages libthrust-dev)
+  endif()
 endif()
 
 if(ROUNDEL_BUILD_PYTHON)

@@ -29,12 +29,15 @@ struct PoolSettings {
 };
 
 inline constexpr int kSuccess = 0;
+inline constexpr int kOutOfMemory = 2;
+inline constexpr int kNoDevice = 100;
 inline constexpr int kNotReady = 600;
 inline constexpr unsigned kStreamNonBlocking = 1;
 inline constexpr unsigned kEventDisableTiming = 2;
 inline constexpr unsigned kEnablePeerAccess = 1;
 inline constexpr unsigned kMapToDevice = 2;
 inline constexpr unsigned kWaitUntilAtLeast = 0;
+inline constexpr int kComputeCapability = 75;
 inline constexpr int kOrdinalOfPointer = 9;
 inline constexpr int kReleaseThreshold = 4;
 inline constexpr int kNotCapturing = 0;
@@ -47,12 +50,16 @@ inline constexpr int kCaptureModeRelaxed = 2;
   X(cuCtxPushCurrent_v2, ContextHandle)                                                          \
   X(cuCtxSynchronize)                                                                            \
   X(cuDeviceGet, int*, int)                                                                      \
+  X(cuDeviceGetAttribute, int*, int, int)                                                        \
+  X(cuDeviceGetCount, int*)                                                                      \
+  X(cuDeviceGetName, char*, int, int)                                                            \
   X(cuDeviceGetUuid_v2, Uuid*, int)                                                              \
   X(cuDevicePrimaryCtxRetain, ContextHandle*, int)                                               \
   X(cuEventCreate, EventHandle*, unsigned)                                                       \
   X(cuEventDestroy_v2, EventHandle)                                                              \
   X(cuEventQuery, EventHandle)                                                                   \
   X(cuEventRecord, EventHandle, StreamHandle)                                                    \
+  X(cuEventSynchronize, EventHandle)                                                             \
   X(cuGetErrorString, int, const char**)                                                         \
   X(cuInit, unsigned)                                                                            \
   X(cuIpcCloseMemHandle, void*)                                                                  \
@@ -63,7 +70,10 @@ inline constexpr int kCaptureModeRelaxed = 2;
   X(cuMemAllocFromPoolAsync, void**, std::size_t, PoolHandle, StreamHandle)                      \
   X(cuMemAlloc_v2, void**, std::size_t)                                                          \
   X(cuMemFreeAsync, void*, StreamHandle)                                                         \
+  X(cuMemFreeHost, void*)                                                                        \
   X(cuMemFree_v2, void*)                                                                         \
+  X(cuMemGetInfo_v2, std::size_t*, std::size_t*)                                                 \
+  X(cuMemHostAlloc, void**, std::size_t, unsigned)                                               \
   X(cuMemHostGetDevicePointer_v2, void**, void*, unsigned)                                       \
   X(cuMemHostRegister_v2, void*, std::size_t, unsigned)                                          \
   X(cuMemHostUnregister, void*)                                                                  \

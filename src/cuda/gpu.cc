@@ -10,13 +10,6 @@ namespace {
 // The driver clamps it to the highest that the GPU has.
 constexpr int kHighPriority = -100;
 
-int handle_of_device(int device) {
-  api().cuInit(0);
-  int handle = 0;
-  api().cuDeviceGet(&handle, device);
-  return handle;
-}
-
 /// Retained for as long as the process lasts, as the CUDA runtime does.
 ContextHandle context_of(int device) {
   static std::mutex mutex;
@@ -51,6 +44,13 @@ void copy_and_wait(const auto& queue, CudaStream stream, const void* source, voi
 }
 
 }  // namespace
+
+int handle_of_device(int device) {
+  api().cuInit(0);
+  int handle = 0;
+  api().cuDeviceGet(&handle, device);
+  return handle;
+}
 
 OnGpu::OnGpu(int device) {
   api().cuCtxPushCurrent_v2(context_of(device));
@@ -128,15 +128,22 @@ bool Event::reached() const {
   return true;
 }
 
+void Event::wait() const {
+  const OnGpu scope(device_);
+  Api::check("work on the GPU",
+             api().cuEventSynchronize.unchecked(static_cast<EventHandle>(event_.get())));
+}
+
 void Event::hold_back(CudaStream stream) const {
   const OnGpu scope(stream.device);
   api().cuStreamWaitEvent(handle_of(stream), static_cast<EventHandle>(event_.get()), 0);
 }
 
-Stream::Stream(int device) : stream_{.device = device} {
+Stream::Stream(int device, Priority priority) : stream_{.device = device} {
   const OnGpu scope(device);
   StreamHandle handle = nullptr;
-  api().cuStreamCreateWithPriority(&handle, kStreamNonBlocking, kHighPriority);
+  api().cuStreamCreateWithPriority(&handle, kStreamNonBlocking,
+                                   priority == Priority::kHigh ? kHighPriority : 0);
   stream_.handle = handle;
 }
 

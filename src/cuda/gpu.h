@@ -35,6 +35,8 @@ void release_on(int device, const Release& release) noexcept {
   }
 }
 
+/// What the driver calls the GPU of that number.
+int handle_of_device(int device);
 Uuid uuid_of(int device);
 
 inline StreamHandle handle_of(CudaStream stream) {
@@ -61,6 +63,7 @@ class Event {
 
   [[nodiscard]] int device() const { return device_; }
   [[nodiscard]] bool reached() const;
+  void wait() const;
   /// Delays what is queued on `stream` from now on until the point is reached.
   void hold_back(CudaStream stream) const;
 
@@ -69,10 +72,13 @@ class Event {
   std::shared_ptr<void> event_;
 };
 
-/// A stream of ours. It has a high priority, and does not wait for the default stream.
+/// A stream of ours. It does not wait for the default stream.
 class Stream {
  public:
-  explicit Stream(int device);
+  /// Transfers have the high one, so that they do not queue behind the work that they overlap.
+  enum class Priority : std::uint8_t { kHigh, kNormal };
+
+  explicit Stream(int device, Priority priority = Priority::kHigh);
   Stream(const Stream&) = delete;
   Stream& operator=(const Stream&) = delete;
   ~Stream();

@@ -8,7 +8,7 @@
 
 namespace roundel {
 
-/// One of NVIDIA's libraries. It is never closed, since it has threads of its own.
+/// A library for NVIDIA's GPUs. It is never closed, since it may have threads of its own.
 class VendorLibrary {
  public:
   /// Opens the file that the variable names, or else `soname`. If a framework has loaded that

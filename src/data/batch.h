@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "core/arithmetic.h"
@@ -31,8 +32,8 @@ struct Selection {
   std::vector<std::size_t> features{};
   /// Whose ids: every sample's for model-parallel input, the rank's own for data-parallel input.
   Share ids{};
-  /// Whose numerical values and labels.
-  Share dense{};
+  /// Whose numerical values and labels, if anybody's.
+  std::optional<Share> dense = Share{};
 };
 
 /// One categorical feature of some samples. Every id is within the feature's cardinality.

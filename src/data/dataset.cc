@@ -53,7 +53,8 @@ void BatchReader::read(std::size_t index, Batch& batch) {
     source_->read_ids(selection_.features[i], in_split(batch.id_samples), batch.features[i]);
   }
 
-  batch.dense_samples = selection_.dense.of(batch.global_size);
+  if (!selection_.dense) return;
+  batch.dense_samples = selection_.dense->of(batch.global_size);
   batch.labels.resize(batch.dense_samples.count);
   source_->read_labels(in_split(batch.dense_samples), batch.labels);
   batch.numerical.resize(batch.dense_samples.count * numerical_features_);
@@ -127,7 +128,7 @@ BatchReader Dataset::reader(Split split, std::size_t batch_size, Selection selec
   for (const std::size_t feature : selection.features) {
     if (feature >= spec_.categorical.size()) refuse("there is no categorical feature {}", feature);
   }
-  for (const Share& share : {selection.ids, selection.dense}) {
+  for (const Share& share : {selection.ids, selection.dense.value_or(Share{})}) {
     if (share.index >= share.count) refuse("there is no share {} of {}", share.index, share.count);
   }
   return {source(split, batch_size), spec_.numerical.size(), batch_size, std::move(selection)};

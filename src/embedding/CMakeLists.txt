@@ -6,7 +6,9 @@ target_compile_definitions(roundel_array_simd INTERFACE
 
 # Needs only the public API and Highway, so that a framework binding can use it too.
 add_library(roundel_embedding STATIC
+  alltoall.cc
   buffer.cc
+  id_router.cc
   plan.cc
   router.cc
   row_groups.cc

@@ -161,21 +161,6 @@ void place_everywhere(Plan& plan, Layout layout) {
   }
 }
 
-/// Row slices come last, so that they do not change which table-parallel shards are resident.
-void offload(const Plan& plan, std::vector<Shard>& shards, std::size_t budget) {
-  std::vector<std::size_t> order(shards.size());
-  std::iota(order.begin(), order.end(), 0);
-  std::ranges::sort(order, {}, [&](std::size_t i) {
-    return std::tuple(plan.layouts[shards[i].table], shards[i].size(), i);
-  });
-  std::size_t total = 0;
-  for (const std::size_t i : order) {
-    if (plan.layouts[shards[i].table] == Layout::kReplicated) continue;
-    shards[i].offloaded = total + shards[i].size() > budget;
-    if (!shards[i].offloaded) total += shards[i].size();
-  }
-}
-
 void list_lookups(const Plan& plan, RankPlan& rank) {
   for (std::size_t shard = 0; shard < rank.shards.size(); ++shard) {
     const std::size_t table = rank.shards[shard].table;
@@ -196,6 +181,22 @@ Strategy parse_strategy(std::string_view name) {
       "the strategy must be basic, memory_balanced or memory_optimized, not '{}'", name));
 }
 
+// Row slices come last, so that they do not change which table-parallel shards are resident.
+void offload_beyond(Plan& plan, std::size_t rank, std::size_t budget) {
+  std::vector<Shard>& shards = plan.ranks[rank].shards;
+  std::vector<std::size_t> order(shards.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::sort(order, {}, [&](std::size_t i) {
+    return std::tuple(plan.layouts[shards[i].table], shards[i].size(), i);
+  });
+  std::size_t total = 0;
+  for (const std::size_t i : order) {
+    if (plan.layouts[shards[i].table] == Layout::kReplicated) continue;
+    shards[i].offloaded = total + shards[i].size() > budget;
+    if (!shards[i].offloaded) total += shards[i].size();
+  }
+}
+
 Plan make_plan(std::vector<TableShape> tables, std::size_t ranks, const PlanOptions& options) {
   Plan plan{.tables = std::move(tables),
             .layouts = {},
@@ -212,9 +213,9 @@ Plan make_plan(std::vector<TableShape> tables, std::size_t ranks, const PlanOpti
   place_table_parallel(plan, options);
   place_everywhere(plan, Layout::kRowSliced);
   place_everywhere(plan, Layout::kReplicated);
-  for (RankPlan& rank : plan.ranks) {
-    if (options.resident_budget) offload(plan, rank.shards, *options.resident_budget);
-    list_lookups(plan, rank);
+  for (std::size_t rank = 0; rank < ranks; ++rank) {
+    if (options.resident_budget) offload_beyond(plan, rank, *options.resident_budget);
+    list_lookups(plan, plan.ranks[rank]);
   }
   return plan;
 }

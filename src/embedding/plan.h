@@ -82,4 +82,7 @@ struct Plan {
 /// One rank holds every table whole. Throws UsageError.
 Plan make_plan(std::vector<TableShape> tables, std::size_t ranks, const PlanOptions& options);
 
+/// Chooses a rank's offloaded shards anew, for another `PlanOptions::resident_budget`.
+void offload_beyond(Plan& plan, std::size_t rank, std::size_t budget);
+
 }  // namespace roundel::embedding

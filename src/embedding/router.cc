@@ -2,10 +2,10 @@
 
 #include <algorithm>
 #include <cstring>
-#include <numeric>
 #include <utility>
 
 #include "core/arithmetic.h"
+#include "embedding/alltoall.h"
 #include "roundel/errors.h"
 
 namespace roundel::embedding {
@@ -19,41 +19,23 @@ std::size_t columns_of(const RankPlan& rank, const std::vector<Lookup>& lookups)
   return columns;
 }
 
-std::size_t total(const Splits& splits) {
-  return static_cast<std::size_t>(std::reduce(splits.begin(), splits.end()));
-}
-
 float* expect(const Buffer& buffer, const Splits& splits, std::size_t count) {
-  if (count != total(splits)) throw UsageError("the ranks disagree on the plan or on the batch");
+  if (count != total_of(splits)) throw UsageError("the ranks disagree on the plan or on the batch");
   return buffer.data();
 }
 
 }  // namespace
 
-void alltoall_flat(const Group& group, std::string name, const void* data, DType dtype,
-                   const Splits& splits, const std::function<void*(std::size_t)>& allocate) {
-  Request request{.collective = Collective::kAlltoall, .name = std::move(name)};
-  request.operands.push_back({.input = data,
-                              .dtype = dtype,
-                              .shape = {static_cast<std::int64_t>(total(splits))},
-                              .splits = splits});
-  request.allocate = [&](std::size_t /*operand*/, const Shape& shape) {
-    return allocate(element_count(shape));
-  };
-  group.run(std::move(request));
-}
-
 Router::Router(Group group, const Plan& plan, const std::string& name)
     : group_(std::move(group)),
       plan_(plan),
       rank_(static_cast<std::size_t>(group_.rank())),
-      ids_name_(name + ".ids"),
+      ids_(group_, plan, name + ".ids"),
       outputs_name_(name + ".outputs"),
       gradients_name_(name + ".gradients"),
       samples_(plan.ranks.size()),
       for_others_splits_(plan.ranks.size()),
-      from_others_splits_(plan.ranks.size()),
-      id_splits_(plan.ranks.size()) {
+      from_others_splits_(plan.ranks.size()) {
   if (std::cmp_not_equal(plan.ranks.size(), group_.size())) {
     throw UsageError("the plan is for another number of ranks than the group has");
   }
@@ -99,8 +81,8 @@ void Router::begin(std::span<const std::size_t> samples) {
     from_others_splits_[rank] =
         static_cast<std::int64_t>(own_samples * columns_of(other, other.lookups));
   }
-  float* outgoing = for_others_.reserve(total(for_others_splits_));
-  float* incoming = from_others_.reserve(total(from_others_splits_));
+  float* outgoing = for_others_.reserve(total_of(for_others_splits_));
+  float* incoming = from_others_.reserve(total_of(from_others_splits_));
   own_.reserve(own_samples * (columns + columns_of(mine(), mine().replica_lookups)));
 
   const auto take = [&](float*& cursor, std::size_t count, std::size_t width) {
@@ -123,65 +105,8 @@ void Router::begin(std::span<const std::size_t> samples) {
   }
 }
 
-void Router::use_replica_ids(std::span<const Bags> inputs) {
-  const std::vector<Lookup>& lookups = mine().replica_lookups;
-  const std::span<Job> jobs = std::span(jobs_).last(lookups.size());
-  for (std::size_t i = 0; i < lookups.size(); ++i) jobs[i].bags = inputs[lookups[i].input];
-}
-
-void Router::use_ids(std::span<const Bags> inputs) {
-  for (std::size_t lookup = 0; lookup < mine().lookups.size(); ++lookup) {
-    std::size_t first = 0;
-    for (std::size_t rank = 0; rank < samples_.size(); ++rank) {
-      job(lookup, rank).bags = inputs[mine().lookups[lookup].input].slice(first, samples_[rank]);
-      first += samples_[rank];
-    }
-  }
-  use_replica_ids(inputs);
-}
-
-// For each of an owner's lookups: the offsets, from 0, and then the ids.
-void Router::pack_ids(std::span<const Bags> inputs) {
-  ids_out_.clear();
-  for (std::size_t owner = 0; owner < samples_.size(); ++owner) {
-    const std::size_t before = ids_out_.size();
-    if (owner != rank_ && samples_[rank_] > 0) {
-      for (const Lookup& lookup : plan_.ranks[owner].lookups) {
-        const Bags& bags = inputs[lookup.input];
-        const std::int32_t base = bags.offsets[0];
-        for (std::size_t i = 0; i <= bags.samples; ++i) ids_out_.push_back(bags.offsets[i] - base);
-        ids_out_.insert(ids_out_.end(), bags.ids + base, bags.ids + bags.offsets[bags.samples]);
-      }
-    }
-    id_splits_[owner] = static_cast<std::int64_t>(ids_out_.size() - before);
-  }
-}
-
-void Router::route_ids(std::span<const Bags> inputs) {
-  if (samples_.size() > 1) {
-    pack_ids(inputs);
-    alltoall_flat(group_, ids_name_, ids_out_.data(), DType::kInt32, id_splits_,
-                  [this](std::size_t count) {
-                    ids_in_.resize(count + 1);  // Never null.
-                    return ids_in_.data();
-                  });
-  }
-  const std::int32_t* next = ids_in_.data();
-  for (std::size_t rank = 0; rank < samples_.size(); ++rank) {
-    const std::size_t samples = samples_[rank];
-    for (std::size_t lookup = 0; lookup < mine().lookups.size(); ++lookup) {
-      Bags& bags = job(lookup, rank).bags;
-      if (rank == rank_) {
-        bags = inputs[mine().lookups[lookup].input];
-      } else if (samples == 0) {
-        bags = {};
-      } else {
-        bags = {.ids = next + samples + 1, .offsets = next, .samples = samples};
-        next = bags.ids + bags.id_count();
-      }
-    }
-  }
-  use_replica_ids(inputs);
+void Router::assign(std::span<const Bags> bags) {
+  for (std::size_t i = 0; i < jobs_.size(); ++i) jobs_[i].bags = bags[i];
 }
 
 void Router::send_outputs() {

@@ -11,22 +11,17 @@
 // copied.
 
 #include <cstddef>
-#include <cstdint>
-#include <functional>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "embedding/bags.h"
 #include "embedding/buffer.h"
+#include "embedding/id_router.h"
 #include "embedding/plan.h"
 #include "roundel/group.h"
 
 namespace roundel::embedding {
-
-/// Alltoall of one flat tensor, into memory that `allocate` provides given the element count.
-void alltoall_flat(const Group& group, std::string name, const void* data, DType dtype,
-                   const Splits& splits, const std::function<void*(std::size_t)>& allocate);
 
 class Router {
  public:
@@ -39,13 +34,9 @@ class Router {
   /// Starts a batch in which rank r has `samples[r]` samples.
   void begin(std::span<const std::size_t> samples);
 
-  // Both take bags by input, which must stay valid until the batch is done with.
-
-  /// Data-parallel input: each holds this rank's samples. Collective.
-  void route_ids(std::span<const Bags> inputs);
-  /// Model-parallel input: those of this rank's `lookups` hold the samples of all ranks in order,
-  /// and those of its `replica_lookups` its own. The rest are not read.
-  void use_ids(std::span<const Bags> inputs);
+  // As IdRouter's calls. The bags must stay valid until the batch is done with.
+  void route_ids(std::span<const Bags> inputs) { assign(ids_.route(samples_, inputs)); }
+  void use_ids(std::span<const Bags> inputs) { assign(ids_.use(samples_, inputs)); }
 
   /// What an owner looks up once: bags, and room for their [samples, columns] outputs.
   struct Job {
@@ -81,13 +72,12 @@ class Router {
   [[nodiscard]] Job& job(std::size_t lookup, std::size_t rank) {
     return jobs_[lookup * samples_.size() + rank];
   }
-  void use_replica_ids(std::span<const Bags> inputs);
-  void pack_ids(std::span<const Bags> inputs);
+  void assign(std::span<const Bags> bags);
 
   Group group_;
   const Plan& plan_;
   std::size_t rank_;
-  std::string ids_name_;
+  IdRouter ids_;
   std::string outputs_name_;
   std::string gradients_name_;
 
@@ -101,10 +91,6 @@ class Router {
   Buffer own_;
   Splits for_others_splits_;
   Splits from_others_splits_;
-
-  std::vector<std::int32_t> ids_out_;
-  std::vector<std::int32_t> ids_in_;
-  Splits id_splits_;
 };
 
 }  // namespace roundel::embedding

@@ -92,19 +92,13 @@ std::size_t rows_ahead(std::size_t floats) {
 
 void randomize_rows(const Rows& rows, std::size_t first, std::size_t count, std::uint64_t key,
                     float bound) {
-  const float scale = bound / (1U << 24);
   const auto first_column = static_cast<std::uint32_t>(rows.shard.first_column);
   const auto columns = static_cast<std::uint32_t>(rows.shard.columns);
   for (std::size_t row = first; row < first + count; ++row) {
     const std::uint64_t row_key = random_bits(key, rows.shard.first_row + row);
     float* weights = rows.at(row);
-    // MurmurHash3's finalizer has 32-bit products, which the compiler vectorises.
     for (std::uint32_t column = 0; column < columns; ++column) {
-      auto bits = static_cast<std::uint32_t>(row_key) + (first_column + column) * 0x9E3779B9U;
-      bits = (bits ^ (bits >> 16)) * 0x85EBCA6BU + static_cast<std::uint32_t>(row_key >> 32);
-      bits = (bits ^ (bits >> 13)) * 0xC2B2AE35U;
-      bits ^= bits >> 16;
-      weights[column] = static_cast<float>((static_cast<std::int32_t>(bits) >> 7) | 1) * scale;
+      weights[column] = random_weight(row_key, first_column + column, bound);
     }
   }
 }

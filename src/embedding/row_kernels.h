@@ -9,25 +9,9 @@
 #include "embedding/bags.h"
 #include "embedding/plan.h"
 #include "embedding/row_groups.h"
+#include "embedding/update.h"
 
 namespace roundel::embedding {
-
-enum class Optimizer : std::uint8_t { kSgd, kAdam };
-
-/// The floats that are kept for each weight: itself, and Adam's two moments.
-constexpr std::size_t planes_of(Optimizer optimizer) {
-  return optimizer == Optimizer::kAdam ? 3 : 1;
-}
-
-/// One step of an optimizer.
-struct Update {
-  Optimizer optimizer = Optimizer::kSgd;
-  /// For Adam it includes the correction of the moments' bias.
-  float rate = 0;
-  float beta1 = 0;
-  float beta2 = 0;
-  float epsilon = 1e-7f;
-};
 
 /// A shard's memory. A row's planes lie side by side, so that an update misses the cache in one
 /// place.

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/arithmetic.h"
+#include "embedding/alltoall.h"
 #include "roundel/errors.h"
 
 namespace roundel::embedding {

@@ -8,9 +8,9 @@ add_library(roundel_dense_layers STATIC
   cpu/dense_layers.cc
   cpu/dot_interaction.cc
   cpu/float32_multiplier.cc
-  cpu/parameters.cc
   cpu/propagation.cc
   model/metrics.cc
+  model/parameters.cc
   model/schedule.cc)
 # OpenMP is linked only to keep oneDNN on one thread.
 target_link_libraries(roundel_dense_layers PUBLIC roundel_architecture roundel_embedding
@@ -31,14 +31,26 @@ target_link_libraries(roundel_checkpoint
 add_library(roundel_recommender STATIC
   checkpoint/checkpoint.cc
   checkpoint/checkpoint_preparation.cc
-  cpu/initialization.cc
-  cpu/model.cc
+  cpu/cpu_model.cc
+  cuda/batches.cc
+  cuda/blas.cc
+  cuda/dense_layers.cc
+  cuda/dense_layout.cc
+  cuda/device.cc
+  cuda/exchange.cc
+  cuda/gpu_model.cc
+  cuda/memory.cc
+  cuda/shard_set.cc
+  model/initialization.cc
+  model/model.cc
+  run/backend.cc
   run/blueprint.cc
   run/console.cc
   run/early_stopping.cc
   run/evaluation.cc
   run/feed.cc
   run/footprint.cc
+  run/gpu_check.cc
   run/job.cc
   run/resources.cc
   run/run_log.cc
@@ -58,3 +70,7 @@ add_library(roundel_scoring STATIC
   scoring/table_input.cc
   scoring/unknown_values.cc)
 target_link_libraries(roundel_scoring PUBLIC roundel_recommender roundel_encoding)
+
+if(ROUNDEL_BUILD_CUDA)
+  add_subdirectory(cuda/kernels)
+endif()

@@ -36,6 +36,14 @@ target_link_libraries(gpu_double PRIVATE test_reference)
 set_source_files_properties(transport/device/double/kernels.cc PROPERTIES
   COMPILE_OPTIONS -fno-strict-aliasing SKIP_PRECOMPILE_HEADERS ON)
 
+# Stands in for the recommender's module of kernels and for cuBLASLt, on that double.
+add_library(recommender_double MODULE
+  recommender/cuda/cublas_double.cc recommender/cuda/host_kernels.cc)
+target_link_libraries(recommender_double PRIVATE gpu_double test_settings)
+target_include_directories(recommender_double SYSTEM PRIVATE ${thrust_INCLUDE_DIR})
+set_source_files_properties(recommender/cuda/host_kernels.cc PROPERTIES
+  COMPILE_OPTIONS -fno-strict-aliasing SKIP_PRECOMPILE_HEADERS ON)
+
 # The engine's insides, which libroundel.so hides.
 set(engine roundel_core roundel_kernels roundel_cuda roundel_transport roundel_engine test_job)
 
@@ -104,7 +112,7 @@ roundel_test(run_tests
   SOURCES
     recommender/resources_test.cc
     recommender/tuning_test.cc
-  LINK roundel_core roundel_kernels roundel_recommender roundel)
+  LINK roundel_core roundel_kernels roundel_cuda roundel_recommender roundel)
 
 # The example is a project of its own. It is built here too, for the warnings and the linter.
 add_executable(allreduce_example ${PROJECT_SOURCE_DIR}/examples/cpp/allreduce.cc)

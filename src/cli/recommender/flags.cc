@@ -36,7 +36,7 @@ void check_together(const recommender::Settings& settings) {
 
 TrainerFlags::TrainerFlags(const std::string& network)
     : flags_("roundel " + network,
-             fmt::format("Train or evaluate {} on CPUs, with tables sharded across ranks.\n"
+             fmt::format("Train or evaluate {} on GPUs or CPUs, with tables sharded across ranks.\n"
                          "The defaults below are for a billion samples or more, and for synthetic "
                          "data. For less, the\n"
                          "widths, batch size, optimizer, rate, schedule and epochs that you leave "
@@ -140,6 +140,7 @@ void TrainerFlags::add_model_flags() {
 void TrainerFlags::add_machine_flags() {
   recommender::Settings& s = settings_;
   flags_.add("np", &ranks_, "Start this many ranks on this host").within(1, kMaxRanksPerHost);
+  flags_.add("cpu", &s.cpu, "Compute on CPUs, even where there are GPUs");
   flags_
       .add("intra_op_parallelism", &s.intra_op_parallelism,
            "Threads of each rank; unset or 0 uses its share of the CPUs")
@@ -160,10 +161,11 @@ void TrainerFlags::add_machine_flags() {
       .within(0);
   flags_
       .add("cpu_offloading_threshold_gb", &s.cpu_offloading_threshold_gb,
-           "Gigabytes of weights that a rank keeps in memory; larger tables are mapped files")
+           "Gigabytes of weights that a rank keeps on its GPU, and the rest in host memory; on "
+           "CPUs, that it keeps in memory, and the rest in mapped files")
       .within(0, 1e9);
   flags_.add("offload_dir", &s.offload_dir, "Directory of those files");
-  flags_.add("amp", &s.amp, "Multiply in bf16, on a CPU that has it");
+  flags_.add("amp", &s.amp, "Multiply in bf16, on a GPU or CPU that has it");
   flags_.add("emulate_bf16", &s.emulate_bf16, "Round as --amp does, on any CPU and more slowly");
   flags_.add("profiler_start_step", &s.profiler_start_step, "Trace 100 steps from this one")
       .within(0);
@@ -178,7 +180,6 @@ void TrainerFlags::add_tensorflow_flags() {
   const std::string unused = "Accepted from scripts for TensorFlow; has no effect";
   flags_.add("concat_embedding", &tensorflow_.concat_embedding, unused);
   flags_.add("use_mde_embeddings", &tensorflow_.use_mde_embeddings, unused);
-  flags_.add("cpu", &tensorflow_.cpu, unused);
   flags_.add("xla", &tensorflow_.xla, unused);
   flags_.add("run_eagerly", &tensorflow_.run_eagerly, unused);
   flags_.add("tfdata_debug", &tensorflow_.tfdata_debug, unused);

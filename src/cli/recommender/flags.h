@@ -39,7 +39,6 @@ class TrainerFlags {
   struct {
     bool concat_embedding = false;
     bool use_mde_embeddings = true;
-    bool cpu = false;
     bool xla = false;
     bool run_eagerly = false;
     bool tfdata_debug = false;

@@ -143,7 +143,7 @@ int run_predict(std::span<const std::string> arguments, bool is_own_rank) {
     });
     recommender::Console console(group.rank(), std::nullopt);
     for (const std::string& note : flags.notes()) console.note(note);
-    recommender::score_table(group, options, console);
+    recommender::score_table(runtime, options, console);
     return 0;
   } catch (const std::exception& error) {
     return recommender::report_failure(error);

@@ -57,11 +57,12 @@ PredictFlags::PredictFlags()
   flags_.add("missing", &missing_, "Marks of a missing value, besides those of training.");
   flags_.add("dataset_path", &dataset_,
              "The prepared data that trained the model, if its checkpoint has no vocabularies.");
+  flags_.add("cpu", &cpu_, "Compute on CPUs, even where there are GPUs.");
   flags_
       .add("cpu_offloading_threshold_gb", &resident_gigabytes_,
-           "The weights that a rank keeps in memory; by default as in training.")
+           "The weights that a rank keeps on its GPU, or in memory; by default as in training.")
       .within(0, 1e9);
-  flags_.add("offload_dir", &offload_directory_, "Where the rest are mapped.");
+  flags_.add("offload_dir", &offload_directory_, "Where CPUs map the rest.");
   flags_.add("framework", &for_keras_, "For images and text only.");
   flags_.add("text_column", &for_keras_, "For images and text only.");
   add_rank_flags();
@@ -95,6 +96,7 @@ recommender::ScoringOptions PredictFlags::options() const {
                                       .format = table_.format(),
                                       .missing = missing_,
                                       .batch_size = static_cast<std::size_t>(batch_size_),
+                                      .cpu = cpu_,
                                       .cpu_offloading_threshold_gb = resident_gigabytes_,
                                       .offload_directory = offload_directory_};
   if (decimal_ != "auto") options.decimal = decimal_ == "point" ? '.' : ',';

@@ -40,6 +40,7 @@ class PredictFlags {
   std::int64_t batch_size_ = 2048;
   std::string decimal_ = "auto";
   std::vector<std::string> missing_;
+  bool cpu_ = false;
   std::optional<std::int64_t> resident_gigabytes_;
   std::string offload_directory_ = ".";
   std::optional<std::string> for_keras_;

@@ -29,7 +29,6 @@ std::vector<std::string> TrainerFlags::notes() const {
 
   unused_if(true, "there is no TensorFlow here",
             {"xla", "run_eagerly", "tfdata_debug", "inter_op_parallelism", "use_mde_embeddings"});
-  unused_if(true, "this trainer always runs on CPUs", {"cpu"});
   unused_if(true, "bf16 has the range of float32", {"loss_scale"});
   unused_if(true, "all tables are looked up in one pass already", {"concat_embedding"});
   unused_if(!s.training(), fmt::format("--mode {} does not train", s.mode),

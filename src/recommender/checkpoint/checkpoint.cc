@@ -15,8 +15,7 @@ namespace {
 namespace fs = std::filesystem;
 using Kind = ArrayInfo::Kind;
 
-void visit_dense_rows(const Model& model, const ArrayInfo& array,
-                      const embedding::RowVisitor& visit) {
+void visit_dense_rows(Model& model, const ArrayInfo& array, const embedding::RowVisitor& visit) {
   Matrix matrix = model.parameters().kernel(array.index, array.plane);
   if (array.kind == Kind::kBias) matrix = Parameters::bias_of(matrix);
   for (std::size_t row = 0; row < matrix.rows; ++row) visit({matrix.row(row), matrix.columns});
@@ -32,8 +31,8 @@ Checkpoint::Checkpoint(const Group& group, const fs::path& path) {
                              kManifestName);
 }
 
-void Checkpoint::load(const Model& model) {
-  const Group& group = model.tables().group();
+void Checkpoint::load(Model& model) {
+  const Group& group = model.group();
   const std::vector<ArrayInfo> arrays = arrays_of(manifest_);
   for (std::size_t i = 0; i < arrays.size(); ++i) {
     const ArrayInfo& array = arrays[i];
@@ -49,7 +48,7 @@ void Checkpoint::load(const Model& model) {
     };
     if (array.kind == Kind::kTable) {
       if (array.plane < model.options().table_planes()) {
-        scatter_table(model.tables(), array.index, array.plane, read);
+        model.scatter_table(array.index, array.plane, read);
       }
     } else if (array.plane < model.options().dense_planes()) {
       visit_dense_rows(model, array, read);
@@ -76,9 +75,9 @@ void share_inputs(const Group& group, Manifest& manifest) {
   manifest.preparation = first.preparation;
 }
 
-void write_checkpoint(const fs::path& folder, Manifest manifest, const Model& model,
+void write_checkpoint(const fs::path& folder, Manifest manifest, Model& model,
                       KeptPreparation& preparation) {
-  const bool writes = model.tables().group().rank() == 0;
+  const bool writes = model.group().rank() == 0;
   if (writes) {
     for (const char* name : {"dense", "sparse", "adam"}) make_directories(folder / name);
     manifest.files = preparation.write(folder, folder.parent_path() / "current");
@@ -90,7 +89,7 @@ void write_checkpoint(const fs::path& folder, Manifest manifest, const Model& mo
       if (file) file->write(rows);
     };
     if (array.kind == Kind::kTable) {
-      gather_table(model.tables(), array.index, array.plane, write);
+      model.gather_table(array.index, array.plane, write);
     } else {
       visit_dense_rows(model, array, write);
     }

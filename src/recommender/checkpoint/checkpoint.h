@@ -10,7 +10,7 @@
 #include "recommender/checkpoint/checkpoint_files.h"
 #include "recommender/checkpoint/checkpoint_preparation.h"
 #include "recommender/checkpoint/manifest.h"
-#include "recommender/cpu/model.h"
+#include "recommender/model/model.h"
 
 namespace roundel::recommender {
 
@@ -33,7 +33,7 @@ class Checkpoint {
 
   /// Loads the weights, and the moments that both the checkpoint and the model have. Verifies every
   /// array, and closes the files. Collective, and called once.
-  void load(const Model& model);
+  void load(Model& model);
 
  private:
   std::optional<CheckpointFiles> files_;
@@ -44,7 +44,7 @@ class Checkpoint {
 void share_inputs(const Group& group, Manifest& manifest);
 
 /// Collective. `folder` lies beside the `current` of a CheckpointStore.
-void write_checkpoint(const std::filesystem::path& folder, Manifest manifest, const Model& model,
+void write_checkpoint(const std::filesystem::path& folder, Manifest manifest, Model& model,
                       KeptPreparation& preparation);
 
 /// The size of the arrays.

@@ -3,8 +3,8 @@
 #include <cstddef>
 #include <vector>
 
-#include "recommender/cpu/matrix.h"
 #include "recommender/model/architecture.h"
+#include "recommender/model/matrix.h"
 
 namespace roundel::recommender {
 

@@ -19,16 +19,11 @@
 #include "recommender/cpu/activations.h"
 #include "recommender/cpu/dot_interaction.h"
 #include "recommender/cpu/multiplier.h"
-#include "recommender/cpu/parameters.h"
+#include "recommender/model/input.h"
+#include "recommender/model/parameters.h"
+#include "recommender/model/precision.h"
 
 namespace roundel::recommender {
-
-/// A rank's samples. Their embeddings are in the router.
-struct Samples {
-  /// [samples, numerical features].
-  std::span<const float> numerical;
-  std::span<const float> labels;
-};
 
 class DenseLayers {
  public:
@@ -50,7 +45,7 @@ class DenseLayers {
   [[nodiscard]] const Parameters& parameters() const { return parameters_; }
   void refresh() { update_rows(nullptr); }
 
-  /// Returns the sum of the samples' losses.
+  /// Returns the sum of the losses of samples whose embeddings are in the router.
   double predict(const Samples& samples) { return run(samples, std::nullopt); }
   /// Also leaves the gradients of `weight` times that sum in the parameters and in the router.
   double differentiate(const Samples& samples, float weight) { return run(samples, weight); }

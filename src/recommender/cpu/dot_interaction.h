@@ -2,7 +2,7 @@
 
 #include <cstddef>
 
-#include "recommender/cpu/matrix.h"
+#include "recommender/model/matrix.h"
 
 namespace roundel::recommender {
 

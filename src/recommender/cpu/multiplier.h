@@ -1,10 +1,10 @@
 #pragma once
 
 #include <cstddef>
-#include <cstdint>
 #include <memory>
 
-#include "recommender/cpu/matrix.h"
+#include "recommender/cpu/epilogue.h"
+#include "recommender/model/matrix.h"
 
 namespace roundel::recommender {
 
@@ -42,14 +42,6 @@ class Multiplier {
 constexpr std::size_t prepared_floats(std::size_t rows, std::size_t columns) {
   return rows * round_up(columns, kPreparedRows) + columns * round_up(rows, kPreparedRows);
 }
-
-enum class Precision : std::uint8_t {
-  kFloat32,
-  /// Factors are rounded to bfloat16, and sums are float32. Needs `has_bfloat16`.
-  kBfloat16,
-  /// The same rounding and the same oneDNN calls, on values widened again to float32.
-  kEmulatedBfloat16,
-};
 
 /// Whether the processor multiplies bfloat16 itself, by AVX512-BF16 or AMX.
 bool has_bfloat16();

@@ -13,7 +13,8 @@
 
 #include <hwy/highway.h>
 
-#include "recommender/cpu/matrix.h"
+#include "recommender/cpu/epilogue.h"
+#include "recommender/model/matrix.h"
 
 #define ROUNDEL_INLINE_LAMBDA HWY_ATTR __attribute__((always_inline))
 

@@ -1,5 +1,7 @@
 #include "recommender/model/metrics.h"
 
+#include <algorithm>
+#include <cmath>
 #include <limits>
 
 namespace roundel::recommender {

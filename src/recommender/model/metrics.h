@@ -1,20 +1,13 @@
 #pragma once
 
-#include <algorithm>
-#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <span>
 #include <vector>
 
+#include "recommender/model/loss.h"
+
 namespace roundel::recommender {
-
-inline float sigmoid(float logit) { return 1 / (1 + std::exp(-logit)); }
-
-/// Binary cross-entropy, in a form that does not overflow.
-inline float log_loss(float logit, float label) {
-  return std::max(logit, 0.0f) - logit * label + std::log1p(std::exp(-std::abs(logit)));
-}
 
 /// The area under the ROC curve, from evenly spaced thresholds.
 class Auc {

@@ -10,25 +10,14 @@ EarlyStopping::EarlyStopping(Model& model, Manifest& manifest, std::vector<Stage
       manifest_(manifest),
       search_(manifest.search ? *manifest.search
                               : manifest.search.emplace(Search{.best_loss = kNoLoss})),
-      stages_(std::move(stages)) {
-  const std::span<float> dense = model.parameters().values();
-  parts_.push_back({dense, embedding::Buffer(dense.size())});
-  for (const embedding::Table& table : model.tables().tables()) {
-    const embedding::Rows& rows = table.rows();
-    const std::size_t size = rows.shard.size() * rows.planes;
-    parts_.push_back({{rows.data, size},
-                      rows.shard.offloaded
-                          ? embedding::Buffer(size, model.options().offload_directory)
-                          : embedding::Buffer(size)});
-  }
-}
+      stages_(std::move(stages)) {}
 
 void EarlyStopping::begin() {
   if (search_.best_loss != kNoLoss) keep();
 }
 
 void EarlyStopping::keep() {
-  for (const Part& part : parts_) std::ranges::copy(part.present, part.best.data());
+  model_.keep_state();
   position_ = manifest_.position;
   adam_steps_ = manifest_.adam_steps;
 }
@@ -67,12 +56,9 @@ bool EarlyStopping::begin_next_stage() {
 
 void EarlyStopping::swap_with_best() {
   if (search_.best_loss == kNoLoss || position_.step == manifest_.position.step) return;
-  for (const Part& part : parts_) {
-    std::swap_ranges(part.present.begin(), part.present.end(), part.best.data());
-  }
+  model_.swap_state();
   std::swap(position_, manifest_.position);
   std::swap(adam_steps_, manifest_.adam_steps);
-  model_.prepare();
 }
 
 }  // namespace roundel::recommender

@@ -6,12 +6,10 @@
 
 #include <cstddef>
 #include <limits>
-#include <span>
 #include <vector>
 
-#include "embedding/buffer.h"
 #include "recommender/checkpoint/manifest.h"
-#include "recommender/cpu/model.h"
+#include "recommender/model/model.h"
 #include "recommender/run/tuning.h"
 
 namespace roundel::recommender {
@@ -21,8 +19,8 @@ class EarlyStopping {
   /// The `best_loss` of a search that has not validated yet.
   static constexpr double kNoLoss = std::numeric_limits<double>::max();
 
-  /// Sets aside as much memory as `model` has, or files for its offloaded shards. Starts a search
-  /// in `manifest` unless it has one; the caller keeps its position up to date.
+  /// For a model that `keeps_state`. Starts a search in `manifest` unless it has one; the caller
+  /// keeps its position up to date.
   EarlyStopping(Model& model, Manifest& manifest, std::vector<Stage> stages);
 
   /// Takes note of the model's state as the run starts.
@@ -41,11 +39,6 @@ class EarlyStopping {
   void swap_with_best();
 
  private:
-  struct Part {
-    std::span<float> present;
-    embedding::Buffer best;
-  };
-
   void keep();
   [[nodiscard]] bool out_of_patience() const;
 
@@ -53,7 +46,6 @@ class EarlyStopping {
   Manifest& manifest_;
   Search& search_;
   std::vector<Stage> stages_;
-  std::vector<Part> parts_;
   Position position_;
   std::size_t adam_steps_ = 0;
 };

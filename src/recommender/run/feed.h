@@ -3,25 +3,14 @@
 #include <cstddef>
 #include <deque>
 #include <optional>
-#include <span>
 #include <vector>
 
 #include "data/prefetcher.h"
 #include "data/sampling.h"
-#include "embedding/bags.h"
 #include "embedding/plan.h"
-#include "recommender/cpu/dense_layers.h"
+#include "recommender/model/input.h"
 
 namespace roundel::recommender {
-
-/// What a rank has of one global batch.
-struct Input {
-  std::size_t global_size = 0;
-  Samples samples{};
-  /// By feature: for `Router::route_ids` if `data_parallel`, and otherwise for `use_ids`.
-  std::vector<embedding::Bags> bags{};
-  bool data_parallel = false;
-};
 
 /// Reads, ahead of its use, what one rank needs of a split under a plan.
 class Feed {
@@ -32,10 +21,17 @@ class Feed {
     bool held_out = false;
   };
 
+  struct Options {
+    std::size_t batch_size = 1;
+    bool data_parallel = false;
+    /// The threads that share the features of a whole split. One cannot keep up with a GPU.
+    std::size_t readers = 1;
+    std::optional<Part> part{};
+  };
+
   /// Checks the split's files, and reads no batch yet.
-  Feed(const data::Dataset& dataset, data::Split split, std::size_t batch_size,
-       const embedding::Plan& plan, std::size_t rank, bool data_parallel,
-       const std::optional<Part>& part = {});
+  Feed(const data::Dataset& dataset, data::Split split, const embedding::Plan& plan,
+       std::size_t rank, const Options& options);
 
   [[nodiscard]] std::size_t samples() const { return samples_; }
   /// No more than the split has samples, unless it has none.
@@ -48,8 +44,7 @@ class Feed {
   const Input& get(std::size_t index, std::size_t epoch = 0);
 
  private:
-  // The second, if any, is for replicas under model-parallel input. Readers become prefetchers at
-  // the first `get`.
+  // By reader. The first reads the samples too. Readers become prefetchers at the first `get`.
   std::vector<std::vector<std::size_t>> features_;
   std::vector<data::BatchReader> readers_;
   std::deque<data::Prefetcher> prefetchers_;

@@ -2,24 +2,26 @@
 
 #include "data/feature_spec.h"
 #include "embedding/plan.h"
-#include "recommender/cpu/model.h"
 #include "recommender/model/architecture.h"
+#include "recommender/model/model.h"
+#include "recommender/run/backend.h"
 #include "recommender/run/console.h"
 
 namespace roundel::recommender {
 
-/// What a tuned run holds besides.
-struct TuningMemory {
-  /// A copy of the weights and the optimizer's state.
-  bool best_state = false;
-  /// The samples that are being shuffled, and the validation share.
+/// All that decides how much memory a rank needs, but for the plan.
+struct Workload {
+  const Group& group;
+  const Backend& backend;
+  const Architecture& architecture;
+  const data::FeatureSpec& spec;
+  const Model::Options& options;
+  /// What the host holds of the data besides its batches.
   std::size_t sample_bytes = 0;
 };
 
-/// Prints where each table lies and what memory each rank needs, and stops the job if that is not
-/// there. Collective.
-void announce_plan(const Group& group, const Architecture& architecture,
-                   const embedding::Plan& plan, const data::FeatureSpec& spec,
-                   const Model::Options& options, Console& console, const TuningMemory& extra = {});
+/// Offloads the shards for which a GPU has no room. Prints where each table lies and what memory
+/// each rank needs, and stops the job if that is not there. Collective.
+void settle_plan(const Workload& workload, embedding::Plan& plan, Console& console);
 
 }  // namespace roundel::recommender

@@ -51,6 +51,17 @@ std::string broadcast_text(const Group& group, std::string text) {
   return text;
 }
 
+std::vector<std::string> gather_text(const Group& group, const std::string& text) {
+  const Result all = group.allgather({view(text)}, {.name = "texts"});
+  const auto* next = static_cast<const char*>(all.outputs.front().data());
+  std::vector<std::string> texts;
+  for (const std::int64_t length : all.received_splits.front()) {
+    texts.emplace_back(next, next + length);
+    next += length;
+  }
+  return texts;
+}
+
 std::vector<double> sum_by_key(const Group& group, const std::vector<std::string>& keys,
                                double amount) {
   std::vector<std::size_t> hashes(keys.size());

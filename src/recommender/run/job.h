@@ -29,6 +29,9 @@ void agree(const Group& group, const std::function<void()>& body);
 /// Rank 0's text.
 std::string broadcast_text(const Group& group, std::string text);
 
+/// Every rank's text.
+std::vector<std::string> gather_text(const Group& group, const std::string& text);
+
 /// For each of this rank's keys, the sum of `amount` over the ranks that present that key.
 std::vector<double> sum_by_key(const Group& group, const std::vector<std::string>& keys,
                                double amount);

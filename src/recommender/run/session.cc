@@ -9,10 +9,9 @@
 #include <fmt/core.h>
 
 #include "core/log.h"
-#include "core/threads.h"
 #include "embedding/random.h"
 #include "recommender/checkpoint/checkpoint.h"
-#include "recommender/cpu/initialization.h"
+#include "recommender/model/initialization.h"
 #include "recommender/run/job.h"
 #include "recommender/run/resources.h"
 #include "roundel/errors.h"
@@ -22,12 +21,12 @@ namespace {
 
 namespace fs = std::filesystem;
 
-Precision precision_for(const Settings& settings, Console& console) {
-  if (settings.emulate_bf16) return Precision::kEmulatedBfloat16;
-  if (!settings.amp) return Precision::kFloat32;
-  if (has_bfloat16()) return Precision::kBfloat16;
-  console.note("--amp has no effect: this CPU has no bf16 instructions, so training is in float32");
-  return Precision::kFloat32;
+constexpr std::size_t kMostThreadsForInput = 8;
+
+Precision precision_for(const Settings& settings, const Backend& backend, Console& console) {
+  if (settings.emulate_bf16 && backend.device() == nullptr) return Precision::kEmulatedBfloat16;
+  return settings.amp || settings.emulate_bf16 ? backend.mixed_precision(console)
+                                               : Precision::kFloat32;
 }
 
 /// Stops the job with `complaint` unless every rank has rank 0's `value`.
@@ -47,17 +46,33 @@ Session::Session(const Runtime& runtime, const Settings& settings, std::vector<L
       console_(console),
       blueprint_(group_, settings, console),
       settings_(blueprint_.settings),
-      manifest_(blueprint_.manifest) {
-  open_feeds();
+      manifest_(blueprint_.manifest),
+      backend_(runtime, settings.cpu) {
+  const std::size_t available = threads_available(group_);
+  const auto asked = static_cast<std::size_t>(settings_.intra_op_parallelism.value_or(0));
+  const std::size_t threads = asked > 0 ? asked : available;
+  // A GPU's host only reads batches and copies them, and gives each job half of its threads.
+  const bool on_gpu = backend_.device() != nullptr;
+  const std::size_t half = std::clamp<std::size_t>(threads / 2, 1, kMostThreadsForInput);
+  open_feeds(on_gpu ? half : 1);
   announce_choices(parameters);
-  const Model::Options options = model_options(runtime.placement());
-  announce_plan(group_, manifest_.architecture, blueprint_.plan, blueprint_.dataset->spec(),
-                options, console_, tuning_memory());
+  console_.print(backend_.description());
+  if (on_gpu && settings_.given.contains("offload_dir")) {
+    console_.note("--offload_dir has no effect: a GPU's offloaded tables lie in host memory");
+  }
+  const Model::Options options = model_options(runtime.placement(), on_gpu ? half : threads);
+  settle_plan({.group = group_,
+               .backend = backend_,
+               .architecture = manifest_.architecture,
+               .spec = blueprint_.dataset->spec(),
+               .options = options,
+               .sample_bytes = sampling_bytes()},
+              blueprint_.plan, console_);
   agree(group_, [&] {
     open_outputs();
     log_->write_parameters(parameters);
   });
-  agree(group_, [&] { build_model(options); });
+  build_model(options);
   // Only now, when the files of every rank's offloaded tables have taken their room.
   agree(group_, [&] {
     if (store_) require_room_to_save(settings_.save_checkpoint_path.value_or(""));
@@ -87,36 +102,31 @@ void Session::announce_choices(std::vector<LogEntry>& parameters) {
                              blueprint_.tuning->stages.empty() ? "" : " and the time to stop"));
 }
 
-TuningMemory Session::tuning_memory() const {
-  if (!blueprint_.tuning) return {};
+std::size_t Session::sampling_bytes() const {
+  if (!blueprint_.tuning) return 0;
   const std::size_t each = data::sample_bytes(blueprint_.dataset->spec());
-  return {.best_state = true,
-          .sample_bytes = std::min(train_feed_->samples() * each, data::Sampling().window_bytes) +
-                          (validation_feed_ ? validation_feed_->samples() * each : 0)};
+  return std::min(train_feed_->samples() * each, data::Sampling().window_bytes) +
+         (validation_feed_ ? validation_feed_->samples() * each : 0);
 }
 
 void Session::build_model(const Model::Options& options) {
-  try {
-    model_ =
-        std::make_unique<Model>(group_, manifest_.architecture, blueprint_.plan, options, trace_);
-  } catch (const ThreadStartError& error) {
-    throw Error(fmt::format("{}. This rank would have {} threads; lower --intra_op_parallelism",
-                            error.what(), options.threads));
-  }
+  model_ = backend_.make_model(manifest_.architecture, blueprint_.plan, options, trace_);
   if (!blueprint_.tuning) return;
   stopping_ = std::make_unique<EarlyStopping>(*model_, manifest_, blueprint_.tuning->stages);
-  for (const std::size_t table : find_sample_ids(*blueprint_.dataset)) {
-    model_->tables().freeze(table);
-    console_.print(fmt::format("{} is not trained on: hardly any of its ids comes twice",
-                               quote(blueprint_.dataset->spec().categorical[table].name)));
-  }
+  agree(group_, [&] {
+    for (const std::size_t table : find_sample_ids(*blueprint_.dataset)) {
+      model_->freeze(table);
+      console_.print(fmt::format("{} is not trained on: hardly any of its ids comes twice",
+                                 quote(blueprint_.dataset->spec().categorical[table].name)));
+    }
+  });
 }
 
 void Session::initialize_weights() {
   const auto seed = static_cast<std::uint64_t>(manifest_.seed);
   const bool zeros = settings_.embedding_zeros_initializer;
   const bool late = blueprint_.tuning && settings_.embedding_trainable && !zeros;
-  if (late) model_->tables().randomize_on_first_update(~seed, kFirstRowBound);
+  if (late) model_->randomize_on_first_update(~seed, kFirstRowBound);
   if (!blueprint_.restored) {
     model_->randomize(seed, zeros || late);
     if (blueprint_.tuning) {
@@ -128,12 +138,12 @@ void Session::initialize_weights() {
   if (stopping_) stopping_->begin();
 }
 
-void Session::open_feeds() {
+void Session::open_feeds(std::size_t readers) {
   const auto open = [&](data::Split split, std::int64_t batch_size, bool required,
                         const std::optional<Feed::Part>& part) {
-    auto feed =
-        std::make_unique<Feed>(*blueprint_.dataset, split, static_cast<std::size_t>(batch_size),
-                               blueprint_.plan, group_.rank(), settings_.data_parallel_input, part);
+    auto feed = std::make_unique<Feed>(*blueprint_.dataset, split, blueprint_.plan, group_.rank(),
+                                       Feed::Options{static_cast<std::size_t>(batch_size),
+                                                     settings_.data_parallel_input, readers, part});
     if (required && feed->samples() == 0) {
       throw UsageError(fmt::format("the {} split has no samples", name_of(split)));
     }
@@ -181,6 +191,7 @@ std::optional<std::string> Session::lack_of_room(const fs::path& directory, doub
   const double bytes = checkpoint_bytes(manifest_) + blueprint_.kept_preparation.unsaved_bytes();
   if (saves * bytes <= disk.bytes) return std::nullopt;
   const bool offloads =
+      backend_.device() == nullptr &&
       std::ranges::any_of(blueprint_.plan.ranks, [](const embedding::RankPlan& rank) {
         return std::ranges::any_of(rank.shards, &embedding::Shard::offloaded);
       });
@@ -244,17 +255,22 @@ void Session::open_outputs() {
   log_ = std::make_unique<RunLog>(group_.rank(), settings_.log_path, console_);
 }
 
-Model::Options Session::model_options(const Placement& placement) {
-  const std::size_t available = threads_available(group_);
-  const std::int64_t asked = settings_.intra_op_parallelism.value_or(0);
+Model::Options Session::model_options(const Placement& placement, std::size_t threads) {
+  std::vector<std::size_t> hotness;
+  for (const data::CategoricalFeature& feature : blueprint_.dataset->spec().categorical) {
+    hotness.push_back(static_cast<std::size_t>(feature.hotness));
+  }
   return {
+      .trains = settings_.training(),
       .optimizer =
           manifest_.dense_moments ? embedding::Optimizer::kAdam : embedding::Optimizer::kSgd,
       .train_tables = settings_.embedding_trainable,
-      .precision = precision_for(settings_, console_),
-      .threads = asked > 0 ? static_cast<std::size_t>(asked) : available,
+      .precision = precision_for(settings_, backend_, console_),
+      .threads = threads,
       .batch_size = std::max({test_feed_->batch_size(), train_feed_ ? train_feed_->batch_size() : 0,
                               validation_feed_ ? validation_feed_->batch_size() : 0}),
+      .hotness = std::move(hotness),
+      .keeps_state = blueprint_.tuning != nullptr,
       .overlap = placement.local_size < placement.size,
       .offload_directory = settings_.offload_dir};
 }
@@ -273,14 +289,14 @@ void Session::run() {
 }
 
 // Every rank has the same loss, so all stop here together.
-void Session::require_finite(double loss, std::string_view what) {
+void Session::require_finite(double loss, std::string_view what, std::size_t steps_ago) {
   if (std::isfinite(loss)) return;
   console_.erase_bar();
   agree(group_, [&] {
     throw Error(fmt::format(
         "the {} loss is {} after {} steps, so the run stops and nothing is overwritten; try a "
         "lower --learning_rate or more --warmup_steps",
-        what, std::abs(loss), manifest_.position.step));
+        what, std::abs(loss), manifest_.position.step - steps_ago));
   });
 }
 

@@ -10,8 +10,9 @@
 
 #include "os/file.h"
 #include "recommender/checkpoint/checkpoint_store.h"
-#include "recommender/cpu/model.h"
+#include "recommender/model/model.h"
 #include "recommender/model/schedule.h"
+#include "recommender/run/backend.h"
 #include "recommender/run/blueprint.h"
 #include "recommender/run/console.h"
 #include "recommender/run/early_stopping.h"
@@ -45,10 +46,11 @@ class Session {
   enum class Verdict : std::uint8_t { kGoOn, kWentBack, kStop };
 
   // session.cc
-  void open_feeds();
+  void open_feeds(std::size_t readers);
   void require_same_data(data::Split split, const Feed& feed);
   void announce_choices(std::vector<LogEntry>& parameters);
-  [[nodiscard]] TuningMemory tuning_memory() const;
+  /// What a tuned run holds of the samples that are being shuffled, and of the validation share.
+  [[nodiscard]] std::size_t sampling_bytes() const;
   void open_outputs();
   void build_model(const Model::Options& options);
   void initialize_weights();
@@ -57,8 +59,8 @@ class Session {
   /// Why so many more checkpoints would not fit, if so.
   [[nodiscard]] std::optional<std::string> lack_of_room(const std::filesystem::path& directory,
                                                         double saves) const;
-  [[nodiscard]] Model::Options model_options(const Placement& placement);
-  void require_finite(double loss, std::string_view what);
+  [[nodiscard]] Model::Options model_options(const Placement& placement, std::size_t threads);
+  void require_finite(double loss, std::string_view what, std::size_t steps_ago = 0);
 
   // training.cc
   std::vector<LogEntry> train();
@@ -68,8 +70,10 @@ class Session {
   void require_a_rate(const Schedule& schedule, std::size_t end);
   [[nodiscard]] bool scores_vary(const Input* last_input);
   void describe_epoch(std::size_t batches);
-  /// Validates after batch `index`, if that is due, and acts on the result.
-  [[nodiscard]] Verdict watch(std::size_t index, std::size_t batches, bool last);
+  /// Waits until no more than `left` steps are running. Returns the last one's loss, if any ended.
+  double await_steps(std::size_t left);
+  /// Validates, and acts on the result.
+  [[nodiscard]] Verdict watch(bool last);
   /// Takes the best weights, if the run has kept them, and stops it if they have learnt nothing.
   void settle_weights(const Input* last_input);
   void save();
@@ -92,12 +96,15 @@ class Session {
   /// Kept up to date while training.
   Manifest manifest_;
   Trace trace_;
+  Backend backend_;
 
   // Built in stages that the ranks agree on. The train split is opened only for training.
   std::unique_ptr<Feed> train_feed_;
   std::unique_ptr<Feed> test_feed_;
   std::unique_ptr<RunLog> log_;
   std::unique_ptr<Model> model_;
+  /// Those that `manifest_` counts, but whose loss is not known yet.
+  std::size_t running_steps_ = 0;
 
   // Only in a tuned run. The least data has no validation share.
   std::unique_ptr<Feed> validation_feed_;

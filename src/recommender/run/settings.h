@@ -45,6 +45,7 @@ struct Settings {
   std::int64_t cpu_offloading_threshold_gb = 75;
   std::string offload_dir = ".";
 
+  bool cpu = false;
   bool amp = false;
   bool emulate_bf16 = false;
   std::optional<std::int64_t> intra_op_parallelism{};

@@ -19,6 +19,7 @@ class Trace {
   void enable(const std::filesystem::path& file, int rank, std::size_t first_step);
 
   void begin_step(std::size_t step);
+  [[nodiscard]] bool is_recording() const { return recording_; }
   /// Ends a phase, which began where the last one ended. `name` is a literal.
   void mark(const char* name);
   void end_step();

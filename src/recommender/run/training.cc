@@ -167,19 +167,23 @@ void Session::describe_epoch(std::size_t batches) {
   if (test_feed_->samples() == 0) console_.note("the test split is empty, so there is no AUC");
 }
 
-Session::Verdict Session::watch(std::size_t index, std::size_t batches, bool last) {
-  if (validation_feed_ &&
-      (last || is_evaluation_point(index, batches, blueprint_.tuning->validations_per_epoch))) {
-    validate();
-    if (last || stopping_->has_ended()) return Verdict::kStop;
-    if (!stopping_->begin_next_stage()) return Verdict::kGoOn;
-    console_.print(fmt::format(
-        "Back to step {}, to go on at {:g} times the rate in the dense layers and {:g} in the "
-        "tables",
-        manifest_.position.step, stopping_->stage().dense_rate, stopping_->stage().table_rate));
-    return Verdict::kWentBack;
+double Session::await_steps(std::size_t left) {
+  double loss = 0;
+  for (; running_steps_ > left; --running_steps_) {
+    loss = model_->take_loss();
+    require_finite(loss, "training", running_steps_);
   }
-  return last ? Verdict::kStop : Verdict::kGoOn;
+  return loss;
+}
+
+Session::Verdict Session::watch(bool last) {
+  validate();
+  if (last || stopping_->has_ended()) return Verdict::kStop;
+  if (!stopping_->begin_next_stage()) return Verdict::kGoOn;
+  console_.print(fmt::format(
+      "Back to step {}, to go on at {:g} times the rate in the dense layers and {:g} in the tables",
+      manifest_.position.step, stopping_->stage().dense_rate, stopping_->stage().table_rate));
+  return Verdict::kWentBack;
 }
 
 void Session::settle_weights(const Input* last_input) {
@@ -216,6 +220,7 @@ std::vector<LogEntry> Session::train() {
   // A tuned run follows its validation share instead.
   const bool evaluates = !stopping_ || settings_.given.contains("evals_per_epoch");
   const auto evaluations = static_cast<std::size_t>(evaluates ? settings_.evals_per_epoch : 0);
+  const std::size_t validations = validation_feed_ ? blueprint_.tuning->validations_per_epoch : 0;
   const auto samples = static_cast<double>(batch_size);
   Position& position = manifest_.position;
   const std::size_t steps = resume_position(batches);
@@ -231,26 +236,34 @@ std::vector<LogEntry> Session::train() {
     trace_.begin_step(position.step);
     input = &train_feed_->get(index, position.epoch);
     const auto [dense, sparse] = next_updates(rate);
-    const double loss = model_->train(*input, dense, sparse) / samples;
-    timer.add(seconds_since(start));
-    trace_.end_step();
-    require_finite(loss, "training");
-
+    model_->train(*input, dense, sparse);
+    ++running_steps_;
     ++position.step;
     position.epoch += (index + 1) / batches;
     position.sample = (index + 1) % batches * batch_size;
-    if (position.step % print_period() == 0 || position.step == end) {
+
+    const bool last = position.step == end;
+    const bool prints = last || position.step % print_period() == 0;
+    const bool validates =
+        validation_feed_ && (last || is_evaluation_point(index, batches, validations));
+    const bool saves = !last && save_period > 0 && position.step % save_period == 0;
+    const bool tests = !last && is_evaluation_point(index, batches, evaluations);
+    const bool pauses = prints || validates || saves || tests;
+    const double loss = await_steps(pauses ? 0 : model_->steps_ahead()) / samples;
+    timer.add(seconds_since(start));
+    trace_.end_step();
+    if (prints) {
       const double seconds = timer.lap();
       console_.print(fmt::format(
           "step={}, throughput={:.4f}M, step_time={:.3f}, learning_rate={:.6g}, loss={:.6f}",
           position.step, samples / seconds / 1e6, seconds * 1e3, rate, loss));
     }
     console_.show_progress("train", position.step, end, timer.mean());
-    const Verdict verdict = watch(index, batches, position.step == end);
+    const Verdict verdict = validates ? watch(last) : Verdict::kGoOn;
     if (verdict == Verdict::kStop) break;
     if (verdict == Verdict::kWentBack) continue;
-    if (save_period > 0 && position.step % save_period == 0) save_midway(input);
-    if (is_evaluation_point(index, batches, evaluations)) evaluate(test_feed_->batches(), false);
+    if (saves) save_midway(input);
+    if (tests) evaluate(test_feed_->batches(), false);
   }
   if (steps > 0) settle_weights(input);
   // Saved first, so that a damaged test split does not cost the model.

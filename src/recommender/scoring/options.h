@@ -25,6 +25,7 @@ struct ScoringOptions {
 
   /// Rows of one rank.
   std::size_t batch_size = 1;
+  bool cpu = false;
   std::optional<std::int64_t> cpu_offloading_threshold_gb{};
   std::filesystem::path offload_directory{};
 };

@@ -5,7 +5,6 @@
 #include <numeric>
 #include <optional>
 #include <string>
-#include <utility>
 
 #include "recommender/model/metrics.h"
 #include "recommender/run/blueprint.h"
@@ -23,25 +22,27 @@ data::FeatureSpec one_hot_spec(const Architecture& architecture) {
 
 }  // namespace
 
-Scorer::Scorer(const Group& group, Checkpoint& checkpoint, const ScoringOptions& options,
-               std::size_t threads, std::size_t batch)
+Scorer::Scorer(const Group& group, const Backend& backend, Checkpoint& checkpoint,
+               const ScoringOptions& options, std::size_t threads, std::size_t batch)
     : group_(group), numerical_features_(checkpoint.manifest().architecture.numerical_features) {
   const Architecture& architecture = checkpoint.manifest().architecture;
   const auto ranks = static_cast<std::size_t>(group.size());
   Sharding sharding = checkpoint.manifest().sharding;
   sharding.cpu_offloading_threshold_gb =
       options.cpu_offloading_threshold_gb.value_or(sharding.cpu_offloading_threshold_gb);
-  const Model::Options model_options{.train_tables = false,
-                                     .threads = threads,
-                                     .batch_size = batch,
-                                     .offload_directory = options.offload_directory};
+  const Model::Options model_options{
+      .trains = false,
+      .train_tables = false,
+      .threads = threads,
+      .batch_size = batch,
+      .hotness = std::vector<std::size_t>(architecture.tables.size(), 1),
+      .offload_directory = options.offload_directory};
   embedding::Plan plan;
   agree(group, [&] { plan = make_plan(architecture.tables, ranks, plan_options(sharding)); });
   Console silent(1, std::nullopt);
-  announce_plan(group, architecture, plan, one_hot_spec(architecture), model_options, silent);
-  agree(group, [&] {
-    model_ = std::make_unique<Model>(group, architecture, std::move(plan), model_options, trace_);
-  });
+  settle_plan({group, backend, architecture, one_hot_spec(architecture), model_options}, plan,
+              silent);
+  model_ = backend.make_model(architecture, plan, model_options, trace_);
   checkpoint.load(*model_);
   model_->prepare();
 
@@ -54,7 +55,7 @@ Scorer::Scorer(const Group& group, Checkpoint& checkpoint, const ScoringOptions&
 
 void Scorer::lay_out(const EncodedRows& rows) {
   const auto rank = static_cast<std::size_t>(group_.rank());
-  const embedding::Plan& plan = model_->tables().plan();
+  const embedding::Plan& plan = model_->plan();
   const data::SampleRange own =
       data::Share{.index = rank, .count = plan.ranks.size()}.of(rows.count);
   const auto gather = [&](const embedding::Lookup& lookup, data::SampleRange range) {

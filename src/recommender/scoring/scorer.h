@@ -7,7 +7,8 @@
 #include <vector>
 
 #include "recommender/checkpoint/checkpoint.h"
-#include "recommender/cpu/model.h"
+#include "recommender/model/model.h"
+#include "recommender/run/backend.h"
 #include "recommender/run/trace.h"
 #include "recommender/scoring/options.h"
 #include "recommender/scoring/table_input.h"
@@ -18,9 +19,9 @@ namespace roundel::recommender {
 /// A checkpoint's model, sharded as in training, for rows that rank 0 alone has. All is collective.
 class Scorer {
  public:
-  /// `batch` is the most rows that one call will bring.
-  Scorer(const Group& group, Checkpoint& checkpoint, const ScoringOptions& options,
-         std::size_t threads, std::size_t batch);
+  /// `batch` is the most rows that one call will bring. `backend` must outlive this.
+  Scorer(const Group& group, const Backend& backend, Checkpoint& checkpoint,
+         const ScoringOptions& options, std::size_t threads, std::size_t batch);
 
   /// Overwrites `rows` with rank 0's, and returns their probabilities until the next call.
   std::span<const float> score(EncodedRows& rows);

@@ -67,7 +67,8 @@ void require_recommender(const fs::path& model) {
       quote_path(model));
 }
 
-void score_table(const Group& group, const ScoringOptions& options, Console& console) {
+void score_table(const Runtime& runtime, const ScoringOptions& options, Console& console) {
+  const Group& group = runtime.world();
   const auto ranks = static_cast<std::size_t>(group.size());
   const std::size_t batch = std::min(options.batch_size * ranks, kMaxBatch);
   const std::size_t threads = threads_available(group);
@@ -92,7 +93,9 @@ void score_table(const Group& group, const ScoringOptions& options, Console& con
                     excerpt(preparation.columns[preparation.label_column()].name),
                     excerpt(preparation.classes[1])));
   });
-  Scorer scorer(group, checkpoint, options, threads, batch);
+  const Backend backend(runtime, options.cpu);
+  if (table) say(backend.description());
+  Scorer scorer(group, backend, checkpoint, options, threads, batch);
 
   const Clock::time_point start = Clock::now();
   Clock::time_point last_progress = start;

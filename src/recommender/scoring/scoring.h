@@ -8,7 +8,7 @@
 
 #include "recommender/run/console.h"
 #include "recommender/scoring/options.h"
-#include "roundel/group.h"
+#include "roundel/runtime.h"
 
 namespace roundel::recommender {
 
@@ -16,6 +16,6 @@ namespace roundel::recommender {
 void require_recommender(const std::filesystem::path& model);
 
 /// Collective.
-void score_table(const Group& group, const ScoringOptions& options, Console& console);
+void score_table(const Runtime& runtime, const ScoringOptions& options, Console& console);
 
 }  // namespace roundel::recommender

@@ -8,15 +8,22 @@
 // compiled for the host. What NVIDIA's documents say may hang or crash ends the process.
 //
 // Under GPU_DOUBLE_ONE_MACHINE=1 all processes have the same 8 GPUs, and GPU_DOUBLE_NCCL_VERSION
-// replaces NCCL's. These are the functions through which tests steer it further.
+// replaces NCCL's. GPU_DOUBLE_GPUS, GPU_DOUBLE_FREE_BYTES and GPU_DOUBLE_CAPABILITY change what the
+// driver says of the GPUs. These are the functions through which tests steer it further.
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
+#include <string>
 
 #define GPU_DOUBLE_API extern "C" __attribute__((visibility("default")))
 
 /// Added to a host address, it makes a GPU's.
 inline constexpr std::uintptr_t kGpuAddressBit = std::uintptr_t{1} << 54;
+
+/// For the doubles of other libraries: queues a kernel, and reads a variable.
+GPU_DOUBLE_API void gpu_double_launch(void* stream, const std::function<void()>& kernel);
+[[gnu::visibility("default")]] std::string gpu_double_variable(const char* name);
 
 /// Keeps the stream busy for that long.
 GPU_DOUBLE_API void gpu_double_pause(void* stream, int milliseconds);
@@ -33,7 +40,8 @@ GPU_DOUBLE_API int gpu_double_groups(int device);
 GPU_DOUBLE_API int gpu_double_communicators(int device);
 /// How often this process has asked the driver for memory.
 GPU_DOUBLE_API int gpu_double_allocations();
-/// How often this process has waited for a stream or a GPU, and how many bytes it has downloaded.
+/// How often this process has waited for a stream, a GPU, or an event after which it has launched
+/// nothing; and how many bytes it has downloaded.
 GPU_DOUBLE_API int gpu_double_host_waits();
 GPU_DOUBLE_API std::size_t gpu_double_downloaded_bytes();
 

@@ -13,13 +13,17 @@ using namespace gpu_double;
 namespace {
 
 constexpr int kOutOfMemory = 2;
+constexpr int kNoDevice = 100;
 constexpr int kInvalidDevice = 101;
 constexpr int kNotFound = 500;
 constexpr int kNotReady = 600;
 constexpr std::size_t kLargestAllocation = std::size_t{1} << 30;
 constexpr int kPoison = 0xEE;
 
-using Event = std::shared_future<void>;
+struct Event {
+  std::shared_future<void> reached;
+  int earlier_launches = 0;
+};
 
 /// Freed memory is kept, as a pool would keep it, so that a late use reads poison.
 struct Owned {
@@ -32,7 +36,7 @@ struct Owned {
   std::map<const void*, std::vector<std::byte>> blocks;
 };
 
-std::atomic<int> allocations = 0;
+std::atomic<int> launches = 0;
 std::atomic<int> host_waits = 0;
 std::atomic<std::size_t> downloaded_bytes = 0;
 std::array<char, kGpus> contexts;
@@ -52,6 +56,13 @@ int gpu_double::current_device() {
   return context_depth == 0 ? -1 : context_stack.at(context_depth - 1);
 }
 
+void gpu_double_launch(void* stream, const std::function<void()>& kernel) {
+  ++launches;
+  stream_of(stream).queue(kernel, 20);
+}
+
+std::string gpu_double_variable(const char* name) { return variable(name, ""); }
+
 int gpu_double_allocations() { return allocations; }
 int gpu_double_host_waits() { return host_waits; }
 std::size_t gpu_double_downloaded_bytes() { return downloaded_bytes; }
@@ -64,7 +75,31 @@ void gpu_double_block_driver(void* handle) {
   is_blocked.at(stream.device).notify_all();
 }
 
-GPU_DOUBLE_API int cuInit(unsigned /*flags*/) { return 0; }
+GPU_DOUBLE_API int cuDeviceGetCount(int* count) {
+  *count = std::stoi(variable("GPU_DOUBLE_GPUS", std::to_string(kGpus)));
+  return 0;
+}
+
+GPU_DOUBLE_API int cuInit(unsigned /*flags*/) {
+  return variable("GPU_DOUBLE_GPUS", "") == "0" ? kNoDevice : 0;
+}
+
+GPU_DOUBLE_API int cuDeviceGetName(char* name, int length, int /*device*/) {
+  std::strncpy(name, "a double", length);
+  return 0;
+}
+
+GPU_DOUBLE_API int cuDeviceGetAttribute(int* value, int attribute, int /*device*/) {
+  constexpr int kComputeCapabilityMajor = 75;
+  if (attribute != kComputeCapabilityMajor) misuse("the attribute is not the GPU's capability");
+  *value = std::stoi(variable("GPU_DOUBLE_CAPABILITY", "9"));
+  return 0;
+}
+
+GPU_DOUBLE_API int cuMemGetInfo_v2(std::size_t* available, std::size_t* total) {
+  *available = *total = std::stoull(variable("GPU_DOUBLE_FREE_BYTES", "17179869184"));
+  return 0;
+}
 
 GPU_DOUBLE_API int cuGetErrorString(int result, const char** text) {
   *text = result == kOutOfMemory ? "out of memory" : "invalid argument";
@@ -145,7 +180,7 @@ GPU_DOUBLE_API int cuStreamSynchronize(void* stream) {
 }
 
 GPU_DOUBLE_API int cuStreamWaitEvent(void* stream, Event* event, unsigned /*flags*/) {
-  stream_of(stream).queue([point = *event] { point.wait(); }, 0);
+  stream_of(stream).queue([point = event->reached] { point.wait(); }, 0);
   return 0;
 }
 
@@ -155,12 +190,19 @@ GPU_DOUBLE_API int cuEventCreate(Event** event, unsigned /*flags*/) {
 }
 
 GPU_DOUBLE_API int cuEventRecord(Event* event, void* stream) {
-  *event = stream_of(stream).mark();
+  *event = {stream_of(stream).mark(), launches};
   return 0;
 }
 
 GPU_DOUBLE_API int cuEventQuery(Event* event) {
-  return event->wait_for(std::chrono::seconds(0)) == std::future_status::ready ? 0 : kNotReady;
+  return event->reached.wait_for(std::chrono::seconds(0)) == std::future_status::ready ? 0
+                                                                                       : kNotReady;
+}
+
+GPU_DOUBLE_API int cuEventSynchronize(Event* event) {
+  if (event->earlier_launches == launches) ++host_waits;
+  event->reached.wait();
+  return 0;
 }
 
 GPU_DOUBLE_API int cuEventDestroy_v2(Event* event) {
@@ -217,9 +259,13 @@ GPU_DOUBLE_API int cuMemcpyDtoHAsync_v2(void* to, const void* from, std::size_t 
   return 0;
 }
 
-// Like the driver with pageable memory, it has read the source by the time that it returns.
+// Like the driver, it has read a source that is not pinned by the time that it returns.
 GPU_DOUBLE_API int cuMemcpyHtoDAsync_v2(void* to, const char* from, std::size_t bytes,
                                         void* stream) {
+  if (is_pinned(from)) {
+    stream_of(stream).queue([=] { std::memcpy(on_host(to), from, bytes); }, 2000);
+    return 0;
+  }
   stream_of(stream).queue(
       [to, data = std::string(from, bytes)] { std::memcpy(on_host(to), data.data(), data.size()); },
       5000);

@@ -128,6 +128,7 @@ int gpu_double_shared_allocations() {
 GPU_DOUBLE_API int cuMemAlloc_v2(void** address, std::size_t bytes) {
   if (bytes == 0 || current_device() < 0) return kInvalidValue;
   if (bytes > kLargestAllocation) return kOutOfMemory;
+  ++allocations;
   const int descriptor = memfd_create("gpu-double", MFD_CLOEXEC);
   if (ftruncate(descriptor, static_cast<off_t>(whole_pages(bytes))) != 0) return kOutOfMemory;
   *address = map({descriptor, bytes, false}, MAP_SHARED);
@@ -137,6 +138,28 @@ GPU_DOUBLE_API int cuMemAlloc_v2(void** address, std::size_t bytes) {
 
 GPU_DOUBLE_API int cuMemFree_v2(void* address) {
   unmap(address, false);
+  return 0;
+}
+
+bool gpu_double::is_pinned(const void* host) {
+  const std::scoped_lock lock(State::get().mutex);
+  return State::get().registered.contains(static_cast<const std::byte*>(host));
+}
+
+GPU_DOUBLE_API int cuMemHostAlloc(std::byte** host, std::size_t bytes, unsigned flags) {
+  if ((flags & 2) == 0) misuse("host memory is pinned, but not for the GPU to address");
+  void* address = nullptr;
+  if (const int result = cuMemAlloc_v2(&address, bytes)) return result;
+  *host = on_host(address);
+  const std::scoped_lock lock(State::get().mutex);
+  State::get().registered.emplace(*host, bytes);
+  return 0;
+}
+
+GPU_DOUBLE_API int cuMemFreeHost(std::byte* host) {
+  unmap(on_gpu(host), false);
+  const std::scoped_lock lock(State::get().mutex);
+  if (State::get().registered.erase(host) == 0) misuse("host memory was not pinned");
   return 0;
 }
 

@@ -12,6 +12,8 @@ namespace gpu_double {
 
 inline constexpr int kGpus = 8;
 
+inline std::atomic<int> allocations = 0;
+
 /// Never destroyed, so that using one late is no crash in the double. Its thread comes and goes.
 class Stream {
  public:
@@ -51,6 +53,8 @@ int current_device();
 /// Null stands for the current GPU's default stream. Aborts unless the stream is that GPU's.
 Stream& stream_of(void* handle);
 
+/// Whether it is the start of some pinned host memory.
+bool is_pinned(const void* host);
 /// Aborts unless it is a GPU's address.
 std::byte* on_host(const void* address);
 void* on_gpu(const void* host);

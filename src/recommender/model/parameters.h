@@ -7,8 +7,8 @@
 
 #include "embedding/row_kernels.h"
 #include "embedding/thread_pool.h"
-#include "recommender/cpu/matrix.h"
 #include "recommender/model/architecture.h"
+#include "recommender/model/matrix.h"
 
 namespace roundel::recommender {
 

@@ -1,4 +1,4 @@
-#include "recommender/cpu/initialization.h"
+#include "recommender/model/initialization.h"
 
 #include <algorithm>
 #include <cmath>

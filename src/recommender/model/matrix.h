@@ -37,14 +37,4 @@ constexpr std::size_t stride_for(std::size_t columns) {
   return (lines < 8 ? lines : lines | 1) * kPadding;
 }
 
-/// What is done to a product while it is still in registers, in this order.
-struct Epilogue {
-  /// Adds what the output holds.
-  bool accumulate = false;
-  const float* bias = nullptr;
-  bool relu = false;
-  /// Laid out as the output. The result is zero wherever this is: the derivative of a ReLU.
-  const float* gate = nullptr;
-};
-
 }  // namespace roundel::recommender

@@ -3,8 +3,8 @@
 // How a tuned run starts. Small data has too few steps to find its way from NVIDIA's random weights
 // before the rows of rare ids have learnt their own labels by heart.
 
-#include "recommender/cpu/parameters.h"
 #include "recommender/model/architecture.h"
+#include "recommender/model/parameters.h"
 
 namespace roundel::recommender {
 

@@ -1,4 +1,4 @@
-#include "recommender/cpu/parameters.h"
+#include "recommender/model/parameters.h"
 
 #include <cmath>
 #include <limits>
