@@ -85,7 +85,7 @@ def measure(folder: Path, seeds: int) -> str:
     for network in ("dlrm", "dcnv2"):
         scores = []
         for seed in range(seeds):
-            flags = ["--dataset_path=data", f"--seed={seed}", "--intra_op_parallelism=1"]
+            flags = ["--cpu", "--dataset_path=data", f"--seed={seed}", "--intra_op_parallelism=1"]
             seconds.append(roundel(folder, network, *flags))
             record = (folder / "dlrm_tf_log.json").read_text().splitlines()[-1]
             scores.append(json.loads(record.removeprefix("DLLL "))["data"]["auc"])

@@ -60,6 +60,7 @@ def trainer(case: Case, rows: int, ranks: int = 1) -> list[str]:
         "optimizer": "adam" if case.adam else "sgd",
         "learning_rate": case.rate,
         "warmup_steps": 0,
+        "cpu": True,
         "seed": 0,
         "print_freq": 1,
         "log_path": os.devnull,

@@ -6,6 +6,8 @@ from itertools import pairwise
 BATCH = 2048
 NUMERICAL = 13
 ALPHA = 1.05
+# That of NVIDIA's synthetic data.
+GPU_ALPHA = 1.45
 # Criteo's terabyte at a frequency threshold of 15.
 CRITEO = (
     *(7912889, 33823, 17139, 7339, 20046, 4, 7105, 1382, 63, 5554114, 582469, 245828, 11),

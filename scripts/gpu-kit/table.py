@@ -44,7 +44,7 @@ class Table:
         parser.addoption("--device")
 
     def pytest_sessionstart(self) -> None:
-        self._write("| Check | Framework-route-ranks | Result | Seconds | Note |")
+        self._write("| Check | Setup | Result | Seconds | Note |")
         self._write("|---|---|---|---|---|")
 
     def _row(self, check: str, setup: str, result: str, seconds: float, note: str) -> None:

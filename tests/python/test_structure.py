@@ -22,7 +22,7 @@ CPP_EDGES = {
     "launch": "core os state",
     "embedding": "core",
     "data": "core os kernels embedding",
-    "recommender": "core os kernels embedding data",
+    "recommender": "core os kernels cuda embedding data",
     "bindings": "core os state embedding data recommender",
     "cli": "core os launch data recommender",
 }

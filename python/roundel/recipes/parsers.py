@@ -142,13 +142,14 @@ def predict(program: str) -> Parser:
         metavar="DIR",
         help="The prepared data that trained the model, if its checkpoint has no vocabularies",
     )
+    add("--cpu", action="store_true", default=None, help="Compute on CPUs, even beside GPUs")
     add(
         "--cpu-offloading-threshold-gb",
         type=whole(0, 10**9),
         metavar="GB",
-        help="The weights that a rank keeps in memory (default: as in training)",
+        help="The weights that a rank keeps on its GPU, or in memory (default: as in training)",
     )
-    add("--offload-dir", type=path, metavar="DIR", help="Where the rest are mapped (default: .)")
+    add("--offload-dir", type=path, metavar="DIR", help="Where CPUs map the rest (default: .)")
     flags.add_ranks(parser)
     return parser
 

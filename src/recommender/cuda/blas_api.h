@@ -28,7 +28,6 @@ inline constexpr int kBfloat16 = 14;
 inline constexpr int kComputeFloat32 = 68;
 inline constexpr int kComputeTf32 = 77;
 inline constexpr std::int32_t kTransposed = 1;
-inline constexpr std::uint32_t kNoEpilogue = 1;
 inline constexpr std::uint32_t kBias = 4;
 inline constexpr std::uint32_t kBiasAndRelu = 6;
 inline constexpr std::uint32_t kReduceInComputeType = 2;

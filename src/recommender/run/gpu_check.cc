@@ -22,7 +22,7 @@ constexpr std::size_t kFeatures = 5;
 /// With `kHotness`, the smallest table's runs of ids span both levels of partial sums.
 constexpr std::size_t kSamples = 700;
 constexpr std::size_t kHotness = 8;
-/// Some ten times what rounding the factors does to the length of an array's change.
+/// Of the length of an array's change. Rounding the factors alone gives up to 0.0016 and 0.027.
 constexpr double kTf32Tolerance = 0.02;
 constexpr double kBfloat16Tolerance = 0.1;
 

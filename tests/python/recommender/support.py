@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import yaml
 
 from harness import LAUNCHER, environment
 
@@ -33,6 +32,7 @@ NETWORKS = {
         "learning_rate": 0.01,
     },
 }
+LEFT_ALONE = dict.fromkeys(COMMON | NETWORKS["dlrm"] | NETWORKS["dcnv2"])
 
 
 @dataclass
@@ -84,7 +84,7 @@ def write_data(path, cardinalities, train, test, longest=None):
             sources[name] = write_binary(path, name, split, tables, columns)
     channels = {"categorical": tables, "numerical": columns, "label": ["y"]}
     spec = {"feature_spec": features, "channel_spec": channels, "source_spec": sources or None}
-    (path / "feature_spec.yaml").write_text(yaml.safe_dump(spec))
+    (path / "feature_spec.yaml").write_text(json.dumps(spec, indent=1))
     return data
 
 

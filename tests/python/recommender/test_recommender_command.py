@@ -156,7 +156,7 @@ def test_synthetic_flags_decide_the_data(one_hot):
     assert np.load("out/sparse/feature_1.npy").shape == (9, 10)
 
     spec = (one_hot.path / "feature_spec.yaml").read_text()
-    Path("feature_spec.yaml").write_text(spec.replace("hotness: 1", "hotness: 2\n    alpha: 1.2"))
+    Path("feature_spec.yaml").write_text(spec.replace('"hotness": 1', '"hotness": 2, "alpha": 1.2'))
     assert trained(None, dataset_path=".", **lengths)["feature_2"].shape == (40, 10)
 
 
@@ -171,7 +171,7 @@ def test_widths_from_a_file(one_hot):
 
 def test_no_flag_is_ignored_in_silence(one_hot):
     assert run(one_hot).stderr == ""
-    unused = dict.fromkeys(["xla", "cpu", "run_eagerly", "tfdata_debug", "concat_embedding"], True)
+    unused = dict.fromkeys(["xla", "run_eagerly", "tfdata_debug", "concat_embedding"], True)
     unused |= {"use_mde_embeddings": False, "loss_scale": 8, "inter_op_parallelism": 2}
     unused |= {"beta1": 0.5, "num_cross_layers": 1, "checkpoint_freq": 9, "profiled_rank": 0}
     unused |= {"synthetic_dataset_alpha": 1, "synthetic_dataset_train_batches": 3}
@@ -214,7 +214,8 @@ def test_tfrecords_without_their_flag_are_refused_with_its_name(tmp_path):
 
 def test_the_ranks_of_np_print_the_lines_of_a_single_process(one_hot):
     lines = run(one_hot, np=2).stdout.splitlines()
-    assert lines[0].startswith("table")
+    assert lines[0].startswith("Using the CPU: ")
+    assert lines[1].startswith("table")
     assert lines[-1].startswith("DLL ")
 
 

@@ -13,7 +13,7 @@ from sklearn.preprocessing import OneHotEncoder
 
 from harness import LAUNCHER
 from tests.python.recommender.support import (
-    COMMON,
+    LEFT_ALONE,
     NETWORKS,
     Split,
     arrays,
@@ -29,7 +29,6 @@ from tests.python.recommender.support import (
     write_data,
 )
 
-LEFT_ALONE = dict.fromkeys(COMMON | NETWORKS["dlrm"] | NETWORKS["dcnv2"])
 BOTH = {"restore_checkpoint_path": "model", "save_checkpoint_path": "model"}
 both_networks = pytest.mark.parametrize("network", ["dlrm", "dcnv2"])
 

@@ -12,7 +12,7 @@ from roundel.errors import UsageError
 from roundel.recipes.flags import Parser, path
 
 #: The flags of `predict` that mean nothing for images and text.
-FLAGS = ("dataset_path", "decimal", "missing", "cpu_offloading_threshold_gb", "offload_dir")
+FLAGS = ("dataset_path", "decimal", "missing", "cpu", "cpu_offloading_threshold_gb", "offload_dir")
 
 
 def _model_dir(arguments: Sequence[str]) -> Path | None:

@@ -30,7 +30,7 @@ template <typename Theirs> struct Ours<Theirs*> { using Type = typename Ours<The
 MAP(CUcontext, cuda::ContextHandle) MAP(CUevent, cuda::EventHandle) MAP(CUresult, int)
 MAP(CUfunction, cuda::KernelHandle) MAP(CUmodule, cuda::ModuleHandle) MAP(CUuuid, cuda::Uuid)
 MAP(CUstream, cuda::StreamHandle) MAP(CUdeviceptr, void*) MAP(CUstreamCaptureStatus, int)
-MAP(CUmemoryPool, cuda::PoolHandle) MAP(CUmemPool_attribute, int)
+MAP(CUdevice_attribute, int) MAP(CUmemoryPool, cuda::PoolHandle) MAP(CUmemPool_attribute, int)
 MAP(const CUmemPoolProps, const cuda::PoolSettings)
 MAP(CUipcMemHandle, cuda::IpcHandle) MAP(CUpointer_attribute, int)
 MAP(CUstreamCaptureMode, int) MAP(ncclComm_t, nccl::Handle) MAP(ncclUniqueId, nccl::UniqueId)
@@ -50,6 +50,9 @@ static_assert(same(&ncclGetLastError, decltype(nccl::Api::last_error)()));
 
 #define EQUAL(ours, theirs) static_assert((long)(ours) == (long)(theirs), #ours);
 EQUAL(cuda::kSuccess, CUDA_SUCCESS) EQUAL(cuda::kNotReady, CUDA_ERROR_NOT_READY)
+EQUAL(cuda::kOutOfMemory, CUDA_ERROR_OUT_OF_MEMORY) EQUAL(cuda::kNoDevice, CUDA_ERROR_NO_DEVICE)
+EQUAL(cuda::kComputeCapability, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)
+EQUAL(cuda::kMapToDevice, CU_MEMHOSTALLOC_DEVICEMAP)
 EQUAL(cuda::kStreamNonBlocking, CU_STREAM_NON_BLOCKING)
 EQUAL(cuda::kEventDisableTiming, CU_EVENT_DISABLE_TIMING)
 EQUAL(cuda::kNotCapturing, CU_STREAM_CAPTURE_STATUS_NONE)
