@@ -143,6 +143,19 @@ bool report_wrong_path(const Visit& visit, std::string_view variable, std::strin
   return true;
 }
 
+void check_recommender(const Visit& visit, Findings& findings) {
+  const std::string program = launch::this_executable().replace_filename("roundel-recommender");
+  const Captured answer = launch::capture({program, "gpu"}, visit.environment);
+  if (answer.status != 0 || answer.output.empty()) {
+    findings.fail("Recommenders", "cannot ask for their GPU: " + failure_of(answer),
+                  "reinstall Roundel");
+  } else if (answer.output.front() == '1') {
+    Findings::works("Recommenders", "they use " + answer.output.substr(1));
+  } else {
+    Findings::absent("Recommenders", "they use the CPU: " + answer.output.substr(1));
+  }
+}
+
 void check_gpu(const Visit& visit, const Inventory& installed, Findings& findings) {
   const std::string program = launch::this_executable().replace_filename(kExchangeProgram);
   const Captured answer = launch::capture({program, "gpu"}, visit.environment);
@@ -172,6 +185,7 @@ void check_gpu(const Visit& visit, const Inventory& installed, Findings& finding
     return Findings::absent("NCCL",
                             (version.empty() ? "none" : version) + "; there is no CUDA driver");
   }
+  check_recommender(visit, findings);
   if (!has_sound_settings(visit)) return Findings::absent("NCCL", kNotTried);
   const GpuTransport transport = parse_config(visit.environment).gpu_transport;
   if (transport == GpuTransport::kHost) {

@@ -22,6 +22,7 @@
 #include "cli/recommender/predict_flags.h"
 #include "core/file_descriptor.h"
 #include "os/file.h"
+#include "recommender/cuda/device.h"
 #include "recommender/run/job.h"
 #include "recommender/run/session.h"
 #include "recommender/scoring/scoring.h"
@@ -150,9 +151,21 @@ int run_predict(std::span<const std::string> arguments, bool is_own_rank) {
   }
 }
 
+/// For `roundel doctor`: "1" and the GPU that the first rank would use, or "0" and why there is
+/// none.
+int report_gpu() {
+  try {
+    fmt::print("1{}", recommender::gpu::Device(0).name());
+  } catch (const Error& error) {
+    fmt::print("0{}", error.what());
+  }
+  return 0;
+}
+
 int dispatch(std::span<const std::string> arguments) {
   const std::string first = arguments.empty() ? "" : arguments.front();
   if (first == "dlrm" || first == "dcnv2") return run_trainer(arguments);
+  if (first == "gpu") return report_gpu();
   if (first == "predict" || first == kPredictRank) {
     return run_predict(arguments.subspan(1), first == kPredictRank);
   }

@@ -92,17 +92,16 @@ void DenseLayers::forward_cross() {
 
 void DenseLayers::sum_rows(const float* values, std::size_t rows, std::size_t columns,
                            float* sums) const {
-  constexpr std::size_t kRows = 2 * kernels::kChunk;
-  for (; rows > kRows; rows = divide_up(rows, kRows)) {
+  for (; rows > kRowsOfSum; rows = divide_up(rows, kRowsOfSum)) {
     float* level = values == chunk_sums_ ? spare_sums_ : chunk_sums_;
-    device_.launch(kernels::SumRows{values, level, rows, columns, kRows});
+    device_.launch(kernels::SumRows{values, level, rows, columns, kRowsOfSum});
     values = level;
   }
-  device_.launch(kernels::SumRows{values, sums, rows, columns, kRows});
+  device_.launch(kernels::SumRows{values, sums, rows, columns, kRowsOfSum});
 }
 
 void DenseLayers::finish_bias_gradient(const Layer& layer) const {
-  sum_rows(chunk_sums_, divide_up(samples_, kernels::kChunk), layer.padded_outputs,
+  sum_rows(chunk_sums_, divide_up(samples_, kernels::kSamplesOfThread), layer.padded_outputs,
            gradients_ + layer.bias_start());
 }
 

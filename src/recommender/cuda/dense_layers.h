@@ -48,6 +48,9 @@ class DenseLayers {
   void update(const embedding::Update& update) const;
 
  private:
+  /// What one thread adds up in each level of a sum over the samples, but the first.
+  static constexpr std::size_t kRowsOfSum = 64;
+
   struct Layer {
     LayerShape shape;
     std::size_t padded_outputs = 0;

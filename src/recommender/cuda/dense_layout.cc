@@ -45,8 +45,9 @@ DenseLayers::DenseLayers(Memory& memory, Architecture architecture, const Model:
   lay_out_layers(memory, samples);
   logits_ = memory.array<float>(samples);
   losses_ = memory.array<float>(samples);
-  chunk_sums_ = memory.array<float>(divide_up(samples, kernels::kChunk) * widest);
-  spare_sums_ = memory.array<float>(divide_up(samples, kernels::kChunk) * widest);
+  const std::size_t chunks = divide_up(samples, kernels::kSamplesOfThread);
+  chunk_sums_ = memory.array<float>(chunks * widest);
+  spare_sums_ = memory.array<float>(divide_up(chunks, kRowsOfSum) * widest);
 }
 
 void DenseLayers::lay_out_layers(Memory& memory, std::size_t samples) {

@@ -60,7 +60,7 @@ VendorLibrary open_cublas(int version) {
     return {fmt::format("libcublasLt.so.{}", version).c_str(), "ROUNDEL_CUBLAS_LIBRARY"};
   } catch (const Error& error) {
     throw Error(fmt::format("the GPU needs cuBLASLt {}, {}: {}", version,
-                            version == 13 ? "which `pip install \"roundel[cuda]\"` brings"
+                            version == 13 ? "which Roundel's [cuda] extra installs"
                                           : "from the toolkit that built Roundel",
                             error.what()));
   }

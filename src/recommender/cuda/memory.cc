@@ -23,8 +23,8 @@ void* placeholder() {
 
 void require_memory(const char* function, int result, std::size_t bytes, std::string_view kind) {
   if (result == cuda::kOutOfMemory) {
-    throw Error(fmt::format("there are no {} more bytes of {}; use a smaller batch, or --cpu",
-                            bytes, kind));
+    throw Error(fmt::format("{} has run out, for an array of {} MiB; use a smaller batch, or --cpu",
+                            kind, divide_up(bytes, 1 << 20)));
   }
   cuda::Api::check(function, result);
 }

@@ -9,7 +9,6 @@
 #include "core/threads.h"
 #include "recommender/cpu/cpu_model.h"
 #include "recommender/cuda/gpu_model.h"
-#include "recommender/run/gpu_check.h"
 #include "recommender/run/job.h"
 
 namespace roundel::recommender {
@@ -53,7 +52,6 @@ Precision Backend::mixed_precision(Console& console) const {
 std::unique_ptr<Model> Backend::make_model(const Architecture& architecture,
                                            const embedding::Plan& plan,
                                            const Model::Options& options, Trace& trace) const {
-  if (device_) check_against_cpu(*device_, group_, architecture.interaction, options);
   std::unique_ptr<Model> model;
   agree(group_, [&] {
     try {

@@ -10,6 +10,7 @@
 #include "core/log.h"
 #include "recommender/cpu/cpu_model.h"
 #include "recommender/cuda/gpu_model.h"
+#include "recommender/run/gpu_check.h"
 #include "recommender/run/job.h"
 #include "recommender/run/resources.h"
 
@@ -35,7 +36,7 @@ struct Footprint {
 
 constexpr double bytes_of(std::size_t floats) { return static_cast<double>(floats) * 4; }
 
-/// What the engine, NCCL and the kernels' code are left of a GPU, for each rank.
+/// For each rank. NCCL and cuBLASLt may still grow, as they meet other sizes.
 constexpr double kGpuHeadroom = 512 << 20;
 
 std::size_t plane_floats(const Workload& workload) {
@@ -206,6 +207,8 @@ void settle_on_cpu(const Workload& workload, const Plan& plan, Console& console)
 
 void settle_on_gpu(const Workload& workload, Plan& plan, Console& console) {
   const auto& [group, backend, architecture, spec, options, sample_bytes] = workload;
+  // First, since it also connects the GPUs and loads the kernels, which takes memory.
+  check_against_cpu(*backend.device(), group, architecture.interaction, options);
   const Limit limit{.key = backend.device()->identity(),
                     .description = backend.device()->name() + " has",
                     .bytes = static_cast<double>(gpu::Device::free_bytes())};
@@ -218,8 +221,11 @@ void settle_on_gpu(const Workload& workload, Plan& plan, Console& console) {
   print_tables(plan, spec, /*on_gpu=*/true, console);
   print_ranks(group, own, /*on_gpu=*/true, console);
 
-  require_room(group, {limit}, use.on_gpu + kGpuHeadroom,
-               "Use more GPUs, a smaller batch, --amp or --cpu");
+  require_room(
+      group, {limit}, use.on_gpu + kGpuHeadroom,
+      fmt::format("That includes {} of room to spare for each rank. Free the GPU, put fewer ranks "
+                  "on it, or use a smaller batch or --cpu",
+                  format_bytes(kGpuHeadroom)));
   const auto rank = static_cast<std::size_t>(group.rank());
   require_room(group, memory_limits(),
                use.pinned + own.dense + input_bytes(plan, rank, spec, options) +

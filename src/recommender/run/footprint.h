@@ -20,8 +20,8 @@ struct Workload {
   std::size_t sample_bytes = 0;
 };
 
-/// Offloads the shards for which a GPU has no room. Prints where each table lies and what memory
-/// each rank needs, and stops the job if that is not there. Collective.
+/// Tries a GPU out, and offloads the shards for which it has no room. Prints where each table lies
+/// and what memory each rank needs, and stops the job if that is not there. Collective.
 void settle_plan(const Workload& workload, embedding::Plan& plan, Console& console);
 
 }  // namespace roundel::recommender

@@ -11,6 +11,7 @@
 #include "core/log.h"
 #include "embedding/random.h"
 #include "recommender/checkpoint/checkpoint.h"
+#include "recommender/cuda/device.h"
 #include "recommender/model/initialization.h"
 #include "recommender/run/job.h"
 #include "recommender/run/resources.h"
@@ -57,6 +58,7 @@ Session::Session(const Runtime& runtime, const Settings& settings, std::vector<L
   open_feeds(on_gpu ? half : 1);
   announce_choices(parameters);
   console_.print(backend_.description());
+  parameters.push_back({"device", on_gpu ? backend_.device()->name() : "CPU"});
   if (on_gpu && settings_.given.contains("offload_dir")) {
     console_.note("--offload_dir has no effect: a GPU's offloaded tables lie in host memory");
   }

@@ -13,8 +13,11 @@ namespace roundel::recommender::kernels {
 /// The columns that one thread takes, in loads of 16 bytes. Where a kernel's `columns` are called
 /// padded, they, every stride and the start of every matrix are multiples of this.
 inline constexpr std::size_t kLanes = 8;
-/// No thread adds up more than about so many rows; longer sums are trees.
+/// The uses of a table's row that one thread adds up; longer sums are trees.
 inline constexpr std::size_t kChunk = 32;
+/// Likewise the samples of a bias' gradient. Each costs a trip to memory, after the last one's
+/// store.
+inline constexpr std::size_t kSamplesOfThread = 8;
 
 enum class Element : std::uint8_t { kFloat32, kBfloat16 };
 
@@ -78,7 +81,8 @@ struct Loss {
 };
 
 /// to = from + addend, but zero where `gate` is, and from column `outputs` on. `addend` and `gate`
-/// may be null. Padded. `sums` gets the sums of each kChunk rows of that, for the bias' gradient.
+/// may be null. Padded. `sums` gets the sums of each kSamplesOfThread rows of that, for the bias'
+/// gradient.
 struct Gate {
   Matrix from;
   Matrix addend;

@@ -87,9 +87,9 @@ template <typename T>
 struct GateChunk : Gate {
   ROUNDEL_KERNEL void operator()(std::size_t chunk, std::size_t strip) const {
     const std::size_t column = strip * kLanes;
-    const std::size_t end = std::min((chunk + 1) * kChunk, rows);
+    const std::size_t end = std::min((chunk + 1) * kSamplesOfThread, rows);
     Floats<kLanes> sum{};
-    for (std::size_t row = chunk * kChunk; row < end; ++row) {
+    for (std::size_t row = chunk * kSamplesOfThread; row < end; ++row) {
       Floats<kLanes> values = load<kLanes>(cell<T>(from, row, column));
       if (addend.data != nullptr) add(values, load<kLanes>(cell<T>(addend, row, column)));
       const Floats<kLanes> open =
@@ -106,7 +106,7 @@ struct GateChunk : Gate {
 
 template <typename Queue>
 void run(const Queue& queue, const Gate& gate) {
-  for_each_cell_as<GateChunk>(gate.to.element, queue, divide_up(gate.rows, kChunk),
+  for_each_cell_as<GateChunk>(gate.to.element, queue, divide_up(gate.rows, kSamplesOfThread),
                               gate.columns / kLanes, gate);
 }
 
@@ -132,9 +132,9 @@ template <typename T>
 struct CrossChunk : CrossBackward {
   ROUNDEL_KERNEL void operator()(std::size_t chunk, std::size_t strip) const {
     const std::size_t column = strip * kLanes;
-    const std::size_t end = std::min((chunk + 1) * kChunk, rows);
+    const std::size_t end = std::min((chunk + 1) * kSamplesOfThread, rows);
     Floats<kLanes> sum{};
-    for (std::size_t row = chunk * kChunk; row < end; ++row) {
+    for (std::size_t row = chunk * kSamplesOfThread; row < end; ++row) {
       const Floats<kLanes> gradient = load<kLanes>(cell<T>(flowing, row, column));
       const Floats<kLanes> left = load<kLanes>(cell<T>(first, row, column));
       Floats<kLanes> right = load<kLanes>(cell<T>(y, row, column));
@@ -156,7 +156,7 @@ struct CrossChunk : CrossBackward {
 
 template <typename Queue>
 void run(const Queue& queue, const CrossBackward& cross) {
-  for_each_cell_as<CrossChunk>(cross.y.element, queue, divide_up(cross.rows, kChunk),
+  for_each_cell_as<CrossChunk>(cross.y.element, queue, divide_up(cross.rows, kSamplesOfThread),
                                cross.columns / kLanes, cross);
 }
 

@@ -14,6 +14,10 @@
 #include <cstring>
 #include <type_traits>
 
+#ifdef __CUDACC__
+#include <cuda_bf16.h>
+#endif
+
 #include "core/arithmetic.h"
 #include "recommender/cuda/kernels/arguments.h"
 #include "recommender/model/portable.h"
@@ -50,10 +54,14 @@ ROUNDEL_KERNEL T narrow(float value) {
   if constexpr (std::is_same_v<T, float>) {
     return value;
   } else {
+#ifdef __CUDA_ARCH__
+    return {__bfloat16_as_ushort(__float2bfloat16_rn(value))};
+#else
     std::uint32_t bits = 0;
     std::memcpy(&bits, &value, sizeof(bits));
     if ((bits & 0x7FFFFFFF) > 0x7F800000) return {0x7FFF};
     return {static_cast<std::uint16_t>((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)};
+#endif
   }
 }
 

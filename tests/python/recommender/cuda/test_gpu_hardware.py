@@ -3,13 +3,12 @@
 import os
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 from harness import LAUNCHER, ROOT, environment
-from tests.python.recommender.support import LEFT_ALONE, Data, results, run
+from tests.python.recommender.support import LEFT_ALONE, Data, command, results, run
 
 pytestmark = [pytest.mark.in_kit, pytest.mark.long]
 both_networks = pytest.mark.parametrize("network", ["dlrm", "dcnv2"])
@@ -21,9 +20,14 @@ def test_compute_sanitizer_finds_nothing(real_gpu, ragged, network):
     if (sanitizer := shutil.which("compute-sanitizer")) is None:
         pytest.skip("there is no compute-sanitizer")
     before = [sanitizer, "--target-processes=all", "--report-api-errors=no"]
-    said = run(ragged, network, env=real_gpu, before=before, amp=network == "dlrm").stdout
+    arguments = [*before, *command(ragged, network, amp=network == "dlrm")]
+    result = subprocess.run(
+        arguments, env=environment(real_gpu), capture_output=True, text=True, timeout=85
+    )
+    said = result.stdout + result.stderr
     if "Device not supported" in said:
         pytest.skip("compute-sanitizer does not work on this machine")
+    assert result.returncode == 0, said
     assert "Rank 0 uses GPU" in said
     assert "ERROR SUMMARY: 0 errors" in said
 
@@ -40,19 +44,3 @@ def test_the_census_data_is_learnt(real_gpu, network, record_property):
     assert "Rank 0 uses GPU" in run(data, network, env=real_gpu, **flags).stdout
     record_property("note", f"AUC {results()['auc']:.4f}")
     assert results()["auc"] >= 0.91
-
-
-@both_networks
-@pytest.mark.timeout(150)
-def test_timings(request, kit_device, network, record_property):
-    """No time is asserted on."""
-    if kit_device == "cuda":
-        variables, flags = request.getfixturevalue("real_gpu"), []
-    else:
-        variables, flags = {}, ["--device=cpu", "--rows=100", "--batch=64", "--steps=2"]
-        flags.append("--rounds=1")
-    program = [sys.executable, ROOT / "benchmarks/recommender/gpu.py", "--only", network, *flags]
-    report = subprocess.check_output(program, env=environment(variables), text=True, timeout=150)
-    record_property("figures", report)
-    (row,) = [line for line in report.splitlines() if line.startswith(f"| {network} |")]
-    assert all(float(cell.replace(",", "")) > 0 for cell in row.split("|")[2:5])

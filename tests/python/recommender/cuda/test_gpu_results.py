@@ -145,14 +145,19 @@ def test_ranks_that_share_a_gpu(gpu, ragged, variables):
 
 @both_networks
 @pytest.mark.parametrize(
-    ("flags", "least", "most"), [({}, 1e-4, 5e-3), ({"amp": True}, 2e-3, 5e-2)], ids=["tf32", "amp"]
+    ("flags", "least", "most"), [({}, 1e-5, 1e-3), ({"amp": True}, 3e-4, 1e-2)], ids=["tf32", "amp"]
 )
-def test_factors_are_rounded(gpu, ragged, network, flags, least, most):
+def test_factors_are_rounded(gpu, tmp_path, network, flags, least, most):
+    """Scores, unlike gradients, do not jump where rounding switches a ReLU."""
+    data = make_data(tmp_path / "data", (50, 9), sizes=(4, 1024))
+    # So large that cuBLASLt has every reason to use tensor cores.
+    shape = {"bottom_mlp_dims": "128,128", "embedding_dim": 128, "top_mlp_dims": "128,1"}
+    shape |= {"max_steps": 0, "valid_batch_size": 1024, "predictions": "scores"}
+    run(data, network, cpu=True, **shape)
+    expected = np.loadtxt("scores")
     variables = {name: value for name, value in gpu.items() if name != "NVIDIA_TF32_OVERRIDE"}
-    actual, expected = first_gradients(variables, ragged, network, np=2, **WIDE, **flags)
-    errors = [np.linalg.norm(actual[k] - v) / np.linalg.norm(v) for k, v in expected.items()]
-    assert np.median(errors) < most
-    assert max(errors) > least
+    on_gpu(variables, data, network, **shape, **flags)
+    assert least < np.abs(np.loadtxt("scores") - expected).max() < most
 
 
 def test_one_seed_gives_the_same_bits_twice(gpu, tmp_path):

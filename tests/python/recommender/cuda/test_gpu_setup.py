@@ -15,6 +15,7 @@ from tests.python.recommender.support import (
     command,
     make_data,
     progress,
+    records,
     run,
     trained,
 )
@@ -31,6 +32,22 @@ def test_ranks_take_the_gpus_in_turn(gpu, one_hot):
     variables = gpu | SHARED | {"GPU_DOUBLE_GPUS": "2"}
     lines = run(one_hot, env=variables, np=3).stdout.splitlines()
     assert lines[:3] == [f"Rank {rank} uses GPU {rank % 2} (a double)" for rank in range(3)]
+    assert records()[0]["data"]["device"] == "GPU 0 (a double)"
+
+
+@pytest.mark.parametrize(
+    ("variables", "line"),
+    [
+        ({}, "they use GPU 0"),
+        ({"ROUNDEL_CUBLAS_LIBRARY": "/no"}, "they use the CPU: the GPU"),
+    ],
+)
+def test_the_doctor_knows_the_device(gpu, variables, line):
+    variables = environment(gpu | variables | {"PATH": "/nonexistent"})
+    said = subprocess.run(
+        [LAUNCHER, "doctor"], env=variables, capture_output=True, text=True, timeout=100
+    )
+    assert re.search(f"Recommenders +{line}", said.stdout)
 
 
 @pytest.mark.parametrize(
@@ -41,7 +58,7 @@ def test_ranks_take_the_gpus_in_turn(gpu, one_hot):
         ({"GPU_DOUBLE_GPUS": "0"}, {"np": 2}, "NVIDIA's driver shows no GPU"),
         ({"GPU_DOUBLE_GPUS": "0", "CUDA_VISIBLE_DEVICES": ""}, {}, "under this CUDA_VISIBLE_DEV"),
         ({"ROUNDEL_RECOMMENDER_KERNELS": "/no/file"}, {}, "KERNELS cannot be opened"),
-        ({"ROUNDEL_CUBLAS_LIBRARY": "/no/file"}, {}, 'pip install "roundel[cuda]"'),
+        ({"ROUNDEL_CUBLAS_LIBRARY": "/no/file"}, {}, "[cuda] extra"),
         ({"GPU_DOUBLE_FAULT": "driver"}, {}, "cannot run kernels for CUDA 13: the driver is too"),
     ],
 )
@@ -133,11 +150,11 @@ def test_ranks_that_share_a_gpu_share_its_memory(gpu):
     ],
 )
 def test_what_cannot_fit_is_refused_before_it_is_allocated(gpu, flags, complaint):
+    """An allocation of that size would end the run with status 1."""
     flags = TABLES | {"embedding_dim": 4, "synthetic_dataset_train_batches": 2} | flags
-    result = run(None, "dcnv2", env=gpu | {"GPU_DOUBLE_REPORT": "1"}, status=2, **flags)
+    result = run(None, "dcnv2", env=gpu, status=2, **flags)
     assert re.search(complaint, result.stderr)
     assert "--cpu" in result.stderr
-    assert "allocations=1 " in result.stderr  # The products' workspace.
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
