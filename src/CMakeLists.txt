@@ -23,7 +23,8 @@ add_library(roundel_kernels OBJECT
   kernels/linear_algebra.cc
   kernels/reduce.cc
   kernels/reduce_integers.cc
-  kernels/sketch.cc)
+  kernels/sketch.cc
+  kernels/step.cc)
 target_link_libraries(roundel_kernels PUBLIC roundel_settings hwy::hwy)
 # A fused multiply-add rounds differently, and only some instruction sets have one.
 target_compile_options(roundel_kernels PRIVATE -ffp-contract=off)

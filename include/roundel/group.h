@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "roundel/export.h"
@@ -21,11 +22,15 @@ struct Operation;
 class ROUNDEL_API Pending {
  public:
   Pending() = default;
-  /// A null `operation` stands for one that has already succeeded, with an empty result.
   Pending(std::shared_ptr<Engine> engine, std::shared_ptr<Operation> operation);
+  /// For an operation that has already succeeded.
+  explicit Pending(Result&& result) : result_(std::move(result)) {}
   Pending(const Pending&) = delete;
   Pending& operator=(const Pending&) = delete;
-  Pending(Pending&&) noexcept = default;
+  Pending(Pending&& other) noexcept
+      : engine_(std::move(other.engine_)),
+        operation_(std::move(other.operation_)),
+        result_(std::exchange(other.result_, std::nullopt)) {}
   Pending& operator=(Pending&& other) noexcept;
   /// Waits, unless detached, so that the engine never outlives the buffers it was lent.
   ~Pending();
@@ -47,6 +52,7 @@ class ROUNDEL_API Pending {
  private:
   std::shared_ptr<Engine> engine_;
   std::shared_ptr<Operation> operation_;
+  std::optional<Result> result_;
 };
 
 struct Options {

@@ -26,6 +26,8 @@ enum class Collective : std::uint8_t {
   kBroadcast,
   kAlltoall,
   kReducescatter,
+  /// See OptimizerStep.
+  kOptimizerStep,
   kBarrier,
   kJoin,
 };
@@ -68,6 +70,44 @@ struct Operand {
   Memory memory = Memory::kHost;
 };
 
+/// How one operand of a kOptimizerStep is updated.
+///
+/// That operand's `input` is this rank's gradient and its `output` the weights, both float32 or
+/// both bfloat16, in host memory. Its `splits` say how many consecutive elements each member owns.
+/// An owner updates its weights as it finishes their gradient's sum or average, and the others get
+/// those weights. So only the owner has their state. A member that has joined must own none.
+struct OptimizerStep {
+  enum class Rule : std::uint8_t { kSgd, kAdam };
+
+  // With g the reduced gradient, negated if `maximize`, plus `weight_decay` times the weight w:
+  //
+  // - SGD: m = beta1 m + (1 - dampening) g.
+  //   Then d = m, or with `nesterov` g + beta1 m, or g if beta1 is 0.
+  // - Adam: m = beta1 m + (1 - beta1) g, and v = beta2 v + (1 - beta2) g².
+  //   Then d = m / (root_scale √v + epsilon).
+  //
+  // Last, w = (1 - decoupled_decay) w - rate d. Adam's corrections of its bias go into `rate`
+  // and `root_scale`. Subnormal numbers count as zero. Each owner uses its own values of all these.
+  Rule rule = Rule::kSgd;
+  bool maximize = false;
+  bool nesterov = false;
+  double rate = 0;
+  double weight_decay = 0;
+  double decoupled_decay = 0;
+  double beta1 = 0;
+  double dampening = 0;
+  double beta2 = 0;
+  double root_scale = 1;
+  double epsilon = 0;
+
+  // Each has one value for each element that this rank owns, if the step needs it.
+  float* first_moment = nullptr;
+  float* second_moment = nullptr;
+  /// For bfloat16: the weights in full. One that does not round to its weight is replaced by that,
+  /// so this may start as zeros, and the weights may be written to between steps.
+  float* master = nullptr;
+};
+
 struct Result {
   /// The new buffers, by operand. Empty if there were none or `Request::allocate` made them.
   std::vector<Tensor> outputs;
@@ -87,11 +127,16 @@ struct Request {
   std::string name{};
   std::vector<Operand> operands{};
 
-  // Allreduce and reducescatter compute postscale * op(prescale * input).
+  // Reductions compute postscale * op(prescale * input).
   ReduceOp op = ReduceOp::kAverage;
   double prescale = 1.0;
   double postscale = 1.0;
   Compression compression = Compression::kNone;
+
+  /// Optimizer step: one for each operand.
+  std::vector<OptimizerStep> steps{};
+  /// Optimizer step: each `input` has only the elements that this rank owns, already reduced.
+  bool inputs_are_reduced = false;
 
   /// Broadcast: the source, numbered within the whole job.
   int root = 0;
@@ -104,8 +149,8 @@ struct Request {
 
   /// Provides the buffer for an operand whose `output` is null. It runs on whichever thread is
   /// driving the engine and must not call Roundel. If it throws, the request fails on this rank
-  /// alone. A buffer on a GPU must be free to write from the request's point in its stream, and
-  /// there null leaves the allocation to the engine.
+  /// alone, though it may be asked again first. Null leaves the allocation to the engine. A buffer
+  /// on a GPU must be free to write from the request's point in its stream.
   std::function<void*(std::size_t operand, const Shape& shape)> allocate{};
 
   /// Runs once when an accepted request ends, on any thread, with a null error on success.

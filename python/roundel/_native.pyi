@@ -10,8 +10,9 @@ class Collective(enum.Enum):
     BROADCAST = 2
     ALLTOALL = 3
     REDUCESCATTER = 4
-    BARRIER = 5
-    JOIN = 6
+    OPTIMIZER_STEP = 5
+    BARRIER = 6
+    JOIN = 7
 
 class PredictionWriter:
     def __init__(self, path: Path, input: Path, model_files: Sequence[Path]) -> None: ...
@@ -76,6 +77,35 @@ class Form:
         staged: bool = False,
         library: Library = ...,
     ) -> None: ...
+
+class StepRule:
+    def __init__(
+        self,
+        *,
+        adam: bool = False,
+        maximize: bool = False,
+        nesterov: bool = False,
+        rate: float,
+        weight_decay: float = 0,
+        decoupled_decay: float = 0,
+        beta1: float = 0,
+        dampening: float = 0,
+        beta2: float = 0,
+        root_scale: float = 1,
+        epsilon: float = 0,
+    ) -> None: ...
+
+def optimizer_step(
+    group: Group,
+    form: Form,
+    entries: list[tuple[Any, ...]],
+    name: str,
+    op: int,
+    prescale: float,
+    postscale: float,
+    inputs_are_reduced: bool,
+    /,
+) -> None: ...
 
 class Handle:
     def done(self) -> bool: ...
@@ -199,6 +229,7 @@ def call(
     root: object = None,
     splits: object = None,
     into: object = None,
+    out: object = None,
 ) -> Any: ...
 
 class TableLayout:

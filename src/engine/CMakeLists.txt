@@ -3,6 +3,7 @@ add_library(roundel_engine OBJECT
   agreement.cc
   alarm.cc
   announcement.cc
+  eager.cc
   engine.cc
   executor.cc
   gpu_executor.cc

@@ -20,7 +20,7 @@ struct Node {
 
 /// `gram` holds the lower triangle of the members' dot products.
 std::vector<double> tree_weights(std::span<const double> gram, std::size_t members, double scale) {
-  const kernels::DefaultFloatMode mode;
+  const kernels::FloatMode mode;
   std::vector<double> weights(members, scale);
   const auto sum_terms = [&](Node a, Node b, auto transform) {
     double sum = 0;

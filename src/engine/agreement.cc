@@ -35,6 +35,7 @@ std::vector<Property> properties_of(const Request& request) {
       {"the prescale factor", fmt::to_string(request.prescale)},
       {"the postscale factor", fmt::to_string(request.postscale)},
       {"skipping joined ranks", fmt::to_string(request.skip_joined)},
+      {"whether the gradients are reduced", fmt::to_string(request.inputs_are_reduced)},
   };
   for (std::size_t index = 0; index < request.operands.size(); ++index) {
     const Operand& operand = request.operands[index];
@@ -60,10 +61,13 @@ std::string explain_difference(const Announcement& a, int rank_a, const Announce
                      in_a->value, rank_b, in_b->value);
 }
 
-bool runs_without_joined_ranks(const Announcement& announcement) {
+bool runs_without(const Announcement& announcement, std::size_t joined) {
   const Collective collective = announcement.collective();
-  return collective == Collective::kAllreduce || collective == Collective::kBarrier ||
-         announcement.request().skip_joined;
+  if (collective == Collective::kAllreduce || collective == Collective::kBarrier) return true;
+  const Request request = announcement.request();
+  const auto owns_none = [joined](const Operand& operand) { return operand.splits[joined] == 0; };
+  return collective == Collective::kOptimizerStep ? std::ranges::all_of(request.operands, owns_none)
+                                                  : request.skip_joined;
 }
 
 }  // namespace
@@ -87,10 +91,10 @@ std::optional<std::string> find_disagreement(std::span<const Announcement> membe
       return because(explain_difference(first, rank_of(first), member, rank_of(member)));
     }
   }
-  const auto joined = std::ranges::find_if_not(members, &Announcement::present);
-  if (joined != members.end() && !runs_without_joined_ranks(first)) {
-    return because(fmt::format("rank {} has called join(), and stands in for allreduce only",
-                               rank_of(*joined)));
+  for (std::size_t member = 0; member < members.size(); ++member) {
+    if (members[member].present() || runs_without(first, member)) continue;
+    return because(
+        fmt::format("rank {} has called join(), and stands in for allreduce only", ranks[member]));
   }
   return std::nullopt;
 }

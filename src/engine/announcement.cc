@@ -61,10 +61,11 @@ void put_signature(const Request& request, std::string& signature) {
   }
   if (collective == Collective::kBroadcast) put_number(signature, request.root);
   if (collective == Collective::kAllgather) put_number(signature, request.skip_joined);
+  if (collective == Collective::kOptimizerStep) put_number(signature, request.inputs_are_reduced);
   for (const Operand& operand : request.operands) {
     put_flagged(signature, operand.dtype, is_on_device(operand));
     put_list(signature, std::span(operand.shape).subspan(has_uneven_rows(collective) ? 1 : 0));
-    if (collective == Collective::kReducescatter) put_list(signature, operand.splits);
+    if (has_common_splits(collective)) put_list(signature, operand.splits);
   }
 }
 
@@ -121,6 +122,8 @@ Request Announcement::request() const {
   }
   if (request.collective == Collective::kBroadcast) request.root = fields.number<int>();
   if (request.collective == Collective::kAllgather) request.skip_joined = fields.number<bool>();
+  if (request.collective == Collective::kOptimizerStep)
+    request.inputs_are_reduced = fields.number<bool>();
   while (!fields.rest().empty()) {
     Operand& operand = request.operands.emplace_back();
     const int type = fields.number<int>();
@@ -128,7 +131,7 @@ Request Announcement::request() const {
     if ((type & kDeviceFlag) != 0) operand.memory = Memory::kStaged;
     if (has_uneven_rows(request.collective)) operand.shape.push_back(-1);
     read_list(fields, operand.shape);
-    if (request.collective == Collective::kReducescatter) read_list(fields, operand.splits);
+    if (has_common_splits(request.collective)) read_list(fields, operand.splits);
   }
   return request;
 }
@@ -150,30 +153,20 @@ std::vector<Splits> rows_arriving(std::span<const Announcement> members, std::si
   return rows;
 }
 
-bool is_eager(const Request& request, std::size_t members, Payload& data) {
-  if (request.collective != Collective::kAllreduce || request.op == ReduceOp::kAdasum) return false;
-  // Every member reduces all of it, so the more members, the less it pays.
-  const std::size_t limit = std::clamp(2 * kMaxEagerBytes / members, kCacheLine, kMaxEagerBytes);
-  data.clear();
-  for (const Operand& operand : request.operands) {
-    data.append(reduction_piece(request, operand));
-    if (data.bytes() > limit || is_on_device(operand)) return false;
-  }
-  return true;
-}
-
-void announce(const Request& request, std::size_t members, const Payload* eager_data,
-              std::string& message) {
+std::size_t announce(const Request& request, std::size_t members, const Payload* eager_data,
+                     std::string& message) {
   put_text_with(message, [&] { put_signature(request, message); });
   put_text(message, request.name);
-  if (eager_data == nullptr) {
-    put_text_with(message, [&] { put_detail(request, members, message); });
-    return;
-  }
-  put_number(message, eager_data->bytes());
-  const std::size_t at = message.size();
-  message.resize(at + eager_data->bytes());
-  eager_data->pack({0, kMaxEagerBytes}, reinterpret_cast<std::byte*>(message.data() + at));
+  const std::size_t heading = message.size();
+  put_text_with(message, [&] {
+    put_detail(request, members, message);
+    if (eager_data == nullptr) return;
+    const std::size_t at = message.size();
+    message.resize(at + eager_data->bytes());
+    eager_data->pack({0, round_up(eager_data->bytes(), 8)},
+                     reinterpret_cast<std::byte*>(message.data() + at));
+  });
+  return heading;
 }
 
 std::string announce_declined(Collective collective, std::string_view name,

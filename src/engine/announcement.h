@@ -19,12 +19,11 @@ struct Announcement {
   std::string_view signature;
   std::string_view name;
   /// What may differ between members:
-  ///   allreduce  if it is small, the packed data, so that agreeing on it also completes it;
   ///   allgather  each operand's rows;
   ///   alltoall   each operand's rows for each member;
   ///   join       when it was called;
   ///   declined   the reason.
-  /// If `on_device()`, one more byte follows, for `gpu()`.
+  /// If `on_device()`, one more byte follows, for `gpu()`; if it is eager, its packed data.
   std::string_view detail;
 
   static constexpr int kNoGpu = -1;
@@ -54,15 +53,10 @@ inline constexpr int kHighestGpu = 127;
 std::vector<Splits> rows_arriving(std::span<const Announcement> members, std::size_t operands,
                                   std::size_t receiver);
 
-/// No allreduce with more bytes than this on the wire travels inside its announcement.
-inline constexpr std::size_t kMaxEagerBytes = 1024;
-
-/// Whether a request's data travels inside its announcement. If so, `data` is left describing it.
-bool is_eager(const Request& request, std::size_t members, Payload& data);
-
-/// Appends a request's announcement. It ends with the bytes of `eager_data`, if that is given.
-void announce(const Request& request, std::size_t members, const Payload* eager_data,
-              std::string& message);
+/// Appends a request's announcement, which ends with the bytes of `eager_data` if that is given.
+/// Returns where its detail begins.
+std::size_t announce(const Request& request, std::size_t members, const Payload* eager_data,
+                     std::string& message);
 std::string announce_declined(Collective collective, std::string_view name,
                               std::string_view reason);
 

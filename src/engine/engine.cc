@@ -9,6 +9,7 @@
 #include <fmt/core.h>
 
 #include "core/spin.h"
+#include "engine/eager.h"
 #include "engine/gpu_executor.h"
 #include "engine/operands.h"
 #include "engine/validation.h"
@@ -26,21 +27,21 @@ constexpr auto kSpinTime = 30us;
 constexpr auto kYieldTime = 1ms;
 // Reading the clock costs as much as a poll; a peer that is on time answers within this many.
 constexpr int kPollsBeforeClock = 32;
-// A few microseconds, during which other process sets stand still.
-constexpr int kShortcutPolls = 200;
+// Other process sets stand still meanwhile.
+constexpr auto kShortcutTime = 20us;
 constexpr auto kLongestSleep = 250ms;
 
-void provide_outputs(Operation& operation, const Membership& membership) {
-  Request& request = operation.request;
-  if (has_uneven_rows(request.collective)) return;
-  for (std::size_t index = 0; index < request.operands.size(); ++index) {
-    Operand& operand = request.operands[index];
-    if (operand.output != nullptr) continue;
-    operand.output = operation.allocate(
-        index, request.collective == Collective::kReducescatter
-                   ? with_rows(operand.shape, rows_for(operand, membership.self, membership.size()))
-                   : operand.shape);
-  }
+std::shared_ptr<Operation> make_operation(Request&& request, Result&& result) {
+  auto operation = std::make_shared<Operation>();
+  operation->request = std::move(request);
+  operation->result = std::move(result);
+  return operation;
+}
+
+void write_announcement(Operation& operation, const Membership& membership) {
+  Payload data;
+  const bool eager = is_eager(operation.request, membership, data);
+  announce(operation.request, membership.size(), eager ? &data : nullptr, operation.announcement);
 }
 
 }  // namespace
@@ -155,21 +156,24 @@ void Engine::refuse(ProcessSet& set, const Request& request, std::string_view fa
   throw UsageError(fmt::format("{}: {}", describe(request.collective, name), fault));
 }
 
-std::shared_ptr<Operation> Engine::prepare(ProcessSet& set, Request&& request) {
+void Engine::provide_outputs(ProcessSet& set, Request& request, Result& result) {
+  if (has_uneven_rows(request.collective)) return;
   const Membership& membership = set.membership();
-  auto operation = std::make_shared<Operation>();
-  operation->request = std::move(request);
   try {
-    provide_outputs(*operation, membership);
+    for (std::size_t index = 0; index < request.operands.size(); ++index) {
+      Operand& operand = request.operands[index];
+      if (operand.output != nullptr || request.collective == Collective::kOptimizerStep) continue;
+      operand.output =
+          request.collective == Collective::kReducescatter
+              ? allocate_output(
+                    request, result, index,
+                    with_rows(operand.shape, rows_for(operand, membership.self, membership.size())))
+              : allocate_output(request, result, index, operand.shape);
+    }
   } catch (...) {
-    decline(set, operation->request.collective, operation->request.name,
-            "its output could not be allocated");
+    decline(set, request.collective, request.name, "its output could not be allocated");
     throw;
   }
-  Payload data;
-  const bool eager = is_eager(operation->request, membership.size(), data);
-  announce(operation->request, membership.size(), eager ? &data : nullptr, operation->announcement);
-  return operation;
 }
 
 bool Engine::enqueue(ProcessSet& set, const std::shared_ptr<Operation>& operation) {
@@ -199,7 +203,10 @@ void Engine::submit(ProcessSet& set, const std::shared_ptr<Operation>& operation
 
 std::shared_ptr<Operation> Engine::start(ProcessSet& set, Request&& request) {
   validate(set, request);
-  std::shared_ptr<Operation> operation = prepare(set, std::move(request));
+  Result result;
+  provide_outputs(set, request, result);
+  std::shared_ptr<Operation> operation = make_operation(std::move(request), std::move(result));
+  write_announcement(*operation, set.membership());
   try {
     submit(set, operation);
   } catch (const PeerLostError&) {
@@ -214,32 +221,31 @@ std::shared_ptr<Operation> Engine::start(ProcessSet& set, Request&& request) {
   return operation;
 }
 
-std::shared_ptr<Operation> Engine::attempt(ProcessSet& set, Request&& request, Duration patience) {
+std::shared_ptr<Operation> Engine::attempt(ProcessSet& set, Request&& request, Duration patience,
+                                           Result& result) {
   using Outcome = ProcessSet::Outcome;
   validate(set, request);
+  provide_outputs(set, request, result);
   std::unique_lock driving(drive_mutex_, std::try_to_lock);
   // A shortcut leaves nothing for the recorder to time.
   const Outcome outcome = driving && !recorder_.active()
-                              ? set.try_shortcut(request, may_spin_ ? kShortcutPolls : 1)
+                              ? set.try_shortcut(request, result, may_spin_ ? kShortcutTime : 0us)
                               : Outcome::kNotTried;
   if (outcome == Outcome::kFinished) {
     driving.unlock();
-    Result nothing;
-    if (request.on_done) request.on_done(nothing, nullptr);
+    if (request.on_done) request.on_done(result, nullptr);
     return nullptr;
   }
 
   const Loan loan(*this);
-  std::shared_ptr<Operation> operation;
+  std::shared_ptr<Operation> operation = make_operation(std::move(request), std::move(result));
   if (outcome == Outcome::kAnnounced) {
-    operation = std::make_shared<Operation>();
-    operation->request = std::move(request);
     ++unfinished_;
     set.adopt(operation);
     driving.unlock();
   } else {
     driving = {};
-    operation = prepare(set, std::move(request));
+    write_announcement(*operation, set.membership());
     submit(set, operation);
   }
   drive(*operation, patience);

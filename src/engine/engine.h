@@ -50,9 +50,10 @@ class Engine {
 
   /// Submits a request and leaves it to the progress thread.
   std::shared_ptr<Operation> start(ProcessSet& set, Request&& request);
-  /// Submits a request, then does as `wait_for`. Returns null if it succeeded on the spot, with
-  /// nothing to put in a result.
-  std::shared_ptr<Operation> attempt(ProcessSet& set, Request&& request, Duration patience);
+  /// Submits a request, then does as `wait_for`. Returns null if it succeeded on the spot, and
+  /// has filled in `result`.
+  std::shared_ptr<Operation> attempt(ProcessSet& set, Request&& request, Duration patience,
+                                     Result& result);
   void wait_for(Operation& operation, Duration patience);
   void decline(ProcessSet& set, Collective collective, std::string name, std::string_view reason);
 
@@ -67,7 +68,7 @@ class Engine {
   [[noreturn]] void refuse(ProcessSet& set, const Request& request, std::string_view fault);
   // Each of these declines the request, and throws, if it fails.
   void validate(ProcessSet& set, const Request& request);
-  std::shared_ptr<Operation> prepare(ProcessSet& set, Request&& request);
+  void provide_outputs(ProcessSet& set, Request& request, Result& result);
   void submit(ProcessSet& set, const std::shared_ptr<Operation>& operation);
 
   /// Returns false if the name is in flight.

@@ -1,6 +1,7 @@
 #include "engine/executor.h"
 
 #include <algorithm>
+#include <array>
 
 #include "engine/agreement.h"
 #include "engine/operands.h"
@@ -29,6 +30,7 @@ Executor::Executor(Channel& channel, const Membership& membership, std::size_t s
     : channel_(channel),
       membership_(membership),
       staging_bytes_(staging_bytes),
+      eager_(membership),
       outgoing_(membership.size()),
       incoming_(membership.size()) {}
 
@@ -41,41 +43,29 @@ bool Executor::settle(const Match& match) {
   }
   const Announcement& announcement = match.first_present();
   switch (announcement.collective()) {
-    case Collective::kAllreduce:
-      if (announcement.detail.empty() || announcement.on_device()) return false;
-      if (match.own != nullptr) reduce_announced(match);
-      return true;
     case Collective::kJoin:
       match.own->result.last_joined = membership_.ranks[latest_to_join(match)];
       return true;
     case Collective::kBarrier:
       return true;
     default:
-      return false;
+      return !announcement.on_device() && settle_eagerly(match);
   }
 }
 
-void Executor::reduce_announced(const Match& match) {
-  const Request& request = match.own->request;
-  // The data was packed before anybody knew who has joined, and is yet to be prescaled. So a joined
-  // rank is left out, except where it is zeros, which an average counts.
-  blocks_.clear();
-  std::size_t self = 0;
-  for (std::size_t member = 0; member < membership_.size(); ++member) {
-    const Announcement& theirs = match.members[member];
-    if (member == membership_.self) {
-      self = blocks_.size();
-      blocks_.push_back(scratch_.data());
-    } else if (theirs.present()) {
-      // Peers' blocks are only read, since the result is not shared.
-      blocks_.push_back(reinterpret_cast<std::byte*>(const_cast<char*>(theirs.detail.data())));
-    } else if (has_zero_as_identity(request.op)) {
-      blocks_.push_back(zeros_.data());
-    }
+bool Executor::settle_eagerly(const Match& match) {
+  details_.clear();
+  for (const Announcement& member : match.members) {
+    details_.push_back(member.present() ? member.detail : std::string_view());
   }
-  payload_.clear();
-  append_reduction(request, /*some_have_joined=*/false, payload_);
-  payload_.reduce({0, kMaxEagerBytes}, blocks_, self, /*share=*/false);
+  Operation& operation = operation_for(match);
+  if (!eager_.is_complete(operation.request, details_)) return false;
+  try {
+    if (!operation.stands_in) eager_.deliver(operation.request, details_, operation.result);
+  } catch (...) {
+    operation.error = std::current_exception();
+  }
+  return true;
 }
 
 bool Executor::can_fuse(const Match& match) {
@@ -89,7 +79,7 @@ Operation& Executor::operation_for(const Match& match) {
   if (match.own != nullptr) return *match.own;
   stand_in_ = std::make_unique<Operation>();
   stand_in_->request = match.first_present().request();
-  stand_in_->request.allocate = [](std::size_t, const Shape&) { return nullptr; };
+  stand_in_->stands_in = true;
   return *stand_in_;
 }
 
@@ -112,6 +102,8 @@ Task Executor::transfer(std::span<const Match* const> batch) {
       return adasum(operation.request);
     case Collective::kReducescatter:
       return reducescatter(operation.request);
+    case Collective::kOptimizerStep:
+      return optimizer_step(operation.request);
     case Collective::kBroadcast:
       return broadcast(operation.request);
     case Collective::kAllgather:
@@ -144,6 +136,33 @@ Task Executor::reducescatter(const Request& request) {
     }
   }
   return channel_.reducescatter(outgoing_);
+}
+
+Task Executor::optimizer_step(const Request& request) {
+  owned_steps_.resize(request.operands.size());
+  for (std::size_t index = 0; index < request.operands.size(); ++index) {
+    const Operand& operand = request.operands[index];
+    Piece whole = reduction_piece(request, operand);
+    // Then only the weights travel.
+    if (request.inputs_are_reduced) whole.input = whole.output;
+    std::size_t first = 0;
+    for (std::size_t member = 0; member < membership_.size(); ++member) {
+      Piece share = slice(whole, first, static_cast<std::size_t>(operand.splits[member]));
+      first += share.count;
+      if (member == membership_.self && share.count > 0) {
+        owned_steps_[index] = {&request.steps[index], share.output};
+        share.owned_step = &owned_steps_[index];
+        if (request.inputs_are_reduced) {
+          const std::array source{static_cast<const std::byte*>(operand.input)};
+          reduce_piece(share, {}, source, {&share.output, 1});
+        }
+      }
+      outgoing_[member].append(share);
+    }
+  }
+  if (!request.inputs_are_reduced) return channel_.reduce_at_owners(outgoing_);
+  const std::size_t longest = std::ranges::max_element(outgoing_, {}, &Payload::bytes)->bytes();
+  return channel_.allgather(outgoing_, {longest, request.operands.size(), true});
 }
 
 // A broadcast is an allgather to which only the root contributes.

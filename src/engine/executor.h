@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <cstddef>
 #include <memory>
 #include <optional>
@@ -8,6 +7,7 @@
 #include <vector>
 
 #include "engine/adasum.h"
+#include "engine/eager.h"
 #include "engine/matcher.h"
 #include "engine/membership.h"
 #include "transport/transport.h"
@@ -20,7 +20,7 @@ class Executor {
   Executor(Channel& channel, const Membership& membership, std::size_t staging_bytes);
 
   /// Deals with a match that needs nothing more from the peers: a mismatch, a barrier, a join, or
-  /// an allreduce whose data came with its announcement. Returns false for any other.
+  /// an operation whose data came with its announcements. Returns false for any other.
   bool settle(const Match& match);
 
   /// True if a match that `settle` left can share one transfer with others of its kind.
@@ -33,9 +33,10 @@ class Executor {
   Operation& operation_for(const Match& match);
 
  private:
-  void reduce_announced(const Match& match);
+  bool settle_eagerly(const Match& match);
   Task adasum(const Request& request);
   Task reducescatter(const Request& request);
+  Task optimizer_step(const Request& request);
   Task broadcast(const Request& request);
   Task allgather(const Match& match, Operation& operation);
   Task alltoall(const Match& match, Operation& operation);
@@ -49,12 +50,12 @@ class Executor {
   std::size_t staging_bytes_;
 
   // Kept between operations, so that their memory is reused.
+  EagerDelivery eager_;
+  std::vector<std::string_view> details_;
   Payload payload_;
   std::vector<Payload> outgoing_;
   std::vector<Payload> incoming_;
-  std::vector<std::byte*> blocks_;
-  std::array<std::byte, kMaxEagerBytes> scratch_{};
-  std::array<std::byte, kMaxEagerBytes> zeros_{};
+  std::vector<OwnedStep> owned_steps_;
   std::unique_ptr<Operation> stand_in_;
   std::optional<Adasum> adasum_;
 };

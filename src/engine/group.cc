@@ -10,7 +10,6 @@ namespace roundel {
 namespace {
 
 Result take_result(const std::shared_ptr<Operation>& operation) {
-  if (!operation) return {};
   operation->hold_back_stream();
   if (operation->error) std::rethrow_exception(operation->error);
   if (operation->gpu_work && operation->gpu_work->aborted) {
@@ -104,6 +103,7 @@ Pending& Pending::operator=(Pending&& other) noexcept {
   if (operation_) abandon(*engine_, *operation_);
   engine_ = std::move(other.engine_);
   operation_ = std::move(other.operation_);
+  result_ = std::exchange(other.result_, std::nullopt);
   return *this;
 }
 
@@ -121,6 +121,7 @@ bool Pending::wait_for(std::chrono::nanoseconds patience) {
 }
 
 Result Pending::wait() {
+  if (result_) return *std::exchange(result_, std::nullopt);
   if (!engine_) throw UsageError("the handle is empty: it was waited for, detached or moved");
   wait_for(Engine::kForever);
   const std::shared_ptr<Operation> operation = std::move(operation_);
@@ -131,6 +132,7 @@ Result Pending::wait() {
 void Pending::detach() {
   operation_.reset();
   engine_.reset();
+  result_.reset();
 }
 
 Group::Group(std::shared_ptr<Engine> engine, std::shared_ptr<ProcessSet> set)
@@ -143,7 +145,7 @@ bool Group::included() const { return set_->included(); }
 int Group::rank() const { return static_cast<int>(set_->membership().self); }
 
 Result Group::run(Request request) const {
-  return take_result(engine_->attempt(*set_, std::move(request), Engine::kForever));
+  return attempt(std::move(request), Engine::kForever).wait();
 }
 
 Pending Group::start(Request request) const {
@@ -151,7 +153,9 @@ Pending Group::start(Request request) const {
 }
 
 Pending Group::attempt(Request request, std::chrono::nanoseconds patience) const {
-  return {engine_, engine_->attempt(*set_, std::move(request), patience)};
+  Result result;
+  auto operation = engine_->attempt(*set_, std::move(request), patience, result);
+  return operation ? Pending(engine_, std::move(operation)) : Pending(std::move(result));
 }
 
 void Group::decline(Collective collective, std::string name, std::string_view reason) const {

@@ -11,6 +11,8 @@ struct Membership {
   /// By member, ascending.
   std::vector<int> ranks;
   std::size_t self = 0;
+  /// See `Channel::eager_bytes`.
+  std::size_t eager_bytes = 0;
 
   [[nodiscard]] std::size_t size() const { return ranks.size(); }
   /// `size()` for a rank that is not a member.

@@ -16,7 +16,13 @@ constexpr bool has_uneven_rows(Collective collective) {
 }
 
 constexpr bool reduces(Collective collective) {
-  return collective == Collective::kAllreduce || collective == Collective::kReducescatter;
+  return collective == Collective::kAllreduce || collective == Collective::kReducescatter ||
+         collective == Collective::kOptimizerStep;
+}
+
+/// True where the members must agree on an operand's splits.
+constexpr bool has_common_splits(Collective collective) {
+  return collective == Collective::kReducescatter || collective == Collective::kOptimizerStep;
 }
 
 /// True where zeros can stand in for a rank that has joined, since no prescale changes them.

@@ -4,13 +4,12 @@
 
 namespace roundel {
 
-void* Operation::allocate(std::size_t operand, const Shape& shape,
-                          std::optional<CudaStream> writer) {
-  const bool on_gpu = request.cuda && request.operands[operand].memory == Memory::kCuda;
-  if (request.allocate) {
-    void* provided = request.allocate(operand, shape);
-    if (provided != nullptr || !on_gpu) return provided;
+void* allocate_output(const Request& request, Result& result, std::size_t operand,
+                      const Shape& shape, std::optional<CudaStream> writer) {
+  if (void* provided = request.allocate ? request.allocate(operand, shape) : nullptr) {
+    return provided;
   }
+  const bool on_gpu = request.cuda && request.operands[operand].memory == Memory::kCuda;
   const DType dtype = request.operands[operand].dtype;
   if (on_gpu) {
     const CudaStream reader = *request.cuda;
@@ -23,6 +22,11 @@ void* Operation::allocate(std::size_t operand, const Shape& shape,
   result.outputs.resize(request.operands.size());
   result.outputs[operand] = Tensor(dtype, shape);
   return result.outputs[operand].data();
+}
+
+void* Operation::allocate(std::size_t operand, const Shape& shape,
+                          std::optional<CudaStream> writer) {
+  return stands_in ? nullptr : allocate_output(request, result, operand, shape, writer);
 }
 
 void Operation::hold_back_stream() const {

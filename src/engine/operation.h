@@ -37,6 +37,8 @@ struct Operation {
   std::string announcement;
   /// Stands in for a request that this rank could not make.
   bool declined = false;
+  /// Takes part, with no buffers, in what the others do while this rank has joined.
+  bool stands_in = false;
 
   /// The point in the request's CUDA stream at which it was submitted.
   std::shared_ptr<const cuda::Event> inputs_ready;
@@ -64,14 +66,18 @@ struct Operation {
   [[nodiscard]] bool is_join() const {
     return !declined && !shadowed && request.collective == Collective::kJoin;
   }
-  /// A new buffer for an operand, from the request's allocator or else kept in the result.
-  /// `writer` is the stream that will write one on a GPU, if that does not wait for the request's.
+  /// As `allocate_output`, but null for one that stands in.
   void* allocate(std::size_t operand, const Shape& shape, std::optional<CudaStream> writer = {});
   /// Makes the request's CUDA stream wait for `gpu_work`, if there is any.
   void hold_back_stream() const;
 };
 
 using Operations = std::vector<std::shared_ptr<Operation>>;
+
+/// A new buffer for an operand, from the request's allocator or else kept in the result. `writer`
+/// is the stream that will write one on a GPU, if that does not wait for the request's.
+void* allocate_output(const Request& request, Result& result, std::size_t operand,
+                      const Shape& shape, std::optional<CudaStream> writer = {});
 
 std::string message_of(const std::exception_ptr& error);
 

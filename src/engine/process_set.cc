@@ -63,8 +63,9 @@ ProcessSet::ProcessSet(int id, std::vector<int> ranks, int rank, std::unique_ptr
                        std::size_t staging_bytes)
     : id_(id), rank_(rank), membership_{std::move(ranks)}, inbox_(membership_.size()) {
   membership_.self = membership_.member_of(rank);
-  if (channel)
-    connection_ = std::make_unique<Connection>(std::move(channel), membership_, staging_bytes);
+  if (!channel) return;
+  membership_.eager_bytes = channel->eager_bytes();
+  connection_ = std::make_unique<Connection>(std::move(channel), membership_, staging_bytes);
 }
 
 const Membership& ProcessSet::membership() const {
@@ -110,7 +111,9 @@ void ProcessSet::track(std::shared_ptr<Operation> operation) {
   unfinished_.push_back(std::move(operation));
 }
 
-ProcessSet::Outcome ProcessSet::try_shortcut(const Request& request, int polls) {
+ProcessSet::Outcome ProcessSet::try_shortcut(const Request& request, Result& result,
+                                             std::chrono::nanoseconds patience) {
+  using Clock = std::chrono::steady_clock;
   if (!connection_ || has_submissions_ || !unfinished_.empty() || connection_->round ||
       replicas_.has_reports() || !connection_->matcher.idle() ||
       !connection_->shortcut.begin(request, outbox_)) {
@@ -118,13 +121,16 @@ ProcessSet::Outcome ProcessSet::try_shortcut(const Request& request, int polls) 
   }
   Task& exchange = connection_->exchange = connection_->channel->exchange(outbox_, inbox_);
   try {
-    for (; !exchange.poll(); relax_processor()) {
-      if (--polls <= 0) return Outcome::kAnnounced;
+    // By the clock, since one poll of a network can take long, and the watchdog sees none of this.
+    for (std::optional<Clock::time_point> limit; !exchange.poll(); relax_processor()) {
+      const Clock::time_point now = Clock::now();
+      if (!limit) limit = now + patience;
+      if (now >= *limit) return Outcome::kAnnounced;
     }
   } catch (...) {
     return Outcome::kAnnounced;  // The round will meet the same error, and deal with it.
   }
-  if (!connection_->shortcut.finish(inbox_)) return Outcome::kAnnounced;
+  if (!connection_->shortcut.finish(request, inbox_, result)) return Outcome::kAnnounced;
   ++matches_;
   return Outcome::kFinished;
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <cstdint>
 #include <deque>
 #include <exception>
@@ -66,9 +67,9 @@ class ProcessSet {
   // For the thread that drives the engine. What ends, well or badly, is added to `finished`.
 
   enum class Outcome : std::uint8_t { kNotTried, kFinished, kAnnounced };
-  /// Tries to complete a request on the spot, looking `polls` times for the peers' answers; see
+  /// Tries to complete a request on the spot, waiting so long for the peers' answers; see
   /// Shortcut. After `kAnnounced`, `adopt` must follow with the same request.
-  Outcome try_shortcut(const Request& request, int polls);
+  Outcome try_shortcut(const Request& request, Result& result, std::chrono::nanoseconds patience);
   void adopt(std::shared_ptr<Operation> operation);
 
   /// Does all that can be done without waiting. Returns whether that was anything.

@@ -1,33 +1,32 @@
 #include "engine/shortcut.h"
 
-#include <cstring>
+#include "engine/announcement.h"
 
 namespace roundel {
 
 bool Shortcut::begin(const Request& request, std::string& message) {
-  for (const Operand& operand : request.operands) {
-    if (operand.output == nullptr) return false;
-  }
-  if (!is_eager(request, membership_.size(), data_)) return false;
-  // With no data in its announcement, a member that takes no shortcut runs a transfer for it, and
-  // all members must run the same tasks.
-  if (data_.bytes() == 0) return false;
+  if (!is_eager(request, membership_, data_)) return false;
   message.clear();
-  announce(request, membership_.size(), &data_, message);
+  heading_ = announce(request, membership_.size(), &data_, message);
   return true;
 }
 
-bool Shortcut::finish(std::span<std::string> messages) {
-  const std::string& own = messages[membership_.self];
-  const std::size_t heading = own.size() - data_.bytes();
+bool Shortcut::finish(const Request& request, std::span<const std::string> messages,
+                      Result& result) {
+  const std::string_view heading(messages[membership_.self].data(), heading_);
   for (std::size_t member = 0; member < messages.size(); ++member) {
-    std::string& message = messages[member];
-    if (message.size() != own.size() || std::memcmp(message.data(), own.data(), heading) != 0) {
-      return false;
-    }
-    blocks_[member] = reinterpret_cast<std::byte*>(message.data() + heading);
+    const std::string_view message = messages[member];
+    if (!message.starts_with(heading)) return false;
+    Reader rest(message.substr(heading_));
+    details_[member] = rest.text();
+    if (!rest.rest().empty()) return false;
   }
-  data_.reduce({0, kMaxEagerBytes}, blocks_, membership_.self, /*share=*/false);
+  if (!delivery_.is_complete(request, details_)) return false;
+  try {
+    delivery_.deliver(request, details_, result);
+  } catch (...) {
+    return false;  // The round will meet the same error, and keep it for the caller.
+  }
   return true;
 }
 

@@ -48,6 +48,14 @@ Fault check_options(const Request& request, const Membership& membership) {
   if (collective == Collective::kReducescatter && request.op == ReduceOp::kAdasum) {
     return "Adasum is for allreduce only";
   }
+  if (collective != Collective::kOptimizerStep) return {};
+  if (request.op > ReduceOp::kSum || request.compression != Compression::kNone) {
+    return "it takes a sum or an average, without compression";
+  }
+  if (request.steps.size() != request.operands.size()) {
+    return fmt::format("there are {} steps for {} tensors", request.steps.size(),
+                       request.operands.size());
+  }
   return {};
 }
 
@@ -82,7 +90,6 @@ Fault check_tensor(const Operand& operand) {
       return fmt::format("the shape {} is above the limit of 2^48 bytes", operand.shape);
     }
   }
-  if (operand.input == nullptr && element_count(operand.shape) > 0) return "the input is null";
   return {};
 }
 
@@ -121,9 +128,44 @@ Fault check_splits(Collective collective, const Operand& operand, std::size_t me
   return {};
 }
 
-Fault check_operand(const Request& request, const Operand& operand, std::size_t members) {
+Fault check_step(const Request& request, std::size_t index, const Membership& membership) {
+  const Operand& operand = request.operands[index];
+  const OptimizerStep& step = request.steps[index];
+  if (operand.memory != Memory::kHost ||
+      (operand.dtype != DType::kFloat32 && operand.dtype != DType::kBfloat16)) {
+    return "the weights must be float32 or bfloat16, in host memory";
+  }
+  if (operand.shape.size() != 1 || operand.splits.empty()) {
+    return "the weights must have one axis, and splits";
+  }
+  if (Fault fault = check_splits(Collective::kReducescatter, operand, membership.size())) {
+    return fault;
+  }
+  const bool owns_some = operand.splits[membership.self] > 0;
+  if (operand.shape[0] > 0 && (operand.output == nullptr || operand.output == operand.input)) {
+    return "the weights are null, or are the gradient";
+  }
+  if (operand.input == nullptr && (request.inputs_are_reduced ? owns_some : operand.shape[0] > 0)) {
+    return "the input is null";
+  }
+  if (step.rule > OptimizerStep::Rule::kAdam) {
+    return fmt::format("{} is not a rule", static_cast<int>(step.rule));
+  }
+  const bool is_adam = step.rule == OptimizerStep::Rule::kAdam;
+  const bool lacks_state = (step.first_moment == nullptr && (is_adam || step.beta1 != 0)) ||
+                           (step.second_moment == nullptr && is_adam) ||
+                           (step.master == nullptr && operand.dtype == DType::kBfloat16);
+  if (owns_some && lacks_state) return "the step lacks some of its state";
+  return {};
+}
+
+Fault check_operand(const Request& request, std::size_t index, const Membership& membership) {
   const Collective collective = request.collective;
+  const Operand& operand = request.operands[index];
+  const std::size_t members = membership.size();
   if (Fault fault = check_tensor(operand)) return fault;
+  if (collective == Collective::kOptimizerStep) return check_step(request, index, membership);
+  if (operand.input == nullptr && element_count(operand.shape) > 0) return "the input is null";
   if (operand.memory > Memory::kStaged) {
     return fmt::format("{} is not a kind of memory", static_cast<int>(operand.memory));
   }
@@ -156,6 +198,7 @@ struct Extent {
 Fault check_overlap(const Request& request, const Membership& membership) {
   const bool scatters = request.collective == Collective::kReducescatter;
   const auto in_place = [&](const Operand& each) { return !scatters && each.output == each.input; };
+  if (request.operands.size() == 1 && request.operands.front().output == nullptr) return {};
   // A broadcast in place writes the same values however often it reaches a tensor.
   if ((request.operands.size() == 1 || request.collective == Collective::kBroadcast) &&
       std::ranges::all_of(request.operands, in_place)) {
@@ -174,7 +217,11 @@ Fault check_overlap(const Request& request, const Membership& membership) {
                                             row_elements(operand.shape)
                                       : count;
     add(operand.output, kept * size_of(operand.dtype), index, true);
-    if (!in_place(operand)) add(operand.input, count * size_of(operand.dtype), index, false);
+    const bool is_share =
+        request.collective == Collective::kOptimizerStep && request.inputs_are_reduced;
+    const std::size_t read =
+        is_share ? rows_for(operand, membership.self, membership.size()) : count;
+    if (!in_place(operand)) add(operand.input, read * size_of(operand.dtype), index, false);
   }
   std::ranges::sort(extents, {}, &Extent::begin);
 
@@ -201,7 +248,7 @@ std::optional<std::string> find_fault(const Request& request, const Membership& 
     if (Fault fault = check_stream(*request.cuda)) return fault;
   }
   for (std::size_t index = 0; index < request.operands.size(); ++index) {
-    if (Fault fault = check_operand(request, request.operands[index], membership.size())) {
+    if (Fault fault = check_operand(request, index, membership)) {
       return request.operands.size() == 1 ? fault : fmt::format("tensor {}: {}", index, *fault);
     }
   }

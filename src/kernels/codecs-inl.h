@@ -96,8 +96,19 @@ struct Bfloat16Codec {
     return hn::BitCast(d, hn::ShiftLeft<16>(load_16_bits(d, source)));
   }
 
+  /// What storing the values and loading them again would give.
+  template <typename D>
+  static HWY_INLINE hn::Vec<D> round(D d, hn::Vec<D> values) {
+    return hn::BitCast(d, hn::ShiftLeft<16>(encode(d, values)));
+  }
+
   template <typename D>
   static HWY_INLINE void store(D d, hn::Vec<D> values, std::byte* destination) {
+    store_16_bits(d, encode(d, values), destination);
+  }
+
+  template <typename D>
+  static HWY_INLINE auto encode(D /*lanes*/, hn::Vec<D> values) {
     const hn::Rebind<std::int32_t, D> di;
     const auto bits = hn::BitCast(di, values);
     const auto infinity = hn::Set(di, kFloat32Infinity);
@@ -105,7 +116,7 @@ struct Bfloat16Codec {
     const auto rounded = hn::IfThenElse(hn::Gt(magnitude, infinity), hn::Set(di, 0x7FC0),
                                         shift_rounded<16>(di, hn::Min(magnitude, infinity)));
     const auto sign = hn::And(hn::ShiftRight<16>(bits), hn::Set(di, 0x8000));
-    store_16_bits(d, hn::Or(sign, rounded), destination);
+    return hn::Or(sign, rounded);
   }
 };
 

@@ -62,7 +62,7 @@ HWY_EXPORT(convert_any);
 
 void convert(DType from, const std::byte* source, DType to, std::byte* destination,
              std::size_t count, double scale) {
-  const DefaultFloatMode mode;
+  const FloatMode mode;
   HWY_DYNAMIC_DISPATCH(convert_any)(from, source, to, destination, count, scale);
 }
 

@@ -26,6 +26,12 @@ struct Reduction {
 void reduce(const Reduction& reduction, DType dtype, Sources sources, Destinations destinations,
             std::size_t count);
 
+/// Reduces as `reduce` does, by Sum or Average, and updates the weights in `destinations[0]` with
+/// the result. The other destinations get them too. Their state starts at element `first` of the
+/// step's.
+void reduce_and_step(OptimizerStep step, std::size_t first, Reduction reduction, DType dtype,
+                     Sources sources, Destinations destinations, std::size_t count);
+
 /// Converts between two different floating types, through float32, rounding to nearest even.
 void convert(DType from, const std::byte* source, DType to, std::byte* destination,
              std::size_t count, double scale = 1.0);

@@ -37,7 +37,7 @@ double dot(const Tile& a, const Tile& b) {
 }  // namespace
 
 void accumulate_gram(DType dtype, Sources sources, std::size_t count, std::span<double> gram) {
-  const DefaultFloatMode mode;
+  const FloatMode mode;
   std::vector<Tile> tiles(sources.size());
   for (std::size_t begin = 0; begin < count; begin += kTile) {
     for (std::size_t i = 0; i < sources.size(); ++i) {
@@ -50,7 +50,7 @@ void accumulate_gram(DType dtype, Sources sources, std::size_t count, std::span<
 
 void weighted_sum(DType dtype, Sources sources, std::span<const double> weights,
                   std::byte* destination, std::size_t count) {
-  const DefaultFloatMode mode;
+  const FloatMode mode;
   Tile tile;
   for (std::size_t begin = 0; begin < count; begin += kTile) {
     const std::size_t length = std::min(kTile, count - begin);

@@ -112,7 +112,7 @@ void reduce(const Reduction& reduction, DType dtype, Sources sources, Destinatio
     }
     return;
   }
-  const DefaultFloatMode mode;
+  const FloatMode mode;
   if (is_floating(dtype)) {
     HWY_DYNAMIC_DISPATCH(reduce_floats)(reduction, dtype, sources, destinations, count);
   } else {

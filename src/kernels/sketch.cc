@@ -44,7 +44,7 @@ float sum_over_columns(const Term& term) {
 
 void sketch(DType dtype, const std::byte* source, std::size_t count,
             std::span<const float> coefficients, std::span<float, kSketchValues> result) {
-  const DefaultFloatMode mode;
+  const FloatMode mode;
   Columns columns;
   const float* of_row = &coefficients[kSketchProjections * kSketchColumns];
   for (std::size_t begin = 0; begin < count; begin += kSketchColumns, ++of_row) {

@@ -130,6 +130,17 @@ std::uint64_t identity_bits(ReduceOp op, DType dtype) {
   }
 }
 
+void reduce_piece(const Piece& piece, const kernels::Reduction& reduction, kernels::Sources sources,
+                  kernels::Destinations destinations) {
+  if (piece.owned_step == nullptr) {
+    return kernels::reduce(reduction, piece.wire, sources, destinations, piece.count);
+  }
+  const auto& [step, weights] = *piece.owned_step;
+  const std::size_t first = static_cast<std::size_t>(piece.output - weights) / size_of(piece.dtype);
+  kernels::reduce_and_step(*step, first, reduction, piece.dtype, sources, destinations,
+                           piece.count);
+}
+
 void Payload::clear() {
   entries_.clear();
   bytes_ = 0;
@@ -228,6 +239,7 @@ void Payload::reduce(Window window, std::span<std::byte* const> blocks, std::siz
     const bool writes_output = part.output != nullptr && (!compressed || part.output_is_packed);
     if (writes_output) destinations[self] = part.output;
     const std::array own{destinations[self], scratch};
+    std::swap(destinations[0], destinations[self]);
     const kernels::Destinations results =
         copies == Copies::kPeers
             ? destinations
@@ -235,7 +247,7 @@ void Payload::reduce(Window window, std::span<std::byte* const> blocks, std::siz
 
     kernels::Reduction reduction = part.reduction;
     if (!part.travels_as_it_is()) reduction.prescale = 1.0;
-    kernels::reduce(reduction, part.wire, sources, results, part.count);
+    reduce_piece(part, reduction, sources, results);
     if (!writes_output) unpack_part(part, scratch, Stores::kCached);
   });
 }

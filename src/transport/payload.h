@@ -14,6 +14,13 @@ namespace roundel {
 /// The value of `dtype` that leaves a reduction by `op` unchanged, in the low bytes.
 std::uint64_t identity_bits(ReduceOp op, DType dtype);
 
+/// What an owner does with the sum of its share of a gradient.
+struct OwnedStep {
+  const OptimizerStep* step = nullptr;
+  /// The start of that share of the weights, and so of the step's state.
+  const std::byte* weights = nullptr;
+};
+
 /// A run of one tensor's elements.
 struct Piece {
   /// Null stands for the identity of the reduction, in the type `wire`.
@@ -31,9 +38,16 @@ struct Piece {
   /// The prescale is applied first though `wire` is `dtype`, so that it spares the identity of a
   /// member that has no input. All members must agree on this.
   bool prescales_first = false;
+  /// If set, the output holds weights, and the reduction's result is those after this step.
+  const OwnedStep* owned_step = nullptr;
 
   [[nodiscard]] bool travels_as_it_is() const { return wire == dtype && !prescales_first; }
 };
+
+/// Reduces a piece's sources, and takes its step if it has one. Then `destinations[0]` is its
+/// output.
+void reduce_piece(const Piece& piece, const kernels::Reduction& reduction, kernels::Sources sources,
+                  kernels::Destinations destinations);
 
 /// The bytes [begin, begin + bytes) of a payload. It may reach past the end. Both numbers are
 /// multiples of 8, so that it never cuts an element in two.
@@ -62,6 +76,10 @@ class Payload {
   /// How many of them lie in the window.
   [[nodiscard]] std::size_t bytes_in(Window window) const {
     return std::min(window.bytes, bytes_ - std::min(bytes_, window.begin));
+  }
+  /// All pieces have one, or none has.
+  [[nodiscard]] bool has_steps() const {
+    return !entries_.empty() && entries_[0].owned_step != nullptr;
   }
   /// The pieces that are not empty.
   [[nodiscard]] std::span<const Entry> entries() const { return entries_; }

@@ -3,6 +3,7 @@
 // The seam between the engine, which decides what to run, and whatever moves the bytes.
 // A *member* is an index into a process set; a *rank* is a number within the whole job.
 
+#include <algorithm>
 #include <chrono>
 #include <cstdint>
 #include <functional>
@@ -12,6 +13,7 @@
 #include <string_view>
 #include <vector>
 
+#include "core/arithmetic.h"
 #include "core/task.h"
 #include "transport/departure.h"
 #include "transport/notes.h"
@@ -29,6 +31,12 @@ struct Traffic {
   bool verbatim = false;
 };
 
+/// For `Channel::eager_bytes`. Every member reads all the others' data, so the more, the less it
+/// pays.
+constexpr std::size_t eager_share(std::size_t bytes_of_pair, std::size_t members) {
+  return std::clamp(2 * bytes_of_pair / members / 8 * 8, kCacheLine, bytes_of_pair);
+}
+
 /// The communication of one process set.
 ///
 /// All members run the same tasks in the same order, one at a time. Arguments must outlive the
@@ -40,6 +48,8 @@ class Channel {
 
   /// Leaves every member's message, of any length, in `inbox[member]`.
   virtual Task exchange(std::string_view message, std::span<std::string> inbox) = 0;
+  /// The most data that is better sent in a message than by a task of its own. A multiple of 8.
+  [[nodiscard]] virtual std::size_t eager_bytes() const = 0;
   /// True if another member has begun the next exchange, or if that exchange is bound to fail.
   [[nodiscard]] virtual bool exchange_wanted() const = 0;
   /// For waits outside the channel, on any thread. Throws DepartureError if a member on this host
@@ -52,6 +62,9 @@ class Channel {
   virtual Task allreduce(const Payload& payload) = 0;
   /// `shares[m]` is reduced into the outputs that member m has for it.
   virtual Task reducescatter(std::span<const Payload> shares) = 0;
+  /// Likewise, and those outputs then reach every member's for `shares[m]`. It is an allreduce in
+  /// which the owners are given, for pieces that have a step.
+  virtual Task reduce_at_owners(std::span<const Payload> shares) = 0;
   /// Member m's inputs for `blocks[m]` reach every member's outputs for it, its own included.
   virtual Task allgather(std::span<const Payload> blocks, Traffic traffic) = 0;
   /// `outgoing[m]` goes to member m, and `incoming[m]` comes from it. A member's `incoming` entry

@@ -6,6 +6,9 @@ Each comes in several forms, which differ only in flags that the engine interpre
     <name>_async     returns a `Handle` at once; the arrays must be left alone until it is done;
     <name>_          overwrites its input, and returns it.
 
+Those that return one new array take `out`, a row-major array of the result's shape and type, to
+write it to instead.
+
 Operations pair up across ranks by `name`, and those without one in the order of the calls.
 """
 
@@ -112,6 +115,8 @@ def allreduce(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
+    *,
+    out: Array | None = None,
 ) -> Array:
     """Returns postscale_factor * op(prescale_factor * tensor) over the ranks.
 
@@ -128,6 +133,7 @@ def allreduce(
         prescale_factor,
         postscale_factor,
         compression,
+        out=out,
     )
 
 
@@ -313,10 +319,14 @@ def grouped_allreduce_async_(
 
 
 def allgather(
-    tensor: ArrayLike, name: str | None = None, process_set: ProcessSet = global_process_set
+    tensor: ArrayLike,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+    *,
+    out: Array | None = None,
 ) -> Array:
     """Concatenates the ranks' arrays on axis 0, whose length may differ between them."""
-    return call(process_set.group, _ALLGATHER, tensor, name)
+    return call(process_set.group, _ALLGATHER, tensor, name, out=out)
 
 
 def allgather_async(
@@ -349,9 +359,11 @@ def broadcast(
     root_rank: int,
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
+    *,
+    out: Array | None = None,
 ) -> Array:
     """Returns the root's array. `root_rank` is a rank of the job, also within a process set."""
-    return call(process_set.group, _BROADCAST, tensor, name, root=root_rank)
+    return call(process_set.group, _BROADCAST, tensor, name, root=root_rank, out=out)
 
 
 def broadcast_(
@@ -429,12 +441,14 @@ def alltoall(
     splits: Splits | None = None,
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
+    *,
+    out: Array | None = None,
 ) -> Any:
     """Sends `splits[i]` consecutive rows to member i, and returns those received, by sender.
 
     Without `splits` the parts are equal. With it, the result is (rows, rows from each member).
     """
-    return call(process_set.group, _ALLTOALL, tensor, name, splits=splits)
+    return call(process_set.group, _ALLTOALL, tensor, name, splits=splits, out=out)
 
 
 def alltoall_async(
@@ -477,6 +491,7 @@ def reducescatter(
     postscale_factor: float = 1.0,
     *,
     splits: Splits | None = None,
+    out: Array | None = None,
 ) -> Array:
     """Reduces, and returns this rank's share of the rows.
 
@@ -493,6 +508,7 @@ def reducescatter(
         postscale_factor,
         compression,
         splits=splits,
+        out=out,
     )
 
 

@@ -6,12 +6,14 @@ nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
   embedding.cc
   embedding_batch.cc
   errors.cc
+  handle.cc
   interpreter.cc
   library.cc
   module.cc
   numpy.cc
   outputs.cc
   replicas.cc
+  step.cc
   table.cc
   torch.cc
   writer.cc

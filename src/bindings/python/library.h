@@ -14,7 +14,7 @@ struct LentArray {
   nanobind::object array;
   /// On a GPU: the library's object for the request's stream.
   nanobind::object stream{};
-  /// On a GPU: the output, if the library has allocated it.
+  /// The output, if the library has allocated it.
   nanobind::object output{};
 };
 
@@ -41,10 +41,9 @@ class Library {
   /// Takes the output for an operand out of the result, as an array of the same kind as `input`.
   [[nodiscard]] virtual nanobind::object adopt(const LentArray& input, Result& result,
                                                std::size_t operand) const = 0;
-  /// Gives an array on a GPU an `output` of that shape. Returns its address, or null if it cannot.
-  virtual void* reserve_output(LentArray& /*input*/, const Shape& /*shape*/) const {
-    return nullptr;
-  }
+  /// Gives an array an `output` of that shape, where that is better than adopting the engine's.
+  /// Returns its address, or null.
+  virtual void* reserve_output(LentArray& input, const Shape& shape, std::size_t bytes) const = 0;
   /// Lets the caller's current CUDA stream use `results`, which are ready on `stream`.
   virtual void follow(nanobind::handle /*stream*/, nanobind::handle /*results*/) const {}
   /// An array of one axis, of the type int32 or int64.

@@ -11,9 +11,11 @@
 #include "bindings/python/embedding.h"
 #include "bindings/python/errors.h"
 #include "bindings/python/gil.h"
+#include "bindings/python/handle.h"
 #include "bindings/python/interpreter.h"
 #include "bindings/python/library.h"
 #include "bindings/python/replicas.h"
+#include "bindings/python/step.h"
 #include "bindings/python/table.h"
 #include "bindings/python/torch.h"
 #include "bindings/python/writer.h"
@@ -109,7 +111,9 @@ NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param): na
   roundel::python::translate_errors();
   roundel::python::bind_library(module);
   module.def("load_torch", &roundel::python::load_torch, "staging"_a, nb::rv_policy::reference);
+  roundel::python::bind_handle(module);
   roundel::python::bind_call(module);
+  roundel::python::bind_step(module);
   roundel::python::bind_table(module);
   roundel::python::bind_writer(module);
   roundel::python::bind_backward(module);

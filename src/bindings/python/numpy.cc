@@ -40,9 +40,24 @@ class NumPy final : public Library {
 
   [[nodiscard]] nb::object adopt(const LentArray& input, Result& result,
                                  std::size_t operand) const override {
+    if (result.outputs.empty() && input.output.is_valid()) return input.output;
     Tensor& output = result.outputs[operand];
     const nb::object shape = nb::cast(output.shape());
     return ndarray_(shape, nb::getattr(input.array, dtype_), nb::cast(std::move(output)));
+  }
+
+  void* reserve_output(LentArray& input, const Shape& shape, std::size_t bytes) const override {
+    // Wrapping the engine's memory takes longer than a small collective, but that is better
+    // aligned.
+    constexpr std::size_t kMostBytes = 16 << 10;
+    if (bytes == 0 || bytes > kMostBytes) return nullptr;
+    const nb::object lengths = shape.size() == 1 ? nb::int_(shape[0]) : nb::cast(shape);
+    input.output = empty_(lengths, nb::getattr(input.array, dtype_));
+    Py_buffer buffer;
+    if (PyObject_GetBuffer(input.output.ptr(), &buffer, PyBUF_SIMPLE) != 0)
+      throw nb::python_error();
+    PyBuffer_Release(&buffer);
+    return buffer.buf;
   }
 
   [[nodiscard]] nb::object integers(const Splits& values, DType dtype) const override {
@@ -88,6 +103,7 @@ class NumPy final : public Library {
 
   nb::handle module_ = nb::module_::import_("numpy").release();
   nb::handle ndarray_ = nb::getattr(module_, "ndarray").release();
+  nb::handle empty_ = nb::getattr(module_, "empty").release();
   nb::handle dtype_ = PyUnicode_InternFromString("dtype");
   /// The dtype object last seen for each type, which spares the lookup by name.
   std::array<nb::handle, kDTypeCount> dtypes_;

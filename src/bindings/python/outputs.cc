@@ -4,7 +4,9 @@
 #include <cstdint>
 #include <optional>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <nanobind/stl/vector.h>
 
 #include "core/arithmetic.h"
 #include "roundel/errors.h"
@@ -37,6 +39,9 @@ bool gathers_in_place(const Request& request, const Operand& input, const Operan
 
 /// Nothing if the operand is one that the engine is about to refuse.
 std::optional<Shape> likely_shape(Collective collective, const Operand& input, const Group& group) {
+  if (collective == Collective::kAllreduce || collective == Collective::kBroadcast) {
+    return input.shape;
+  }
   if (input.shape.empty()) return std::nullopt;
   Shape shape = input.shape;
   const std::int64_t rows = shape[0];
@@ -52,6 +57,23 @@ std::optional<Shape> likely_shape(Collective collective, const Operand& input, c
                                          share_begin(rows, group.size(), group.rank()));
   }
   return shape;
+}
+
+void reserve_on_host(const Library& library, const Group& group, LentArray& input,
+                     Request& request) {
+  Operand& operand = request.operands.front();
+  const std::optional<Shape> shape = likely_shape(request.collective, operand, group);
+  if (!shape) return;
+  void* data =
+      library.reserve_output(input, *shape, element_count(*shape) * size_of(operand.dtype));
+  if (data == nullptr) return;
+  if (request.collective != Collective::kAllgather && request.collective != Collective::kAlltoall) {
+    operand.output = data;
+    return;
+  }
+  request.allocate = [data, rows = shape->front()](std::size_t /*operand*/, const Shape& actual) {
+    return actual.front() == rows ? data : nullptr;
+  };
 }
 
 }  // namespace
@@ -86,9 +108,32 @@ std::vector<nb::object> offer_outputs(Library& library, const Group& group, cons
   return arrays;
 }
 
+nb::object demand_output(Library& library, const Group& group, nb::handle out, Request& request) {
+  nb::list outputs;
+  outputs.append(out);
+  const std::vector<nb::object> taken = offer_outputs(library, group, outputs, request);
+  Shape wanted = nb::cast<Shape>(out.attr("shape"));
+  if (taken.empty() && element_count(wanted) > 0) {
+    throw UsageError(
+        "out must be row-major, have the input's type and device, and share no memory with it");
+  }
+  // The library may have made an output for a GPU already.
+  request.operands.front().output = nullptr;
+  request.allocate = [wanted = std::move(wanted), provide = std::move(request.allocate)](
+                         std::size_t index, const Shape& shape) {
+    if (shape == wanted) return provide ? provide(index, shape) : nullptr;
+    throw MismatchError(fmt::format("out has the shape {}, and the result {}", wanted, shape));
+  };
+  return nb::borrow(out);
+}
+
 void reserve_likely_outputs(const Library& library, const Group& group, std::span<LentArray> inputs,
                             Request& request) {
   const Collective collective = request.collective;
+  if (!request.cuda) {
+    if (inputs.size() == 1) reserve_on_host(library, group, inputs.front(), request);
+    return;
+  }
   const auto is_on_gpu = [](const Operand& each) { return each.memory == Memory::kCuda; };
   if (collective == Collective::kAllreduce || collective == Collective::kBroadcast ||
       !std::ranges::all_of(request.operands, is_on_gpu)) {
@@ -97,7 +142,8 @@ void reserve_likely_outputs(const Library& library, const Group& group, std::spa
   std::vector<TensorView> reserved(inputs.size());
   for (std::size_t index = 0; index < inputs.size(); ++index) {
     if (auto shape = likely_shape(collective, request.operands[index], group)) {
-      reserved[index].data = library.reserve_output(inputs[index], *shape);
+      reserved[index].data = library.reserve_output(
+          inputs[index], *shape, element_count(*shape) * size_of(request.operands[index].dtype));
       reserved[index].shape = std::move(*shape);
     }
   }

@@ -17,9 +17,13 @@ namespace roundel::python {
 std::vector<nanobind::object> offer_outputs(Library& library, const Group& group,
                                             const nanobind::list& outputs, Request& request);
 
-/// On a GPU, takes from the library's allocator the outputs that the request has if the other
-/// members' tensors are like this one's. The engine, which cannot call that allocator, makes any
-/// that turn out otherwise.
+/// Has the request's one output written to `out`. Throws UsageError if it cannot be.
+nanobind::object demand_output(Library& library, const Group& group, nanobind::handle out,
+                               Request& request);
+
+/// Takes from the library's allocator, where that is better, the outputs that the request has if
+/// the other members' tensors are like this one's. The engine, which cannot call that allocator,
+/// makes any that turn out otherwise.
 void reserve_likely_outputs(const Library& library, const Group& group, std::span<LentArray> inputs,
                             Request& request);
 

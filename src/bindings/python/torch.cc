@@ -85,7 +85,8 @@ class Torch final : public Library {
     return staging_.attr("adopt")(input.original, nb::cast(std::move(output)), shape);
   }
 
-  void* reserve_output(LentArray& input, const Shape& shape) const override {
+  void* reserve_output(LentArray& input, const Shape& shape, std::size_t /*bytes*/) const override {
+    if (!input.stream.is_valid()) return nullptr;
     nb::object output = staging_.attr("new_if_room")(input.array, shape);
     if (output.is_none()) return nullptr;
     input.output = std::move(output);

@@ -19,8 +19,9 @@ using Clock = std::chrono::steady_clock;
 class ClusterChannel final : public Channel {
  public:
   ClusterChannel(std::shared_ptr<Link> link, std::unique_ptr<Channel> local, HostMap host_map,
-                 std::size_t staging_bytes)
-      : link_(std::move(link)),
+                 std::size_t staging_bytes, std::size_t eager_bytes_of_pair)
+      : eager_bytes_(eager_share(eager_bytes_of_pair, host_map.members())),
+        link_(std::move(link)),
         local_(std::move(local)),
         host_map_(std::move(host_map)),
         slots_(host_map_.most_owners()),
@@ -33,6 +34,7 @@ class ClusterChannel final : public Channel {
   Task exchange(std::string_view message, std::span<std::string> inbox) override {
     return link_->run(exchange_.run(message, inbox));
   }
+  [[nodiscard]] std::size_t eager_bytes() const override { return eager_bytes_; }
   [[nodiscard]] bool exchange_wanted() const override {
     return link_->doomed() || exchange_.wanted();
   }
@@ -44,6 +46,9 @@ class ClusterChannel final : public Channel {
   Task allreduce(const Payload& payload) override { return link_->run(reduce({&payload, 1})); }
   Task reducescatter(std::span<const Payload> shares) override {
     return link_->run(reduce(shares));
+  }
+  Task reduce_at_owners(std::span<const Payload> shares) override {
+    return link_->run(staged_.reduce_at_owners(shares));
   }
   Task allgather(std::span<const Payload> blocks, Traffic /*traffic*/) override {
     return link_->run(staged_.allgather(blocks));
@@ -76,6 +81,7 @@ class ClusterChannel final : public Channel {
     co_await through(unstaged_, without);
   }
 
+  std::size_t eager_bytes_;
   std::shared_ptr<Link> link_;
   std::unique_ptr<Channel> local_;
   HostMap host_map_;
@@ -90,8 +96,11 @@ class ClusterChannel final : public Channel {
 class ClusterTransport final : public Transport {
  public:
   ClusterTransport(Config config, std::unique_ptr<Transport> local,
-                   std::shared_ptr<PointToPoint> network)
-      : config_(std::move(config)), local_(std::move(local)), network_(std::move(network)) {}
+                   std::shared_ptr<PointToPoint> network, std::size_t eager_bytes_of_pair)
+      : config_(std::move(config)),
+        local_(std::move(local)),
+        network_(std::move(network)),
+        eager_bytes_of_pair_(eager_bytes_of_pair) {}
 
   std::unique_ptr<Channel> open_channel(const std::vector<int>& ranks) override {
     std::vector<int> hosts;
@@ -107,7 +116,7 @@ class ClusterTransport final : public Transport {
     std::erase_if(links_, [](const std::weak_ptr<Link>& each) { return each.expired(); });
     links_.push_back(link);
     return std::make_unique<ClusterChannel>(std::move(link), std::move(local), HostMap(hosts, self),
-                                            config_.staging_bytes);
+                                            config_.staging_bytes, eager_bytes_of_pair_);
   }
 
   // MPI offers nothing to sleep on, so a sleeper naps, and looks in between. Naps lengthen with the
@@ -168,6 +177,7 @@ class ClusterTransport final : public Transport {
   Config config_;
   std::unique_ptr<Transport> local_;
   std::shared_ptr<PointToPoint> network_;
+  std::size_t eager_bytes_of_pair_;
   std::vector<std::weak_ptr<Link>> links_;
   int next_tag_ = 0;
   std::atomic<Clock::time_point> timed_out_at_;
@@ -176,8 +186,10 @@ class ClusterTransport final : public Transport {
 }  // namespace
 
 std::unique_ptr<Transport> make_transport(const Config& config, std::unique_ptr<Transport> local,
-                                          std::shared_ptr<PointToPoint> network) {
-  return std::make_unique<ClusterTransport>(config, std::move(local), std::move(network));
+                                          std::shared_ptr<PointToPoint> network,
+                                          std::size_t eager_bytes_of_pair) {
+  return std::make_unique<ClusterTransport>(config, std::move(local), std::move(network),
+                                            eager_bytes_of_pair);
 }
 
 }  // namespace roundel::cluster

@@ -9,7 +9,7 @@ namespace {
 // A letter is its bundle's length and then the bundle. What does not fit in the first message, for
 // which a receive is posted before its length is known, follows in others.
 using Length = std::uint64_t;
-constexpr std::size_t kFirstMessageBytes = std::size_t{16} << 10;
+constexpr std::size_t kFirstMessageBytes = kEagerBytesOfPair + 1024;
 
 /// A bundle is a list of these, each followed by the message.
 struct Run {

@@ -12,6 +12,9 @@
 
 namespace roundel::cluster {
 
+/// See `eager_share`. A transfer of its own would cost two more trips over the network.
+inline constexpr std::size_t kEagerBytesOfPair = std::size_t{24} << 10;
+
 /// Channel::exchange across hosts, in O(log hosts) messages.
 ///
 /// Each host's members pool their messages in shared memory, and the first of them, the *leader*,

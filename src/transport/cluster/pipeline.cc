@@ -1,6 +1,7 @@
 #include "transport/cluster/pipeline.h"
 
 #include <algorithm>
+#include <array>
 
 #include "core/arithmetic.h"
 #include "transport/cluster/stages.h"
@@ -69,6 +70,12 @@ Pipeline::Plan Pipeline::plan_for(std::span<const Payload> payloads) const {
 Task Pipeline::reducescatter(std::span<const Payload> shares) {
   Plan plan = plan_for(shares);
   plan.reduces = true;
+  return run(plan);
+}
+
+Task Pipeline::reduce_at_owners(std::span<const Payload> shares) {
+  Plan plan = plan_for(shares);
+  plan.reduces = plan.spreads = true;
   return run(plan);
 }
 
@@ -149,6 +156,7 @@ Task Pipeline::reduce_locally(std::size_t chunk) {
         part.reduction = stages_of(part, host_map_).within_host;
         part.output = neighbour == local_self_ ? held(chunk, owner).data() + at : nullptr;
         part.output_is_packed = true;
+        part.owned_step = nullptr;
         share.append(part);
       });
     }
@@ -215,10 +223,12 @@ void Pipeline::fold(std::size_t chunk) {
   }
   own.payload.for_each_part(own.window, [&](const Piece& part, std::size_t at) {
     point_at(at);
-    kernels::reduce(stages_of(part, host_map_).between_hosts, part.wire, operands_,
-                    {&operands_[host_map_.home()], 1}, part.count);
+    // A step reads the weights, so it writes them too. Anything else may have to be converted.
+    const std::array results{part.output, operands_[host_map_.home()]};
+    reduce_piece(part, stages_of(part, host_map_).between_hosts, operands_,
+                 std::span(results).last(part.owned_step != nullptr ? 2 : 1));
   });
-  own.payload.unpack(own.window, result);
+  if (!own.payload.has_steps()) own.payload.unpack(own.window, result);
 }
 
 // Hosts form a tree, in the order in which they follow the owner's.

@@ -30,6 +30,7 @@ class Pipeline {
 
   Task allreduce(const Payload& payload);
   Task reducescatter(std::span<const Payload> shares);
+  Task reduce_at_owners(std::span<const Payload> shares);
   Task allgather(std::span<const Payload> blocks);
 
  private:

@@ -43,6 +43,9 @@ class ShmChannel final : public Channel {
   Task exchange(std::string_view message, std::span<std::string> inbox) override {
     return arena_.exchange(message, inbox);
   }
+  [[nodiscard]] std::size_t eager_bytes() const override {
+    return eager_share(1024, arena_.size());
+  }
   [[nodiscard]] bool exchange_wanted() const override { return arena_.exchange_wanted(); }
   void require_no_failure() const override { arena_.require_no_failure(); }
   [[nodiscard]] std::uint64_t activity() const override { return arena_.activity(); }
@@ -52,6 +55,9 @@ class ShmChannel final : public Channel {
   Task allreduce(const Payload& payload) override { return staged_.allreduce(payload); }
   Task reducescatter(std::span<const Payload> shares) override {
     return staged_.reducescatter(shares);
+  }
+  Task reduce_at_owners(std::span<const Payload> shares) override {
+    return staged_.reduce_at_owners(shares);
   }
 
   Task allgather(std::span<const Payload> blocks, Traffic traffic) override {

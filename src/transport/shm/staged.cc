@@ -22,13 +22,17 @@ void StagedCollectives::reduce_trays(const Payload& payload, Window window, std:
 //   step c + 2:  every member unpacks the results, while packing chunk c + 2 over them.
 // A chunk is still in cache when its result arrives, so a tensor crosses the memory bus once in
 // each direction, however many members there are.
-Task StagedCollectives::allreduce(const Payload& payload) {
-  if (payload.bytes() == 0) co_return;
-  const std::size_t members = arena_.size();
-  const std::size_t chunks = divide_up(payload.bytes(), members * arena_.lane_bytes());
-  const std::size_t block = round_up(divide_up(payload.bytes(), chunks * members), kCacheLine);
-  const auto window = [=](std::size_t chunk, std::size_t owner) {
-    return Window{(chunk * members + owner) * block, block};
+//
+// `payloads` has one for each owner, or else one that they share.
+Task StagedCollectives::reduce_and_spread(std::span<const Payload> payloads, std::size_t chunks,
+                                          std::size_t block) {
+  if (chunks == 0) co_return;
+  const bool shared = payloads.size() == 1;
+  const auto payload = [=](std::size_t owner) -> const Payload& {
+    return payloads[shared ? 0 : owner];
+  };
+  const auto window = [=, members = arena_.size()](std::size_t chunk, std::size_t owner) {
+    return Window{(shared ? chunk * members + owner : chunk) * block, block};
   };
 
   for (std::size_t step = 0;; ++step) {
@@ -36,18 +40,31 @@ Task StagedCollectives::allreduce(const Payload& payload) {
       std::byte* const tray = arena_.tray(peer, step % 2);
       // A window past the last chunk is empty.
       if (step >= 2) {
-        payload.relay(window(step - 2, peer), window(step, peer), tray);
+        payload(peer).relay(window(step - 2, peer), window(step, peer), tray);
       } else {
-        payload.pack(window(step, peer), tray);
+        payload(peer).pack(window(step, peer), tray);
       }
     }
     if (step > chunks) break;
     if (step >= 1) {
-      reduce_trays(payload, window(step - 1, arena_.self()), (step - 1) % 2, /*share=*/true);
+      const std::size_t self = arena_.self();
+      reduce_trays(payload(self), window(step - 1, self), (step - 1) % 2, /*share=*/true);
     }
     arena_.finish_step();
     co_await arena_.next_step();
   }
+}
+
+Task StagedCollectives::allreduce(const Payload& payload) {
+  const std::size_t chunks = divide_up(payload.bytes(), arena_.size() * arena_.lane_bytes());
+  const std::size_t blocks = std::max<std::size_t>(1, chunks * arena_.size());
+  return reduce_and_spread({&payload, 1}, chunks,
+                           round_up(divide_up(payload.bytes(), blocks), kCacheLine));
+}
+
+Task StagedCollectives::reduce_at_owners(std::span<const Payload> shares) {
+  const std::size_t longest = std::ranges::max_element(shares, {}, &Payload::bytes)->bytes();
+  return reduce_and_spread(shares, divide_up(longest, arena_.lane_bytes()), arena_.lane_bytes());
 }
 
 Task StagedCollectives::reducescatter(std::span<const Payload> shares) {

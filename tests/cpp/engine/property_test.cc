@@ -3,6 +3,7 @@
 #include <string>
 
 #include "support/random_job.h"
+#include "transport/cluster/message_exchange.h"
 
 namespace roundel::test {
 namespace {
@@ -52,6 +53,10 @@ TEST_P(AcrossHosts, RandomOperationsMatchTheReferenceThroughTinyBuffers) {
 
 TEST_P(AcrossHosts, RandomOperationsMatchTheReferenceWithLargeBuffers) {
   check(2, 10, 3000, {.staging_bytes = 1 << 16});
+}
+
+TEST_P(AcrossHosts, RandomOperationsMatchTheReferenceWithinAnnouncements) {
+  check(3, 25, 400, {.eager_bytes_across_hosts = cluster::kEagerBytesOfPair});
 }
 
 }  // namespace

@@ -91,7 +91,8 @@ void run_job(int size, const std::function<void(Runtime& runtime, int rank)>& bo
     meeting.memory = memory[hosts[rank]].get();
     std::unique_ptr<Transport> transport = shm::make_transport(config, std::move(meeting));
     if (created.size() > 1) {
-      transport = cluster::make_transport(config, std::move(transport), plug_in(switchboard, rank));
+      transport = cluster::make_transport(config, std::move(transport), plug_in(switchboard, rank),
+                                          options.eager_bytes_across_hosts);
     }
     Runtime runtime(std::make_shared<Engine>(config, std::move(transport)));
     body(runtime, rank);

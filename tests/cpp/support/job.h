@@ -29,6 +29,8 @@ struct JobOptions {
   std::vector<int> hosts{};
   /// Joins the hosts. Null makes one for the job.
   std::shared_ptr<Switchboard> switchboard{};
+  /// So few that small arrays still go through the pipelines.
+  std::size_t eager_bytes_across_hosts = 1024;
   /// Has the last word on each rank's settings.
   std::function<void(Config&)> configure{};
 };

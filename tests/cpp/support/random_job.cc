@@ -88,22 +88,26 @@ void compute_expected(const Request& options, std::size_t root, const std::vecto
   }
 }
 
-/// A small allreduce reaches every member whole, and so is folded as on one host.
-bool is_folded_by_all(const Case& planned, std::size_t members) {
+/// A small reduction reaches every member whole, and so is folded as on one host.
+bool is_folded_by_all(const Case& planned, std::size_t members, std::size_t limit) {
   std::size_t bytes = 0;
   for (const Column& column : planned.columns) {
     const std::size_t element = size_of(wire_type(planned.options, column.dtype));
     const std::size_t count = column.inputs[0].values.size();
     if (count > 0) bytes = (bytes + element - 1) / element * element + count * element;
   }
-  return planned.options.collective == Collective::kAllreduce &&
-         bytes <= std::clamp<std::size_t>(2048 / members, 64, 1024);
+  const bool may_be_small =
+      planned.options.collective == Collective::kAllreduce || planned.columns.size() == 1;
+  return may_be_small && bytes <= std::clamp<std::size_t>(2 * limit / members / 8 * 8, 64, limit);
 }
 
 class Generator {
  public:
-  Generator(unsigned seed, std::int64_t most_rows, std::vector<int> hosts)
-      : random_(seed), most_rows_(most_rows), hosts_(std::move(hosts)) {}
+  Generator(unsigned seed, std::int64_t most_rows, const JobOptions& job)
+      : random_(seed),
+        most_rows_(most_rows),
+        hosts_(job.hosts),
+        eager_bytes_(job.eager_bytes_across_hosts) {}
 
   Case make_case(const std::vector<std::vector<int>>& sets, int number) {
     Case made;
@@ -126,7 +130,7 @@ class Generator {
     made.columns.resize(one_in(2) ? 1 : below(6));
     for (Column& column : made.columns) column = make_column(options, ranks.size());
     std::vector<int> hosts;
-    if (!hosts_.empty() && !is_folded_by_all(made, ranks.size())) {
+    if (!hosts_.empty() && !is_folded_by_all(made, ranks.size(), eager_bytes_)) {
       for (const int rank : ranks) hosts.push_back(hosts_[rank]);
     }
     for (Column& column : made.columns) compute_expected(options, root, hosts, column);
@@ -192,6 +196,7 @@ class Generator {
   std::mt19937 random_;
   std::int64_t most_rows_;
   std::vector<int> hosts_;
+  std::size_t eager_bytes_;
 };
 
 /// One rank's part in one case.
@@ -266,7 +271,7 @@ class Attempt {
 
 void check_random_job(int size, unsigned seed, int case_count, std::int64_t most_rows,
                       const JobOptions& options, const MakeStore& make_store) {
-  Generator generator(seed, most_rows, options.hosts);
+  Generator generator(seed, most_rows, options);
   std::vector<std::vector<int>> sets{std::vector<int>(size)};
   std::iota(sets[0].begin(), sets[0].end(), 0);
   for (int tries = 0; tries < 3; ++tries) {

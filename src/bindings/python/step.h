@@ -1,0 +1,10 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+namespace roundel::python {
+
+/// Adds `StepRule` and `optimizer_step`.
+void bind_step(nanobind::module_& module);
+
+}  // namespace roundel::python
