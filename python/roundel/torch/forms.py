@@ -21,8 +21,9 @@ ALLGATHER = _allgather()
 ALLGATHER_ASYNC = _allgather(blocking=False)
 GROUPED_ALLGATHER = _allgather(grouped=True)
 GROUPED_ALLGATHER_ASYNC = _allgather(grouped=True, blocking=False)
-# In these two, ranks that have joined contribute no rows.
+# In these, ranks that have joined contribute no rows.
 ALLGATHER_FROM_ACTIVE = _allgather(skip_joined=True)
+GROUPED_ALLGATHER_FROM_ACTIVE = _allgather(grouped=True, skip_joined=True)
 GROUPED_ALLGATHER_FROM_ACTIVE_ASYNC = _allgather(grouped=True, skip_joined=True, blocking=False)
 
 _broadcast = partial(_form, Collective.BROADCAST)
@@ -39,3 +40,5 @@ _reducescatter = partial(_form, Collective.REDUCESCATTER)
 REDUCESCATTER_ASYNC = _reducescatter(blocking=False)
 GROUPED_REDUCESCATTER = _reducescatter(grouped=True)
 GROUPED_REDUCESCATTER_ASYNC = _reducescatter(grouped=True, blocking=False)
+
+OPTIMIZER_STEP = _form(Collective.OPTIMIZER_STEP)

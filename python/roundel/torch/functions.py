@@ -11,7 +11,7 @@ from roundel._core.objects import allgather_object, broadcast_object
 from roundel._native import Collective, call
 from roundel.errors import UsageError
 from roundel.process_sets import ProcessSet, global_process_set
-from roundel.torch import forms, staging
+from roundel.torch import forms, handover, staging
 from roundel.torch.complex_pairs import as_pairs
 from roundel.torch.fsdp import refuse_fsdp
 from roundel.torch.optimizer_state import copy_state
@@ -86,7 +86,10 @@ def broadcast_optimizer_state(
     if any(map(shard_test(), parameters)):
         raise UsageError("this would overwrite the state of each rank's embedding shards")
     refuse_fsdp(parameters, "load each rank's state with torch.distributed.checkpoint")
-    copy_state(optimizer, parameters, root_rank, process_set)
+    if (owner := handover.owner_of(optimizer.state)) is None:
+        copy_state(optimizer, parameters, root_rank, process_set)
+    else:
+        owner._roundel_broadcast_state(parameters, root_rank)
 
 
 def _as_array(value: object) -> Any:

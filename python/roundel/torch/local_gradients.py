@@ -20,12 +20,16 @@ _VIEWS = frozenset(
         *("T", "mT", "transpose", "permute", "narrow", "select", "getitem", "real", "imag"),
     }
 )
+# Those of them that never copy.
+_ALIASING = _VIEWS - {"reshape", "flatten", "getitem"}
 # With one gradient for an operand, these give the same before an average as after it.
 _LINEAR = _VIEWS | {
     *("mul", "rmul", "imul", "div", "idiv", "truediv", "itruediv", "true_divide", "neg", "copy"),
     *("clone", "to", "float", "double", "contiguous", "coalesce", "to_dense", "zero"),
 }
 _ADDITIONS = frozenset({"add", "radd", "iadd", "sub", "isub"})
+# What `Module.to` and its like do to a gradient.
+_CONVERSIONS = frozenset({"cpu", "cuda", "half", "bfloat16", "has_compatible_shallow_copy_type"})
 _TESTS = frozenset({"isfinite", "isinf", "isnan"})
 
 
@@ -100,3 +104,42 @@ class LocalGradients(Observer):
         elif not can_wait and (before_write := self._before_write()):
             before_write()
         return True
+
+
+class DueGradients(LocalGradients):
+    """For gradients that would have been reduced by now, if their optimizer were not sharded."""
+
+    def notice(self, use: Use) -> bool:
+        if torch._C._current_graph_task_id() != -1 or use.operation == "zero":
+            return False
+        # A view of a sparse gradient would not follow its reduction.
+        if use.operation in _ALIASING and not use.targets and not use.operands[0].is_sparse:
+            return True
+        if before_use := self._before_write():
+            before_use()
+        return False
+
+
+class SpentGradients(Observer):
+    """Keeps a script from taking this rank's own gradients for the reduced ones, after a step."""
+
+    def __init__(self, parameters: list[Tensor]) -> None:
+        super().__init__()
+        self._zeroed: set[int] = set()
+        for parameter in parameters:
+            if parameter.grad is not None:
+                self.observe(parameter.grad)
+
+    def notice(self, use: Use) -> bool:
+        with unobserved():
+            memories = set(map(memory_of, use.operands))
+        if use.operation == "zero":
+            self._zeroed |= memories
+        if torch._C._current_graph_task_id() != -1 or self._zeroed >= memories:
+            return False
+        if use.operation in _LINEAR or use.operation in _CONVERSIONS:
+            return not use.targets
+        raise UsageError(
+            "after the step of a sharded optimizer, a gradient is this rank's own and not the "
+            "reduced one; read it before the step"
+        )

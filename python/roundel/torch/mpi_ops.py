@@ -501,5 +501,6 @@ def join(device: int = -1, *, process_set: ProcessSet = global_process_set) -> i
     end_offer = handover.offer([*reducers_in(process_set)], process_set)
     last_joined = collectives.join(process_set=process_set)
     end_offer()
+    handover.return_shards(process_set, last_joined)
     catch_up(process_set, last_joined)
     return last_joined

@@ -18,6 +18,7 @@ from roundel.process_sets import ProcessSet, global_process_set
 from roundel.torch import _compat
 from roundel.torch.compression import Compression, wire_of
 from roundel.torch.gradient_allreduce import GradientAllreduce
+from roundel.torch.sharded_optimizer.wrapper import ShardedWrapper, check_shardable
 from roundel.torch.wrappers import AdasumWrapper, ReducingWrapper, Wrapper
 
 __all__ = ["DistributedOptimizer"]
@@ -35,6 +36,7 @@ def DistributedOptimizer(
     sparse_as_dense: bool = False,
     process_set: ProcessSet = global_process_set,
     *,
+    sharded: bool = False,
     _kind: type[Wrapper] | None = None,
 ) -> Any:
     """Returns an optimizer of a subclass of the given one's, which steps with reduced gradients.
@@ -42,6 +44,8 @@ def DistributedOptimizer(
     The two share their state, defaults and parameter groups, so a scheduler of either serves both.
     The gradients of `backward_passes_per_step` passes are added up locally and then reduced with
     `op`. With Adasum, each rank steps by itself and the changes are merged.
+
+    If `sharded`, each rank keeps the state of its part of the weights, and updates only that.
     """
     if not isinstance(optimizer, Optimizer):
         raise UsageError(f"expected a torch.optim.Optimizer, not a {type(optimizer).__name__}")
@@ -56,10 +60,15 @@ def DistributedOptimizer(
     names = _read_names(optimizer, named_parameters)
     _check_groups(resolve_groups(num_groups, groups))
 
-    members = len(process_set.group.ranks)
-    merges = op == Adasum and members > 1 and process_set.included()
+    if sharded and _kind is not None:
+        raise UsageError("an optimizer of sharded embeddings cannot be sharded again")
+    scalar_keys = check_shardable(optimizer, op) if sharded else set()
+
+    has_peers = len(process_set.group.ranks) > 1 and process_set.included()
     base = type(optimizer)
-    kind = _kind or (AdasumWrapper if merges else ReducingWrapper)
+    kind = _kind or ReducingWrapper
+    if has_peers and _kind is None and (sharded or op == Adasum):
+        kind = ShardedWrapper if sharded else AdasumWrapper
     subclass = type(base.__name__, (kind, base), {})
     wrapper: Any = object.__new__(subclass)
     # A scheduler puts a `step` on the instance, which would bypass the subclass's.
@@ -69,6 +78,8 @@ def DistributedOptimizer(
         names,
         backward_passes_per_step,
     )
+    if isinstance(wrapper, ShardedWrapper):
+        wrapper._roundel_state.scalar_keys |= scalar_keys
     _keep_together(optimizer, wrapper)
     if not wrapper._roundel_alone:
         wrapper._roundel_if_unused = weakref.finalize(wrapper, _disable, weakref.ref(optimizer))

@@ -63,10 +63,11 @@ class ReducedGradients:
     def are_blank(self) -> bool:
         """Whether all are absent or zero. Looking on a device would make the host wait."""
         gradients = (self._parameters[position].grad for position in self._smallest_first)
-        return all(
-            each is None or (each.is_cpu and not each.is_sparse and not each.any())
-            for each in gradients
-        )
+        with unobserved():
+            return all(
+                each is None or (each.is_cpu and not each.is_sparse and not each.any())
+                for each in gradients
+            )
 
     def make_own(self, share: float) -> None:
         """Turns them into this rank's part of them, to which more can be added."""

@@ -13,6 +13,9 @@ A rank that waits with no gradients *stands in*, as one that has joined does: it
 keeps nothing, since it cannot know what the others go on to do with the result. The ranks that keep
 it are its *holders*, and the others get it from them as their wait ends.
 
+A reducer that *defers*, for a sharded optimizer, does not vote as a pass ends. It has the gradients
+reduced if the script is about to use them, and otherwise leaves that to the step itself.
+
 Where that pays, a pass that is going to vote sends buckets of gradients ahead. Their results are
 used only if the vote then calls for a reduction, so the outcome is the same without them.
 """
@@ -44,7 +47,7 @@ from roundel.torch.early_buckets import ReducedBuckets
 from roundel.torch.gradient_allreduce import GradientAllreduce
 from roundel.torch.gradient_check import NO_PROBE, REPLACED, compare_gradients, probes_agree
 from roundel.torch.interception import can_observe, unobserved
-from roundel.torch.local_gradients import LocalGradients, refusal
+from roundel.torch.local_gradients import DueGradients, LocalGradients, SpentGradients, refusal
 from roundel.torch.overlap import Overlap
 from roundel.torch.pass_count import PassCount
 from roundel.torch.reduced_gradients import ReducedGradients
@@ -74,6 +77,9 @@ class Reducer:
         self.synchronized = False
         #: Whether passes go unnoticed.
         self.paused = False
+        self.defers = False
+        #: Whether `finish` has left each rank's own part of the gradients for the step to reduce.
+        self.is_deferred = False
         self._names = names or {}
         self._serial = next(_serials[tuple(allreduce.process_set.ranks)])
         self._slot = voting.SLOTS[self._serial % len(voting.SLOTS)]
@@ -83,6 +89,7 @@ class Reducer:
         self._watch: Watch = _backward_passes.watch(self, [])
         self._overlap = Overlap(self._serial, [], allreduce, self._watch)
         self._local: LocalGradients | None = None
+        self._spent: SpentGradients | None = None
         self._discards = Discards()
         #: How often the gradients were cleared since the ranks last met to step or join.
         self._clearings = 0
@@ -129,19 +136,30 @@ class Reducer:
     def _forget(self) -> None:
         self.stop_guarding()
         self.passes.restart()
-        self.synchronized = False
+        self.synchronized = self.is_deferred = False
         self._reduced.forget()
         self._share = self._settled = None
         self._has_stood_in = self._is_in_doubt = self._is_spoilt = False
         if self.allreduce.op != Sum:
             self._watch.end_before_accumulation()
 
-    def finish(self) -> None:
+    def finish(self, for_step: bool = False) -> None:
         """Waits until every rank is here, and reduces what any has not."""
         self._wait(STEPPING)
+        if self.is_deferred and not for_step:
+            self.reduce_deferred()
         self.passes.restart()
         self._clearings = 0
         self._discards.restart()
+
+    def reduce_deferred(self) -> None:
+        self.is_deferred = False
+        self._reduce()
+        self._note_settled()
+
+    def guard_spent(self) -> None:
+        """After a step that has used the gradients without leaving their reduction."""
+        self._spent = SpentGradients(self.parameters)
 
     def finish_again(self) -> None:
         """`finish`, after a `finish` whose gradients each rank may have added to in its own way."""
@@ -166,6 +184,11 @@ class Reducer:
     @contextmanager
     def measuring(self) -> Iterator[None]:
         """For code that only reads the gradients, though it writes to them too."""
+        if self._spent is not None:
+            yield
+            return
+        if self._reduces_on_use():
+            self.settle()
         was_guarding = self._local is not None
         self._check_replacements(after_pass=False)
         self.stop_guarding()
@@ -189,6 +212,9 @@ class Reducer:
         self._discards.look(after_pass=False)
         while not self._vote_while_waiting(stage):
             pass
+        self._note_settled()
+
+    def _note_settled(self) -> None:
         known = enumerate(self._reduced.known)
         self._settled = next((i for i, each in known if each is not None), None)
 
@@ -220,7 +246,11 @@ class Reducer:
         if not votes[IN_PASS] and not votes[EDITING]:
             self._discards.check(votes)
             self._compare_if_in_doubt(votes)
-            if votes[NOT_REDUCED]:
+            if votes[NOT_REDUCED] and self.defers:
+                self._watch.streams.wait_for()
+                self._take_share()
+                self.is_deferred = True
+            elif votes[NOT_REDUCED]:
                 self._reduce()
             return True
         is_over = stage == EDITING and not votes[IN_PASS]
@@ -303,28 +333,40 @@ class Reducer:
         self.stop_guarding()
         averages = self.allreduce.op == Average
         unreduced = self._reduced.unreduced_parameters()
-        self._local = LocalGradients(unreduced, self._before_write, averages)
+        if self._reduces_on_use():
+            self._local = DueGradients(unreduced, self._before_use, averages)
+        else:
+            self._local = LocalGradients(unreduced, self._before_write, averages)
         return self._local
 
     def stop_guarding(self) -> None:
         if self._local is not None:
             self._local.end()
             self._local = None
+        if self._spent is not None:
+            self._spent.end()
+            self._spent = None
+
+    def _reduces_on_use(self) -> bool:
+        return self.defers and self.passes.value >= self.passes_per_step
 
     def _check_replacements(self, after_pass: bool) -> None:
         if self._local is not None:
             self._local.check_replacements(after_pass)
 
     def _before_write(self) -> None:
-        """The script holds the gradients already, so they have to stay the same objects."""
         were_measured = self._local is not None and self._local.were_measured
-        held = self._reduced.current()
-        self._wait(EDITING)
+        self._before_use()
         # What is written may follow from a measure of this rank's own part. Only an average that
         # all ranks hold will show that, by differing between them.
         self._is_in_doubt = True
         if were_measured and (self._share is not None or not self._is_linear()):
             raise refusal("gradients were to be changed after a look at")
+
+    def _before_use(self) -> None:
+        """The script holds the gradients already, so they have to stay the same objects."""
+        held = self._reduced.current()
+        self._wait(EDITING)
         for position, (parameter, gradient) in enumerate(zip(self.parameters, held, strict=True)):
             if gradient is not None and parameter.grad is not gradient:
                 if not (gradient.is_sparse and parameter.grad.is_sparse):
@@ -423,7 +465,11 @@ class Reducer:
     def _is_due_after(self, n_passes: int) -> bool:
         # More may follow, and then only a mean or a sum can be taken again.
         can_repeat = self._is_linear() or self.passes_per_step == 1
-        return can_repeat and n_passes >= self.passes_per_step and not self._superseded
+        return (
+            can_repeat
+            and n_passes >= self.passes_per_step
+            and not (self._superseded or self.defers)
+        )
 
     def _send_ahead(self, index: int) -> None:
         """Runs within a pass, which has just filled the bucket."""
@@ -467,6 +513,12 @@ def reducers_of(parameters: list[Tensor]) -> list[Reducer]:
         if not (each.paused or each._superseded or each.held.isdisjoint(map(id, parameters)))
     ]
     return sorted(current, key=lambda each: (each.allreduce.process_set.ranks, -each._serial))
+
+
+def receive_handovers(process_set: ProcessSet) -> None:
+    """Every rank that has not joined calls it, once it is known that one has an offer."""
+    while voting.vote(process_set, [], {})[0][voting.HANDS_OVER]:
+        handover.receive([*reducers_in(process_set)], True, process_set)
 
 
 def _reduce_those_due(reducers: list[Reducer], orders: dict[Reducer, list[int]]) -> list[Reducer]:

@@ -92,8 +92,10 @@ class Wrapper(torch.optim.Optimizer):  # type: ignore[misc]
         scalers = clipping.scaler_class() if is_scaled else None
         missed_steps.copy_schedulers_and_scalers(self.param_groups, scalers, root, process_set)
         broadcast_parameters(parameters, root, process_set=process_set)
-        # With Adasum each rank has a state of its own.
-        copy_state(self, [] if isinstance(self, AdasumWrapper) else parameters, root, process_set)
+        self._roundel_copy_state(parameters, root)
+
+    def _roundel_copy_state(self, parameters: list[Tensor], root: int) -> None:
+        copy_state(self, parameters, root, self._roundel_allreduce.process_set)
 
     @uncompiled
     def _roundel_before_scaler(self) -> None:
@@ -158,14 +160,14 @@ class ReducingWrapper(Wrapper):
             self._roundel_reducer.follow(self._roundel_parameters())
 
     @uncompiled
-    def _roundel_finish(self) -> None:
+    def _roundel_finish(self, for_step: bool = False) -> None:
         if self._roundel_alone:
             return
         self._roundel_follow()
         if self._roundel_reducer.synchronized:
             self._roundel_reducer.finish_again()
         else:
-            self._roundel_reducer.finish()
+            self._roundel_reducer.finish(for_step)
 
     def _roundel_share_overflow(self) -> None:
         if not self._roundel_skipping:
@@ -234,7 +236,7 @@ class ReducingWrapper(Wrapper):
                 "optimizer.synchronize(), so the gradients are reduced a second time",
                 stacklevel=5,
             )
-        self._roundel_finish()
+        self._roundel_finish(for_step=True)
         return None
 
     @uncompiled
@@ -256,6 +258,10 @@ class ReducingWrapper(Wrapper):
 
 class AdasumWrapper(Wrapper):
     """Each rank steps by itself, and Adasum merges the changes."""
+
+    def _roundel_copy_state(self, parameters: list[Tensor], root: int) -> None:
+        """Each rank has a state of its own, so only the options are copied."""
+        super()._roundel_copy_state([], root)
 
     def _roundel_share_overflow(self) -> None:
         """Gradients stay local, so an overflow on one rank is copied into those of the others."""

@@ -13,6 +13,7 @@ from roundel.elastic._state import ObjectState, Sections, require_same
 from roundel.errors import UsageError
 from roundel.torch.elastic._tensors import REDUCERS
 from roundel.torch.elastic.sampler import ElasticSampler
+from roundel.torch.handover import owner_of
 from roundel.torch.shards import shard_test
 
 __all__ = [
@@ -124,6 +125,11 @@ class ModelStateHandler(_StateDictHandler):
 
 
 class OptimizerStateHandler(_StateDictHandler):
+    def sync(self) -> None:
+        super().sync()
+        if rank() == 0 and owner_of(self.value.state) is not None:
+            self.restore()  # As the others have, which has made a sharded state whole.
+
     def _write(self, kept: Any) -> None:
         super()._write(kept)
         # `load_state_dict` casts the state to its parameter's type, and a snapshot has no strides.
