@@ -32,6 +32,7 @@ add_library(roundel_recommender STATIC
   checkpoint/checkpoint.cc
   checkpoint/checkpoint_preparation.cc
   cpu/cpu_model.cc
+  cpu/dense_shards.cc
   cuda/batches.cc
   cuda/blas.cc
   cuda/dense_layers.cc

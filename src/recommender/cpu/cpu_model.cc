@@ -14,6 +14,7 @@ CpuModel::CpuModel(const Group& group, const Architecture& architecture,
               pool()),
       dense_layers_(architecture, dense_options(options, plan.ranks.size()), tables_.router(),
                     pool()),
+      dense_shards_(group, dense_layers_.parameters()),
       samples_by_rank_(plan.ranks.size()) {
   if (!options.keeps_state) return;
   const std::span<float> dense = dense_layers_.parameters().values();
@@ -27,16 +28,23 @@ CpuModel::CpuModel(const Group& group, const Architecture& architecture,
   }
 }
 
+const Parameters& CpuModel::parameters() {
+  dense_shards_.share_moments();
+  return dense_layers_.parameters();
+}
+
 void CpuModel::prepare() {
   dense_layers_.refresh();
   for (const embedding::Table& table : tables_.tables()) table.expect_random_access();
 }
 
 void CpuModel::keep_state() {
+  dense_shards_.share_moments();
   for (const KeptPart& part : kept_parts_) std::ranges::copy(part.present, part.kept.data());
 }
 
 void CpuModel::swap_state() {
+  dense_shards_.share_moments();
   for (const KeptPart& part : kept_parts_) {
     std::swap_ranges(part.present.begin(), part.present.end(), part.kept.data());
   }
@@ -75,24 +83,27 @@ void CpuModel::train(const Input& input, const embedding::Update& dense,
       dense_layers_.differentiate(input.samples, 1 / static_cast<float>(input.global_size))};
   trace_.mark("dense forward and backward");
 
-  const bool overlap = options().overlap && group().size() > 1;
-  const auto reduction = [&] {
-    return std::vector{view(dense_layers_.parameters().gradients()), view(loss)};
-  };
-  const ReduceOptions sum{.name = "gradients", .op = ReduceOp::kSum};
   if (options().train_tables) tables_.router().return_gradients();
   trace_.mark("exchange gradients");
-  Pending pending = overlap ? group().allreduce_async(reduction(), sum) : Pending();
+  const bool is_alone = group().size() == 1;
+  const bool overlap = options().overlap && !is_alone;
+  const ReduceOptions sum{.name = "loss", .op = ReduceOp::kSum};
+  Pending summing = overlap ? group().allreduce_async({view(loss)}, sum) : Pending();
+  Pending stepping = overlap ? group().start(dense_shards_.step(dense)) : Pending();
   if (options().train_tables) tables_.update(sparse);
   trace_.mark("update tables");
   if (overlap) {
-    pending.wait();
-  } else if (group().size() > 1) {
-    group().allreduce(reduction(), sum);
+    stepping.wait();
+    summing.wait();
+  } else if (is_alone) {
+    dense_layers_.update(dense);
+  } else {
+    group().run(dense_shards_.step(dense));
+    group().allreduce({view(loss)}, sum);
   }
-  trace_.mark("allreduce");
-  dense_layers_.update(dense);
   trace_.mark("update dense layers");
+  if (!is_alone) dense_layers_.refresh();
+  trace_.mark("pack dense layers");
   loss_ = loss[0];
 }
 

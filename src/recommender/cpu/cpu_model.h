@@ -7,6 +7,7 @@
 
 #include "embedding/sharded_embedding.h"
 #include "recommender/cpu/dense_layers.h"
+#include "recommender/cpu/dense_shards.h"
 #include "recommender/model/model.h"
 #include "recommender/run/trace.h"
 
@@ -21,7 +22,7 @@ class CpuModel final : public Model {
     return {options.dense_planes(), options.precision, divide_up(options.batch_size, ranks)};
   }
 
-  [[nodiscard]] const Parameters& parameters() override { return dense_layers_.parameters(); }
+  [[nodiscard]] const Parameters& parameters() override;
   void gather_table(std::size_t table, std::size_t plane,
                     const embedding::RowVisitor& consume) override {
     embedding::gather_table(tables_, table, plane, consume);
@@ -60,6 +61,7 @@ class CpuModel final : public Model {
   Trace& trace_;
   embedding::ShardedEmbedding tables_;
   DenseLayers dense_layers_;
+  DenseShards dense_shards_;
   std::vector<KeptPart> kept_parts_;
   std::vector<std::size_t> samples_by_rank_;
   double loss_ = 0;

@@ -51,7 +51,7 @@ class Model {
   [[nodiscard]] const embedding::Plan& plan() const { return plan_; }
   [[nodiscard]] const Options& options() const { return options_; }
 
-  /// The dense layers' present weights and state, in host memory.
+  /// The dense layers' present weights and state, in host memory. Collective.
   [[nodiscard]] virtual const Parameters& parameters() = 0;
   // One plane of a whole table, on rank 0. Both are collective.
   virtual void gather_table(std::size_t table, std::size_t plane,
@@ -67,7 +67,7 @@ class Model {
   /// To be called once the weights have been drawn, loaded or written to.
   virtual void prepare() = 0;
 
-  /// Copies all weights and the optimizer's state aside.
+  /// Copies all weights and the optimizer's state aside. Collective, as is `swap_state`.
   virtual void keep_state() = 0;
   /// Exchanges them with that copy.
   virtual void swap_state() = 0;

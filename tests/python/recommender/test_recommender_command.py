@@ -234,7 +234,7 @@ def test_the_profiler_traces_a_hundred_steps(one_hot, ranks):
     steps = [event for event in events if event["name"] == "step"]
     assert [event["args"]["step"] for event in steps] == list(range(4, 104))
     assert {event["pid"] for event in events} == {ranks - 1}
-    assert {"look up", "allreduce", "update tables"} < {event["name"] for event in events}
+    assert {"look up", "update dense layers", "update tables"} < {each["name"] for each in events}
     assert "no trace was written" in run(one_hot, np=ranks, profiler_start_step=4).stderr
 
 
