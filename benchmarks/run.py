@@ -1,7 +1,7 @@
-"""Runs Roundel beside Open MPI, Horovod, TorchRec and Gloo, and writes tables and a plot.
+"""Runs Roundel beside two MPIs, Horovod, TorchRec and Gloo, and writes tables and a plot.
 
 Contenders take turns in short blocks while the others are stopped, so compare only the figures
-of one run. `scripts/install-peers` installs the first three; those that are missing are skipped.
+of one run. `scripts/install-peers` installs all but Gloo; those that are missing are skipped.
 """
 
 import argparse

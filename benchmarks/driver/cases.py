@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from driver import hosts
+from driver import grid, hosts
 from driver.contenders import (
     BACK_END,
     GLOO,
@@ -23,7 +23,18 @@ from driver.contenders import (
 from driver.hosts import FRAMEWORKS, KIB, MIB
 from driver.isolation import die_with_parent
 from driver.jobs import BenchmarkError
-from driver.results import BARE, CHECKED, FLAT, LOCAL_ADD, TRACED, UNCHECKED, alone
+from driver.results import (
+    BARE,
+    CHECKED,
+    FLAT,
+    LOCAL_ADD,
+    SHARDED,
+    TRACED,
+    UNCHECKED,
+    ZERO,
+    alone,
+    state_of,
+)
 from driver.session import Entry, Samples, Session
 
 SUITES = ("collectives", "training", "hosts", "recommender")
@@ -89,6 +100,15 @@ def exchange(session: Session, collective: str) -> Samples:
     return _collective(session, "exchange", 48, collective=collective, nbytes=4 * MIB)
 
 
+def grid_cell(session: Session, collective: str, nbytes: int) -> Samples:
+    options = {"collective": "allreduce_anew" if collective == "allreduce" else collective}
+    entries = [
+        Entry(each.name, each, "collectives.exchange", options | {"nbytes": nbytes})
+        for each in grid.CONTENDERS
+    ]
+    return _compare(session, [entries], rounds=40 if nbytes <= 4 * MIB else 16)
+
+
 def idle(session: Session, waiting: bool) -> Samples:
     seconds = 0.1 if session.quick else 1.0
     return {
@@ -136,6 +156,29 @@ def training(session: Session, framework: str, model: str) -> Samples:
     samples = session.interleave(groups, rounds=30, block_seconds=0.08)
     for each in trainers:
         session.check_replicas(each)
+    return samples
+
+
+def sharded(session: Session, model: str) -> Samples:
+    """With AdamW. The ranks that train alone use its fused form, as do all that can."""
+    trainer, with_ddp = TRAINERS["torch"][0], OUR_DDP
+    jobs = session.jobs([trainer, with_ddp])
+    ways = {alone(trainer.name): "alone", trainer.name: "together", SHARDED: "sharded"}
+    entries = [
+        Entry(label, trainer, "torch_training.adamw_step", {"model": model, "way": way})
+        for label, way in ways.items()
+    ]
+    entries.append(
+        Entry(ZERO, with_ddp, "torch_training.adamw_step", {"model": model, "way": "zero"})
+    )
+    for entry in entries:
+        session.prepare(entry)
+    samples = session.interleave([entries], rounds=30, block_seconds=0.08)
+    for entry in entries:
+        job = jobs[entry.contender]
+        if (len(set(job.run("fingerprint", label=entry.label))) == 1) == (entry is entries[0]):
+            raise BenchmarkError(f"the replicas of '{entry.label}' are not as they should be")
+        samples[state_of(entry.label)] = [max(job.run("state_bytes", label=entry.label))]
     return samples
 
 
@@ -199,10 +242,14 @@ REPLICA_CASES = {
     for framework in FRAMEWORKS
     for model in MODELS
 }
+SHARDED_CASES = {
+    f"sharded:{each}": partial(sharded, model=each) for each in ("wide", "transformer")
+}
 CASES: dict[str, Callable[[Session], Samples]] = {
     **{f"allreduce:{name}": partial(allreduce, nbytes=n) for name, n in ALLREDUCE_SIZES.items()},
     "resnet50": resnet50,
     **{f"{name}:4MiB": partial(exchange, collective=name) for name in EXCHANGES},
+    **{case: partial(grid_cell, collective=c, nbytes=n) for case, (c, n) in grid.CELLS.items()},
     "idle:sleeping": partial(idle, waiting=False),
     "idle:waiting": partial(idle, waiting=True),
     **{f"memory:{name}": partial(memory, nbytes=n) for name, n in MEMORY_SIZES.items()},
@@ -213,6 +260,7 @@ CASES: dict[str, Callable[[Session], Samples]] = {
         for model in MODELS
     },
     **{f"timeline:{name}": partial(timeline, framework=name) for name in FRAMEWORKS},
+    **SHARDED_CASES,
     **REPLICA_CASES,
     **hosts.CASES,
     "recommender": recommender,
@@ -232,7 +280,7 @@ def select(words: Sequence[str]) -> list[str]:
         if case in hosts.CASES:
             kind = "overlap" if detail in FRAMEWORKS else detail if detail == "wire" else case
             return {case, family, "hosts", kind}
-        if family in ("timeline", "replicas"):
+        if family in ("timeline", "replicas", "sharded"):
             return {case, family, "training"}
         if family in FRAMEWORKS:
             return {case, family, "training", *({detail} & set(MODELS))}

@@ -11,7 +11,7 @@ from pathlib import Path
 PACKAGE_ROOT = Path(__file__).resolve().parents[2] / "python"
 LAUNCHER = PACKAGE_ROOT / "roundel" / "bin" / "roundel"
 # The peers with an environment in `peers_folder()`. Gloo runs on the same PyTorch as Roundel.
-INSTALLED_APART = ("openmpi", "horovod")
+INSTALLED_APART = ("openmpi", "intelmpi", "horovod")
 
 
 def peers_folder() -> Path:
@@ -68,6 +68,14 @@ OPEN_MPI = Contender(
     launcher=("mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"),
     rank_variable="OMPI_COMM_WORLD_RANK",
     variables={"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,sm", "PRTE_MCA_prte_if_include": "lo"},
+)
+INTEL_MPI = Contender(
+    "Intel MPI",
+    "mpi4py",
+    peer="intelmpi",
+    launcher=("mpiexec.hydra", "-bootstrap", "fork", "-hosts", "127.0.0.1", "-iface", "lo"),
+    rank_variable="PMI_RANK",
+    variables={"I_MPI_FABRICS": "shm", "I_MPI_PIN": "0"},
 )
 HOROVOD = Contender(
     "Horovod",

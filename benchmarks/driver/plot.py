@@ -8,7 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
-from driver.cases import ALLREDUCE_SIZES, DDP, EVERYONE, EXCHANGES, MODELS, OUR_DDP, TRAINERS
+from driver import grid
+from driver.cases import ALLREDUCE_SIZES, DDP, EVERYONE, MODELS, OUR_DDP, TRAINERS
 from driver.contenders import BACK_END, GLOO, HOROVOD, OPEN_MPI, ROUNDEL, STAGING
 from driver.report import figure
 from driver.results import LOCAL_ADD, Estimate, Results
@@ -24,6 +25,7 @@ COLORS = {
     GLOO.name: "#009e73",
     DDP.name: "#009e73",
     LOCAL_ADD: "#777777",
+    **dict(zip(grid.SIZES, ["#b3d7ee", "#56b4e9", "#0072b2", "#003f63"], strict=True)),
 }
 
 Measure = Callable[[str, str], Estimate | None]
@@ -97,16 +99,21 @@ def _bars(
     axes.axhline(1, color="#444444", linewidth=0.8, zorder=0.8)
     axes.margins(y=0.22)
     if labels:
-        axes.legend(frameon=False, fontsize=9, ncols=3, loc="upper left")
+        axes.legend(
+            frameon=False,
+            fontsize=9,
+            ncols=4 if len(labels) == 4 and labels[0] in grid.SIZES else 3,
+            loc="upper left",
+        )
 
 
-def _at_4_mib(axes: Axes, results: Results) -> None:
+def _against_mpi(axes: Axes, results: Results) -> None:
     _bars(
         axes,
-        {f"{name}:4MiB": name for name in ("allreduce", *EXCHANGES)},
-        [each.name for each in EVERYONE],
-        lambda case, label: results.ratio(case, ROUNDEL.name, label),
-        "4 MiB a rank: speed, with Roundel as 1 (higher is better)",
+        {each: each for each in grid.COLLECTIVES},
+        list(grid.SIZES),
+        lambda collective, size: grid.lead(results, grid.case_of(collective, size)),
+        "Speed, with the faster of Open MPI and Intel MPI as 1 (higher is better)",
     )
 
 
@@ -124,7 +131,7 @@ def draw(results: Results, path: Path) -> None:
     """Writes the picture, or removes a stale one if no case that it shows has run."""
     candidates: list[tuple[Callable[[Axes, Results], None], list[str]]] = [
         (_time_a_call, [f"allreduce:{name}" for name in ALLREDUCE_SIZES]),
-        (_at_4_mib, [f"{name}:4MiB" for name in EXCHANGES]),
+        (_against_mpi, list(grid.CELLS)),
         *(
             (partial(_efficiency, framework=name, title=title), [f"{name}:{m}" for m in MODELS])
             for name, title in (("torch", "PyTorch"), ("tensorflow", "TensorFlow"))

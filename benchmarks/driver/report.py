@@ -2,20 +2,23 @@
 
 from collections.abc import Callable, Sequence
 
-from driver import hosts
-from driver.cases import CASES, EVERYONE, MODELS, REPLICA_CASES, TRAINERS
-from driver.contenders import BACK_END, ROUNDEL
+from driver import grid, hosts
+from driver.cases import CASES, EVERYONE, MODELS, REPLICA_CASES, SHARDED_CASES, TRAINERS
+from driver.contenders import BACK_END, ROUNDEL, STAGING, Contender
 from driver.hosts import FRAMEWORKS, MIB
 from driver.results import (
     BARE,
     CHECKED,
     FLAT,
     LOCAL_ADD,
+    SHARDED,
     TRACED,
     UNCHECKED,
+    ZERO,
     Estimate,
     Results,
     alone,
+    state_of,
 )
 from driver.targets import TARGETS
 
@@ -144,10 +147,50 @@ def _across_hosts(results: Results) -> list[str]:
     ]
 
 
+def _against_mpi(results: Results) -> list[str]:
+    def leads(ours: Contender) -> str:
+        note = "Roundel allocates its outputs, and MPI is given them. Broadcasts are in place."
+        if summary := grid.summary(results, ours):
+            note += f" The lowest is {figure(summary[0])}, the geometric mean {figure(summary[1])}."
+        return _grid(
+            f"{ours.name}: speed against the faster MPI",
+            note,
+            grid.COLLECTIVES,
+            list(grid.SIZES),
+            lambda *cell: _with_spread(grid.lead(results, grid.case_of(*cell), ours), "times"),
+        )
+
+    times = _grid(
+        "Time a call in that grid",
+        "Medians.",
+        list(grid.CELLS),
+        [each.name for each in grid.CONTENDERS],
+        lambda case, label: _median(results.value(case, label), "seconds"),
+    )
+    return [leads(ROUNDEL), leads(STAGING), times]
+
+
+def _sharded(results: Results) -> str:
+    baseline = alone(ROUNDEL.name)
+    rows = [
+        [
+            f"{case}, {label}",
+            _median(results.value(case, label), "seconds"),
+            _with_spread(results.ratio(case, baseline, label), "plain"),
+            _median(results.value(case, state_of(label)), "bytes"),
+        ]
+        for case in SHARDED_CASES
+        for label in (baseline, ROUNDEL.name, SHARDED, ZERO)
+    ]
+    header = ["Case", "A step", "Efficiency", "State on a rank"]
+    return _table("Sharded optimizers", "AdamW, against its fused form alone.", header, rows)
+
+
 def markdown(results: Results) -> str:
     idle = [case for case in CASES if case.startswith("idle:")]
     memory = [case for case in CASES if case.startswith("memory:")]
     others = [*idle, *memory, *TRAINING_CASES, *REPLICA_CASES, *hosts.CASES]
+    others += [*grid.CELLS, *SHARDED_CASES]
     calls = [case for case in CASES if case not in others]
     contenders = [each.name for each in EVERYONE]
     trainers = [each.name for each in TRAINERS["torch"]]
@@ -177,6 +220,7 @@ def markdown(results: Results) -> str:
             series[1:],
             lambda case, label: _with_spread(results.ratio(case, label, ROUNDEL.name), "times"),
         ),
+        *_against_mpi(results),
         _grid(
             "CPU of an idle rank",
             "As a share of a core: while all ranks sleep, and while one is late for an allreduce.",
@@ -205,6 +249,7 @@ def markdown(results: Results) -> str:
             [*(label for name in trainers for label in (alone(name), name)), BARE],
             medians("seconds"),
         ),
+        _sharded(results),
         _grid(
             "The check of replicas",
             "Medians. An empty step reduces one number; the check is of the whole model.",

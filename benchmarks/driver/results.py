@@ -11,6 +11,13 @@ TRACED = "With the timeline"
 BARE = "Bare allreduce"
 CHECKED = "Empty step, checked"
 UNCHECKED = "Empty step"
+SHARDED = "Roundel, sharded"
+ZERO = "DDP and ZeroRedundancyOptimizer on Roundel"
+
+
+def state_of(label: str) -> str:
+    """The label of the bytes that a series' optimizer keeps on a rank."""
+    return f"{label}: state"
 
 
 def alone(name: str) -> str:

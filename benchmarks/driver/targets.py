@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
+from driver import grid
 from driver.cases import ALLREDUCE_SIZES, DDP, EXCHANGES, MEMORY_SIZES, OUR_DDP, REPLICA_CASES
 from driver.contenders import (
     BACK_END,
@@ -22,6 +23,7 @@ from driver.results import (
     CHECKED,
     FLAT,
     LOCAL_ADD,
+    SHARDED,
     TRACED,
     UNCHECKED,
     Estimate,
@@ -80,6 +82,21 @@ def _efficient(case: str, bound: float) -> Target:
     )
 
 
+def _gains_by_sharding(case: str, bound: float) -> Target:
+    def measure(results: Results) -> Estimate | None:
+        return results.ratio(case, alone(ROUNDEL.name), SHARDED)
+
+    return Target(case, "Efficiency with a sharded optimizer", "at least", bound, "plain", measure)
+
+
+def _over_the_grid(quantity: str, index: int, bound: float) -> Target:
+    def measure(results: Results) -> Estimate | None:
+        summary = grid.summary(results)
+        return Estimate.of([summary[index]]) if summary else None
+
+    return Target(list(grid.CELLS)[-1], quantity, "at least", bound, "times", measure)
+
+
 def _cheap_to_trace(case: str) -> Target:
     quantity = "A step with the timeline against one without"
     return Target(
@@ -109,6 +126,10 @@ def _across_hosts(flavour: str) -> list[Target]:
 
     return [
         _within(f"{flavour}:4B", "Time against raw MPI", RAW, 2.5),
+        *(
+            _within(f"{flavour}:{size}", "Time against raw MPI", RAW, 1.15)
+            for size in ("16KiB", "4MiB")
+        ),
         _within(f"{flavour}:100MiB", "Time against raw MPI", RAW, 1.1),
         # Equal and half, but for TCP's acknowledgements, whose number varies.
         wire("Bytes with 2 ranks a host against 1", TWO_RANKS, ONE_RANK, 1.02),
@@ -130,6 +151,8 @@ TARGETS = [
     *(_faster(f"allreduce:{size}", GLOO, 3, BACK_END) for size in ALLREDUCE_SIZES),
     _within("resnet50", "Time against one flat tensor", FLAT, 1.15),
     *(_faster(f"{name}:4MiB", OPEN_MPI, 1) for name in EXCHANGES),
+    _over_the_grid("Speed against the faster MPI, in the grid's worst cell", 0, 0.9),
+    _over_the_grid("The geometric mean of that over the grid", 1, 1.3),
     _cost("idle:sleeping", "Share of a core", "under", 0.01, "share"),
     _cost("idle:waiting", "Share of a core", "under", 0.01, "share"),
     *(
@@ -138,8 +161,8 @@ TARGETS = [
     ),
     _faster("torch:allreduce", HOROVOD, 100),
     _efficient("torch:conv", 0.97),
-    _efficient("torch:wide", 0.92),
-    _efficient("torch:deep", 0.90),
+    _efficient("torch:wide", 0.93),
+    _efficient("torch:deep", 0.93),
     Target(
         "torch:wide",
         "DDP's added time against that on Gloo",
@@ -148,6 +171,8 @@ TARGETS = [
         "times",
         lambda r: r.added_time("torch:wide", OUR_DDP.name, DDP.name),
     ),
+    _gains_by_sharding("sharded:wide", 1.05),
+    _gains_by_sharding("sharded:transformer", 1.0),
     _efficient("tensorflow:conv", 0.98),
     _efficient("tensorflow:wide", 0.96),
     _efficient("tensorflow:deep", 0.93),

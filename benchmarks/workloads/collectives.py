@@ -101,7 +101,7 @@ def local_add(library: Library, nbytes: int) -> Workload:
 def exchange(library: Library, collective: str, nbytes: int) -> Workload:
     """One of the other collectives, with `nbytes` of input a rank, less what does not divide."""
     rank, size = library.rank, library.size
-    share = nbytes // 4 // size
+    share = max(1, nbytes // 4 // size)
     array = tiled(share * size, pattern(rank))
     call = getattr(library, collective)(array)
     result = call()
@@ -109,6 +109,7 @@ def exchange(library: Library, collective: str, nbytes: int) -> Workload:
     inputs = np.stack([tiled(array.size, pattern(peer)) for peer in range(size)])
     shares = inputs[:, rank * share : (rank + 1) * share]
     expected = {
+        "allreduce_anew": inputs.sum(axis=0),
         "broadcast": inputs[0],
         "allgather": inputs.ravel(),
         "alltoall": shares.ravel(),

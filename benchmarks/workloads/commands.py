@@ -38,6 +38,9 @@ class Commands:
     def fingerprint(self, label: str) -> str:
         return self._workloads[label].fingerprint()
 
+    def state_bytes(self, label: str) -> int:
+        return self._workloads[label].state_bytes
+
     def release(self) -> None:
         """Frees the workloads and their pages, so that the next case does not inherit huge ones."""
         self._workloads.clear()

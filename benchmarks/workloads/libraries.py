@@ -48,6 +48,10 @@ class Library(ABC):
     @abstractmethod
     def reducescatter(self, array: Array) -> Call: ...
 
+    def allreduce_anew(self, array: Array) -> Call:
+        """Not in place."""
+        raise NotImplementedError
+
     def grouped_allreduce(self, arrays: list[Array]) -> Call:
         """One call a tensor, for a library that has no groups."""
         calls = [self.allreduce(array) for array in arrays]
@@ -88,6 +92,10 @@ class HorovodApi(Library):
         if name:
             return lambda: hvd.allreduce_(tensor, name=name, op=hvd.Sum)
         return lambda: hvd.allreduce_(tensor, op=hvd.Sum)
+
+    def allreduce_anew(self, array: Array) -> Call:
+        hvd, tensor = self.hvd, self._view(array)
+        return lambda: hvd.allreduce(tensor, op=hvd.Sum)
 
     def grouped_allreduce(self, arrays: list[Array]) -> Call:
         hvd, tensors, name = self.hvd, [self._view(array) for array in arrays], self._name
@@ -131,6 +139,10 @@ class Mpi(Library):
         world, mpi = self._world, self._mpi
         typed = [array, mpi.FLOAT]  # Spares mpi4py from working out the type.
         return lambda: world.Allreduce(mpi.IN_PLACE, typed, op=mpi.SUM)
+
+    def allreduce_anew(self, array: Array) -> Call:
+        world, output = self._world, np.empty_like(array)
+        return lambda: (world.Allreduce(array, output), output)[1]
 
     def broadcast(self, array: Array) -> Call:
         world = self._world

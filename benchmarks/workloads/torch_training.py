@@ -1,4 +1,4 @@
-"""A PyTorch SGD step: alone, with `DistributedOptimizer` or with DistributedDataParallel."""
+"""A PyTorch step: alone, with `DistributedOptimizer` or with DistributedDataParallel."""
 
 from __future__ import annotations
 
@@ -79,4 +79,56 @@ def step(library: Library, model: str, together: bool, rows: int = 64) -> Worklo
         call,
         payload_bytes=4 * sum(parameter.numel() for parameter in parameters),
         fingerprint=lambda: training.fingerprint(each.detach().numpy() for each in parameters),
+    )
+
+
+def _adamw_network(model: str, rank: int) -> tuple[Any, Any, Any]:
+    """With its inputs and targets."""
+    torch.manual_seed(0)
+    if model == "transformer":
+        layers, width, heads, tokens = training.TRANSFORMER
+        blocks = (
+            nn.TransformerEncoderLayer(width, heads, 4 * width, dropout=0.0, batch_first=True)
+            for _ in range(layers)
+        )
+        network = nn.Sequential(*blocks)
+        torch.manual_seed(rank)
+        return network, torch.randn(1, tokens, width), torch.randn(1, tokens, width)
+    network = nn.Sequential(*_layers(model))
+    inputs, targets = map(torch.from_numpy, training.batch(model, rank, 64))
+    return network, inputs, targets
+
+
+def adamw_step(library: Library, model: str, way: str) -> Workload:
+    """`way` is alone, together, sharded, or zero for PyTorch's own sharding."""
+    network, inputs, targets = _adamw_network(model, library.rank)
+    parameters = list(network.parameters())
+    options = {"lr": training.ADAMW_RATE, "fused": True}
+    optimizer = holder = torch.optim.AdamW(parameters, **options)
+    if way == "zero":
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+
+        network = nn.parallel.DistributedDataParallel(network, gradient_as_bucket_view=True)
+        optimizer = ZeroRedundancyOptimizer(
+            parameters, torch.optim.AdamW, parameters_as_bucket_view=True, **options
+        )
+        holder = optimizer.optim
+    elif way != "alone":
+        assert isinstance(library, HorovodApi)
+        optimizer = library.hvd.DistributedOptimizer(
+            optimizer, network.named_parameters(), sharded=way == "sharded"
+        )
+
+    def call() -> None:
+        optimizer.zero_grad()
+        nn.functional.mse_loss(network(inputs), targets).backward()
+        optimizer.step()
+
+    call()
+    kept = (each for state in holder.state.values() for each in state.values())
+    return Workload(
+        call,
+        payload_bytes=4 * sum(parameter.numel() for parameter in parameters),
+        fingerprint=lambda: training.fingerprint(each.detach().numpy() for each in parameters),
+        state_bytes=sum(each.untyped_storage().nbytes() for each in kept),
     )

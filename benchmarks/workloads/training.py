@@ -4,6 +4,7 @@ conv   the MNIST network: two convolutions, pooling and two dense layers; batch 
 wide   8 x (dense 1024, ReLU); batch 64
 deep   50 x (dense 128, layer norm); batch 64
 tall   32 x (dense 512, ReLU), which is as large as wide; any batch
+transformer   4 encoder layers of 384; one sequence of 96 tokens; in PyTorch only
 """
 
 from __future__ import annotations
@@ -17,6 +18,9 @@ from numpy.typing import NDArray
 
 # Small enough that a run never fits its one batch, which would end in subnormal gradients.
 LEARNING_RATE = 1e-4
+ADAMW_RATE = 1e-6
+# Layers, width, heads and tokens.
+TRANSFORMER = 4, 384, 6, 96
 # The layers and units of the models that are dense layers with ReLU.
 STACKS = {"wide": (8, 1024), "tall": (32, 512)}
 DEEP_LAYERS, DEEP_UNITS = 50, 128

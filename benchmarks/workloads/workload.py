@@ -21,6 +21,8 @@ class Workload:
     lifetime: int = sys.maxsize
     # A digest of a model's weights.
     fingerprint: Callable[[], str] = str
+    # What an optimizer keeps on this rank.
+    state_bytes: int = 0
     # Surrounds each block, and is not timed.
     setting: Callable[[], AbstractContextManager[object]] = nullcontext
     _calls_left: int = 0

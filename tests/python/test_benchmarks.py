@@ -192,7 +192,7 @@ def test_the_report_judges_made_up_timings():
         ["broadcast:4MiB", "at least 1.00x", "-", "not measured"],
         ["idle:waiting", "under 1.00 %", "1.00 %", "missed"],
         ["memory:1GiB", "at most 32.0 MiB", "32.0 MiB", "met"],
-        ["torch:wide", "at least 0.920", "0.900", "missed"],
+        ["torch:wide", "at least 0.930", "0.900", "missed"],
         ["torch:wide", "at most 0.50x", "-", "not measured"],
         ["torch:wide", "at most 1.30x", "1.25x", "met"],
         ["mpich:100MiB", "at most 1.10x", "1.20x", "missed"],

@@ -18,7 +18,13 @@ def test_timings(request, kit_device, network, record_property):
     else:
         variables, flags = {}, ["--device=cpu", "--rows=100", "--batch=64", "--steps=2"]
         flags.append("--rounds=1")
-    program = [sys.executable, ROOT / "benchmarks/recommender/gpu.py", "--only", network, *flags]
+    program = [
+        sys.executable,
+        ROOT / "benchmarks/recommender/gpu_compare.py",
+        "--only",
+        network,
+        *flags,
+    ]
     report = subprocess.check_output(program, env=environment(variables), text=True, timeout=220)
     record_property("figures", report)
     (row,) = [line for line in report.splitlines() if line.startswith(f"| {network} |")]
