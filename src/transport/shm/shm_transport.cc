@@ -16,6 +16,8 @@ namespace {
 // has to be larger before a single copy wins. An allgather's trays are filled from lines that its
 // local copy reads anyway, so there it never does.
 constexpr std::size_t kMinDirectBytesOneWay = std::size_t{64} << 10;
+// Beyond the caches, it pays that sender and receiver each do half of the waiting for memory.
+constexpr std::size_t kMaxDirectBytesOneWay = std::size_t{16} << 20;
 constexpr std::size_t kMinDirectBytesAlltoall = std::size_t{1} << 20;
 constexpr std::size_t kNeverDirect = SIZE_MAX;
 constexpr std::size_t kMinDirectBytesPerPiece = std::size_t{16} << 10;
@@ -52,18 +54,21 @@ class ShmChannel final : public Channel {
 
   // Reductions are always staged: the trays fuse the transfer with the arithmetic, whereas a direct
   // read would have to land in a buffer first, and the result be read a second time.
-  Task allreduce(const Payload& payload) override { return staged_.allreduce(payload); }
+  Task allreduce(const Payload& payload) override {
+    return staged_.allreduce(payload, stores_of_results({&payload, 1}));
+  }
   Task reducescatter(std::span<const Payload> shares) override {
     return staged_.reducescatter(shares);
   }
   Task reduce_at_owners(std::span<const Payload> shares) override {
-    return staged_.reduce_at_owners(shares);
+    return staged_.reduce_at_owners(shares, stores_of_results(shares));
   }
 
   Task allgather(std::span<const Payload> blocks, Traffic traffic) override {
     const bool one_way = std::ranges::count(blocks, 0U, &Payload::bytes) + 1 == std::ssize(blocks);
+    const bool may_read = one_way && traffic.longest <= kMaxDirectBytesOneWay;
     return deliver(blocks.subspan(arena_.self(), 1), blocks, traffic,
-                   one_way ? kMinDirectBytesOneWay : kNeverDirect);
+                   may_read ? kMinDirectBytesOneWay : kNeverDirect);
   }
   Task alltoall(std::span<const Payload> outgoing, std::span<const Payload> incoming,
                 Traffic traffic) override {
@@ -71,6 +76,17 @@ class ShmChannel final : public Channel {
   }
 
  private:
+  /// A result that overwrites its input finds that in the cache, however large the whole is.
+  [[nodiscard]] Stores stores_of_results(std::span<const Payload> payloads) const {
+    std::size_t touched = 0;
+    for (const Payload& payload : payloads) {
+      if (payload.bytes() > 0 && payload.entries()[0].input != payload.entries()[0].output) {
+        touched += 2 * payload.bytes();
+      }
+    }
+    return touched > cache_bytes_ ? Stores::kAroundCache : Stores::kCached;
+  }
+
   [[nodiscard]] bool prefers_direct(Traffic traffic, std::size_t min_direct_bytes) const {
     if (policy_ == DirectRead::kNever || !traffic.verbatim || !direct_.works()) return false;
     return policy_ == DirectRead::kAlways ||

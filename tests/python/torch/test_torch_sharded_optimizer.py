@@ -11,7 +11,6 @@ from torch import nn
 import roundel.torch as hvd
 from harness import Job, launch
 from roundel.errors import MismatchError, UsageError
-
 from tests.python.torch.conftest import ENV
 from tests.python.torch.support import (
     assert_equal,
