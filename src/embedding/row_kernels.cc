@@ -77,6 +77,7 @@ template <typename Body>
 HWY_INLINE void for_each_strip(std::size_t columns, const Body& body) {
   using Full = hn::ScalableTag<float>;
   std::size_t column = for_strips_of<Strip<Full, 8>>(0, columns, body);
+  column = for_strips_of<Strip<Full, 4>>(column, columns, body);
   column = for_strips_of<Strip<Full, 2>>(column, columns, body);
   column = for_strips_of<Strip<hn::CappedTag<float, 4>, 1>>(column, columns, body);
   for_strips_of<Strip<hn::CappedTag<float, 1>, 1>>(column, columns, body);

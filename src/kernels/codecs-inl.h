@@ -22,6 +22,15 @@ namespace roundel::kernels::HWY_NAMESPACE {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
+/// Starts to fetch what a loop will reach soon after `present`, which may be past its buffer's end.
+/// The hardware's prefetcher stops at each page boundary, and on Xeons leaves stores waiting.
+HWY_INLINE void request_ahead(const void* present) {
+  constexpr std::uintptr_t kBytesAhead = 1536;
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): a pointer may not leave its buffer.
+  __builtin_prefetch(
+      reinterpret_cast<void*>(reinterpret_cast<std::uintptr_t>(present) + kBytesAhead));
+}
+
 /// Loads one `T` for each lane of `D`. A single lane goes through a variable, because only the
 /// intrinsics for whole vectors are defined for any alignment.
 template <typename T, typename D>

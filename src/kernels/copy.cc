@@ -26,12 +26,23 @@ void stream_lines(const std::byte* source, std::byte* destination, std::size_t b
   hwy::FlushStream();
 }
 
-void relay_lines(const std::byte* input, std::byte* block, std::byte* output, std::size_t bytes) {
-  // The hardware's prefetcher stops at each page boundary.
-  constexpr std::size_t kLookAhead = 1024;
+void copy_lines(const std::byte* source, std::byte* destination, std::size_t bytes) {
   const WithinLine d;
   for (std::size_t line = 0; line < bytes; line += kCacheLine) {
-    hwy::Prefetch(input + std::min(line + kLookAhead, bytes));
+    request_ahead(source + line);
+    request_ahead(destination + line);
+    for (std::size_t in_line = 0; in_line < kCacheLine; in_line += hn::Lanes(d) * sizeof(Word)) {
+      store_as<Word>(d, load_as<Word>(d, source + line + in_line), destination + line + in_line);
+    }
+  }
+}
+
+void relay_lines(const std::byte* input, std::byte* block, std::byte* output, std::size_t bytes) {
+  const WithinLine d;
+  for (std::size_t line = 0; line < bytes; line += kCacheLine) {
+    request_ahead(input + line);
+    request_ahead(block + line);
+    request_ahead(output + line);
     for (std::size_t in_line = 0; in_line < kCacheLine; in_line += hn::Lanes(d) * sizeof(Word)) {
       const std::size_t at = line + in_line;
       const auto leaving = load_as<Word>(d, block + at);
@@ -62,12 +73,16 @@ struct WholeLines {
 }  // namespace
 
 HWY_EXPORT(stream_lines);
+HWY_EXPORT(copy_lines);
 HWY_EXPORT(relay_lines);
 
-void stream_copy(const std::byte* source, std::byte* destination, std::size_t bytes) {
+void copy_out(const std::byte* source, std::byte* destination, std::size_t bytes,
+              bool around_cache) {
   const auto [begin, end] = WholeLines(destination, bytes);
   std::memcpy(destination, source, begin);
-  HWY_DYNAMIC_DISPATCH(stream_lines)(source + begin, destination + begin, end - begin);
+  const auto lines =
+      around_cache ? HWY_DYNAMIC_DISPATCH(stream_lines) : HWY_DYNAMIC_DISPATCH(copy_lines);
+  lines(source + begin, destination + begin, end - begin);
   std::memcpy(destination + end, source + end, bytes - end);
 }
 

@@ -36,8 +36,10 @@ void reduce_and_step(OptimizerStep step, std::size_t first, Reduction reduction,
 void convert(DType from, const std::byte* source, DType to, std::byte* destination,
              std::size_t count, double scale = 1.0);
 
-/// Copies around the cache, which is faster when the destination would not fit in it anyway.
-void stream_copy(const std::byte* source, std::byte* destination, std::size_t bytes);
+/// Copies some pages to memory that is not in the cache. Going around the cache is faster when the
+/// destination would not fit in it anyway.
+void copy_out(const std::byte* source, std::byte* destination, std::size_t bytes,
+              bool around_cache);
 
 /// Copies `block` to `output` and refills it from `input`, in one pass, so that the wait for the
 /// block from another core's cache overlaps the wait for the input from memory.

@@ -1,5 +1,6 @@
 #include <cstring>
 
+#include "core/arithmetic.h"
 #include "kernels/float_mode.h"
 #include "kernels/kernels.h"
 #include "kernels/reduce_integers.h"
@@ -48,6 +49,10 @@ HWY_INLINE std::size_t reduce_vectors(D d, const Reduction& reduction, Sources s
   for (; index + stride <= count; index += stride) {
     const std::size_t first_at = index * Codec::kBytes;
     const std::size_t second_at = first_at + (kPairs ? hn::Lanes(d) * Codec::kBytes : 0);
+    for (std::size_t at = first_at; at <= second_at; at += kCacheLine) {
+      for (const std::byte* source : sources) request_ahead(source + at);
+      request_ahead(destinations[0] + at);
+    }
     auto first = load(sources[0] + first_at);
     auto second = load(sources[0] + second_at);
     for (const std::byte* source : sources.subspan(1)) {

@@ -5,7 +5,6 @@
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/step.cc"
 #include <hwy/foreach_target.h>  // NOLINT(misc-header-include-cycle): how Highway dispatches.
-#include <hwy/cache_control.h>
 #include "kernels/codecs-inl.h"
 // clang-format on
 
@@ -14,9 +13,6 @@ namespace roundel::kernels::HWY_NAMESPACE {
 namespace {
 
 enum class Form : std::uint8_t { kPlain, kMomentum, kAdam };
-
-/// In floats. The hardware's prefetcher stops at each page boundary.
-constexpr std::size_t kLookAhead = 384;
 
 template <typename D>
 HWY_INLINE auto splat(D d, double value) {
@@ -61,35 +57,37 @@ HWY_INLINE std::size_t step_vectors(D d, const OptimizerStep& step, const Reduct
 
   for (; index + hn::Lanes(d) <= count; index += hn::Lanes(d)) {
     const std::size_t at = index * Codec::kBytes;
-    const std::size_t ahead = index + kLookAhead;
     auto gradient = hn::Zero(d);
     for (const std::byte* source : sources) {
-      hwy::Prefetch(source + ahead * Codec::kBytes);
+      request_ahead(source + at);
       gradient = hn::Add(gradient, hn::Mul(Codec::load(d, source + at), prescale));
     }
     gradient = hn::Mul(gradient, postscale);
-    hwy::Prefetch(weights + ahead * Codec::kBytes);
+    request_ahead(weights + at);
     auto weight =
         load_weights<Codec>(d, weights + at, master == nullptr ? nullptr : master + index);
     if (decays) gradient = hn::Add(gradient, hn::Mul(weight_decay, weight));
 
     auto direction = gradient;
     if constexpr (kForm != Form::kPlain) {
-      hwy::Prefetch(first + ahead);
+      request_ahead(first + index);
       direction = hn::Add(hn::Mul(beta1, hn::LoadU(d, first + index)), hn::Mul(gain1, gradient));
       hn::StoreU(direction, d, first + index);
     }
     if constexpr (kForm == Form::kMomentum) {
       if (nesterov) direction = hn::Add(gradient, hn::Mul(beta1, direction));
     } else if constexpr (kForm == Form::kAdam) {
-      hwy::Prefetch(second + ahead);
+      request_ahead(second + index);
       const auto square = hn::Add(hn::Mul(beta2, hn::LoadU(d, second + index)),
                                   hn::Mul(hn::Mul(gain2, gradient), gradient));
       hn::StoreU(square, d, second + index);
       direction = hn::Div(direction, hn::Add(hn::Mul(hn::Sqrt(square), correction), epsilon));
     }
     weight = hn::Sub(hn::Mul(weight, kept), hn::Mul(rate, direction));
-    if constexpr (Codec::kBytes < sizeof(float)) hn::StoreU(weight, d, master + index);
+    if constexpr (Codec::kBytes < sizeof(float)) {
+      request_ahead(master + index);
+      hn::StoreU(weight, d, master + index);
+    }
     for (std::byte* destination : destinations) Codec::store(d, weight, destination + at);
   }
   return index;

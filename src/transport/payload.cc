@@ -8,12 +8,13 @@
 namespace roundel {
 namespace {
 
-// Below this, the fence that ends a copy around the cache costs more than the copy saves.
-constexpr std::size_t kMinStreamedBytes = 4096;
+// Below this, looking ahead gains nothing, and the fence after a copy around the cache costs more
+// than it saves.
+constexpr std::size_t kMinKernelBytes = 4096;
 
 void copy(const std::byte* source, std::byte* destination, std::size_t bytes, Stores stores) {
-  if (stores == Stores::kAroundCache && bytes >= kMinStreamedBytes) {
-    kernels::stream_copy(source, destination, bytes);
+  if (bytes >= kMinKernelBytes) {
+    kernels::copy_out(source, destination, bytes, stores == Stores::kAroundCache);
   } else {
     std::memcpy(destination, source, bytes);
   }

@@ -54,14 +54,12 @@ class ShmChannel final : public Channel {
 
   // Reductions are always staged: the trays fuse the transfer with the arithmetic, whereas a direct
   // read would have to land in a buffer first, and the result be read a second time.
-  Task allreduce(const Payload& payload) override {
-    return staged_.allreduce(payload, stores_of_results({&payload, 1}));
-  }
+  Task allreduce(const Payload& payload) override { return staged_.allreduce(payload); }
   Task reducescatter(std::span<const Payload> shares) override {
     return staged_.reducescatter(shares);
   }
   Task reduce_at_owners(std::span<const Payload> shares) override {
-    return staged_.reduce_at_owners(shares, stores_of_results(shares));
+    return staged_.reduce_at_owners(shares);
   }
 
   Task allgather(std::span<const Payload> blocks, Traffic traffic) override {
@@ -76,17 +74,6 @@ class ShmChannel final : public Channel {
   }
 
  private:
-  /// A result that overwrites its input finds that in the cache, however large the whole is.
-  [[nodiscard]] Stores stores_of_results(std::span<const Payload> payloads) const {
-    std::size_t touched = 0;
-    for (const Payload& payload : payloads) {
-      if (payload.bytes() > 0 && payload.entries()[0].input != payload.entries()[0].output) {
-        touched += 2 * payload.bytes();
-      }
-    }
-    return touched > cache_bytes_ ? Stores::kAroundCache : Stores::kCached;
-  }
-
   [[nodiscard]] bool prefers_direct(Traffic traffic, std::size_t min_direct_bytes) const {
     if (policy_ == DirectRead::kNever || !traffic.verbatim || !direct_.works()) return false;
     return policy_ == DirectRead::kAlways ||

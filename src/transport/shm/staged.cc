@@ -25,7 +25,7 @@ void StagedCollectives::reduce_trays(const Payload& payload, Window window, std:
 //
 // `payloads` has one for each owner, or else one that they share.
 Task StagedCollectives::reduce_and_spread(std::span<const Payload> payloads, std::size_t chunks,
-                                          std::size_t block, Stores stores) {
+                                          std::size_t block) {
   if (chunks == 0) co_return;
   const bool shared = payloads.size() == 1;
   const auto payload = [=](std::size_t owner) -> const Payload& {
@@ -39,10 +39,9 @@ Task StagedCollectives::reduce_and_spread(std::span<const Payload> payloads, std
     for (const std::size_t peer : arena_.peers()) {
       std::byte* const tray = arena_.tray(peer, step % 2);
       // A window past the last chunk is empty.
-      if (step >= 2 && stores == Stores::kCached) {
+      if (step >= 2) {
         payload(peer).relay(window(step - 2, peer), window(step, peer), tray);
       } else {
-        if (step >= 2) payload(peer).unpack(window(step - 2, peer), tray, stores);
         payload(peer).pack(window(step, peer), tray);
       }
     }
@@ -56,17 +55,16 @@ Task StagedCollectives::reduce_and_spread(std::span<const Payload> payloads, std
   }
 }
 
-Task StagedCollectives::allreduce(const Payload& payload, Stores stores) {
+Task StagedCollectives::allreduce(const Payload& payload) {
   const std::size_t chunks = divide_up(payload.bytes(), arena_.size() * arena_.lane_bytes());
   const std::size_t blocks = std::max<std::size_t>(1, chunks * arena_.size());
   return reduce_and_spread({&payload, 1}, chunks,
-                           round_up(divide_up(payload.bytes(), blocks), kCacheLine), stores);
+                           round_up(divide_up(payload.bytes(), blocks), kCacheLine));
 }
 
-Task StagedCollectives::reduce_at_owners(std::span<const Payload> shares, Stores stores) {
+Task StagedCollectives::reduce_at_owners(std::span<const Payload> shares) {
   const std::size_t longest = std::ranges::max_element(shares, {}, &Payload::bytes)->bytes();
-  return reduce_and_spread(shares, divide_up(longest, arena_.lane_bytes()), arena_.lane_bytes(),
-                           stores);
+  return reduce_and_spread(shares, divide_up(longest, arena_.lane_bytes()), arena_.lane_bytes());
 }
 
 Task StagedCollectives::reducescatter(std::span<const Payload> shares) {

@@ -15,16 +15,15 @@ class StagedCollectives {
  public:
   explicit StagedCollectives(Arena& arena);
 
-  Task allreduce(const Payload& payload, Stores stores);
+  Task allreduce(const Payload& payload);
   Task reducescatter(std::span<const Payload> shares);
-  Task reduce_at_owners(std::span<const Payload> shares, Stores stores);
+  Task reduce_at_owners(std::span<const Payload> shares);
   /// Allgather if `outgoing` is a single payload, which then goes to everybody; otherwise alltoall.
   Task deliver(std::span<const Payload> outgoing, std::span<const Payload> incoming,
                std::size_t longest, Stores stores);
 
  private:
-  Task reduce_and_spread(std::span<const Payload> payloads, std::size_t chunks, std::size_t block,
-                         Stores stores);
+  Task reduce_and_spread(std::span<const Payload> payloads, std::size_t chunks, std::size_t block);
   void reduce_trays(const Payload& payload, Window window, std::size_t lane, bool share);
 
   Arena& arena_;

@@ -176,11 +176,14 @@ TEST_P(Kernels, StreamCopyTouchesExactlyItsRange) {
   const Bytes source = encode(DType::kUint8, random_values(DType::kUint8, 400, random));
   for (std::size_t offset = 0; offset < 70; ++offset) {
     const std::size_t length = random() % source.size();
-    Bytes actual(500, std::byte{0xFF});
-    Bytes expected = actual;
+    const Bytes blank(500, std::byte{0xFF});
+    Bytes expected = blank;
     std::copy_n(source.data(), length, &expected[offset]);
-    kernels::stream_copy(source.data(), &actual[offset], length);
-    ASSERT_EQ(actual, expected);
+    for (const bool around_cache : {false, true}) {
+      Bytes copied = blank;
+      kernels::copy_out(source.data(), &copied[offset], length, around_cache);
+      ASSERT_EQ(copied, expected);
+    }
   }
 }
 

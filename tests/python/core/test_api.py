@@ -283,3 +283,35 @@ def test_init_may_follow_shutdown(rank):
         assert alone.process_set_id == 1
         assert roundel.allreduce(rank, op=roundel.Sum) == 1
     roundel.remove_process_set(alone)
+
+
+@on_both_ranks
+def test_results_go_to_out(rank):
+    for columns in 1, 50_000:
+        inputs = [np.arange(2.0 * columns).reshape(2, columns) + 7 * each for each in (0, 1)]
+        for collective, expected in [
+            (roundel.allreduce, sum(inputs) / 2),
+            (roundel.reducescatter, sum(inputs)[rank : rank + 1] / 2),
+            (lambda x, out: roundel.broadcast(x, 1, out=out), inputs[1]),
+            (roundel.allgather, np.concatenate(inputs)),
+            (roundel.alltoall, np.stack([each[rank] for each in inputs])),
+        ]:
+            out = np.full_like(expected, -1)
+            assert collective(inputs[rank], out=out) is out
+            np.testing.assert_array_equal(out, expected)
+
+
+@on_both_ranks
+def test_an_out_that_does_not_fit_is_left_alone(rank):
+    values = np.ones(4)
+    for out in np.zeros(4, np.float32), np.zeros(8)[::2], values:
+        with pytest.raises(roundel.UsageError, match="out must be row-major"):
+            roundel.allreduce(values, op=roundel.Sum, out=out)
+    with pytest.raises(roundel.UsageError, match="only a NumPy array"):
+        roundel.allreduce(values, out=[0.0] * 4)
+    for collective, rows in (roundel.allreduce, 4), (roundel.allgather, 8):
+        out = np.zeros((2, 2))
+        with pytest.raises(roundel.MismatchError, match=rf"\[2, 2\], and the result \[{rows}\]"):
+            collective(values, out=out)
+        assert not out.any()
+    assert roundel.allreduce(values, op=roundel.Sum).tolist() == [2] * 4

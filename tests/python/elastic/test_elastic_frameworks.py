@@ -25,8 +25,9 @@ def assert_as_undisturbed(job):
     assert [each["weights"] for each in results] == [results[0]["weights"]] * 4
 
 
-def test_pytorch_goes_on_as_if_undisturbed(start):
-    job = start(*STORING, 2, *script("torch", "resume"))
+@pytest.mark.parametrize("optimizer", ["whole", "sharded"])
+def test_pytorch_goes_on_as_if_undisturbed(start, optimizer):
+    job = start(*STORING, 2, *script("torch", "resume", optimizer))
     job.end()
     assert steps_at_restarts(job) == [2, 6]
     assert_as_undisturbed(job)

@@ -18,7 +18,9 @@ def make_state():
     torch.manual_seed(hvd.rank())
     model = nn.Sequential(nn.Linear(3, 8), nn.Dropout(0.5), nn.Linear(8, 1))
     adam = torch.optim.Adam(model.parameters(), 0.01)
-    optimizer = hvd.DistributedOptimizer(adam, named_parameters=model.named_parameters())
+    optimizer = hvd.DistributedOptimizer(
+        adam, model.named_parameters(), sharded="sharded" in sys.argv
+    )
     return hvd.elastic.TorchState(
         model,
         optimizer,

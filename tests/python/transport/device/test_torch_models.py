@@ -43,9 +43,9 @@ def check_state(state, normalization=nn.Identity):
     assert_close(actual, dict(expected.state_dict()), check_dtype=False, **limits)
 
 
-def train_distributed(gpu, model):
+def train_distributed(gpu, model, **options):
     hvd.broadcast_parameters(model.state_dict(), root_rank=0)
-    optimizer = hvd.DistributedOptimizer(adam(model), model.named_parameters())
+    optimizer = hvd.DistributedOptimizer(adam(model), model.named_parameters(), **options)
     train(model, optimizer, gpu.device, [hvd.rank()])
     hvd.broadcast_optimizer_state(optimizer, root_rank=0)
     hvd.check_replicas(model)
@@ -56,6 +56,11 @@ def train_distributed(gpu, model):
 @on_routes(*routes.EVERY_ROUTE)
 def test_distributed_optimizer(gpu, rank):
     check_state(train_distributed(gpu, build(rank).to(gpu.device)))
+
+
+@on_routes(*routes.EVERY_ROUTE)
+def test_sharded_optimizer(gpu, rank):
+    check_state(train_distributed(gpu, build(rank).to(gpu.device), sharded=True))
 
 
 @on_routes(*routes.EVERY_ROUTE)
