@@ -121,7 +121,7 @@ bool Pending::wait_for(std::chrono::nanoseconds patience) {
 }
 
 Result Pending::wait() {
-  if (result_) return *std::exchange(result_, std::nullopt);
+  if (auto result = std::exchange(result_, std::nullopt)) return *std::move(result);
   if (!engine_) throw UsageError("the handle is empty: it was waited for, detached or moved");
   wait_for(Engine::kForever);
   const std::shared_ptr<Operation> operation = std::move(operation_);

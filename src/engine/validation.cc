@@ -193,6 +193,19 @@ struct Extent {
   bool written;
 };
 
+/// Of the input, and of the output.
+std::pair<std::size_t, std::size_t> elements_touched(const Request& request, const Operand& operand,
+                                                     const Membership& membership) {
+  const std::size_t count = element_count(operand.shape);
+  const auto own_rows = [&] { return rows_for(operand, membership.self, membership.size()); };
+  if (request.collective == Collective::kReducescatter) {
+    return {count, own_rows() * row_elements(operand.shape)};
+  }
+  const bool is_share =
+      request.collective == Collective::kOptimizerStep && request.inputs_are_reduced;
+  return {is_share ? own_rows() : count, count};
+}
+
 /// Memory that is written while it is also read or written elsewhere would give a wrong result in
 /// silence: tied weights, for one, would be reduced twice.
 Fault check_overlap(const Request& request, const Membership& membership) {
@@ -212,15 +225,8 @@ Fault check_overlap(const Request& request, const Membership& membership) {
   };
   for (std::size_t index = 0; index < request.operands.size(); ++index) {
     const Operand& operand = request.operands[index];
-    const std::size_t count = element_count(operand.shape);
-    const std::size_t kept = scatters ? rows_for(operand, membership.self, membership.size()) *
-                                            row_elements(operand.shape)
-                                      : count;
+    const auto [read, kept] = elements_touched(request, operand, membership);
     add(operand.output, kept * size_of(operand.dtype), index, true);
-    const bool is_share =
-        request.collective == Collective::kOptimizerStep && request.inputs_are_reduced;
-    const std::size_t read =
-        is_share ? rows_for(operand, membership.self, membership.size()) : count;
     if (!in_place(operand)) add(operand.input, read * size_of(operand.dtype), index, false);
   }
   std::ranges::sort(extents, {}, &Extent::begin);

@@ -26,9 +26,9 @@ namespace hn = hwy::HWY_NAMESPACE;
 /// The hardware's prefetcher stops at each page boundary, and on Xeons leaves stores waiting.
 HWY_INLINE void request_ahead(const void* present) {
   constexpr std::uintptr_t kBytesAhead = 1536;
+  const std::uintptr_t ahead = reinterpret_cast<std::uintptr_t>(present) + kBytesAhead;
   // NOLINTNEXTLINE(performance-no-int-to-ptr): a pointer may not leave its buffer.
-  __builtin_prefetch(
-      reinterpret_cast<void*>(reinterpret_cast<std::uintptr_t>(present) + kBytesAhead));
+  __builtin_prefetch(reinterpret_cast<void*>(ahead));
 }
 
 /// Loads one `T` for each lane of `D`. A single lane goes through a variable, because only the

@@ -133,7 +133,7 @@ class SpentGradients(Observer):
     def notice(self, use: Use) -> bool:
         with unobserved():
             memories = set(map(memory_of, use.operands))
-        if use.operation == "zero":
+        if use.operation in ("zero", "fill"):
             self._zeroed |= memories
         if torch._C._current_graph_task_id() != -1 or self._zeroed >= memories:
             return False

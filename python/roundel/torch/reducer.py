@@ -46,7 +46,7 @@ from roundel.torch.discards import Discards
 from roundel.torch.early_buckets import ReducedBuckets
 from roundel.torch.gradient_allreduce import GradientAllreduce
 from roundel.torch.gradient_check import NO_PROBE, REPLACED, compare_gradients, probes_agree
-from roundel.torch.interception import can_observe, unobserved
+from roundel.torch.interception import can_observe, has_aliases, unobserved
 from roundel.torch.local_gradients import DueGradients, LocalGradients, SpentGradients, refusal
 from roundel.torch.overlap import Overlap
 from roundel.torch.pass_count import PassCount
@@ -145,6 +145,8 @@ class Reducer:
 
     def finish(self, for_step: bool = False) -> None:
         """Waits until every rank is here, and reduces what any has not."""
+        if self.defers and self._local is not None and self._has_aliases():
+            self._before_use()
         self._wait(STEPPING)
         if self.is_deferred and not for_step:
             self.reduce_deferred()
@@ -465,15 +467,19 @@ class Reducer:
     def _is_due_after(self, n_passes: int) -> bool:
         # More may follow, and then only a mean or a sum can be taken again.
         can_repeat = self._is_linear() or self.passes_per_step == 1
-        return (
-            can_repeat
-            and n_passes >= self.passes_per_step
-            and not (self._superseded or self.defers)
-        )
+        if not can_repeat or n_passes < self.passes_per_step or self._superseded:
+            return False
+        return not self.defers or self._has_aliases()
+
+    def _has_aliases(self) -> bool:
+        """Whether the script could use a gradient unnoticed, as through a view that it has kept."""
+        with unobserved():
+            gradients = (each.grad for each in self.parameters if each.grad is not None)
+            return any(not each.is_sparse and has_aliases(each) for each in gradients)
 
     def _send_ahead(self, index: int) -> None:
         """Runs within a pass, which has just filled the bucket."""
-        if self.paused or not self._overlaps() or not can_observe():
+        if self.paused or self.defers or not self._overlaps() or not can_observe():
             return
         if self._is_due_after(self.passes.with_pass(self._watch.arrivals.order)):
             self._overlap.send(index)

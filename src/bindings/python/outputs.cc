@@ -112,7 +112,7 @@ nb::object demand_output(Library& library, const Group& group, nb::handle out, R
   nb::list outputs;
   outputs.append(out);
   const std::vector<nb::object> taken = offer_outputs(library, group, outputs, request);
-  Shape wanted = nb::cast<Shape>(out.attr("shape"));
+  auto wanted = nb::cast<Shape>(out.attr("shape"));
   if (taken.empty() && element_count(wanted) > 0) {
     throw UsageError(
         "out must be row-major, have the input's type and device, and share no memory with it");

@@ -56,7 +56,7 @@ GpuModel::GpuModel(Device& device, const Group& group, const Architecture& archi
       predicted_(memory_.pinned<float>(own_samples(*this) + 1).host),
       losses_(memory_.pinned<float>(losses_ready_.size()).host) {
   if (needs_exchange(plan)) {
-    exchange_.emplace(
+    exchange_ = std::make_unique<Exchange>(
         memory_, group, plan,
         Exchange::Options{dense_.starts(), dense_.joined().element, lanes_, options.batch_size});
   }

@@ -3,6 +3,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <span>
 #include <vector>
@@ -71,7 +72,7 @@ class GpuModel final : public Model {
   DenseLayers dense_;
   std::size_t lanes_;
   /// Unless this rank is alone, or all tables are replicated.
-  std::optional<Exchange> exchange_;
+  std::unique_ptr<Exchange> exchange_;
   ShardSet owned_;
   ShardSet replicas_;
   std::vector<KeptPart> kept_parts_;
@@ -84,8 +85,8 @@ class GpuModel final : public Model {
   std::span<const float> logits_;
 
   // Step n leaves its loss at n % 2.
-  float* losses_;
   std::array<std::optional<cuda::Event>, 2> losses_ready_;
+  float* losses_;
   std::size_t steps_started_ = 0;
   std::size_t losses_taken_ = 0;
 };

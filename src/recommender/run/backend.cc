@@ -39,7 +39,7 @@ Backend::Backend(const Runtime& runtime, bool wants_cpu) : group_(runtime.world(
 Backend::~Backend() = default;
 
 Precision Backend::mixed_precision(Console& console) const {
-  std::array able{(device_ ? device_->has_bfloat16() : has_bfloat16()) ? 1 : 0};
+  std::array able{static_cast<int>(device_ ? device_->has_bfloat16() : has_bfloat16())};
   // GPUs send each other what they multiply, so they must agree on its type.
   if (device_) group_.allreduce({view(able)}, {.name = "bfloat16", .op = ReduceOp::kMin});
   if (able[0] == 1) return Precision::kBfloat16;

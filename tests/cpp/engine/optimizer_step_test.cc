@@ -140,18 +140,24 @@ constexpr std::array kSteps{
 
 ROUNDEL_IN_EVERY_LAYOUT(OptimizerSteps);
 
+std::vector<Trained> of_every_kind(int size, int rank) {
+  std::mt19937 random(size);
+  std::vector<Trained> tensors;
+  for (const DType dtype : {DType::kFloat32, DType::kBfloat16}) {
+    for (const OptimizerStep& step : kSteps) {
+      Splits splits(size);
+      for (std::int64_t& each : splits)
+        each = random() % 3 == 0 ? 0 : static_cast<int>(random() % 150);
+      tensors.emplace_back(step, dtype, splits, rank);
+    }
+  }
+  return tensors;
+}
+
 TEST_P(OptimizerSteps, FollowTheirFormulasAndLeaveEveryRankTheSameBits) {
   for (const int size : {1, 2, 4}) {
     run_job(size, [size](Runtime& runtime, int rank) {
-      std::mt19937 random(size);
-      std::vector<Trained> tensors;
-      for (const DType dtype : {DType::kFloat32, DType::kBfloat16}) {
-        for (const OptimizerStep& step : kSteps) {
-          Splits splits(size);
-          for (std::int64_t& each : splits) each = random() % 3 == 0 ? 0 : random() % 150;
-          tensors.emplace_back(step, dtype, splits, rank);
-        }
-      }
+      std::vector<Trained> tensors = of_every_kind(size, rank);
       for (std::size_t round = 0; round < 3; ++round) {
         Request request{.collective = Collective::kOptimizerStep,
                         .op = round == 0 ? ReduceOp::kAverage : ReduceOp::kSum,

@@ -289,11 +289,38 @@ def test_a_read_on_one_rank_alone_is_right():
     assert_close(actual[1], expected[1])
 
 
+@pytest.mark.parametrize("kept", ["from the start", "from the first step", "past the step"])
+@on_ranks
+def test_views_that_the_script_keeps_show_reduced_gradients(kept):
+    def train(ranks, wrap):
+        model, seen = network(), []
+        weight = model[2].weight
+        optimizer = wrap(make("AdamW", model.parameters()), model)
+        if kept == "from the start":
+            view = torch.zeros(weight.numel())
+            weight.grad = view.view_as(weight)
+        for step in range(3):
+            optimizer.zero_grad(set_to_none=kept == "past the step")
+            loss_of(model, step, ranks).backward()
+            if kept == "past the step" or (kept == "from the first step" and step == 0):
+                view = weight.grad.view(-1)
+            if kept != "past the step":
+                view.clamp_(-0.001, 0.001)
+            optimizer.step()
+            seen.append(view.clone())
+        return (model, optimizer), seen
+
+    actual, expected = train([hvd.rank()], shard), train(everybody(), plain)
+    assert_same_training(actual[0], expected[0])
+    assert_close(actual[1], expected[1])
+
+
 @on_ranks
 def test_a_read_after_the_step_is_refused():
     model, optimizer = started("AdamW", shard)
     with pytest.raises(UsageError, match="read it before the step"):
         model[0].weight.grad.norm()
+    assert model[0].bias.grad.fill_(0).norm() == 0
     optimizer.zero_grad(set_to_none=False)
     assert model[0].weight.grad.norm() == 0
 
@@ -493,3 +520,53 @@ def test_what_is_not_element_wise_is_refused_by_name():
             hvd.DistributedOptimizer(kind([model[2].weight], lr=0.1), sharded=True)
     with pytest.raises(UsageError, match="op=Average or op=Sum"):
         shard(make("SGD", model.parameters()), model, op=hvd.Adasum)
+
+
+class Custom(torch.optim.Optimizer):
+    """Steps by what `direction(parameter, the number of the step)` returns."""
+
+    def __init__(self, parameters, direction):
+        super().__init__(parameters, {"lr": 0.1})
+        self.direction = direction
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for parameter in self.param_groups[0]["params"]:
+            state = self.state[parameter]
+            state["step"] = state.get("step", 0) + 1
+            parameter.data = parameter.data - 0.1 * self.direction(parameter, state["step"])
+
+
+@on_ranks
+def test_an_optimizer_of_the_scripts_own_may_know_its_parameters():
+    def train(ranks, wrap):
+        model = network()
+        for number, parameter in enumerate(model.parameters()):
+            parameter.scale = 1 / (1 + number)
+        decaying = {model[2].weight, model[4].bias}
+
+        def direction(parameter, step):
+            bounded = torch.min(parameter.grad, torch.full_like(parameter, 0.05))
+            return parameter.scale * bounded + (parameter in decaying) * parameter
+
+        optimizer = wrap(Custom(model.parameters(), direction), model)
+        return take_steps(model, optimizer, ranks), optimizer
+
+    assert_trains_like_one_process(train)
+
+
+@pytest.mark.parametrize(
+    ("direction", "cause"),
+    [
+        (lambda p, step: p.grad - (p.grad.mean() if len(p.shape) > 3 else 0), "updates the parts"),
+        (lambda p, step: p.grad * (p.norm() if step > 9 else 1), "its step takes the norm"),
+        (lambda p, step: p.grad * (2 if p.numel() > 10**6 else 1), "its step takes the numel"),
+        (lambda p, step: p.grad * (2 if p.ndim > 6 else 1), "its step takes the ndim"),
+    ],
+)
+@on_ranks
+def test_one_that_looks_at_the_whole_only_at_times_is_refused(direction, cause):
+    model = network()
+    with pytest.raises(UsageError, match=f"Custom cannot be sharded.*{cause}"):
+        take_steps(model, shard(Custom(model.parameters(), direction), model), [0], range(10))
+    assert model[2].weight.shape == (61, 70)

@@ -1,5 +1,6 @@
 """The methods of a sharded optimizer."""
 
+import copy
 import hashlib
 import weakref
 from collections import defaultdict
@@ -262,15 +263,15 @@ class ShardedWrapper(ReducingWrapper):
 
     def load_state_dict(self, state_dict: State) -> None:
         """Takes a plain optimizer's, or a sharded one's from any number of ranks."""
-        super().load_state_dict(state_dict)
-        # That has cast the state to its parameter's type.
+        # PyTorch would cast the state that goes with master weights to its parameter's type.
         numbers = (number for group in state_dict["param_groups"] for number in group["params"])
         parameters = (each for group in self.param_groups for each in group["params"])
-        for number, parameter in zip(numbers, parameters, strict=True):
-            saved = state_dict["state"].get(number, {})
-            if fused.MASTER in saved and fused.can_hold(parameter):
-                tensors = {key: each for key, each in saved.items() if isinstance(each, Tensor)}
-                self.state[parameter].update({key: each.clone() for key, each in tensors.items()})
+        rest, precise = dict(state_dict["state"]), {}
+        for number, parameter in zip(numbers, parameters, strict=False):
+            if fused.MASTER in rest.get(number, {}) and fused.can_hold(parameter):
+                precise[parameter] = copy.deepcopy(rest.pop(number))
+        super().load_state_dict({**state_dict, "state": rest})
+        self.state.update(precise)
 
     def _roundel_broadcast_state(self, parameters: list[Tensor], root: int) -> None:
         sharded = self._roundel_state

@@ -173,6 +173,15 @@ class DeviceTensor(torch.Tensor):
         _every_allocation.append(memory)
         return tensor
 
+    @property
+    def data(self):
+        return self.detach()
+
+    @data.setter
+    def data(self, other):
+        torch.Tensor.data.__set__(self, other)
+        self.memory, self.block = other.memory, other.block
+
     def data_ptr(self):
         return self.memory.data_ptr() | _GPU_ADDRESS_BIT if self.memory.numel() > 0 else 0
 
