@@ -28,7 +28,7 @@ PEER_VARIABLES = {
     "OMP_NUM_THREADS": str(len(CPUS)),
 }
 LIBRARIES = ("openblas", "mkl", "onednn")
-TARGETS = {"default": "85 %, 1.25", "small": "80 %, 1.4", "multi-hot": "-, 4"}
+TARGETS = {"default": "85 %, 1.3", "small": "80 %, 1.4", "multi-hot": "85 %, 5"}
 
 
 def parse_arguments() -> argparse.Namespace:
