@@ -162,6 +162,8 @@ void Runtime::remove_process_set(const Group& group) {
   // After the barrier no member is in the middle of a transfer that another has finished.
   if (set->included()) Group(engine_, set).run({Collective::kBarrier, std::string(kChangeOfSets)});
   engine_->close_set(*set);
+  // A rank that left now would count as lost to one that has yet to close the set.
+  agree_on(world_, fmt::format("has removed set {}", group.id()));
 }
 
 void Runtime::shutdown() {

@@ -6,6 +6,8 @@ from roundel._core.compat import Feature
 
 #: Begins the names of the operations on lists of tensors.
 FOREACH = "_foreach_"
+#: Ends the names of an optimizer's tables of hooks, which a trial of it leaves out.
+HOOKS = "_hooks"
 _AMP = "torch.amp" if hasattr(torch.amp, "GradScaler") else "torch.cuda.amp"
 
 OPTIMIZER = Feature(

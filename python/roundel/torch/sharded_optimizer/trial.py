@@ -78,7 +78,7 @@ def _copy_for(optimizer: Optimizer, kind: type, group: State, weights: list[Tens
     """An optimizer like that one, of one group, that shares nothing with it that a step changes."""
     twin: Any = object.__new__(kind)
     for name, value in vars(optimizer).items():
-        if name.endswith("_hooks"):
+        if name.endswith(_compat.HOOKS):
             vars(twin)[name] = OrderedDict()
         elif name not in ("step", "state", "param_groups") and not name.startswith("_roundel"):
             is_plain = isinstance(value, dict | list | set | Tensor)
