@@ -123,8 +123,9 @@ def _train(
         for parts, gradients in zip(weights, draw(scale), strict=True):
             for part, gradient in zip(parts, gradients, strict=True):
                 part.grad = gradient.clone()
-        for twin in twins:
-            unhooked_step(kind)(twin)
+        with torch.no_grad():
+            for twin in twins:
+                unhooked_step(kind)(twin)
     after = torch.cat([part.detach().flatten() for parts in weights for part in parts])
     return after - before, list(twins[0].state.items())
 
