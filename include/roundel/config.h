@@ -13,6 +13,7 @@
 namespace roundel {
 
 class Interpreter;
+class Store;
 
 inline constexpr int kMaxRanksPerHost = 512;
 
@@ -110,9 +111,14 @@ struct ROUNDEL_API Config {
   /// GPU memory for each rank and process set that uses CUDA IPC. All ranks must agree on it.
   std::size_t gpu_staging_bytes = std::size_t{64} << 20;
 
+  /// If set, the ranks meet through it, whatever launched them; see store.h.
+  std::shared_ptr<Store> store{};
+
   /// Reads the launcher's variables and the ROUNDEL_* and HOROVOD_* settings.
   /// Throws UsageError, naming the variable, if one is malformed.
   static Config from_environment();
+  /// Likewise, for rank `rank` of `size` that meet through a store. No launcher is needed.
+  static Config from_environment(std::shared_ptr<Store> store, int rank, int size);
 };
 
 }  // namespace roundel

@@ -77,6 +77,12 @@ struct BroadcastOptions {
   std::optional<CudaStream> cuda{};
 };
 
+struct MessageOptions {
+  /// From 0.
+  int tag = 0;
+  std::optional<CudaStream> cuda{};
+};
+
 /// A set of ranks that run collectives together: a cheap handle that any thread may use.
 ///
 /// Every collective takes a list of tensors and treats it as one grouped operation. A call that is
@@ -126,6 +132,18 @@ class ROUNDEL_API Group {
                                             std::vector<Splits> splits = {},
                                             const ReduceOptions& options = {}) const;
 
+  /// Ends once `rank`, numbered within the whole job, has received the tensor. Sends to one rank
+  /// with one tag meet its receives in call order. Both sides get a MismatchError unless their
+  /// tensors have the same type and number of elements.
+  void send(ConstTensorView tensor, int rank, const MessageOptions& options = {}) const;
+  [[nodiscard]] Pending send_async(ConstTensorView tensor, int rank,
+                                   const MessageOptions& options = {}) const;
+  /// `rank` may be kAnyRank. Returns the sender.
+  // NOLINTNEXTLINE(modernize-use-nodiscard): most callers know the sender.
+  int receive(TensorView tensor, int rank, const MessageOptions& options = {}) const;
+  [[nodiscard]] Pending receive_async(TensorView tensor, int rank,
+                                      const MessageOptions& options = {}) const;
+
   void barrier() const;
   [[nodiscard]] Pending barrier_async() const;
 
@@ -145,6 +163,13 @@ class ROUNDEL_API Group {
   /// Stands in for an operation that this rank cannot submit, so that the members who did submit it
   /// get a MismatchError with `reason` and do not wait for ever. Does not block.
   void decline(Collective collective, std::string name, std::string_view reason) const;
+
+  /// This rank leaves the group once an operation has waited so long for others. Zero is never.
+  void set_timeout(std::chrono::milliseconds timeout) const;
+  /// Gives up a group from `Runtime::make_group`, waiting for no other rank. Operations that are
+  /// unfinished here, or that need this rank, fail with a PeerLostError that gives `reason`. The
+  /// job's other groups go on.
+  void leave(std::string_view reason) const;
 
  private:
   std::shared_ptr<Engine> engine_;

@@ -19,6 +19,8 @@ namespace roundel {
 inline constexpr std::size_t kMaxNameBytes = 4096;
 inline constexpr std::size_t kMaxAxes = 64;
 inline constexpr std::size_t kMaxOperands = std::size_t{1} << 20;
+/// As the source of a receive.
+inline constexpr int kAnyRank = -1;
 
 enum class Collective : std::uint8_t {
   kAllreduce,
@@ -28,12 +30,30 @@ enum class Collective : std::uint8_t {
   kReducescatter,
   /// See OptimizerStep.
   kOptimizerStep,
+  /// These two involve only `Request::peer`, and have one operand. A receive is in place.
+  kSend,
+  kReceive,
   kBarrier,
   kJoin,
 };
 
-/// Numbered as Horovod numbers them.
-enum class ReduceOp : std::uint8_t { kAverage, kSum, kAdasum, kMin, kMax, kProduct };
+/// Numbered as Horovod numbers them. It lacks the bitwise ones, which are for integers and bool.
+enum class ReduceOp : std::uint8_t {
+  kAverage,
+  kSum,
+  kAdasum,
+  kMin,
+  kMax,
+  kProduct,
+  kBitwiseAnd,
+  kBitwiseOr,
+  kBitwiseXor,
+};
+
+constexpr bool is_bitwise(ReduceOp op) { return op >= ReduceOp::kBitwiseAnd; }
+constexpr bool is_send_or_receive(Collective collective) {
+  return collective == Collective::kSend || collective == Collective::kReceive;
+}
 
 /// The 16-bit form in which float32 and float64 values travel. Other types travel as they are.
 enum class Compression : std::uint8_t { kNone, kFloat16, kBfloat16 };
@@ -117,6 +137,8 @@ struct Result {
   std::vector<Splits> received_splits;
   /// Join: the rank, numbered within the whole job, that joined last.
   int last_joined = -1;
+  /// Receive: the sender, numbered within the whole job.
+  int source = -1;
 };
 
 /// The general form of an operation, for framework adapters. Several operands make a grouped
@@ -161,6 +183,11 @@ struct Request {
   /// It ends as soon as it is queued on the GPU, and waiting for it makes the stream wait in turn,
   /// so the host never waits for the GPU. With `on_done`, it ends only once the GPU has run it.
   std::optional<CudaStream> cuda{};
+
+  /// Send and receive: the other rank, numbered within the whole job. These pair up by peer and
+  /// tag, in call order; a name only describes them. Negative tags are Roundel's own.
+  int peer = 0;
+  std::int64_t tag = 0;
 };
 
 }  // namespace roundel

@@ -42,6 +42,10 @@ class ROUNDEL_API Runtime {
   Group add_process_set(std::vector<int> ranks);
   void remove_process_set(const Group& group);
 
+  /// Only the members make this call, in the same order. Several such groups may have the same
+  /// ranks, and are independent of each other. `Group::leave` frees one.
+  Group make_group(std::vector<int> ranks);
+
   /// Leaves the job without waiting for anybody. This rank's unfinished operations fail with
   /// ShutdownError, and those of other ranks that need it fail with PeerLostError.
   void shutdown();

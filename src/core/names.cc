@@ -12,11 +12,11 @@ namespace {
 constexpr std::array<std::string_view, kDTypeCount> kDTypeNames{
     "bool",   "uint8", "int8",    "uint16",   "int16",   "uint32", "int32",
     "uint64", "int64", "float16", "bfloat16", "float32", "float64"};
-constexpr std::array<std::string_view, 8> kCollectiveNames{
-    "allreduce",     "allgather",      "broadcast", "alltoall",
-    "reducescatter", "optimizer step", "barrier",   "join"};
-constexpr std::array<std::string_view, 6> kReduceOpNames{"Average", "Sum", "Adasum",
-                                                         "Min",     "Max", "Product"};
+constexpr std::array<std::string_view, 10> kCollectiveNames{
+    "allreduce",      "allgather", "broadcast", "alltoall", "reducescatter",
+    "optimizer step", "send",      "receive",   "barrier",  "join"};
+constexpr std::array<std::string_view, 9> kReduceOpNames{
+    "Average", "Sum", "Adasum", "Min", "Max", "Product", "BitwiseAnd", "BitwiseOr", "BitwiseXor"};
 constexpr std::array<std::string_view, 3> kCompressionNames{"none", "fp16", "bf16"};
 
 template <typename Names, typename Enum>

@@ -6,6 +6,7 @@ nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
   embedding.cc
   embedding_batch.cc
   errors.cc
+  group.cc
   handle.cc
   interpreter.cc
   library.cc

@@ -11,6 +11,7 @@
 #include "bindings/python/embedding.h"
 #include "bindings/python/errors.h"
 #include "bindings/python/gil.h"
+#include "bindings/python/group.h"
 #include "bindings/python/handle.h"
 #include "bindings/python/interpreter.h"
 #include "bindings/python/library.h"
@@ -52,15 +53,6 @@ void bind_runtime(nb::module_& module) {
       .def_ro("cross_rank", &Placement::cross_rank)
       .def_ro("cross_size", &Placement::cross_size)
       .def_ro("homogeneous", &Placement::homogeneous);
-
-  nb::class_<Group>(module, "Group")
-      .def_prop_ro("id", &Group::id)
-      .def_prop_ro("ranks", &Group::ranks)
-      .def_prop_ro("hosts",
-                   [](const Group& group) { return current_runtime()->count_hosts(group); })
-      .def_prop_ro("included", &Group::included)
-      .def_prop_ro("rank", &Group::rank)
-      .def("decline", &Group::decline, "collective"_a, "name"_a, "reason"_a);
 
   module.def("version", &version);
   module.def(
@@ -111,6 +103,7 @@ NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param): na
   roundel::python::translate_errors();
   roundel::python::bind_library(module);
   module.def("load_torch", &roundel::python::load_torch, "staging"_a, nb::rv_policy::reference);
+  roundel::python::bind_group(module);
   roundel::python::bind_handle(module);
   roundel::python::bind_call(module);
   roundel::python::bind_step(module);
