@@ -1,5 +1,6 @@
 import enum
 from collections.abc import Callable, Iterable, Sequence
+from datetime import timedelta
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -11,8 +12,10 @@ class Collective(enum.Enum):
     ALLTOALL = 3
     REDUCESCATTER = 4
     OPTIMIZER_STEP = 5
-    BARRIER = 6
-    JOIN = 7
+    SEND = 6
+    RECEIVE = 7
+    BARRIER = 8
+    JOIN = 9
 
 class PredictionWriter:
     def __init__(self, path: Path, input: Path, model_files: Sequence[Path]) -> None: ...
@@ -61,6 +64,11 @@ class Group:
     @property
     def hosts(self) -> int: ...
     def decline(self, collective: Collective, name: str, reason: str) -> None: ...
+    def set_timeout(self, timeout: timedelta) -> None: ...
+    def leave(self, reason: str) -> None: ...
+
+def make_group(ranks: Sequence[int]) -> Group: ...
+def transmit(group: Group, form: Form, tensor: Any, peer: int, tag: int) -> Any: ...
 
 class Library: ...
 

@@ -9,8 +9,10 @@ add_library(roundel_engine OBJECT
   gpu_executor.cc
   gpu_transfers.cc
   group.cc
+  group_making.cc
   host_copy.cc
   matcher.cc
+  messenger.cc
   operands.cc
   operation.cc
   process_set.cc

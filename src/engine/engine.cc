@@ -39,6 +39,7 @@ std::shared_ptr<Operation> make_operation(Request&& request, Result&& result) {
 }
 
 void write_announcement(Operation& operation, const Membership& membership) {
+  if (is_send_or_receive(operation.request.collective)) return;
   Payload data;
   const bool eager = is_eager(operation.request, membership, data);
   announce(operation.request, membership.size(), eager ? &data : nullptr, operation.announcement);
@@ -70,11 +71,13 @@ Engine::Engine(Config config, std::unique_ptr<Transport> transport)
       recorder_(config_.summary),
       timeline_(config_, *transport_, recorder_),
       watchdog_(config_, *transport_, timeline_, access_for_watchdog()),
-      gpus_(std::make_unique<SharedGpuState>()) {
+      gpus_(std::make_unique<SharedGpuState>()),
+      messenger_(config_.placement.rank, *transport_,
+                 [this](const Departure& loss) { report_loss(loss); }) {
   device::configure_backends(config_);
   std::vector<int> everybody(config_.placement.size);
   std::iota(everybody.begin(), everybody.end(), 0);
-  open_set(std::move(everybody));
+  open_set(0, std::move(everybody), {});
   progress_thread_ = start_background_thread("roundel-engine", [this] { run_progress_thread(); });
   if (!config_.progress_cpus.empty()) pin_progress_thread();
   try {
@@ -104,30 +107,55 @@ void Engine::require_own_process() const {
                                config_.placement.rank));
 }
 
-std::shared_ptr<ProcessSet> Engine::open_set(std::vector<int> ranks) {
+Reservation Engine::reserve(const std::vector<int>& ranks) {
+  require_own_process();
+  const std::scoped_lock lock(drive_mutex_);
+  return transport_->reserve(ranks);
+}
+
+std::shared_ptr<ProcessSet> Engine::open_set(int id, std::vector<int> ranks,
+                                             std::span<const Reservation> by_member) {
   const std::scoped_lock lock(drive_mutex_, sets_mutex_);
   if (stopping_) throw ShutdownError("this rank has shut down");
-  const int id = next_set_id_++;
-  std::unique_ptr<Channel> channel = transport_->open_channel(ranks);
-  auto set = std::make_shared<ProcessSet>(id, std::move(ranks), config_.placement.rank,
-                                          std::move(channel), config_.staging_bytes);
+  const int rank = config_.placement.rank;
+  std::unique_ptr<Channel> channel = std::ranges::binary_search(ranks, rank)
+                                         ? transport_->open_channel(ranks, by_member)
+                                         : nullptr;
+  auto set = std::make_shared<ProcessSet>(id, std::move(ranks), rank, std::move(channel),
+                                          config_.staging_bytes);
   set->serve_devices(config_, *gpus_, [this] { transport_->wake(); });
   return sets_.emplace_back(std::move(set));
 }
 
-void Engine::close_set(const ProcessSet& set) {
+void Engine::remove_set(ProcessSet& set, const std::optional<Departure>& leaving) {
   set.await_devices();
   Operations finished;
   {
     const std::scoped_lock lock(drive_mutex_, sets_mutex_);
     const auto found = std::ranges::find(sets_, set.id(), &ProcessSet::id);
     if (found == sets_.end()) return;
-    (*found)->close(
-        std::make_exception_ptr(UsageError(fmt::format("process set {} was removed", set.id()))),
-        finished);
+    if (!leaving) {
+      const UsageError removal(fmt::format("process set {} was removed", set.id()));
+      close_set(set, std::make_exception_ptr(removal), finished);
+    } else if (!set.closure()) {
+      close_set(set, std::make_exception_ptr(DepartureError(*leaving)), finished, leaving);
+    }
     sets_.erase(found);
   }
   complete(finished);
+}
+
+void Engine::close_set(ProcessSet& set, const std::exception_ptr& reason, Operations& finished,
+                       const std::optional<Departure>& leaving) {
+  if (leaving) set.leave(*leaving);
+  set.close(reason, finished);
+  messenger_.close(set, leaving, finished);
+}
+
+void Engine::report_loss(const Departure& loss) {
+  if (loss.cause == Departure::Cause::kLeftSet) return reporter_.report_leaver(loss);
+  reporter_.report_loss(loss);
+  watchdog_.spare(loss.culprit);
 }
 
 std::vector<std::shared_ptr<ProcessSet>> Engine::sets() const {
@@ -151,13 +179,12 @@ void Engine::validate(ProcessSet& set, const Request& request) {
 }
 
 void Engine::refuse(ProcessSet& set, const Request& request, std::string_view fault) {
-  const std::string name = request.name.substr(0, kMaxNameBytes);
-  decline(set, request.collective, name, fault);
-  throw UsageError(fmt::format("{}: {}", describe(request.collective, name), fault));
+  decline(set, request.collective, request.name.substr(0, kMaxNameBytes), fault);
+  throw UsageError(fmt::format("{}: {}", describe(request), fault));
 }
 
 void Engine::provide_outputs(ProcessSet& set, Request& request, Result& result) {
-  if (has_uneven_rows(request.collective)) return;
+  if (has_uneven_rows(request.collective) || is_send_or_receive(request.collective)) return;
   const Membership& membership = set.membership();
   try {
     for (std::size_t index = 0; index < request.operands.size(); ++index) {
@@ -185,6 +212,10 @@ bool Engine::enqueue(ProcessSet& set, const std::shared_ptr<Operation>& operatio
     recorder_.cancel(*operation);
   };
   try {
+    if (is_send_or_receive(operation->request.collective)) {
+      messenger_.enqueue(set.shared_from_this(), operation);
+      return true;
+    }
     if (set.enqueue(operation)) return true;
   } catch (...) {
     take_back();
@@ -260,7 +291,7 @@ void Engine::wait_for(Operation& operation, Duration patience) {
 
 void Engine::decline(ProcessSet& set, Collective collective, std::string name,
                      std::string_view reason) {
-  if (!set.included() || in_forked_child()) return;
+  if (!set.included() || in_forked_child() || is_send_or_receive(collective)) return;
   auto operation = std::make_shared<Operation>();
   operation->declined = true;
   operation->announcement = announce_declined(collective, name, reason);
@@ -366,14 +397,23 @@ bool Engine::poll(std::unique_lock<std::mutex> driving) {
     try {
       advanced |= set->advance(finished);
     } catch (const DepartureError& loss) {
-      reporter_.report_loss(loss.departure());
-      watchdog_.spare(loss.rank());
-      set->close(std::current_exception(), finished);
+      const Departure departure = loss.departure();
+      report_loss(departure);
+      // Members that are not told of the first to leave hear of it from those that are.
+      const bool leaves = departure.cause == Departure::Cause::kLeftSet;
+      close_set(*set, std::current_exception(), finished,
+                leaves ? std::optional(departure) : std::nullopt);
     } catch (...) {
       // This rank has fallen out of step, and its peers would wait for it for ever.
       leave(reporter_.report_failure(message_of(std::current_exception())));
-      set->close(std::current_exception(), finished);
+      close_set(*set, std::current_exception(), finished);
     }
+  }
+  try {
+    advanced |= messenger_.advance(finished);
+  } catch (...) {
+    leave(reporter_.report_failure(message_of(std::current_exception())));
+    for (const auto& set : sets_) close_set(*set, std::current_exception(), finished);
   }
   driving.unlock();
   complete(finished);
@@ -432,17 +472,20 @@ std::optional<watch::Snapshot> Engine::snapshot(Clock::time_point now) {
 watch::Snapshot Engine::inspect_sets(Clock::time_point now) {
   watch::Snapshot snapshot;
   for (const std::shared_ptr<ProcessSet>& set : sets_) set->inspect(now, snapshot);
+  messenger_.inspect(now, snapshot);
   return snapshot;
 }
 
 void Engine::record_unfinished(const std::string& error) {
   const std::unique_lock driving(drive_mutex_, std::try_to_lock);
   if (!driving) return;
+  Operations unfinished = messenger_.unfinished();
   for (const std::shared_ptr<ProcessSet>& set : sets_) {
-    for (const std::shared_ptr<Operation>& operation : set->unfinished()) {
-      recorder_.end(*operation, error);
-      operation->timing.reset();
-    }
+    std::ranges::copy(set->unfinished(), std::back_inserter(unfinished));
+  }
+  for (const std::shared_ptr<Operation>& operation : unfinished) {
+    recorder_.end(*operation, error);
+    operation->timing.reset();
   }
 }
 
@@ -453,7 +496,7 @@ void Engine::abort(const Departure& verdict) {
   leave(verdict);
   Operations finished;
   const auto reason = std::make_exception_ptr(DepartureError(verdict));
-  for (const std::shared_ptr<ProcessSet>& set : sets_) set->close(reason, finished);
+  for (const std::shared_ptr<ProcessSet>& set : sets_) close_set(*set, reason, finished);
   driving.unlock();
   complete(finished);
 }
@@ -489,7 +532,7 @@ void Engine::shutdown(std::optional<std::string_view> failure) {
       const std::scoped_lock driving(drive_mutex_);
       leave(departure);
       const auto reason = std::make_exception_ptr(ShutdownError("this rank has shut down"));
-      for (const std::shared_ptr<ProcessSet>& set : sets_) set->close(reason, finished);
+      for (const std::shared_ptr<ProcessSet>& set : sets_) close_set(*set, reason, finished);
     }
     complete(finished);
   });

@@ -13,6 +13,7 @@
 
 #include "core/log.h"
 #include "core/process.h"
+#include "engine/messenger.h"
 #include "engine/operation.h"
 #include "engine/process_set.h"
 #include "engine/watch/departure_reporter.h"
@@ -21,6 +22,14 @@
 #include "transport/transport.h"
 
 namespace roundel {
+
+/// What this rank has counted, to give new process sets their ids.
+struct SetIds {
+  /// Held from a reservation until its set is open, and guards the counts.
+  std::mutex opening;
+  int with_all = 0;
+  std::int64_t among_members = 0;
+};
 
 /// Decides which thread does the work.
 ///
@@ -42,9 +51,13 @@ class Engine {
   /// Throws UsageError in a forked child, which must not speak in its parent's name.
   void require_own_process() const;
 
-  /// Every rank opens the same sets in the same order. Set 0, of all ranks, is open from the start.
-  std::shared_ptr<ProcessSet> open_set(std::vector<int> ranks);
-  void close_set(const ProcessSet& set);
+  /// See group_making.h. Set 0, of all ranks, is open from the start.
+  [[nodiscard]] SetIds& set_ids() { return set_ids_; }
+  Reservation reserve(const std::vector<int>& ranks);
+  std::shared_ptr<ProcessSet> open_set(int id, std::vector<int> ranks,
+                                       std::span<const Reservation> by_member);
+  /// Without `leaving`, all members are doing the same and need not be told.
+  void remove_set(ProcessSet& set, const std::optional<Departure>& leaving = {});
   [[nodiscard]] std::vector<std::shared_ptr<ProcessSet>> sets() const;
   [[nodiscard]] std::shared_ptr<ProcessSet> find_set(int id) const;
 
@@ -91,7 +104,11 @@ class Engine {
   watch::Snapshot inspect_sets(Clock::time_point now);
   void record_unfinished(const std::string& error);
   void abort(const Departure& verdict);
-  /// Needs drive_mutex_. Only the first call's reason reaches the peers.
+  // These need drive_mutex_.
+  void close_set(ProcessSet& set, const std::exception_ptr& reason, Operations& finished,
+                 const std::optional<Departure>& leaving = {});
+  void report_loss(const Departure& loss);
+  /// Only the first call's reason reaches the peers.
   void leave(const Departure& departure);
 
   const Config config_;
@@ -109,7 +126,8 @@ class Engine {
   mutable std::mutex sets_mutex_;
   const std::unique_ptr<SharedGpuState> gpus_;  // Guarded by drive_mutex_, but for its releaser.
   std::vector<std::shared_ptr<ProcessSet>> sets_;
-  int next_set_id_ = 0;   // Guarded by drive_mutex_.
+  SetIds set_ids_;
+  Messenger messenger_;
   bool aborted_ = false;  // Guarded by drive_mutex_.
   /// Guards changes to the two below. It is taken after drive_mutex_.
   std::mutex snapshot_mutex_;

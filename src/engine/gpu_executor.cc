@@ -63,10 +63,11 @@ std::optional<GpuExecutor::Gpus> GpuExecutor::gpus_of(const Match& match) {
     if (member.present() && member.gpu() < 0) return std::nullopt;
     gpus.push_back(member.gpu());
   }
-  const bool is_adasum = ask_request(match, [](const Request& request) {
-    return reduces(request.collective) && request.op == ReduceOp::kAdasum;
+  const bool needs_host = ask_request(match, [](const Request& request) {
+    return reduces(request.collective) &&
+           (request.op == ReduceOp::kAdasum || is_bitwise(request.op));
   });
-  return is_adasum ? std::nullopt : std::optional(gpus);
+  return needs_host ? std::nullopt : std::optional(gpus);
 }
 
 bool GpuExecutor::can_fuse(const Match& first, const Match& second) {

@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include "core/ranks.h"
 #include "engine/engine.h"
 #include "engine/gpu_work.h"
 #include "roundel/errors.h"
@@ -90,6 +91,17 @@ Request allreduce_request(std::vector<TensorView> tensors, const ReduceOptions& 
 Request broadcast_request(std::vector<TensorView> tensors, const BroadcastOptions& options) {
   Request request = in_place(Collective::kBroadcast, options, std::move(tensors));
   request.root = options.root;
+  return request;
+}
+
+Request message_request(Collective collective, ConstTensorView tensor, void* output, int peer,
+                        const MessageOptions& options) {
+  if (options.tag < 0) throw UsageError(fmt::format("a tag is 0 or more, not {}", options.tag));
+  Request request = request_for(collective, Options{.cuda = options.cuda}, 1);
+  set_input(request.operands[0], tensor);
+  request.operands[0].output = output;
+  request.peer = peer;
+  request.tag = options.tag;
   return request;
 }
 
@@ -212,6 +224,41 @@ Pending Group::reducescatter_async(std::vector<ConstTensorView> tensors, std::ve
   return start(reducing(
       into_new(*this, Collective::kReducescatter, options, std::move(tensors), std::move(splits)),
       options));
+}
+
+void Group::send(ConstTensorView tensor, int rank, const MessageOptions& options) const {
+  run(message_request(Collective::kSend, std::move(tensor), nullptr, rank, options));
+}
+
+Pending Group::send_async(ConstTensorView tensor, int rank, const MessageOptions& options) const {
+  return start(message_request(Collective::kSend, std::move(tensor), nullptr, rank, options));
+}
+
+// NOLINTBEGIN(performance-unnecessary-value-param): views are passed alike throughout the API.
+int Group::receive(TensorView tensor, int rank, const MessageOptions& options) const {
+  return run(message_request(Collective::kReceive, tensor, tensor.data, rank, options)).source;
+}
+
+Pending Group::receive_async(TensorView tensor, int rank, const MessageOptions& options) const {
+  return start(message_request(Collective::kReceive, tensor, tensor.data, rank, options));
+}
+// NOLINTEND(performance-unnecessary-value-param)
+
+void Group::set_timeout(std::chrono::milliseconds timeout) const {
+  if (!set_->is_members_own()) throw UsageError("only a group from make_group can have a timeout");
+  if (timeout.count() < 0) throw UsageError("a timeout cannot be negative");
+  set_->set_timeout(timeout);
+}
+
+void Group::leave(std::string_view reason) const {
+  if (!set_->is_members_own()) throw UsageError("only a group from make_group can be left");
+  if (engine_->in_forked_child()) return;
+  const Config& config = engine_->config();
+  const int rank = config.placement.rank;
+  engine_->remove_set(*set_, Departure{rank,
+                                       fmt::format("{} has left the group: {}",
+                                                   name_rank(config, rank), printable(reason)),
+                                       Departure::Cause::kLeftSet});
 }
 
 void Group::barrier() const { run({.collective = Collective::kBarrier}); }

@@ -27,7 +27,8 @@ constexpr bool has_common_splits(Collective collective) {
 
 /// True where zeros can stand in for a rank that has joined, since no prescale changes them.
 constexpr bool has_zero_as_identity(ReduceOp op) {
-  return op != ReduceOp::kMin && op != ReduceOp::kMax && op != ReduceOp::kProduct;
+  return op != ReduceOp::kMin && op != ReduceOp::kMax && op != ReduceOp::kProduct &&
+         op != ReduceOp::kBitwiseAnd;
 }
 
 /// The elements in one row of axis 0.

@@ -1,6 +1,10 @@
 #include "engine/operation.h"
 
+#include <fmt/core.h>
+
+#include "engine/announcement.h"
 #include "engine/gpu_work.h"
+#include "roundel/errors.h"
 
 namespace roundel {
 
@@ -32,6 +36,25 @@ void* Operation::allocate(std::size_t operand, const Shape& shape,
 void Operation::hold_back_stream() const {
   if (!gpu_work || !request.cuda) return;
   for (const cuda::Event& end : gpu_work->ends) end.hold_back(*request.cuda);
+}
+
+std::string describe(const Request& request) {
+  std::string text = describe(request.collective, request.name.substr(0, kMaxNameBytes));
+  if (!is_send_or_receive(request.collective)) return text;
+  text += request.collective == Collective::kSend ? " to " : " from ";
+  text += request.peer == kAnyRank ? "any rank" : fmt::format("rank {}", request.peer);
+  return request.tag > 0 ? fmt::format("{} with tag {}", text, request.tag) : text;
+}
+
+std::exception_ptr blame(const std::exception_ptr& reason, const Request& request) {
+  try {
+    std::rethrow_exception(reason);
+  } catch (const PeerLostError& lost) {
+    return std::make_exception_ptr(PeerLostError(
+        lost.rank(), fmt::format("{} cannot complete: {}", describe(request), lost.what())));
+  } catch (...) {
+    return reason;
+  }
 }
 
 std::string message_of(const std::exception_ptr& error) {

@@ -79,6 +79,11 @@ using Operations = std::vector<std::shared_ptr<Operation>>;
 void* allocate_output(const Request& request, Result& result, std::size_t operand,
                       const Shape& shape, std::optional<CudaStream> writer = {});
 
+/// Such as "allreduce 'gradients'" or "send to rank 1 with tag 3", for messages.
+std::string describe(const Request& request);
+/// Says which operation a lost peer has ruined. Other reasons stay as they are.
+std::exception_ptr blame(const std::exception_ptr& reason, const Request& request);
+
 std::string message_of(const std::exception_ptr& error);
 
 }  // namespace roundel

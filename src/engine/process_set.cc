@@ -6,9 +6,11 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include "core/ranks.h"
 #include "core/spin.h"
 #include "engine/gpu_executor.h"
 #include "engine/watch/backlog.h"
+#include "engine/watch/stall_detector.h"
 #include "roundel/errors.h"
 
 namespace roundel {
@@ -16,19 +18,6 @@ namespace {
 
 bool holds_name(const Operation& operation) {
   return !operation.declined && !operation.shadowed && !operation.request.name.empty();
-}
-
-/// Says which operation a lost peer has ruined.
-std::exception_ptr blame(const std::exception_ptr& reason, const Request& request) {
-  try {
-    std::rethrow_exception(reason);
-  } catch (const PeerLostError& lost) {
-    return std::make_exception_ptr(PeerLostError(
-        lost.rank(), fmt::format("{} cannot complete: {}",
-                                 describe(request.collective, request.name), lost.what())));
-  } catch (...) {
-    return reason;
-  }
 }
 
 /// Notes the point in its CUDA stream after which an operation may run.
@@ -87,6 +76,11 @@ bool ProcessSet::enqueue(std::shared_ptr<Operation> operation) {
   return true;
 }
 
+std::exception_ptr ProcessSet::closure() const {
+  const std::scoped_lock lock(mutex_);
+  return closed_;
+}
+
 void ProcessSet::await_devices() const {
   if (!has_gpu_work_) return;
   const auto deadline = std::chrono::steady_clock::now() + config_->start_timeout;
@@ -114,7 +108,7 @@ void ProcessSet::track(std::shared_ptr<Operation> operation) {
 ProcessSet::Outcome ProcessSet::try_shortcut(const Request& request, Result& result,
                                              std::chrono::nanoseconds patience) {
   using Clock = std::chrono::steady_clock;
-  if (!connection_ || has_submissions_ || !unfinished_.empty() || connection_->round ||
+  if (!connection_ || expiry_ || has_submissions_ || !unfinished_.empty() || connection_->round ||
       replicas_.has_reports() || !connection_->matcher.idle() ||
       !connection_->shortcut.begin(request, outbox_)) {
     return Outcome::kNotTried;
@@ -158,6 +152,7 @@ void ProcessSet::write_announcements() {
 
 bool ProcessSet::advance(Operations& finished) {
   if (!connection_) return false;
+  if (expiry_) throw DepartureError(*expiry_);
   if (has_submissions_) take_submissions();
   const std::uint64_t before = connection_->channel->activity();
   if (connection_->gpus) watch_gpu_work();
@@ -304,6 +299,10 @@ void ProcessSet::finish(Operation& operation) {
   unfinished_.pop_back();
 }
 
+void ProcessSet::leave(const Departure& departure) {
+  if (connection_) connection_->channel->leave(departure);
+}
+
 void ProcessSet::close(const std::exception_ptr& reason, Operations& finished) {
   {
     const std::scoped_lock lock(mutex_);
@@ -327,8 +326,30 @@ void ProcessSet::inspect(Operation::Time now, watch::Snapshot& snapshot) {
   if (has_submissions_) take_submissions();
   // A join that an open round holds back is as good as announced.
   const bool joined = joining_ || std::ranges::any_of(unannounced_, &Operation::is_join);
-  watch::add_backlog({.set = id_, .matches = matches_, .joined = joined}, unfinished_, now,
-                     snapshot);
+  watch::Backlog backlog{.set = id_, .matches = matches_, .joined = joined};
+  if (is_members_own() && !unfinished_.empty()) backlog.ranks = ranks();
+  watch::add_backlog(std::move(backlog), unfinished_, now, snapshot);
+  for (const std::shared_ptr<Operation>& operation : unfinished_) {
+    if (operation->declined || operation->transferring || operation->gpu_work) continue;
+    expire_if_late(operation->request, now - operation->waiting_since.value_or(now));
+  }
+}
+
+void ProcessSet::expire_if_late(const Request& request, std::chrono::nanoseconds waited) {
+  const std::chrono::milliseconds timeout = timeout_;
+  if (expiry_ || !connection_ || timeout.count() == 0 || waited < timeout) return;
+  std::vector<int> missing;
+  if (!is_send_or_receive(request.collective)) {
+    for (const std::size_t member : connection_->channel->absentees()) {
+      missing.push_back(ranks()[member]);
+    }
+  }
+  std::string reason =
+      fmt::format("{} timed out after {} s in {}", name_rank(*config_, rank_),
+                  std::chrono::duration<double>(timeout).count(), describe(request));
+  if (!missing.empty()) reason += fmt::format(". Missing ranks: {}", watch::list_ranks(missing));
+  expiry_ = {rank_, std::move(reason), Departure::Cause::kLeftSet};
+  wake_();
 }
 
 }  // namespace roundel

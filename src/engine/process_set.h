@@ -8,6 +8,7 @@
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <unordered_set>
@@ -34,7 +35,7 @@ struct SharedGpuState;
 /// what that has made ready. A member starts a round when it has news, and answers another's when
 /// it has anything unfinished. One with nothing unfinished is never disturbed, since no operation
 /// can complete without it anyway.
-class ProcessSet {
+class ProcessSet : public std::enable_shared_from_this<ProcessSet> {
  public:
   /// `channel` is null if `rank` is not among `ranks`.
   ProcessSet(int id, std::vector<int> ranks, int rank, std::unique_ptr<Channel> channel,
@@ -57,12 +58,17 @@ class ProcessSet {
 
   [[nodiscard]] int id() const { return id_; }
   [[nodiscard]] const std::vector<int>& ranks() const { return membership_.ranks; }
+  /// Whether its members made it by themselves, so that other ranks do not know of it.
+  [[nodiscard]] bool is_members_own() const { return id_ < 0; }
   [[nodiscard]] bool included() const { return membership_.self < membership_.size(); }
   /// Throws UsageError unless `included()`.
   [[nodiscard]] const Membership& membership() const;
   [[nodiscard]] ReplicaCheck& replica_check() { return replicas_; }
   /// Returns false if the name is in flight. Throws whatever the set was closed with.
   [[nodiscard]] bool enqueue(std::shared_ptr<Operation> operation);
+  /// Null while it is open.
+  [[nodiscard]] std::exception_ptr closure() const;
+  void set_timeout(std::chrono::milliseconds timeout) { timeout_ = timeout; }
 
   // For the thread that drives the engine. What ends, well or badly, is added to `finished`.
 
@@ -74,6 +80,10 @@ class ProcessSet {
 
   /// Does all that can be done without waiting. Returns whether that was anything.
   bool advance(Operations& finished);
+  /// Makes the next `advance` throw a Departure from the set, if `waited` has reached the timeout.
+  void expire_if_late(const Request& request, std::chrono::nanoseconds waited);
+  /// Tells the other members. `close` must follow.
+  void leave(const Departure& departure);
   /// Fails everything that is unfinished, or is submitted later, with `reason`.
   void close(const std::exception_ptr& reason, Operations& finished);
   /// Adds what is unfinished here to `snapshot`, unless the set is closed or has no part for this
@@ -124,7 +134,10 @@ class ProcessSet {
   SharedGpuState* shared_ = nullptr;
   std::function<void()> wake_;
 
-  std::mutex mutex_;
+  std::atomic<std::chrono::milliseconds> timeout_{};
+  std::optional<Departure> expiry_;
+
+  mutable std::mutex mutex_;
   Operations submitted_;                        // Guarded by mutex_.
   std::unordered_set<std::string_view> names_;  // Guarded by mutex_.
   std::exception_ptr closed_;                   // Guarded by mutex_.

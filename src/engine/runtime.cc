@@ -11,6 +11,7 @@
 #include "core/launchers.h"
 #include "core/report.h"
 #include "engine/engine.h"
+#include "engine/group_making.h"
 #include "roundel/errors.h"
 #include "transport/connect.h"
 #include "transport/mpi/session.h"
@@ -141,17 +142,18 @@ std::optional<Group> Runtime::find_process_set(int id) const {
 Group Runtime::add_process_set(std::vector<int> ranks) {
   std::ranges::sort(ranks);
   agree_on(world_, fmt::format("adds {}", ranks));
-  if (ranks.empty() || ranks.front() < 0 || ranks.back() >= world_.size() ||
-      std::ranges::adjacent_find(ranks) != ranks.end()) {
-    throw UsageError(
-        fmt::format("a process set needs one or more different ranks from 0 to {}, not {}",
-                    world_.size() - 1, ranks));
-  }
+  require_valid_ranks(ranks, world_.size());
   for (const std::shared_ptr<ProcessSet>& set : engine_->sets()) {
-    if (set->ranks() != ranks) continue;
+    if (set->ranks() != ranks || set->is_members_own()) continue;
     throw UsageError(fmt::format("the ranks {} already form process set {}", ranks, set->id()));
   }
-  return {engine_, engine_->open_set(std::move(ranks))};
+  return {engine_, open_set_with_all(*engine_, world_, std::move(ranks))};
+}
+
+Group Runtime::make_group(std::vector<int> ranks) {
+  std::ranges::sort(ranks);
+  require_valid_ranks(ranks, world_.size());
+  return {engine_, open_set_among_members(*engine_, world_, std::move(ranks))};
 }
 
 void Runtime::remove_process_set(const Group& group) {
@@ -161,7 +163,7 @@ void Runtime::remove_process_set(const Group& group) {
   if (!set) throw UsageError(fmt::format("process set {} was removed", group.id()));
   // After the barrier no member is in the middle of a transfer that another has finished.
   if (set->included()) Group(engine_, set).run({Collective::kBarrier, std::string(kChangeOfSets)});
-  engine_->close_set(*set);
+  engine_->remove_set(*set);
   // A rank that left now would count as lost to one that has yet to close the set.
   agree_on(world_, fmt::format("has removed set {}", group.id()));
 }

@@ -18,6 +18,18 @@ using Fault = std::optional<std::string>;
 // Far above any memory, and low enough that sums over all members and operands cannot overflow.
 constexpr std::uint64_t kMaxTensorBytes = std::uint64_t{1} << 48;
 
+Fault check_message(const Request& request, const Membership& membership) {
+  const bool receives = request.collective == Collective::kReceive;
+  if (request.operands.size() != 1) return "it takes one tensor";
+  const Operand& operand = request.operands.front();
+  if (operand.output != (receives ? operand.input : nullptr)) {
+    return receives ? "it must be in place" : "it has no output";
+  }
+  if (receives && request.peer == kAnyRank && membership.size() > 1) return {};
+  if (std::ranges::binary_search(membership.ranks, request.peer)) return {};
+  return fmt::format("that is not another of the ranks {}", membership.ranks);
+}
+
 Fault check_options(const Request& request, const Membership& membership) {
   const Collective collective = request.collective;
   if (request.name.size() > kMaxNameBytes) {
@@ -34,8 +46,9 @@ Fault check_options(const Request& request, const Membership& membership) {
     return fmt::format("the root, rank {}, is not among the ranks {}", request.root,
                        membership.ranks);
   }
+  if (is_send_or_receive(collective)) return check_message(request, membership);
   if (!reduces(collective)) return {};
-  if (request.op > ReduceOp::kProduct) {
+  if (request.op > ReduceOp::kBitwiseXor) {
     return fmt::format("{} is not a reduce op", static_cast<int>(request.op));
   }
   if (request.compression > Compression::kBfloat16) {
@@ -96,6 +109,11 @@ Fault check_tensor(const Operand& operand) {
 Fault check_reduction(const Request& request, DType dtype) {
   if (request.op == ReduceOp::kAdasum && !is_floating(dtype)) {
     return fmt::format("Adasum needs floating-point values, not {}", to_string(dtype));
+  }
+  if (is_bitwise(request.op) &&
+      (is_floating(dtype) || request.prescale != 1.0 || request.postscale != 1.0)) {
+    return fmt::format("{} takes integers or bool, unscaled; the type is {}", to_string(request.op),
+                       to_string(dtype));
   }
   if (dtype == DType::kBool &&
       (request.op == ReduceOp::kAverage || request.prescale != 1.0 || request.postscale != 1.0)) {

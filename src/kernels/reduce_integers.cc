@@ -74,6 +74,12 @@ void reduce_typed(const Reduction& reduction, Sources sources, Destinations dest
       return reduce_with([](T a, T b) { return std::max(a, b); });
     case ReduceOp::kProduct:
       return reduce_with([](T a, T b) { return static_cast<T>(Wrapping(a) * Wrapping(b)); });
+    case ReduceOp::kBitwiseAnd:
+      return reduce_with([](T a, T b) { return static_cast<T>(a & b); });
+    case ReduceOp::kBitwiseOr:
+      return reduce_with([](T a, T b) { return static_cast<T>(a | b); });
+    case ReduceOp::kBitwiseXor:
+      return reduce_with([](T a, T b) { return static_cast<T>(a ^ b); });
     case ReduceOp::kSum:
       return reduce_with([](T a, T b) { return static_cast<T>(Wrapping(a) + Wrapping(b)); });
     default:
@@ -93,6 +99,9 @@ void reduce_integers(const Reduction& reduction, DType dtype, Sources sources,
                      Destinations destinations, std::size_t count) {
   switch (dtype) {
     case DType::kBool: {
+      if (is_bitwise(reduction.op)) {
+        return reduce_typed<std::uint8_t>(reduction, sources, destinations, count);
+      }
       const bool all = reduction.op == ReduceOp::kMin || reduction.op == ReduceOp::kProduct;
       return reduce_typed<std::uint8_t>({.op = all ? ReduceOp::kMin : ReduceOp::kMax}, sources,
                                         destinations, count);

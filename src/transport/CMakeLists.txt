@@ -7,6 +7,7 @@ add_library(roundel_transport OBJECT
   cluster/host_map.cc
   cluster/link.cc
   cluster/message_exchange.cc
+  cluster/network_pipe.cc
   cluster/pipeline.cc
   device/backends.cc
   device/communicator_pool.cc
@@ -29,6 +30,7 @@ add_library(roundel_transport OBJECT
   shm/host.cc
   shm/rendezvous.cc
   shm/shared_file.cc
+  shm/shm_pipe.cc
   shm/shm_transport.cc
   shm/staged.cc
   shm/unix_socket.cc)

@@ -20,6 +20,8 @@ struct Departure {
     kEnded,
     /// It is frozen or cut off, so nothing may wait for it, not even the end of MPI.
     kSilent,
+    /// It has left one process set, and goes on in the job.
+    kLeftSet,
   };
 
   /// What a transport passes on of the reason, and the most that it then takes to encode.
@@ -34,6 +36,10 @@ struct Departure {
 
   static Departure ended(int rank, const std::string& name) {
     return {rank, name + " has shut down or reached the end of its program", Cause::kEnded};
+  }
+
+  [[nodiscard]] bool is_failure() const {
+    return cause == Cause::kFailed || cause == Cause::kSilent;
   }
 
   [[nodiscard]] std::string encode(std::size_t reason_bytes = kMaxReasonBytes) const {

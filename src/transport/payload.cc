@@ -126,6 +126,8 @@ std::uint64_t identity_bits(ReduceOp op, DType dtype) {
       return landmarks_of(dtype).lowest;
     case ReduceOp::kProduct:
       return landmarks_of(dtype).one;
+    case ReduceOp::kBitwiseAnd:
+      return landmarks_of(dtype).highest | landmarks_of(dtype).lowest;
     default:
       return 0;
   }

@@ -11,7 +11,7 @@ namespace roundel {
 namespace {
 
 /// Changes with the layout of shared memory or of any message.
-constexpr std::uint64_t kProtocol = 5;
+constexpr std::uint64_t kProtocol = 6;
 
 }  // namespace
 

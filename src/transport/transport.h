@@ -18,6 +18,7 @@
 #include "transport/departure.h"
 #include "transport/notes.h"
 #include "transport/payload.h"
+#include "transport/pipe.h"
 
 namespace roundel {
 
@@ -55,6 +56,10 @@ class Channel {
   /// For waits outside the channel, on any thread. Throws DepartureError if a member on this host
   /// has failed.
   virtual void require_no_failure() const = 0;
+  /// The members that the task which runs is known to wait for.
+  [[nodiscard]] virtual std::vector<std::size_t> absentees() const = 0;
+  /// As `Transport::leave`, for this channel alone, which runs nothing afterwards.
+  virtual void leave(const Departure& departure) = 0;
   /// Grows whenever a task gets anywhere.
   [[nodiscard]] virtual std::uint64_t activity() const = 0;
 
@@ -73,10 +78,25 @@ class Channel {
                         Traffic traffic) = 0;
 };
 
+/// What one member has set aside for a new channel.
+struct Reservation {
+  /// In its host's shared memory, if it is the first member there.
+  std::size_t offset = 0;
+  /// It has used none of the network's tags from this one on.
+  std::int64_t free_tag = 0;
+};
+
 class Transport : public NoteCarrier {
  public:
-  /// Every rank of the job calls this, in the same order. Those not in `ranks` get null.
-  virtual std::unique_ptr<Channel> open_channel(const std::vector<int>& ranks) = 0;
+  /// Each member calls this, and then `open_channel` with what all of them got, for one channel at
+  /// a time. The job's first channel, of all ranks, needs no reservations.
+  virtual Reservation reserve(const std::vector<int>& ranks) = 0;
+  virtual std::unique_ptr<Channel> open_channel(const std::vector<int>& ranks,
+                                                std::span<const Reservation> by_member) = 0;
+
+  /// At most once for each peer, which may be this rank.
+  virtual std::unique_ptr<Pipe> open_pipe(int rank) = 0;
+  virtual void poll_pipes() = 0;
 
   /// Sleeps until a peer acts, `wake` is called or the time is up; it may also return early.
   /// `still_idle` has the last word, at a point after which no event can be missed.

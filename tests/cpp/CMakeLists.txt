@@ -52,6 +52,7 @@ roundel_test(engine_tests
     core/config_test.cc
     engine/disagreement_test.cc
     engine/lifecycle_test.cc
+    engine/messages_test.cc
     engine/optimizer_step_test.cc
     engine/property_test.cc
     engine/replicas/replicas_test.cc

@@ -38,7 +38,14 @@ ASYNC_COLLECTIVES = Feature(
     has={"torch._C": "DisableTorchFunctionSubclass", "torch:Tensor": "_version"},
 )
 SPARSE = Feature("reducing sparse tensors", has={"torch:Tensor": "_indices _values"})
-BACK_END = Feature('the back end "roundel"', has={"torch._C": "_current_graph_task_id"})
+BACK_END = Feature(
+    'the back end "roundel"',
+    has={
+        "torch._C": "_current_graph_task_id",
+        "torch.autograd": "_profiler_enabled _record_function_with_args_enter "
+        "_record_function_with_args_exit",
+    },
+)
 FSDP = Feature(
     "telling FSDP's shards from replicas",
     uses={"torch.distributed.fsdp._common_utils": "_fsdp_flattened"},
@@ -62,7 +69,9 @@ EMBEDDING_BESIDE_DDP = Feature(
 UNCHECKED = (
     "_opt_called _step_count _with_counter",  # They spare a scheduler a warning.
     # A process group's methods. If PyTorch calls one by another name, it raises by itself.
-    "_allgather_base _get_backend _reduce_scatter_base",
+    "_allgather_base _device_types _end_coalescing _get_backend "
+    "_reduce_scatter_base _set_default_timeout _set_group_desc "
+    "_source_rank _start_coalescing _timeout",
     "torch.distributed._tensor",  # The earlier name of a module that is public now.
     "torch._dynamo",  # Tells that the compiler is loaded.
 )

@@ -41,4 +41,9 @@ REDUCESCATTER_ASYNC = _reducescatter(blocking=False)
 GROUPED_REDUCESCATTER = _reducescatter(grouped=True)
 GROUPED_REDUCESCATTER_ASYNC = _reducescatter(grouped=True, blocking=False)
 
+SEND = _form(Collective.SEND)
+SEND_ASYNC = _form(Collective.SEND, blocking=False)
+RECEIVE = _form(Collective.RECEIVE, in_place=True)
+RECEIVE_ASYNC = _form(Collective.RECEIVE, in_place=True, blocking=False)
+
 OPTIMIZER_STEP = _form(Collective.OPTIMIZER_STEP)

@@ -121,6 +121,8 @@ void bind_call(nb::module_& module) {
       .value("ALLTOALL", Collective::kAlltoall)
       .value("REDUCESCATTER", Collective::kReducescatter)
       .value("OPTIMIZER_STEP", Collective::kOptimizerStep)
+      .value("SEND", Collective::kSend)
+      .value("RECEIVE", Collective::kReceive)
       .value("BARRIER", Collective::kBarrier)
       .value("JOIN", Collective::kJoin);
 

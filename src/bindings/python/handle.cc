@@ -28,6 +28,10 @@ std::list<Loan>& abandoned() {
 
 nb::object to_python(const Form& form, bool returns_splits, const Loan& loan, Result result) {
   if (form.collective == Collective::kJoin) return nb::int_(result.last_joined);
+  if (form.collective == Collective::kReceive) {
+    if (is_copy(loan.arrays[0])) form.library->copy_back(loan.arrays[0]);
+    return nb::int_(result.source);
+  }
   if (form.collective > Collective::kReducescatter) return nb::none();
   const auto one_or_list = [&](const auto& item) -> nb::object {
     if (!form.grouped) return item(0);

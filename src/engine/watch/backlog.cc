@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include <fmt/core.h>
+
 #include "core/hash.h"
 #include "engine/matcher.h"
 
@@ -30,38 +32,64 @@ void add_waiter(const Operation& operation, Operation::Time since, Snapshot& sna
   if (!request.from_graph && !(slept_on && operation.holds_thread)) return;
   if (operation.transferring) return;  // It will end by itself.
   if (!snapshot.uninterruptible.empty() && snapshot.uninterruptible_since <= since) return;
-  snapshot.uninterruptible = describe(request.collective, request.name);
+  snapshot.uninterruptible = describe(request);
   snapshot.uninterruptible_since = since;
+}
+
+struct Entry {
+  Operation* operation;
+  std::uint64_t key;
+};
+
+void add_entries(Backlog backlog, std::span<const Entry> entries, Operation::Time now,
+                 Snapshot& snapshot) {
+  const Entry* oldest = nullptr;
+  std::pair<bool, Operation::Time> seniority;
+  for (const Entry& entry : entries) {
+    Operation& operation = *entry.operation;
+    const Operation::Time since = operation.waiting_since.value_or(now);
+    operation.waiting_since = since;
+    backlog.keys.push_back(entry.key);
+    backlog.on_gpu = backlog.on_gpu || operation.gpu_work != nullptr;
+    backlog.under_way = backlog.under_way || backlog.on_gpu || operation.transferring;
+    // Nobody waits for a declined operation.
+    if (operation.declined) continue;
+    add_waiter(operation, since, snapshot);
+    if (const std::pair own(operation.is_join(), since); oldest == nullptr || own < seniority) {
+      oldest = &entry;
+      seniority = own;
+    }
+  }
+  std::ranges::sort(backlog.keys);
+  if (oldest != nullptr) {
+    backlog.oldest = describe(oldest->operation->request);
+    backlog.oldest_key = oldest->key;
+    backlog.oldest_is_join = seniority.first;
+    backlog.waited = std::chrono::duration_cast<std::chrono::milliseconds>(now - seniority.second);
+  }
+  snapshot.backlogs.push_back(std::move(backlog));
 }
 
 }  // namespace
 
 void add_backlog(Backlog backlog, const Operations& unfinished, Operation::Time now,
                  Snapshot& snapshot) {
-  const Operation* oldest = nullptr;
-  std::pair<bool, Operation::Time> seniority;
-  for (const std::shared_ptr<Operation>& operation : unfinished) {
-    const Operation::Time since = operation->waiting_since.value_or(now);
-    operation->waiting_since = since;
-    backlog.keys.push_back(key_of(*operation));
-    backlog.on_gpu = backlog.on_gpu || operation->gpu_work != nullptr;
-    backlog.under_way = backlog.under_way || backlog.on_gpu || operation->transferring;
-    // Nobody waits for a declined operation.
-    if (operation->declined) continue;
-    add_waiter(*operation, since, snapshot);
-    if (const std::pair own(operation->is_join(), since); oldest == nullptr || own < seniority) {
-      oldest = operation.get();
-      seniority = own;
-    }
+  std::vector<Entry> entries;
+  entries.reserve(unfinished.size());
+  for (const auto& operation : unfinished) entries.push_back({operation.get(), key_of(*operation)});
+  add_entries(std::move(backlog), entries, now, snapshot);
+}
+
+void add_backlog(Backlog backlog, int rank, std::span<const Message> unfinished,
+                 Operation::Time now, Snapshot& snapshot) {
+  std::vector<Entry> entries;
+  entries.reserve(unfinished.size());
+  for (const auto& [operation, set] : unfinished) {
+    const Request& request = operation->request;
+    const int sender = request.collective == Collective::kSend ? rank : backlog.peer;
+    entries.push_back({operation, hash(fmt::format("{} {} {}", set, sender, request.tag))});
   }
-  std::ranges::sort(backlog.keys);
-  if (oldest != nullptr) {
-    backlog.oldest = describe(oldest->request.collective, oldest->request.name);
-    backlog.oldest_key = key_of(*oldest);
-    backlog.oldest_is_join = seniority.first;
-    backlog.waited = std::chrono::duration_cast<std::chrono::milliseconds>(now - seniority.second);
-  }
-  snapshot.backlogs.push_back(std::move(backlog));
+  add_entries(std::move(backlog), entries, now, snapshot);
 }
 
 }  // namespace roundel::watch

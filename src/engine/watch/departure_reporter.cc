@@ -43,6 +43,11 @@ void DepartureReporter::report_loss(Departure loss) {
   lost_at_ = Clock::now();
 }
 
+void DepartureReporter::report_leaver(Departure leaving) const {
+  leaving.cause = Departure::Cause::kEnded;
+  if (leaving.culprit != config_.placement.rank) send(report_on_peer(leaving));
+}
+
 void DepartureReporter::report_verdict(const Departure& verdict) const {
   Report report = report_on_peer(verdict);
   if (verdict.culprit == config_.placement.rank) report.kind = Report::Kind::kFailed;

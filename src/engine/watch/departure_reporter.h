@@ -18,6 +18,8 @@ class DepartureReporter {
   explicit DepartureReporter(const Config& config) : config_(config) {}
 
   void report_loss(Departure loss);
+  /// Of a rank that has left one process set. It is to blame if the job then fails.
+  void report_leaver(Departure leaving) const;
   void report_verdict(const Departure& verdict) const;
   void report_summary(const Report& summary) const;
   [[nodiscard]] Departure report_failure(std::string_view cause);

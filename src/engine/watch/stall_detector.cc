@@ -20,8 +20,8 @@ double seconds(std::chrono::milliseconds time) {
   return std::chrono::duration<double>(time).count();
 }
 
-const Backlog* find_backlog(const Status& status, int set) {
-  const auto found = std::ranges::find(status.backlogs, set, &Backlog::set);
+const Backlog* find_backlog(const Status& status, Backlog::Scope scope) {
+  const auto found = std::ranges::find(status.backlogs, scope, &Backlog::scope);
   return found == status.backlogs.end() ? nullptr : &*found;
 }
 
@@ -68,6 +68,16 @@ StallDetector::Findings StallDetector::review(Clock::time_point now) {
   return findings;
 }
 
+bool StallDetector::may_meet_peer(int rank, const Backlog& own,
+                                  const std::vector<int>& knot) const {
+  if (own.keys.empty()) return false;
+  if (!std::ranges::binary_search(knot, own.peer)) return true;
+  if (own.peer == rank) return false;
+  const Backlog* const theirs = find_backlog(heard_.at(own.peer).status, {0, rank});
+  return own.matches != (theirs != nullptr ? theirs->matches : 0) ||
+         std::ranges::any_of(own.keys, [&](std::uint64_t key) { return holds(theirs, key); });
+}
+
 // The statuses need not be simultaneous. The first of these ranks to get on after its status would
 // need a submission that another had not made by the time of its own, and so had to get on to make.
 std::vector<int> StallDetector::find_knot(Activity least) const {
@@ -79,19 +89,22 @@ std::vector<int> StallDetector::find_knot(Activity least) const {
     std::map<std::pair<int, std::uint64_t>, Tally> tallies;
     for (const int rank : knot) {
       for (const Backlog& backlog : heard_.at(rank).status.backlogs) {
-        if (backlog.joined) continue;
+        if (backlog.joined || backlog.peer != Backlog::kNoPeer) continue;
         Tally& tally = tallies[{backlog.set, backlog.matches}];
         ++tally.members;
         for (const std::uint64_t key : backlog.keys) ++tally.holders[key];
       }
     }
-    const auto may_advance = [&](const Backlog& backlog) {
+    const std::vector<int> before = knot;
+    const auto may_advance = [&](int rank, const Backlog& backlog) {
+      if (backlog.peer != Backlog::kNoPeer) return may_meet_peer(rank, backlog, before);
       Tally& tally = tallies[{backlog.set, backlog.matches}];
       return std::ranges::any_of(
           backlog.keys, [&](std::uint64_t key) { return tally.holders[key] == tally.members; });
     };
     freed = std::erase_if(knot, [&](int rank) {
-      return std::ranges::any_of(heard_.at(rank).status.backlogs, may_advance);
+      return std::ranges::any_of(heard_.at(rank).status.backlogs,
+                                 [&](const Backlog& each) { return may_advance(rank, each); });
     });
   }
   return knot;
@@ -104,7 +117,10 @@ std::vector<std::string> StallDetector::describe_waits(const std::vector<int>& k
     const Backlog& backlog = *std::ranges::max_element(status.backlogs, {}, &Backlog::waited);
     std::string wait = backlog.oldest;
     if (backlog.keys.size() > 1) wait += fmt::format(" (with {} more)", backlog.keys.size() - 1);
-    if (backlog.set != 0) wait += fmt::format(" in process set {}", backlog.set);
+    if (backlog.set > 0) wait += fmt::format(" in process set {}", backlog.set);
+    if (!backlog.ranks.empty()) {
+      wait += fmt::format(" in a group of the ranks {}", list_ranks(backlog.ranks));
+    }
     if (!status.place.empty()) wait += fmt::format(" at {}", status.place);
     const auto same = std::ranges::find(waits, wait, [](const auto& each) { return each.first; });
     (same == waits.end() ? waits.emplace_back(wait, std::vector<int>()) : *same)
@@ -162,11 +178,13 @@ void StallDetector::review_deadlock(Clock::time_point now, Findings& findings) {
 }
 
 std::vector<int> StallDetector::missing_from(const Backlog& late) const {
-  std::vector<int> ranks = late.under_way ? std::vector<int>() : members_(late.set);
+  if (late.under_way) return {};
+  if (late.peer != Backlog::kNoPeer) return {late.peer};
+  std::vector<int> ranks = late.ranks.empty() ? members_(late.set) : late.ranks;
   std::erase_if(ranks, [&](int rank) {
     const auto found = heard_.find(rank);
     const Backlog* theirs =
-        found == heard_.end() ? nullptr : find_backlog(found->second.status, late.set);
+        found == heard_.end() ? nullptr : find_backlog(found->second.status, late.scope());
     return holds(theirs, late.oldest_key) || (theirs != nullptr && theirs->joined);
   });
   return ranks;
@@ -186,16 +204,16 @@ std::string StallDetector::name_missing(const Backlog& late, const std::vector<i
   return fmt::format("{} (on {})", text, fmt::join(hosts, ", "));
 }
 
-std::map<int, const Backlog*> StallDetector::find_latest() {
-  std::map<int, const Backlog*> latest;
-  std::map<int, std::uint64_t> still_warned;
+std::map<Backlog::Scope, const Backlog*> StallDetector::find_latest() {
+  std::map<Backlog::Scope, const Backlog*> latest;
+  std::map<Backlog::Scope, std::uint64_t> still_warned;
   for (const auto& [rank, heard] : heard_) {
     for (const Backlog& backlog : heard.status.backlogs) {
-      const auto warned = warned_.find(backlog.set);
+      const auto warned = warned_.find(backlog.scope());
       if (warned != warned_.end() && holds(&backlog, warned->second)) still_warned.insert(*warned);
       // A join is meant to wait.
       if (backlog.oldest.empty() || backlog.oldest_is_join) continue;
-      const Backlog*& slot = latest[backlog.set];
+      const Backlog*& slot = latest[backlog.scope()];
       if (slot == nullptr || backlog.waited > slot->waited) slot = &backlog;
     }
   }
@@ -204,7 +222,7 @@ std::map<int, const Backlog*> StallDetector::find_latest() {
 }
 
 void StallDetector::review_delays(Findings& findings) {
-  for (const auto& [set, late] : find_latest()) {
+  for (const auto& [scope, late] : find_latest()) {
     if (config_.stall_shutdown > 0ms && late->waited >= config_.stall_shutdown) {
       const std::vector<int> missing = missing_from(*late);
       findings.verdict = {
@@ -215,7 +233,7 @@ void StallDetector::review_delays(Findings& findings) {
       return;
     }
     if (config_.stall_warning == 0ms || late->waited < config_.stall_warning ||
-        !warned_.try_emplace(set, late->oldest_key).second) {
+        !warned_.try_emplace(scope, late->oldest_key).second) {
       continue;
     }
     findings.warnings.push_back(fmt::format(

@@ -51,8 +51,11 @@ class StallDetector {
   [[nodiscard]] std::vector<int> find_knot(Activity least) const;
   [[nodiscard]] std::vector<std::string> describe_waits(const std::vector<int>& knot) const;
   void review_deadlock(Clock::time_point now, Findings& findings);
-  /// By set: the backlog that has waited longest. Forgets the warnings about what has ended.
-  std::map<int, const Backlog*> find_latest();
+  /// Whether one of a rank's sends and receives may end, though the ranks of `knot` submit nothing.
+  [[nodiscard]] bool may_meet_peer(int rank, const Backlog& own,
+                                   const std::vector<int>& knot) const;
+  /// By scope: the backlog that has waited longest. Forgets the warnings about what has ended.
+  std::map<Backlog::Scope, const Backlog*> find_latest();
   void review_delays(Findings& findings);
   [[nodiscard]] std::vector<int> missing_from(const Backlog& late) const;
   [[nodiscard]] std::string name_missing(const Backlog& late, const std::vector<int>& ranks) const;
@@ -66,8 +69,8 @@ class StallDetector {
   std::vector<std::uint64_t> knot_;
   Clock::time_point knot_since_;
   bool knot_reported_ = false;
-  /// By set: the operation whose delay has been reported.
-  std::map<int, std::uint64_t> warned_;
+  /// By scope: the operation whose delay has been reported.
+  std::map<Backlog::Scope, std::uint64_t> warned_;
 };
 
 }  // namespace roundel::watch

@@ -8,6 +8,7 @@ void put_status(std::string& note, const Status& status) {
   put_text(note, status.hope);
   for (const Backlog& backlog : status.backlogs) {
     put_number(note, backlog.set);
+    put_number(note, backlog.peer - Backlog::kNoPeer);
     put_number(note, backlog.matches);
     put_number(note, backlog.keys.size());
     if (backlog.keys.empty()) continue;
@@ -16,6 +17,8 @@ void put_status(std::string& note, const Status& status) {
          {backlog.joined, backlog.under_way, backlog.on_gpu, backlog.oldest_is_join}) {
       put_number(note, flag);
     }
+    put_number(note, backlog.ranks.size());
+    for (const int rank : backlog.ranks) put_number(note, rank);
     put_text(note, backlog.oldest);
     put_number(note, backlog.oldest_key);
     put_number(note, backlog.waited.count());
@@ -30,6 +33,7 @@ Status read_status(Reader& note) {
   while (!note.rest().empty()) {
     Backlog& backlog = status.backlogs.emplace_back();
     backlog.set = note.number<int>();
+    backlog.peer = note.number<int>() + Backlog::kNoPeer;
     backlog.matches = note.number();
     for (std::size_t count = note.number(); count > 0; --count) {
       backlog.keys.push_back(note.number());
@@ -39,6 +43,8 @@ Status read_status(Reader& note) {
          {&backlog.joined, &backlog.under_way, &backlog.on_gpu, &backlog.oldest_is_join}) {
       *flag = note.number() != 0;
     }
+    backlog.ranks.resize(note.number());
+    for (int& rank : backlog.ranks) rank = note.number<int>();
     backlog.oldest = note.text();
     backlog.oldest_key = note.number();
     backlog.waited = std::chrono::milliseconds(note.number<std::int64_t>());

@@ -3,15 +3,21 @@
 #include <chrono>
 #include <cstdint>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "transport/encoding.h"
 
 namespace roundel::watch {
 
-/// What one rank has unfinished in one process set.
+/// What one rank has unfinished in one process set, or else in its sends and receives with a peer.
 struct Backlog {
+  static constexpr int kNoPeer = -1;
+
   int set = 0;
+  int peer = kNoPeer;
+  /// The set's, if only they know of it and there are `keys`.
+  std::vector<int> ranks{};
   /// How many operations the set has matched. Two members with different counts cannot be compared,
   /// because news is on its way to one of them.
   std::uint64_t matches = 0;
@@ -27,6 +33,10 @@ struct Backlog {
   std::uint64_t oldest_key = 0;
   bool oldest_is_join = false;
   std::chrono::milliseconds waited{};
+
+  /// Tells a rank's backlogs apart.
+  using Scope = std::pair<int, int>;
+  [[nodiscard]] Scope scope() const { return {set, peer}; }
 };
 
 /// A rank's unfinished operations at one moment. It has a backlog for each of its sets.

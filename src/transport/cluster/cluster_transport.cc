@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <atomic>
+#include <set>
 
 #include <fmt/core.h>
 
 #include "transport/cluster/alltoall.h"
 #include "transport/cluster/message_exchange.h"
+#include "transport/cluster/network_pipe.h"
 #include "transport/cluster/pipeline.h"
 #include "transport/cluster/stages.h"
 
@@ -39,6 +41,11 @@ class ClusterChannel final : public Channel {
     return link_->doomed() || exchange_.wanted();
   }
   void require_no_failure() const override { local_->require_no_failure(); }
+  [[nodiscard]] std::vector<std::size_t> absentees() const override { return {}; }
+  void leave(const Departure& departure) override {
+    link_->say_farewell(departure);
+    local_->leave(departure);
+  }
   [[nodiscard]] std::uint64_t activity() const override {
     return link_->activity() + local_->activity();
   }
@@ -102,21 +109,35 @@ class ClusterTransport final : public Transport {
         network_(std::move(network)),
         eager_bytes_of_pair_(eager_bytes_of_pair) {}
 
-  std::unique_ptr<Channel> open_channel(const std::vector<int>& ranks) override {
+  Reservation reserve(const std::vector<int>& ranks) override {
+    return {local_->reserve(ranks).offset, free_tag_};
+  }
+
+  std::unique_ptr<Channel> open_channel(const std::vector<int>& ranks,
+                                        std::span<const Reservation> by_member) override {
     std::vector<int> hosts;
     hosts.reserve(ranks.size());
     for (const int rank : ranks) hosts.push_back(config_.hosts[rank]);
-    const bool on_one_host = std::ranges::count(hosts, hosts[0]) == std::ssize(hosts);
-    const int first_tag = on_one_host ? 0 : take_tags();
-    std::unique_ptr<Channel> local = local_->open_channel(ranks);
-    if (!local || on_one_host) return local;
+    std::unique_ptr<Channel> local = local_->open_channel(ranks, by_member);
+    if (std::ranges::count(hosts, hosts[0]) == std::ssize(hosts)) return local;
 
+    const int first_tag = take_tags(by_member);
     const std::size_t self = std::ranges::find(ranks, config_.placement.rank) - ranks.begin();
     auto link = std::make_shared<Link>(network_, ranks, self, first_tag);
     std::erase_if(links_, [](const std::weak_ptr<Link>& each) { return each.expired(); });
     links_.push_back(link);
+    if (by_member.empty()) link_of_all_ = link;
     return std::make_unique<ClusterChannel>(std::move(link), std::move(local), HostMap(hosts, self),
                                             config_.staging_bytes, eager_bytes_of_pair_);
+  }
+
+  std::unique_ptr<Pipe> open_pipe(int rank) override {
+    if (is_near(rank)) return local_->open_pipe(rank);
+    piped_.insert(rank);
+    return cluster::open_pipe(network_, rank, config_.staging_bytes);
+  }
+  void poll_pipes() override {
+    if (!piped_.empty()) network_->poll();
   }
 
   // MPI offers nothing to sleep on, so a sleeper naps, and looks in between. Naps lengthen with the
@@ -146,6 +167,7 @@ class ClusterTransport final : public Transport {
     for (const std::weak_ptr<Link>& each : links_) {
       if (const std::shared_ptr<Link> link = each.lock()) link->say_farewell(departure);
     }
+    end_pipes(departure);
     network_->close(departure.culprit == config_.placement.rank &&
                     departure.cause == Departure::Cause::kEnded);
     if (departure.cause == Departure::Cause::kSilent) network_->abandon();
@@ -153,8 +175,7 @@ class ClusterTransport final : public Transport {
   }
 
   bool post(int rank, std::string_view note) override {
-    const bool near = config_.hosts[rank] == config_.hosts[config_.placement.rank];
-    return near ? local_->post(rank, note) : network_->post(rank, note);
+    return is_near(rank) ? local_->post(rank, note) : network_->post(rank, note);
   }
   std::vector<Note> collect() override {
     std::vector<Note> notes = local_->collect();
@@ -163,15 +184,34 @@ class ClusterTransport final : public Transport {
   }
 
  private:
-  // Tags are never reused, so that no message of a removed set reaches a later one.
-  int take_tags() {
-    if (next_tag_ > network_->max_tag() - kTagsPerSet) {
+  [[nodiscard]] bool is_near(int rank) const {
+    return config_.hosts[rank] == config_.hosts[config_.placement.rank];
+  }
+
+  // No rank reuses a tag, so that no message of a removed set reaches a later one.
+  int take_tags(std::span<const Reservation> by_member) {
+    int first = free_tag_;
+    for (const Reservation& each : by_member)
+      first = std::max(first, static_cast<int>(each.free_tag));
+    if (first > network_->max_tag() - kTagsPerSet) {
       throw UsageError(
           fmt::format("this MPI allows a job {} process sets that span hosts, removed "
                       "ones included",
-                      next_tag_ / kTagsPerSet));
+                      first / kTagsPerSet));
     }
-    return std::exchange(next_tag_, next_tag_ + kTagsPerSet);
+    free_tag_ = first + kTagsPerSet;
+    return first;
+  }
+
+  // Those who hear of it in the set of all ranks may also be waiting to receive from this one.
+  void end_pipes(const Departure& departure) {
+    const std::shared_ptr<Link> of_all = link_of_all_.lock();
+    for (int rank = 0; rank < config_.placement.size; ++rank) {
+      if (is_near(rank) || rank == departure.culprit) continue;
+      if (piped_.erase(rank) > 0 || (of_all && of_all->has_told(rank))) {
+        end_pipe(*network_, rank, departure);
+      }
+    }
   }
 
   Config config_;
@@ -179,7 +219,10 @@ class ClusterTransport final : public Transport {
   std::shared_ptr<PointToPoint> network_;
   std::size_t eager_bytes_of_pair_;
   std::vector<std::weak_ptr<Link>> links_;
-  int next_tag_ = 0;
+  std::weak_ptr<Link> link_of_all_;
+  /// The ranks on other hosts to which a pipe is open.
+  std::set<int> piped_;
+  int free_tag_ = kPipeTag + 1;
   std::atomic<Clock::time_point> timed_out_at_;
 };
 

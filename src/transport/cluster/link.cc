@@ -120,8 +120,9 @@ void Link::say_farewell(const Departure& departure) {
   std::memcpy(buffer->bytes().data(), farewell.data(), farewell.size());
   for (std::size_t member = 0; member < ranks_.size(); ++member) {
     if (departed_.contains(member) || ranks_[member] == loss.culprit) continue;
-    if (hears_farewell(member, self_, ranks_.size()))
-      send(buffer, buffer->bytes(), member, Tag::kFarewell);
+    if (!hears_farewell(member, self_, ranks_.size())) continue;
+    send(buffer, buffer->bytes(), member, Tag::kFarewell);
+    told_.insert(member);
   }
 }
 

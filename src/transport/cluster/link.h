@@ -66,6 +66,8 @@ class Link {
   [[nodiscard]] std::uint64_t activity() const { return activity_; }
 
   void say_farewell(const Departure& departure);
+  /// Whether `say_farewell` told that member.
+  [[nodiscard]] bool has_told(std::size_t member) const { return told_.contains(member); }
 
  private:
   bool advance(Task& task);
@@ -86,6 +88,7 @@ class Link {
   std::shared_ptr<MessageBuffer> farewell_;
   /// The members whose farewells have come. They may be dead by now, and get none in return.
   std::set<std::size_t> departed_;
+  std::set<std::size_t> told_;
   /// How many tasks can complete, and why no more can.
   std::uint64_t possible_ = UINT64_MAX;
   std::optional<Departure> loss_;

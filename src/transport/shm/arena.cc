@@ -9,6 +9,7 @@ namespace {
 
 // Two cache lines, because processors fetch them in pairs.
 constexpr std::size_t kCounterBytes = 2 * kCacheLine;
+constexpr std::size_t kExitBytes = round_up(8 + Departure::kMaxBytes, kCounterBytes);
 // A step's trays and tensor slices should stay in the second-level cache.
 constexpr std::size_t kMaxLaneBytes = std::size_t{128} << 10;
 constexpr std::size_t kMaxMailboxBytes = std::size_t{8} << 10;
@@ -23,7 +24,7 @@ std::size_t whole_lines(std::size_t bytes, std::size_t most) {
 Layout::Layout(std::size_t members, std::size_t staging_bytes)
     : lane_bytes(whole_lines(staging_bytes / (Arena::kLanes * members), kMaxLaneBytes)),
       mailbox_bytes(whole_lines(staging_bytes / 16, kMaxMailboxBytes)),
-      mailboxes_at((members + 1) * kCounterBytes),
+      mailboxes_at(members * kCounterBytes + kExitBytes),
       boards_at(round_up(mailboxes_at + members * 2 * mailbox_bytes, SharedFile::page_size())),
       trays_at(boards_at + members * 2 * lane_bytes),
       total_bytes(round_up(trays_at + members * (members - 1) * Arena::kLanes * lane_bytes,
@@ -43,12 +44,25 @@ Arena::Arena(std::shared_ptr<Host> host, std::vector<int> ranks, const Layout& l
 }
 
 Arena::~Arena() {
-  std::atomic<std::uint64_t>& closed = counter(size());
-  if (++closed == size()) host_->memory().discard(offset_, layout_.total_bytes);
+  if (++exit().closed == size()) host_->memory().discard(offset_, layout_.total_bytes);
 }
 
-std::atomic<std::uint64_t>& Arena::counter(std::size_t index) const {
-  return *reinterpret_cast<std::atomic<std::uint64_t>*>(memory_.get() + index * kCounterBytes);
+Arena::Progress& Arena::progress(std::size_t member) const {
+  return *reinterpret_cast<Progress*>(memory_.get() + member * kCounterBytes);
+}
+
+Arena::Exit& Arena::exit() const {
+  static_assert(sizeof(Exit) <= kExitBytes);
+  return *reinterpret_cast<Exit*>(memory_.get() + size() * kCounterBytes);
+}
+
+void Arena::leave(const Departure& departure) {
+  if (!exit().claimed.exchange(true)) {
+    departure.encode().copy(exit().departure.data(), Departure::kMaxBytes);
+    exit().recorded = true;
+  }
+  progress(self_).has_left = true;
+  ring_peers();
 }
 
 // Letter n goes in mailbox n % 2. Nobody can still be reading letter n - 2 there: each peer posted
@@ -75,13 +89,13 @@ void Arena::ring_peers() const {
 
 void Arena::finish_step() {
   awaiting_letters_ = false;
-  counter(self_).store(++steps_);
+  progress(self_).steps.store(++steps_);
   ring_peers();
 }
 
 bool Arena::has_arrived(std::size_t member) const {
   return awaiting_letters_ ? mailbox(member, letters_).letter.load() == letters_
-                           : counter(member).load() >= steps_;
+                           : progress(member).steps.load() >= steps_;
 }
 
 bool Arena::all_arrived() const {
@@ -97,19 +111,33 @@ bool Arena::all_arrived() const {
     }
     host_->require_present(lost);
   }
-  return false;
+  const auto is_lost = [this](std::size_t peer) {
+    return progress(peer).has_left && !has_arrived(peer);
+  };
+  if (!exit().recorded || std::ranges::none_of(peers_, is_lost)) return false;
+  Reader record({exit().departure.data(), exit().departure.size()});
+  throw DepartureError(Departure::read(record));
+}
+
+std::vector<std::size_t> Arena::absentees() const {
+  std::vector<std::size_t> members;
+  for (std::size_t member = 0; member < size(); ++member) {
+    if (!has_arrived(member)) members.push_back(member);
+  }
+  return members;
 }
 
 bool Arena::any_member_gone() const {
-  return host_->anybody_gone() &&
-         std::ranges::any_of(ranks_, [this](int rank) { return host_->is_gone(rank); });
+  return exit().claimed || (host_->anybody_gone() && std::ranges::any_of(ranks_, [this](int rank) {
+                              return host_->is_gone(rank);
+                            }));
 }
 
 void Arena::require_no_failure() const {
   try {
     if (host_->anybody_gone()) host_->require_present(ranks_);
   } catch (const DepartureError& loss) {
-    if (loss.departure().cause != Departure::Cause::kEnded) throw;
+    if (loss.departure().is_failure()) throw;
   }
 }
 

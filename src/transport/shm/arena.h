@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
@@ -73,6 +74,8 @@ class Arena {
   [[nodiscard]] std::uint64_t activity() const { return steps_ + letters_; }
   [[nodiscard]] bool any_member_gone() const;
   void require_no_failure() const;
+  [[nodiscard]] std::vector<std::size_t> absentees() const;
+  void leave(const Departure& departure);
 
  private:
   /// A short message shares a cache line with the number that announces it.
@@ -83,7 +86,21 @@ class Arena {
     char* content() { return reinterpret_cast<char*>(this + 1); }
   };
 
-  [[nodiscard]] std::atomic<std::uint64_t>& counter(std::size_t index) const;
+  /// The reason of the first member to leave. Later ones usually follow from it.
+  struct Exit {
+    std::atomic<std::uint32_t> closed;
+    std::atomic<bool> claimed;
+    /// Set once `departure` is written.
+    std::atomic<bool> recorded;
+    std::array<char, Departure::kMaxBytes> departure;
+  };
+  struct Progress {
+    std::atomic<std::uint64_t> steps;
+    std::atomic<bool> has_left;
+  };
+
+  [[nodiscard]] Progress& progress(std::size_t member) const;
+  [[nodiscard]] Exit& exit() const;
   [[nodiscard]] Mailbox& mailbox(std::size_t member, std::uint64_t letter) const;
   [[nodiscard]] std::byte* board(std::size_t member, std::uint64_t step) const;
   [[nodiscard]] bool has_arrived(std::size_t member) const;

@@ -38,6 +38,11 @@ class Host {
   /// How much of the shared file, from its start, this class uses.
   [[nodiscard]] std::size_t reserved_bytes() const;
 
+  /// Claims that many bytes of a region that all ranks draw on. Returns their offset in it.
+  [[nodiscard]] std::size_t claim(std::size_t bytes) const {
+    return header_->claimed.fetch_add(bytes);
+  }
+
   /// See Transport::sleep.
   void sleep(std::chrono::nanoseconds timeout, const std::function<bool()>& still_idle);
   /// Wakes a rank if it sleeps. The news must have been stored with sequential consistency.
@@ -62,6 +67,7 @@ class Host {
  private:
   struct alignas(128) Header {
     std::atomic<std::uint32_t> departures;
+    std::atomic<std::size_t> claimed;
   };
   struct alignas(128) State {
     std::atomic<std::uint32_t> bell;

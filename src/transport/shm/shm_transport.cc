@@ -6,6 +6,7 @@
 
 #include "transport/shm/arena.h"
 #include "transport/shm/direct.h"
+#include "transport/shm/shm_pipe.h"
 #include "transport/shm/staged.h"
 
 namespace roundel::shm {
@@ -50,6 +51,8 @@ class ShmChannel final : public Channel {
   }
   [[nodiscard]] bool exchange_wanted() const override { return arena_.exchange_wanted(); }
   void require_no_failure() const override { arena_.require_no_failure(); }
+  [[nodiscard]] std::vector<std::size_t> absentees() const override { return arena_.absentees(); }
+  void leave(const Departure& departure) override { arena_.leave(departure); }
   [[nodiscard]] std::uint64_t activity() const override { return arena_.activity(); }
 
   // Reductions are always staged: the trays fuse the transfer with the arithmetic, whereas a direct
@@ -106,20 +109,31 @@ class ShmTransport final : public Transport {
   ShmTransport(const Config& config, Meeting meeting)
       : config_(config),
         host_(std::make_shared<Host>(config, std::move(meeting))),
-        next_offset_(host_->reserved_bytes()) {}
+        pipes_at_(host_->reserved_bytes() +
+                  Layout(host_->size(), config.staging_bytes).total_bytes),
+        arenas_at_(pipes_at_ + bytes_for_pipes(host_->size(), config.staging_bytes)) {}
 
   // Offsets are never reused, so a new arena is zero without anybody clearing it.
-  std::unique_ptr<Channel> open_channel(const std::vector<int>& job_ranks) override {
-    std::vector<int> ranks;
-    for (int rank = 0; rank < host_->size(); ++rank) {
-      if (std::ranges::binary_search(job_ranks, host_->job_ranks()[rank])) ranks.push_back(rank);
-    }
-    if (ranks.empty()) return nullptr;
-    const Layout layout(ranks.size(), config_.staging_bytes);
-    const std::size_t offset = std::exchange(next_offset_, next_offset_ + layout.total_bytes);
-    if (!std::ranges::binary_search(ranks, host_->rank())) return nullptr;
-    return std::make_unique<ShmChannel>(config_, host_, ranks, layout, offset);
+  Reservation reserve(const std::vector<int>& job_ranks) override {
+    const std::vector<int> ranks = local_ranks(job_ranks);
+    if (ranks.empty() || ranks.front() != host_->rank()) return {};
+    return {arenas_at_ + host_->claim(Layout(ranks.size(), config_.staging_bytes).total_bytes)};
   }
+
+  std::unique_ptr<Channel> open_channel(const std::vector<int>& job_ranks,
+                                        std::span<const Reservation> by_member) override {
+    const std::vector<int> ranks = local_ranks(job_ranks);
+    const auto first =
+        std::ranges::lower_bound(job_ranks, host_->job_ranks()[ranks.front()]) - job_ranks.begin();
+    return std::make_unique<ShmChannel>(
+        config_, host_, ranks, Layout(ranks.size(), config_.staging_bytes),
+        by_member.empty() ? host_->reserved_bytes() : by_member[first].offset);
+  }
+
+  std::unique_ptr<Pipe> open_pipe(int rank) override {
+    return shm::open_pipe(host_, local_ranks({rank}).front(), pipes_at_, config_.staging_bytes);
+  }
+  void poll_pipes() override {}
 
   void sleep(std::chrono::nanoseconds timeout, const std::function<bool()>& still_idle) override {
     host_->sleep(timeout, still_idle);
@@ -132,9 +146,20 @@ class ShmTransport final : public Transport {
   std::vector<Note> collect() override { return host_->collect(); }
 
  private:
+  /// Of those that are on this host.
+  [[nodiscard]] std::vector<int> local_ranks(const std::vector<int>& job_ranks) const {
+    std::vector<int> ranks;
+    for (int rank = 0; rank < host_->size(); ++rank) {
+      if (std::ranges::binary_search(job_ranks, host_->job_ranks()[rank])) ranks.push_back(rank);
+    }
+    return ranks;
+  }
+
   Config config_;
   std::shared_ptr<Host> host_;
-  std::size_t next_offset_;
+  // The file holds the host's own part, the first arena, the pipes, and then the other arenas.
+  std::size_t pipes_at_;
+  std::size_t arenas_at_;
 };
 
 }  // namespace

@@ -13,9 +13,7 @@ from urllib.parse import parse_qsl, urlencode, urlparse
 import torch.distributed as dist
 
 from roundel._core import runtime
-from roundel._core.registration import add_process_set
 from roundel.errors import UsageError
-from roundel.process_sets import ProcessSet, find_group
 from roundel.torch.c10d import stores
 from roundel.torch.c10d.group import NAME, RoundelProcessGroup
 from roundel.torch.diversion import Function, divert
@@ -90,28 +88,6 @@ def _require_same_place(rank: int, size: int) -> None:
         )
 
 
-def _adding_process_sets(new_group: Function) -> Function:
-    signature = inspect.signature(new_group)
-
-    def diverted(*args: Any, **kwargs: Any) -> Any:
-        bound = signature.bind(*args, **kwargs)
-        given = bound.arguments
-        if (
-            given.get("ranks") is not None
-            and not given.get("use_local_synchronization")
-            and _is_ours(given.get("backend") or dist.get_backend())
-        ):
-            runtime.init()
-            _require_same_place(dist.get_rank(), dist.get_world_size())
-            given["ranks"] = list(given["ranks"])
-            process_set = ProcessSet(given["ranks"])
-            if find_group(process_set.ranks) is None:
-                add_process_set(process_set)
-        return new_group(*bound.args, **bound.kwargs)
-
-    return diverted
-
-
 def _create(options: Any, _backend_options: object) -> RoundelProcessGroup:
     runtime.init()
     ranks = list(options.global_ranks_in_group)
@@ -120,14 +96,7 @@ def _create(options: Any, _backend_options: object) -> RoundelProcessGroup:
     else:
         _require_same_place(options.group_rank, options.group_size)
         ranks = list(range(options.group_size))
-    if ranks != sorted(ranks):
-        raise UsageError(f"the ranks of a group must be in ascending order, unlike {ranks}")
-    group = find_group(ranks)
-    if group is None:
-        raise UsageError(
-            f"every rank of the job must call new_group({ranks}), without use_local_synchronization"
-        )
-    return RoundelProcessGroup(group, options.group_id)
+    return RoundelProcessGroup(ranks, options.group_id, options.timeout, options.store)
 
 
 def register() -> None:
@@ -135,4 +104,3 @@ def register() -> None:
     for scheme in _SCHEMES:
         dist.register_rendezvous_handler(_PREFIX + scheme, _rendezvous)
     divert(dist.init_process_group, _choosing_our_rendezvous)
-    divert(dist.new_group, _adding_process_sets)

@@ -20,6 +20,7 @@ from roundel._core import runtime
 from roundel._native import Handle
 from roundel.errors import CollectiveError
 from roundel.torch import _compat
+from roundel.torch.c10d.profiling import is_profiling, profiled
 from roundel.torch.staging import Delivery, is_on_gpu, on_stream
 from roundel.torch.uncompiled import uncompiled
 
@@ -37,6 +38,8 @@ class Work(dist.Work):  # type: ignore[misc]
     On a GPU the operation began on the side stream `stream`, and ends there. So the streams that
     compute wait for it only when they ask for its result.
     """
+
+    _limit: timedelta | None = None
 
     def __init__(
         self,
@@ -105,6 +108,20 @@ class Work(dist.Work):  # type: ignore[misc]
                 self._lock.release()
         return self._handle is None
 
+    def limit_to(self, timeout: timedelta) -> "Work":
+        """For a `wait` that is given none."""
+        self._limit = timeout
+        return self
+
+    def ends_within(self, seconds: float) -> bool:
+        """The watchdog does not take this wait for a deadlock, since it ends by itself."""
+        deadline = time.monotonic() + seconds
+        while not self.poll():
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(_POLL_SECONDS)
+        return True
+
     def is_completed(self) -> bool:
         if completed := self.poll():
             self._pending.claim(self)
@@ -113,16 +130,26 @@ class Work(dist.Work):  # type: ignore[misc]
 
     @uncompiled
     def wait(self, timeout: timedelta | None = None) -> bool:
-        if timeout:
-            deadline = time.monotonic() + timeout.total_seconds()
-            while not self.poll():
-                if time.monotonic() > deadline:
-                    raise CollectiveError(f"the operation has not ended after {timeout}")
-                time.sleep(_POLL_SECONDS)
+        limit = timeout or self._limit
+        if limit and not self.ends_within(limit.total_seconds()):
+            self._pending.claim(self, linger=True)  # So that the group's end does not wait for it.
+            raise CollectiveError(f"the operation timed out: it has not ended after {limit}")
+        if self._handle is not None and is_profiling():
+            with profiled("wait", None):
+                self.settle()
         self.result()
         # C++ always passes a timeout, and may ask for the result next.
         self._pending.claim(self, linger=timeout is not None)
         return True
+
+    def is_success(self) -> bool:
+        return self.poll() and self._error is None
+
+    def exception(self) -> Exception | None:
+        return self._error if self.poll() else None
+
+    def synchronize(self) -> None:
+        self.result()
 
     def result(self) -> list[Tensor]:
         self.settle()
@@ -158,6 +185,41 @@ class Work(dist.Work):  # type: ignore[misc]
             # For each tensor, a future records an event as was just tried. If the GPU has failed,
             # that raises before its callbacks have run, and whoever waits for them would hang.
             settled.set_result(([] if self._error else self._outputs, self._error))
+
+
+class Receipt(Work):
+    """The work of a receive, which learns its sender. `ranks` are the group's, in its order."""
+
+    def __init__(self, pending: "PendingWork", tensor: Tensor, ranks: list[int]) -> None:
+        super().__init__(pending, [tensor])
+        self._ranks = ranks
+        self._senders: list[int] = []
+
+    def expect(self, handle: Handle) -> "Receipt":
+        self._handle, self._deliver = handle, self._senders.append
+        return self
+
+    def came_from(self, rank: int) -> "Receipt":
+        self._senders.append(rank)
+        return self
+
+    def source_rank(self) -> int:
+        self.result()
+        return self._ranks.index(self._senders[0])
+
+    _source_rank = source_rank
+
+
+class CombinedWork(dist.Work):  # type: ignore[misc]
+    def __init__(self, works: list[Work]) -> None:
+        super().__init__()
+        self._works = works
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return all(work.wait(timeout) for work in self._works)
+
+    def is_completed(self) -> bool:
+        return all(work.is_completed() for work in self._works)
 
 
 def _value_or_error(settled: Future) -> list[Tensor]:

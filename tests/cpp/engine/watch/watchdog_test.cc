@@ -109,6 +109,40 @@ TEST(Deadlock, ThroughTwoProcessSetsEndsTheJob) {
   run_job(3, body, watched_by(std::make_shared<ScriptedInterpreter>()));
 }
 
+TEST(Deadlock, OfSendsAndReceivesNamesTheUnmatchedOnes) {
+  const auto body = [](Runtime& runtime, int rank) {
+    const Group& world = runtime.world();
+    std::array value{0};
+    const auto pass = [&](int sent_tag) {
+      if (rank == 0) return world.send(view(value), 1, {.tag = sent_tag});
+      if (rank == 1) world.receive(view(value), kAnyRank, {.tag = 4});
+    };
+    pass(4);
+    const Group side = rank > 0 ? runtime.make_group({1, 2}) : world;
+    EXPECT_THAT(
+        error_of<PeerLostError>([&] { rank == 2 ? side.barrier() : pass(3); }),
+        AllOf(HasSubstr("deadlocked: rank 0 waits for send to rank 1 with tag 3 at train.py"),
+              HasSubstr("rank 1 waits for receive from any rank with tag 4 at"),
+              HasSubstr("rank 2 waits for barrier in a group of the ranks 1, 2 at")));
+  };
+  run_job(3, body, watched_by(std::make_shared<ScriptedInterpreter>()));
+}
+
+TEST(Deadlock, IsNotSeenInAChainOfReceivesBehindASlowRank) {
+  testing::internal::CaptureStderr();
+  const auto body = [](Runtime& runtime, int rank) {
+    std::array value{rank};
+    if (rank == 0) std::this_thread::sleep_for(2800ms);
+    if (rank > 0) runtime.world().receive(view(value), rank == 1 ? kAnyRank : 1);
+    if (rank < 2) runtime.world().send(view(value), rank + 1);
+    EXPECT_EQ(value[0], 0);
+  };
+  run_job(3, body, watched_by(std::make_shared<ScriptedInterpreter>()));
+  EXPECT_THAT(testing::internal::GetCapturedStderr(),
+              AllOf(HasSubstr("receive from any rank has waited 2 s. Missing ranks: 0"),
+                    Not(HasSubstr("deadlock"))));
+}
+
 TEST(Deadlock, ThatAnotherThreadCouldResolveIsOnlyReported) {
   const auto interpreter = std::make_shared<ScriptedInterpreter>();
   interpreter->other_threads = {"helper"};

@@ -59,6 +59,27 @@ TEST(Nccl, ReducesEveryTypeThatItHasAsOneGroup) {
   });
 }
 
+TEST(Gpus, SendAndReceiveInTheOrderOfTheirStreams) {
+  run_gpu_job(2, [](Runtime& runtime, int rank, GpuUser& user) {
+    const TensorView tensor = user.produce(kFloat, small_values(kFloat, 300, rank));
+    const MessageOptions options{.cuda = user.stream()};
+    if (rank == 0) runtime.world().send(tensor, 1, options);
+    if (rank == 1) runtime.world().receive(tensor, 0, options);
+    EXPECT_EQ(user.consume(tensor), small_values(kFloat, 300, 0));
+  });
+}
+
+TEST(Gpus, HaveBitwiseOpsThoughNcclHasNone) {
+  run_gpu_job(2, [](Runtime& runtime, int rank, GpuUser& user) {
+    const Group group = runtime.make_group({0, 1});
+    const TensorView tensor = user.produce(DType::kInt32, {rank == 0 ? Number(6) : Number(3)});
+    group.allreduce({tensor}, {.op = ReduceOp::kBitwiseXor, .cuda = user.stream()});
+    EXPECT_THAT(user.consume(tensor), ElementsAre(5));
+    EXPECT_EQ(sum_on_gpus(group, user, 2), 4);
+    group.leave("it is done");
+  });
+}
+
 TEST(Nccl, KeepsTheSignsOfIntegers) {
   run_gpu_job(2, [](Runtime& runtime, int rank, GpuUser& user) {
     for (const DType dtype : {DType::kUint8, DType::kInt8, DType::kUint32, DType::kInt32,

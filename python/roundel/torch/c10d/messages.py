@@ -1,0 +1,106 @@
+"""Sends and receives, and the barrier that is built from them to name a late rank."""
+
+import inspect
+import sys
+import time
+from contextlib import nullcontext
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from roundel._native import Group, transmit
+from roundel.errors import CollectiveError, UsageError
+from roundel.torch import forms
+from roundel.torch.c10d.buffers import plain
+from roundel.torch.c10d.profiling import is_profiling, profiled
+from roundel.torch.c10d.work import PendingWork, Receipt, Work
+from roundel.torch.uncompiled import uncompiled
+
+_ANY_RANK = -1
+#: Above PyTorch's tags, which are C ints.
+_BARRIER_TAG = 2**31
+_WAITING_CALLERS = tuple(
+    getattr(inspect.unwrap(function), "__code__", None) for function in (dist.send, dist.recv)
+)
+
+
+def is_blocking_call() -> bool:
+    """For a group's method: whether its caller is `dist.send` or `dist.recv`, which wait at once.
+
+    PyTorch does not say. It spares waking the progress thread, and changes nothing else.
+    """
+    caller = sys._getframe(1).f_back
+    if caller is None:
+        return False
+    above = caller.f_back
+    return caller.f_code in _WAITING_CALLERS or (
+        above is not None and above.f_code in _WAITING_CALLERS
+    )
+
+
+class Messages:
+    """`ranks` are the group's, in its order, and peers are indexes into them."""
+
+    def __init__(self, group: Group, ranks: list[int]) -> None:
+        self._group = group
+        self._ranks = ranks
+        self.sends = PendingWork(on_one_host=False)
+        self.receives = PendingWork(on_one_host=False)
+
+    def _rank_of(self, peer: int, tag: int) -> int:
+        if tag < 0:
+            raise UsageError(f"a tag is 0 or more, not {tag}")
+        if not 0 <= peer < len(self._ranks):
+            raise UsageError(f"a group of {len(self._ranks)} has no rank {peer}")
+        return self._ranks[peer]
+
+    @uncompiled
+    def send(self, tensor: Tensor, peer: int, tag: int, blocking: bool = False) -> Work:
+        form, rank = forms.SEND if blocking else forms.SEND_ASYNC, self._rank_of(peer, tag)
+        with profiled("send", tensor) if is_profiling() else nullcontext():
+            handle = transmit(self._group, form, plain(tensor), rank, tag)
+        work = Work(self.sends, [tensor], handle)
+        return work if blocking else self.sends.add(work)
+
+    @uncompiled
+    def receive(self, tensor: Tensor, peer: int | None, tag: int, blocking: bool = False) -> Work:
+        rank = self._rank_of(peer or 0, tag)
+        label, rank = ("recvAnySource", _ANY_RANK) if peer is None else ("recv", rank)
+        form = forms.RECEIVE if blocking else forms.RECEIVE_ASYNC
+        with profiled(label, tensor) if is_profiling() else nullcontext():
+            outcome = transmit(self._group, form, plain(tensor), rank, tag)
+        receipt = Receipt(self.receives, tensor, self._ranks)
+        return (
+            receipt.came_from(outcome) if blocking else self.receives.add(receipt.expect(outcome))
+        )
+
+    def monitored_barrier(self, timeout: timedelta, wait_all_ranks: bool) -> None:
+        """If it fails, rank 0 leaves the group, and so tells the others which ranks were late."""
+        nothing = torch.empty(0, device="cpu")
+        if self._ranks[0] != self._group.ranks[self._group.rank]:
+            self.send(nothing, 0, _BARRIER_TAG, blocking=True)
+            self.receive(nothing, 0, _BARRIER_TAG, blocking=True)
+            return
+
+        peers = range(1, len(self._ranks))
+        arrivals = [self.receive(nothing, peer, _BARRIER_TAG) for peer in peers]
+        deadline = time.monotonic() + timeout.total_seconds()
+        for arrival in arrivals:
+            if arrival.ends_within(deadline - time.monotonic()) and arrival.is_success():
+                continue
+            if not wait_all_ranks:
+                break
+        if late := [peer for peer in peers if not arrivals[peer - 1].is_success()]:
+            late = late if wait_all_ranks else late[:1]
+            # Scripts look for Gloo's words.
+            reason = (
+                f"Rank{'s' if wait_all_ranks else ''} {', '.join(map(str, late))} failed to pass "
+                f"monitoredBarrier in {timeout // timedelta(milliseconds=1)} ms"
+            )
+            cause = arrivals[late[0] - 1].exception()
+            self._group.leave(reason)
+            raise CollectiveError(f"[Rank 0]: {reason}") from cause
+        for work in (*arrivals, *[self.send(nothing, peer, _BARRIER_TAG) for peer in peers]):
+            work.wait()
