@@ -345,7 +345,7 @@ void ProcessSet::expire_if_late(const Request& request, std::chrono::nanoseconds
     }
   }
   std::string reason =
-      fmt::format("{} timed out after {} s in {}", name_rank(*config_, rank_),
+      fmt::format("{} reached the group's timeout of {} s in {}", name_rank(*config_, rank_),
                   std::chrono::duration<double>(timeout).count(), describe(request));
   if (!missing.empty()) reason += fmt::format(". Missing ranks: {}", watch::list_ranks(missing));
   expiry_ = {rank_, std::move(reason), Departure::Cause::kLeftSet};

@@ -42,8 +42,7 @@ BACK_END = Feature(
     'the back end "roundel"',
     has={
         "torch._C": "_current_graph_task_id",
-        "torch.autograd": "_profiler_enabled _record_function_with_args_enter "
-        "_record_function_with_args_exit",
+        "torch.autograd": "_profiler_enabled _record_function_with_args_enter",
     },
 )
 FSDP = Feature(
@@ -73,5 +72,6 @@ UNCHECKED = (
     "_reduce_scatter_base _set_default_timeout _set_group_desc "
     "_source_rank _start_coalescing _timeout",
     "torch.distributed._tensor",  # The earlier name of a module that is public now.
+    "_call_end_callbacks_on_jit_fut _RecordFunction",  # They end a profiler's event.
     "torch._dynamo",  # Tells that the compiler is loaded.
 )

@@ -197,19 +197,20 @@ TEST_P(MembersOwnGroups, TimeOutOnAWaitButNotOnAReceiveThatNobodyAwaits) {
       other.set_timeout(200ms);
       Pending early = other.receive_async(view(value), 1);
       const bool on_one_host = runtime.count_hosts(group) == 1;
-      EXPECT_THAT(error_of<PeerLostError>([&] { group.allreduce({view(many)}); }),
-                  HasSubstr(std::string("rank 0 timed out after 0.2 s in allreduce") +
-                            (on_one_host ? ". Missing ranks: 1" : "")));
+      EXPECT_THAT(
+          error_of<PeerLostError>([&] { group.allreduce({view(many)}); }),
+          HasSubstr(std::string("rank 0 reached the group's timeout of 0.2 s in allreduce") +
+                    (on_one_host ? ". Missing ranks: 1" : "")));
       std::this_thread::sleep_for(300ms);
       timed_out.count_down();
       runtime.world().barrier();
       early.wait();
       EXPECT_THAT(error_of<PeerLostError>([&] { other.receive(view(value), 1); }),
-                  HasSubstr("timed out after 0.2 s in receive from rank 1"));
+                  HasSubstr("reached the group's timeout of 0.2 s in receive from rank 1"));
     } else {
       timed_out.wait();
       EXPECT_THAT(error_of<PeerLostError>([&] { group.allreduce({view(many)}); }),
-                  HasSubstr("rank 0 timed out"));
+                  HasSubstr("rank 0 reached the group's timeout"));
       other.send(view(value), 0);
       runtime.world().barrier();
     }

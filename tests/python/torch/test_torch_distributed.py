@@ -195,7 +195,8 @@ def test_send_and_receive(anywhere):
         if rank > 0:
             dist.send(torch.tensor([rank]), 0)
         for _ in range(size - 1 if rank == 0 else 0):
-            assert dist.recv(room := torch.tensor([0])) == room.item()
+            sender = dist.recv(room := torch.tensor([0]))
+            assert sender == room.item()
         if not IS_OLD and rank < 2:
             objects = [{"from": rank}, "x" * 100_000 * (1 - rank)]
             dist.recv_object_list(objects, 0) if rank else dist.send_object_list(objects, 1)
@@ -249,7 +250,7 @@ def test_timeouts_and_aborts_end_one_group_and_say_why(anywhere):
             fails_without_the_last(
                 dist.new_group(timeout=short),
                 lambda group, wait=wait: wait(dist.all_reduce(one, group=group, async_op=True)),
-                r"timed out after 0\.3 s in allreduce",
+                r"timeout of 0\.3 s in allreduce",
             )
         if IS_OLD:  # It lets only Gloo have the rest.
             return
@@ -410,7 +411,7 @@ def test_subgroups(trio):
             assert tensor == (sum(ranks) if rank == ranks[-1] else rank)
             dist.destroy_process_group(group)
 
-        with pytest.raises((ValueError, RuntimeError), match="world size|out of range"):
+        with pytest.raises((ValueError, RuntimeError), match=r"world size|out of range"):
             dist.new_group([0, 3])
         if rank < 2:
             pair = dist.new_group([0, 1], use_local_synchronization=True)
@@ -499,11 +500,11 @@ def test_errors_name_their_cause_and_leave_the_job_usable(trio):
         equal(room, torch.zeros(4))
         with pytest.raises(UsageError, match="complex64"):
             dist.reduce(one.to(torch.complex64), 0, ReduceOp.PRODUCT)
+        own = torch.ones((3, 2) if rank else (2, 3))
+        lengths = [[1, 3, 2], [3, 2, 1], [3, 1, 2]][rank]
         with pytest.raises(MismatchError, match="shape"):
-            own = torch.ones((3, 2) if rank else (2, 3))
             dist.all_gather([torch.empty_like(own) for _ in RANKS], own)
         with pytest.raises(MismatchError, match=r"sent the shape \[.\], but its output here"):
-            lengths = [[1, 3, 2], [3, 2, 1], [3, 1, 2]][rank]
             dist.all_gather([torch.empty(n) for n in lengths], torch.ones(lengths[rank]))
         dist.all_reduce(one)
         assert one == 3

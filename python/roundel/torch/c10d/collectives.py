@@ -29,8 +29,8 @@ from roundel.torch.c10d.buffers import (
     require_room,
     shape_row,
 )
-from roundel.torch.c10d.profiling import is_profiling, profiled
-from roundel.torch.c10d.work import PendingWork, Work
+from roundel.torch.c10d.profiling import is_profiling
+from roundel.torch.c10d.work import PendingWork, Work, profiled
 from roundel.torch.sparse import start_sparse_allreduce
 from roundel.torch.staging import follow_side_streams, is_on_gpu, on_stream, side_stream
 from roundel.torch.uncompiled import uncompiled
@@ -113,8 +113,11 @@ def _runs_as(
                 raise
             if not is_profiling():
                 return run(self, plan)
-            with profiled(label, plan.inputs):
-                return run(self, plan)
+            # The inputs follow the outputs, where those are apart.
+            tensors = [
+                each for each in (*args, *kwargs.values())[:2] if isinstance(each, Tensor | list)
+            ]
+            return profiled(label, tensors[-1:], partial(run, self, plan))
 
         return start
 
@@ -228,7 +231,7 @@ class Collectives(dist.ProcessGroup):  # type: ignore[misc]
         only(tensors)
         return self._plan_allreduce(tensors, opts)
 
-    @_runs_as(Collective.ALLREDUCE, "allreduce_coalesced")
+    @_runs_as(Collective.ALLREDUCE, "all_reduce")
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> _Plan:
         return self._plan_allreduce(tensors, opts)
 
@@ -247,10 +250,14 @@ class Collectives(dist.ProcessGroup):  # type: ignore[misc]
         except UsageError as error:
             self._group.decline(Collective.ALLGATHER, "", str(error))
             raise
-        with profiled("sparse_all_reduce", None), torch.no_grad():
+
+        def run() -> Work:
             (total,) = start_sparse_allreduce([own], self._group, op, None)()
-            tensor.copy_(total.coalesce())
-        return self._pending.add(Work(self._pending, [tensor]).note_delivery())
+            with torch.no_grad():
+                tensor.copy_(total.coalesce())
+            return self._pending.add(Work(self._pending, [tensor]).note_delivery())
+
+        return profiled("sparse_all_reduce", tensor, run) if is_profiling() else run()
 
     @_runs_as(Collective.BROADCAST, "broadcast")
     def broadcast(self, tensors: Tensor | Tensors, opts: Any = None) -> _Plan:

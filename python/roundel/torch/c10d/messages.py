@@ -3,7 +3,6 @@
 import inspect
 import sys
 import time
-from contextlib import nullcontext
 from datetime import timedelta
 
 import torch
@@ -11,11 +10,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from roundel._native import Group, transmit
-from roundel.errors import CollectiveError, UsageError
+from roundel.errors import CollectiveError, PeerLostError, UsageError
 from roundel.torch import forms
 from roundel.torch.c10d.buffers import plain
-from roundel.torch.c10d.profiling import is_profiling, profiled
-from roundel.torch.c10d.work import PendingWork, Receipt, Work
+from roundel.torch.c10d.profiling import is_profiling
+from roundel.torch.c10d.work import PendingWork, Receipt, Work, profiled
 from roundel.torch.uncompiled import uncompiled
 
 _ANY_RANK = -1
@@ -58,30 +57,46 @@ class Messages:
 
     @uncompiled
     def send(self, tensor: Tensor, peer: int, tag: int, blocking: bool = False) -> Work:
-        form, rank = forms.SEND if blocking else forms.SEND_ASYNC, self._rank_of(peer, tag)
-        with profiled("send", tensor) if is_profiling() else nullcontext():
-            handle = transmit(self._group, form, plain(tensor), rank, tag)
-        work = Work(self.sends, [tensor], handle)
-        return work if blocking else self.sends.add(work)
+        rank = self._rank_of(peer, tag)
+
+        def start() -> Work:
+            form = forms.SEND if blocking else forms.SEND_ASYNC
+            work = Work(self.sends, [tensor], transmit(self._group, form, plain(tensor), rank, tag))
+            return work if blocking else self.sends.add(work)
+
+        return profiled("send", tensor, start) if is_profiling() else start()
 
     @uncompiled
     def receive(self, tensor: Tensor, peer: int | None, tag: int, blocking: bool = False) -> Work:
         rank = self._rank_of(peer or 0, tag)
         label, rank = ("recvAnySource", _ANY_RANK) if peer is None else ("recv", rank)
-        form = forms.RECEIVE if blocking else forms.RECEIVE_ASYNC
-        with profiled(label, tensor) if is_profiling() else nullcontext():
+
+        def start() -> Work:
+            form = forms.RECEIVE if blocking else forms.RECEIVE_ASYNC
             outcome = transmit(self._group, form, plain(tensor), rank, tag)
-        receipt = Receipt(self.receives, tensor, self._ranks)
-        return (
-            receipt.came_from(outcome) if blocking else self.receives.add(receipt.expect(outcome))
-        )
+            receipt = Receipt(self.receives, tensor, self._ranks)
+            if blocking:
+                return receipt.came_from(outcome)
+            return self.receives.add(receipt.expect(outcome))
+
+        return profiled(label, tensor, start) if is_profiling() else start()
 
     def monitored_barrier(self, timeout: timedelta, wait_all_ranks: bool) -> None:
-        """If it fails, rank 0 leaves the group, and so tells the others which ranks were late."""
+        """If it fails, rank 0 leaves the group, and so tells the others which ranks were late.
+
+        Its errors have the phrases by which scripts know Gloo's.
+        """
         nothing = torch.empty(0, device="cpu")
-        if self._ranks[0] != self._group.ranks[self._group.rank]:
-            self.send(nothing, 0, _BARRIER_TAG, blocking=True)
-            self.receive(nothing, 0, _BARRIER_TAG, blocking=True)
+        if own := self._ranks.index(self._group.ranks[self._group.rank]):
+            try:
+                self.send(nothing, 0, _BARRIER_TAG, blocking=True)
+                self.receive(nothing, 0, _BARRIER_TAG, blocking=True)
+            except PeerLostError as error:
+                raise PeerLostError(
+                    f"Rank {own} successfully reached monitoredBarrier, but received errors while "
+                    f"waiting for send/recv from rank 0: {error}",
+                    error.rank,
+                ) from None
             return
 
         peers = range(1, len(self._ranks))
@@ -94,11 +109,12 @@ class Messages:
                 break
         if late := [peer for peer in peers if not arrivals[peer - 1].is_success()]:
             late = late if wait_all_ranks else late[:1]
-            # Scripts look for Gloo's words.
             reason = (
                 f"Rank{'s' if wait_all_ranks else ''} {', '.join(map(str, late))} failed to pass "
                 f"monitoredBarrier in {timeout // timedelta(milliseconds=1)} ms"
             )
+            if not timeout:
+                reason = "Rank 0 timed out in monitoredBarrier, which was given no time"
             cause = arrivals[late[0] - 1].exception()
             self._group.leave(reason)
             raise CollectiveError(f"[Rank 0]: {reason}") from cause

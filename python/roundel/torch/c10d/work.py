@@ -20,7 +20,7 @@ from roundel._core import runtime
 from roundel._native import Handle
 from roundel.errors import CollectiveError
 from roundel.torch import _compat
-from roundel.torch.c10d.profiling import is_profiling, profiled
+from roundel.torch.c10d.profiling import Span
 from roundel.torch.staging import Delivery, is_on_gpu, on_stream
 from roundel.torch.uncompiled import uncompiled
 
@@ -40,6 +40,7 @@ class Work(dist.Work):  # type: ignore[misc]
     """
 
     _limit: timedelta | None = None
+    _span: Span | None = None
 
     def __init__(
         self,
@@ -87,6 +88,8 @@ class Work(dist.Work):  # type: ignore[misc]
                     raise  # It came from a signal handler, and the operation goes on.
                 self._error = error
             self._handle = self._deliver = None
+            if self._span:
+                self._span.end()
 
     def note_delivery(self) -> "Work":
         """The outputs are ready on the current stream. Every stream that waits will follow that."""
@@ -107,6 +110,13 @@ class Work(dist.Work):  # type: ignore[misc]
             finally:
                 self._lock.release()
         return self._handle is None
+
+    def shown_as(self, span: Span) -> None:
+        """Ends the profiler's event with the operation."""
+        if self._handle is None:
+            span.end()
+        else:
+            self._span = span
 
     def limit_to(self, timeout: timedelta) -> "Work":
         """For a `wait` that is given none."""
@@ -134,9 +144,6 @@ class Work(dist.Work):  # type: ignore[misc]
         if limit and not self.ends_within(limit.total_seconds()):
             self._pending.claim(self, linger=True)  # So that the group's end does not wait for it.
             raise CollectiveError(f"the operation timed out: it has not ended after {limit}")
-        if self._handle is not None and is_profiling():
-            with profiled("wait", None):
-                self.settle()
         self.result()
         # C++ always passes a timeout, and may ask for the result next.
         self._pending.claim(self, linger=timeout is not None)
@@ -220,6 +227,18 @@ class CombinedWork(dist.Work):  # type: ignore[misc]
 
     def is_completed(self) -> bool:
         return all(work.is_completed() for work in self._works)
+
+
+def profiled(label: str, inputs: Any, start: Callable[[], Work]) -> Work:
+    """Starts an operation, and shows it to the profiler."""
+    span = Span(label, inputs)
+    try:
+        work = start()
+    except BaseException:
+        span.end()
+        raise
+    work.shown_as(span)
+    return work
 
 
 def _value_or_error(settled: Future) -> list[Tensor]:
