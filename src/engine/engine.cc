@@ -11,6 +11,7 @@
 #include "core/spin.h"
 #include "engine/eager.h"
 #include "engine/gpu_executor.h"
+#include "engine/group_making.h"
 #include "engine/operands.h"
 #include "engine/validation.h"
 #include "roundel/errors.h"
@@ -73,7 +74,8 @@ Engine::Engine(Config config, std::unique_ptr<Transport> transport)
       watchdog_(config_, *transport_, timeline_, access_for_watchdog()),
       gpus_(std::make_unique<SharedGpuState>()),
       messenger_(config_.placement.rank, *transport_,
-                 [this](const Departure& loss) { report_loss(loss); }) {
+                 {.report_loss = [this](const Departure& loss) { report_loss(loss); },
+                  .open_pair = [this](int peer) { return open_pair(peer); }}) {
   device::configure_backends(config_);
   std::vector<int> everybody(config_.placement.size);
   std::iota(everybody.begin(), everybody.end(), 0);
@@ -117,12 +119,23 @@ std::shared_ptr<ProcessSet> Engine::open_set(int id, std::vector<int> ranks,
                                              std::span<const Reservation> by_member) {
   const std::scoped_lock lock(drive_mutex_, sets_mutex_);
   if (stopping_) throw ShutdownError("this rank has shut down");
-  const int rank = config_.placement.rank;
-  std::unique_ptr<Channel> channel = std::ranges::binary_search(ranks, rank)
-                                         ? transport_->open_channel(ranks, by_member)
-                                         : nullptr;
-  auto set = std::make_shared<ProcessSet>(id, std::move(ranks), rank, std::move(channel),
-                                          config_.staging_bytes);
+  const bool included = std::ranges::binary_search(ranks, config_.placement.rank);
+  std::unique_ptr<Channel> channel =
+      included ? transport_->open_channel(ranks, by_member) : nullptr;
+  return add_set(id, std::move(ranks), std::move(channel));
+}
+
+std::shared_ptr<ProcessSet> Engine::open_pair(int peer) {
+  const std::scoped_lock lock(sets_mutex_);
+  const auto [low, high] = std::minmax(config_.placement.rank, peer);
+  const int id = id_of_pair(low, high, config_.placement.size);
+  return add_set(id, {low, high}, transport_->open_pair_channel(peer));
+}
+
+std::shared_ptr<ProcessSet> Engine::add_set(int id, std::vector<int> ranks,
+                                            std::unique_ptr<Channel> channel) {
+  auto set = std::make_shared<ProcessSet>(id, std::move(ranks), config_.placement.rank,
+                                          std::move(channel), config_.staging_bytes);
   set->serve_devices(config_, *gpus_, [this] { transport_->wake(); });
   return sets_.emplace_back(std::move(set));
 }

@@ -104,7 +104,11 @@ class Engine {
   watch::Snapshot inspect_sets(Clock::time_point now);
   void record_unfinished(const std::string& error);
   void abort(const Departure& verdict);
+  /// Needs both mutexes.
+  std::shared_ptr<ProcessSet> add_set(int id, std::vector<int> ranks,
+                                      std::unique_ptr<Channel> channel);
   // These need drive_mutex_.
+  std::shared_ptr<ProcessSet> open_pair(int peer);
   void close_set(ProcessSet& set, const std::exception_ptr& reason, Operations& finished,
                  const std::optional<Departure>& leaving = {});
   void report_loss(const Departure& loss);

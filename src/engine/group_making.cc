@@ -26,6 +26,9 @@ TensorView bytes_of(std::span<Value> values) {
   return {values.data(), DType::kUint8, {static_cast<std::int64_t>(values.size_bytes())}};
 }
 
+/// Unique to `number` and `rank`. Even numbers are for groups, and odd ones for pairs.
+std::int64_t id_for(std::int64_t number, int rank, int size) { return -1 - number * size - rank; }
+
 /// By rank.
 std::vector<Proposal> gather_from_all(const Group& world, Proposal own, std::string name) {
   const Result gathered =
@@ -81,6 +84,12 @@ void require_valid_ranks(const std::vector<int>& ranks, int size) {
   }
 }
 
+int id_of_pair(int low, int high, int size) {
+  const std::int64_t id = id_for(2 * std::int64_t{high} + 1, low, size);
+  if (id >= std::numeric_limits<int>::min()) return static_cast<int>(id);
+  throw UsageError("tensors on devices can be sent only in a job of at most 32,767 ranks");
+}
+
 std::shared_ptr<ProcessSet> open_set_with_all(Engine& engine, const Group& world,
                                               std::vector<int> ranks) {
   SetIds& ids = engine.set_ids();
@@ -101,14 +110,15 @@ std::shared_ptr<ProcessSet> open_set_among_members(Engine& engine, const Group& 
   }
   SetIds& ids = engine.set_ids();
   const std::scoped_lock lock(ids.opening);
-  const Proposal own{engine.reserve(ranks), -1 - ids.among_members++ * world.size() - world.rank()};
+  const Proposal own{engine.reserve(ranks),
+                     id_for(2 * ids.among_members++, world.rank(), world.size())};
   const std::string name = fmt::format("a new group of the ranks {}", watch::list_ranks(ranks));
   const std::vector<Proposal> proposals = std::ssize(ranks) == world.size()
                                               ? gather_from_all(world, own, name)
                                               : gather_from_members(world, ranks, own, name);
   if (proposals[0].id < std::numeric_limits<int>::min()) {
     throw UsageError(fmt::format("a rank of this job can make at most {} groups",
-                                 std::numeric_limits<int>::max() / world.size()));
+                                 std::numeric_limits<int>::max() / 2 / world.size()));
   }
   std::vector<Reservation> reservations;
   reservations.reserve(ranks.size());

@@ -5,6 +5,8 @@
 
 #include <fmt/core.h>
 
+#include "cuda/gpu.h"
+#include "engine/announcement.h"
 #include "engine/operands.h"
 #include "engine/process_set.h"
 #include "engine/watch/backlog.h"
@@ -13,7 +15,7 @@
 namespace roundel {
 namespace {
 
-bool is_on_gpu(const Request& request) { return request.operands[0].memory == Memory::kCuda; }
+bool is_on_device(const Request& request) { return request.operands[0].memory != Memory::kHost; }
 
 template <typename Heading>
 std::size_t write_packet(std::span<std::byte> room, const Heading& heading,
@@ -26,17 +28,19 @@ std::size_t write_packet(std::span<std::byte> room, const Heading& heading,
 template <typename Heading>
 std::exception_ptr mismatch(const Request& request, int sender, const Heading& sent, int receiver,
                             const Heading& room) {
+  const auto place = [](const Heading& heading) { return heading.on_device ? " on a device" : ""; };
   return std::make_exception_ptr(MismatchError(
-      fmt::format("{}: rank {} sends {} elements of {}, but rank {} receives {} of {}",
-                  describe(request), sender, sent.elements, to_string(sent.dtype), receiver,
-                  room.elements, to_string(room.dtype))));
+      fmt::format("{}: rank {} sends {} elements of {}{}, but rank {} receives {} of {}{}",
+                  describe(request), sender, sent.elements, to_string(sent.dtype), place(sent),
+                  receiver, room.elements, to_string(room.dtype), place(room))));
 }
 
 }  // namespace
 
 Messenger::Heading Messenger::Transfer::heading(Kind kind, std::uint64_t serial) const {
   const Operand& operand = request().operands[0];
-  return {kind, operand.dtype, set->id(), request().tag, serial, element_count(operand.shape)};
+  return {kind,          operand.dtype, is_on_device(request()),     set->id(),
+          request().tag, serial,        element_count(operand.shape)};
 }
 
 const Departure* Messenger::Peer::absence_from(int set) const {
@@ -48,17 +52,11 @@ void Messenger::enqueue(std::shared_ptr<ProcessSet> set, std::shared_ptr<Operati
   Transfer transfer{.set = std::move(set), .operation = std::move(operation)};
   const Request& request = transfer.request();
   const Operand& operand = request.operands[0];
-  void* data = const_cast<void*>(operand.input);
-  if (request.cuda && is_on_gpu(request)) {
-    transfer.host_copy = Tensor(operand.dtype, operand.shape);
-    data = transfer.host_copy.data();
-    if (request.collective == Collective::kSend) {
-      cuda::download(*request.cuda, operand.input, data, input_bytes(operand));
-    } else {
-      cuda::Event(*request.cuda).wait();
-    }
+  if (request.cuda) transfer.operation->inputs_ready = std::make_shared<cuda::Event>(*request.cuda);
+  if (!is_on_device(request)) {
+    transfer.data = {static_cast<std::byte*>(const_cast<void*>(operand.input)),
+                     input_bytes(operand)};
   }
-  transfer.data = {static_cast<std::byte*>(data), input_bytes(operand)};
   // Checked under this lock, so that `close` finds whatever passes.
   const std::scoped_lock lock(mutex_);
   if (const auto reason = transfer.set->closure()) std::rethrow_exception(blame(reason, request));
@@ -185,12 +183,14 @@ void Messenger::read_answer(Peer& peer, const Heading& heading) {
     ++peer.matches;
     if (operation.timing) operation.timing->agreed = Operation::Time::clock::now();
   }
-  if (heading.kind == Kind::kWanted) return peer.wanted.push_back(heading.serial);
+  if (heading.kind == Kind::kWanted && !heading.on_device) {
+    return peer.wanted.push_back(heading.serial);
+  }
   if (heading.kind == Kind::kRefused) {
     operation.error =
         mismatch(send.request(), rank_, send.heading(Kind::kOffer, 0), peer.rank, heading);
   }
-  finish(send);
+  heading.kind == Kind::kWanted ? broadcast_in_pair(peer, send, heading.serial) : finish(send);
   peer.sends.erase(found);
 }
 
@@ -202,11 +202,12 @@ void Messenger::meet(Peer& peer, Transfer receive, const Heading& offer,
   operation.transferring.store(true, std::memory_order_relaxed);
   if (operation.timing) operation.timing->agreed = Operation::Time::clock::now();
   Heading answer = receive.heading(Kind::kWanted, offer.serial);
-  if (answer.dtype != offer.dtype || answer.elements != offer.elements) {
+  if (answer.dtype != offer.dtype || answer.elements != offer.elements ||
+      answer.on_device != offer.on_device) {
     answer.kind = Kind::kRefused;
     operation.error = mismatch(receive.request(), peer.rank, offer, rank_, answer);
   }
-  const bool is_whole = !operation.error && data.size() == receive.data.size();
+  const bool is_whole = !operation.error && !offer.on_device && data.size() == receive.data.size();
   peer.receives.emplace(offer.serial, std::move(receive));
   if (is_whole) return take_data(peer, offer.serial, data);
   peer.answers.push_back({answer, {}});
@@ -220,14 +221,24 @@ void Messenger::take_data(Peer& peer, std::uint64_t serial, std::span<const std:
   receive.moved += data.size();
   if (receive.moved < receive.data.size()) return;
   peer.answers.push_back({receive.heading(Kind::kReceived, serial), {}});
-  const Request& request = receive.request();
-  if (!request.cuda || !is_on_gpu(request)) return;
+}
+
+void Messenger::broadcast_in_pair(Peer& peer, Transfer& transfer, std::uint64_t serial) {
+  Request& request = transfer.operation->request;
+  Operand& operand = request.operands[0];
+  request.root = request.collective == Collective::kSend ? rank_ : peer.rank;
+  request.collective = Collective::kBroadcast;
+  request.name = fmt::format("send {} of rank {}", serial, request.root);
+  operand.output = const_cast<void*>(operand.input);
+  operand.shape = {static_cast<std::int64_t>(element_count(operand.shape))};
+  announce(request, 2, nullptr, transfer.operation->announcement);
   try {
-    const int gpu = request.cuda->device;
-    cuda::upload(upload_streams_.try_emplace(gpu, gpu).first->second.get(), receive.data.data(),
-                 request.operands[0].output, receive.data.size());
+    if (!peer.pair) peer.pair = engine_.open_pair(peer.rank);
+    if (!peer.pair->enqueue(transfer.operation)) throw Error("a send was matched twice");
+    --unfinished_;
   } catch (const Error&) {
-    receive.operation->error = std::current_exception();
+    transfer.operation->error = std::current_exception();
+    finish(transfer);
   }
 }
 
@@ -252,6 +263,10 @@ std::size_t Messenger::write_answer(Peer& peer, std::span<std::byte> room) {
   peer.answers.pop_front();
   if (heading.kind == Kind::kReceived || heading.kind == Kind::kRefused) {
     if (auto receive = peer.receives.extract(heading.serial)) finish(receive.mapped());
+  } else if (heading.kind == Kind::kWanted && heading.on_device) {
+    auto receive = peer.receives.extract(heading.serial);
+    if (!receive) return 0;  // Its set has been closed, and the sender must not commit itself.
+    broadcast_in_pair(peer, receive.mapped(), heading.serial);
   }
   return write_packet(room, heading, std::as_bytes(std::span(text)));
 }
@@ -303,7 +318,7 @@ void Messenger::fail_orphans() {
     const Departure* const absence =
         peer != nullptr ? peer->absence_from(transfer.set->id()) : find_obstacle(transfer);
     if (absence == nullptr) return nullptr;
-    on_loss_(*absence);
+    engine_.report_loss(*absence);
     return std::make_exception_ptr(DepartureError(*absence));
   });
 }

@@ -15,7 +15,6 @@
 #include <string>
 #include <vector>
 
-#include "cuda/gpu.h"
 #include "engine/operation.h"
 #include "engine/watch/status.h"
 #include "transport/transport.h"
@@ -29,13 +28,21 @@ class ProcessSet;
 /// A sender *offers* its tensor, in a packet that also has the data if that fits. When a receive
 /// meets the offer, the receiver asks for the data, unless it has it, and at last confirms it. So
 /// both ranks end with the same outcome, and what nobody receives holds up no later message.
+///
+/// For tensors on devices, that only finds the match. Both operations then become a broadcast in a
+/// process set of the two ranks, and so take the way of any other collective between their GPUs.
 class Messenger {
  public:
-  /// `on_loss` is told of a departure that has failed an operation.
-  Messenger(int rank, Transport& transport, std::function<void(const Departure&)> on_loss)
-      : rank_(rank), transport_(transport), on_loss_(std::move(on_loss)) {}
+  struct EngineAccess {
+    /// Of a departure that has failed an operation.
+    std::function<void(const Departure&)> report_loss;
+    std::function<std::shared_ptr<ProcessSet>(int peer)> open_pair;
+  };
 
-  /// For any thread. A tensor on a GPU goes through host memory, so this waits for its stream.
+  Messenger(int rank, Transport& transport, EngineAccess engine)
+      : rank_(rank), transport_(transport), engine_(std::move(engine)) {}
+
+  /// For any thread.
   void enqueue(std::shared_ptr<ProcessSet> set, std::shared_ptr<Operation> operation);
 
   // For the thread that drives the engine; see ProcessSet for the calls of the same names.
@@ -58,6 +65,7 @@ class Messenger {
     Kind kind = Kind::kOffer;
     /// Of the tensor of the rank that writes it.
     DType dtype = DType::kUint8;
+    bool on_device = false;
     int set = 0;
     std::int64_t tag = 0;
     /// Numbers the sends from one rank to another.
@@ -68,9 +76,7 @@ class Messenger {
   struct Transfer {
     std::shared_ptr<ProcessSet> set;
     std::shared_ptr<Operation> operation;
-    /// For a tensor on a GPU.
-    Tensor host_copy{};
-    /// The tensor, or that copy. A send only reads it.
+    /// A send only reads it.
     std::span<std::byte> data{};
     std::size_t moved = 0;
     /// When the watchdog first saw a thread sleep on it.
@@ -88,6 +94,8 @@ class Messenger {
   struct Peer {
     int rank = 0;
     std::unique_ptr<Pipe> pipe;
+    /// Opened by the first tensor on a device.
+    std::shared_ptr<ProcessSet> pair;
     /// By serial.
     std::map<std::uint64_t, Transfer> sends;
     std::uint64_t next_serial = 0;
@@ -119,6 +127,7 @@ class Messenger {
   void read_answer(Peer& peer, const Heading& heading);
   void meet(Peer& peer, Transfer receive, const Heading& offer, std::span<const std::byte> data);
   void take_data(Peer& peer, std::uint64_t serial, std::span<const std::byte> data);
+  void broadcast_in_pair(Peer& peer, Transfer& transfer, std::uint64_t serial);
   bool write_packets(Peer& peer);
   /// Each of these fills `room`, and returns how much of it; 0 if it has nothing to send.
   std::size_t write_answer(Peer& peer, std::span<std::byte> room);
@@ -139,7 +148,7 @@ class Messenger {
 
   int rank_;
   Transport& transport_;
-  std::function<void(const Departure&)> on_loss_;
+  EngineAccess engine_;
 
   std::mutex mutex_;
   std::vector<Transfer> submitted_;  // Guarded by mutex_.
@@ -151,8 +160,6 @@ class Messenger {
   std::size_t unfinished_ = 0;
   bool any_absent_ = false;
   Operations finished_;
-  /// By GPU, so that an upload waits for nothing that the program has queued since.
-  std::map<int, cuda::Stream> upload_streams_;
 };
 
 }  // namespace roundel

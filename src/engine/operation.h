@@ -28,6 +28,8 @@ struct Operation {
     /// A graph waits for it, although no thread does.
     bool holds_graph = false;
     std::optional<Time> agreed{};
+    /// As it was submitted. A send or a receive may turn into a broadcast.
+    Collective collective = Collective::kAllreduce;
   };
 
   Request request;

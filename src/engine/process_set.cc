@@ -23,7 +23,7 @@ bool holds_name(const Operation& operation) {
 /// Notes the point in its CUDA stream after which an operation may run.
 void mark_submission(Operation& operation) {
   const Request& request = operation.request;
-  if (!request.cuda) return;
+  if (!request.cuda || operation.inputs_ready) return;
   try {
     operation.inputs_ready = std::make_shared<cuda::Event>(*request.cuda);
   } catch (const Error& error) {

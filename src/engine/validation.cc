@@ -25,6 +25,9 @@ Fault check_message(const Request& request, const Membership& membership) {
   if (operand.output != (receives ? operand.input : nullptr)) {
     return receives ? "it must be in place" : "it has no output";
   }
+  if (operand.memory != Memory::kHost && request.peer == membership.ranks[membership.self]) {
+    return "a tensor on a device cannot go from a rank to itself";
+  }
   if (receives && request.peer == kAnyRank && membership.size() > 1) return {};
   if (std::ranges::binary_search(membership.ranks, request.peer)) return {};
   return fmt::format("that is not another of the ranks {}", membership.ranks);

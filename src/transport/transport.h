@@ -94,6 +94,9 @@ class Transport : public NoteCarrier {
   virtual std::unique_ptr<Channel> open_channel(const std::vector<int>& ranks,
                                                 std::span<const Reservation> by_member) = 0;
 
+  /// A channel of this rank and one other, which each opens when it needs it, and at most once.
+  virtual std::unique_ptr<Channel> open_pair_channel(int peer) = 0;
+
   /// At most once for each peer, which may be this rank.
   virtual std::unique_ptr<Pipe> open_pipe(int rank) = 0;
   virtual void poll_pipes() = 0;

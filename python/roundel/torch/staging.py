@@ -138,7 +138,7 @@ def follow(stream: Any, results: Any = ()) -> None:
 def _tensors_in(results: Any) -> Iterator[Tensor]:
     if isinstance(results, Tensor):
         yield results
-    else:
+    elif isinstance(results, list | tuple):
         for each in results:
             yield from _tensors_in(each)
 
@@ -160,6 +160,14 @@ def side_stream(tensor: Tensor) -> Any:
         _side_streams[device] = getattr(torch, _CUDA).Stream(device, priority=-1)
     _side_streams[device].wait_stream(current_stream(tensor))
     return _side_streams[device]
+
+
+def side_stream_for(inputs: Tensor | list[Tensor] | None) -> Any:
+    """None unless they are all on one GPU."""
+    tensors = [inputs] if isinstance(inputs, Tensor) else inputs
+    if not tensors or not is_on_gpu(tensors[0]):
+        return None
+    return side_stream(tensors[0]) if len({each.device for each in tensors}) == 1 else None
 
 
 def follow_side_streams() -> None:

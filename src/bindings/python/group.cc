@@ -21,8 +21,8 @@ nb::object transmit(const Group& group, const Form& form, nb::handle tensor, int
   Request request{.collective = form.collective, .peer = peer, .tag = tag};
   Lending lending{.request = request, .in_place = form.in_place};
   Loan loan;
-  // The stream is left out, since the engine has finished with the GPU when the operation ends.
   loan.arrays.push_back(form.library->lend(tensor, lending));
+  loan.stream = std::move(lending.stream);
   return submit(group, form, /*returns_splits=*/false, std::move(request), std::move(loan));
 }
 

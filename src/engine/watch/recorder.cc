@@ -27,8 +27,10 @@ void Recorder::end_wait() {
 void Recorder::begin(Operation& operation, int set) {
   const Request& request = operation.request;
   // No thread waits for a graph's asynchronous node, although the graph does.
-  operation.timing = {
-      .set = set, .submitted = Clock::now(), .holds_graph = request.from_graph && request.on_done};
+  operation.timing = {.set = set,
+                      .submitted = Clock::now(),
+                      .holds_graph = request.from_graph && request.on_done,
+                      .collective = request.collective};
   if (summarising_ && operation.timing->holds_graph) begin_wait();
 }
 
@@ -59,10 +61,11 @@ void Recorder::trace(const Operation& operation, std::string_view error, Clock::
   const auto wall = [this](Clock::time_point time) {
     return (time.time_since_epoch() + to_wall_time_).count();
   };
-  Event event{.collective = request.collective,
+  const Collective collective = operation.timing->collective;
+  Event event{.collective = collective,
               .adasum = request.op == ReduceOp::kAdasum,
               .set = operation.timing->set,
-              .name = request.name,
+              .name = is_send_or_receive(collective) ? std::string_view() : request.name,
               .submitted = wall(operation.timing->submitted),
               .agreed = wall(agreed),
               .ended = wall(now),

@@ -115,20 +115,21 @@ class ClusterTransport final : public Transport {
 
   std::unique_ptr<Channel> open_channel(const std::vector<int>& ranks,
                                         std::span<const Reservation> by_member) override {
-    std::vector<int> hosts;
-    hosts.reserve(ranks.size());
-    for (const int rank : ranks) hosts.push_back(config_.hosts[rank]);
     std::unique_ptr<Channel> local = local_->open_channel(ranks, by_member);
-    if (std::ranges::count(hosts, hosts[0]) == std::ssize(hosts)) return local;
+    if (std::ranges::all_of(ranks, [this](int rank) { return is_near(rank); })) return local;
+    std::unique_ptr<Channel> channel = span_hosts(ranks, std::move(local), take_tags(by_member));
+    if (by_member.empty()) link_of_all_ = links_.back();
+    return channel;
+  }
 
-    const int first_tag = take_tags(by_member);
-    const std::size_t self = std::ranges::find(ranks, config_.placement.rank) - ranks.begin();
-    auto link = std::make_shared<Link>(network_, ranks, self, first_tag);
-    std::erase_if(links_, [](const std::weak_ptr<Link>& each) { return each.expired(); });
-    links_.push_back(link);
-    if (by_member.empty()) link_of_all_ = link;
-    return std::make_unique<ClusterChannel>(std::move(link), std::move(local), HostMap(hosts, self),
-                                            config_.staging_bytes, eager_bytes_of_pair_);
+  // No two pairs that share a rank have the same sum, and so the same tags.
+  std::unique_ptr<Channel> open_pair_channel(int peer) override {
+    std::unique_ptr<Channel> local = local_->open_pair_channel(peer);
+    if (is_near(peer)) return local;
+    const auto [low, high] = std::minmax(config_.placement.rank, peer);
+    const int first_tag =
+        first_tag_of_pairs() + (low + high) % config_.placement.size * kTagsPerSet;
+    return span_hosts({low, high}, std::move(local), first_tag);
   }
 
   std::unique_ptr<Pipe> open_pipe(int rank) override {
@@ -188,12 +189,29 @@ class ClusterTransport final : public Transport {
     return config_.hosts[rank] == config_.hosts[config_.placement.rank];
   }
 
+  std::unique_ptr<Channel> span_hosts(const std::vector<int>& ranks, std::unique_ptr<Channel> local,
+                                      int first_tag) {
+    std::vector<int> hosts;
+    hosts.reserve(ranks.size());
+    for (const int rank : ranks) hosts.push_back(config_.hosts[rank]);
+    const std::size_t self = std::ranges::find(ranks, config_.placement.rank) - ranks.begin();
+    auto link = std::make_shared<Link>(network_, ranks, self, first_tag);
+    std::erase_if(links_, [](const std::weak_ptr<Link>& each) { return each.expired(); });
+    links_.push_back(link);
+    return std::make_unique<ClusterChannel>(std::move(link), std::move(local), HostMap(hosts, self),
+                                            config_.staging_bytes, eager_bytes_of_pair_);
+  }
+
+  [[nodiscard]] int first_tag_of_pairs() const {
+    return network_->max_tag() - config_.placement.size * kTagsPerSet;
+  }
+
   // No rank reuses a tag, so that no message of a removed set reaches a later one.
   int take_tags(std::span<const Reservation> by_member) {
     int first = free_tag_;
     for (const Reservation& each : by_member)
       first = std::max(first, static_cast<int>(each.free_tag));
-    if (first > network_->max_tag() - kTagsPerSet) {
+    if (first > first_tag_of_pairs() - kTagsPerSet) {
       throw UsageError(
           fmt::format("this MPI allows a job {} process sets that span hosts, removed "
                       "ones included",

@@ -1,6 +1,7 @@
 #include "transport/shm/shm_transport.h"
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <fstream>
 
@@ -111,7 +112,8 @@ class ShmTransport final : public Transport {
         host_(std::make_shared<Host>(config, std::move(meeting))),
         pipes_at_(host_->reserved_bytes() +
                   Layout(host_->size(), config.staging_bytes).total_bytes),
-        arenas_at_(pipes_at_ + bytes_for_pipes(host_->size(), config.staging_bytes)) {}
+        pairs_at_(pipes_at_ + bytes_for_pipes(host_->size(), config.staging_bytes)),
+        arenas_at_(offset_of_pair(0, host_->size())) {}
 
   // Offsets are never reused, so a new arena is zero without anybody clearing it.
   Reservation reserve(const std::vector<int>& job_ranks) override {
@@ -130,6 +132,14 @@ class ShmTransport final : public Transport {
         by_member.empty() ? host_->reserved_bytes() : by_member[first].offset);
   }
 
+  std::unique_ptr<Channel> open_pair_channel(int peer) override {
+    const auto [low, high] = std::minmax(config_.placement.rank, peer);
+    const std::vector<int> ranks = local_ranks({low, high});
+    const Reservation place =
+        ranks.size() == 2 ? Reservation{offset_of_pair(ranks[0], ranks[1])} : reserve({low, high});
+    return open_channel({low, high}, std::array{place, place});
+  }
+
   std::unique_ptr<Pipe> open_pipe(int rank) override {
     return shm::open_pipe(host_, local_ranks({rank}).front(), pipes_at_, config_.staging_bytes);
   }
@@ -146,6 +156,10 @@ class ShmTransport final : public Transport {
   std::vector<Note> collect() override { return host_->collect(); }
 
  private:
+  [[nodiscard]] std::size_t offset_of_pair(std::size_t low, std::size_t high) const {
+    return pairs_at_ + (high * (high - 1) / 2 + low) * Layout(2, config_.staging_bytes).total_bytes;
+  }
+
   /// Of those that are on this host.
   [[nodiscard]] std::vector<int> local_ranks(const std::vector<int>& job_ranks) const {
     std::vector<int> ranks;
@@ -157,8 +171,10 @@ class ShmTransport final : public Transport {
 
   Config config_;
   std::shared_ptr<Host> host_;
-  // The file holds the host's own part, the first arena, the pipes, and then the other arenas.
+  // The file holds the host's own part, the first arena, the pipes, the pairs' arenas and then
+  // the others.
   std::size_t pipes_at_;
+  std::size_t pairs_at_;
   std::size_t arenas_at_;
 };
 

@@ -11,6 +11,7 @@ from roundel.torch.staging import copy_back, is_reachable
 
 Tensors = list[Tensor]
 
+_COMPARED_AXES = 8
 _FLOAT8 = frozenset(
     dtype
     for name, dtype in vars(torch).items()
@@ -52,9 +53,14 @@ def equal_parts(tensor: Tensor, count: int) -> Tensors:
     return list(tensor.view(-1).tensor_split(count))
 
 
+def _shape_numbers(tensor: Tensor) -> list[int]:
+    """As many for every tensor: its elements, and the lengths of its first axes or else -1."""
+    return [tensor.numel(), *[*tensor.shape, *[-1] * _COMPARED_AXES][:_COMPARED_AXES]]
+
+
 def shape_row(tensor: Tensor) -> Tensor:
     """Tells the other ranks its shape, from its own device."""
-    return torch.tensor([tensor.dim(), *tensor.shape], device=tensor.device)
+    return torch.tensor([_shape_numbers(tensor)], device=tensor.device)
 
 
 def lengths_of(tensors: Tensors) -> list[int]:
@@ -116,12 +122,10 @@ def fill_from_peers(outputs: Tensors, expected: list[int], result: tuple[Tensor,
 def fill_unequal(outputs: Tensors, ranks: list[int], received: Tensors) -> None:
     """Takes the gathered elements and `shape_row`s. Only the number of axes may differ."""
     elements, rows = received
-    numbers = rows.tolist()
-    for rank, output in zip(ranks, outputs, strict=True):
-        sent, numbers = torch.Size(numbers[1 : 1 + numbers[0]]), numbers[1 + numbers[0] :]
-        if sent.numel() != output.numel() or (len(sent) == output.dim() and sent != output.shape):
+    for rank, output, row in zip(ranks, outputs, rows.tolist(), strict=True):
+        sent = [length for length in row[1:] if length >= 0]
+        if row[0] != output.numel() or (len(sent) == output.dim() and sent != list(output.shape)):
             raise MismatchError(
-                f"rank {rank} sent the shape {list(sent)}, but its output here has "
-                f"{list(output.shape)}"
+                f"rank {rank} sent the shape {sent}, but its output here has {list(output.shape)}"
             )
     fill(outputs, elements)

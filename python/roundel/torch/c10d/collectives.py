@@ -32,7 +32,7 @@ from roundel.torch.c10d.buffers import (
 from roundel.torch.c10d.profiling import is_profiling
 from roundel.torch.c10d.work import PendingWork, Work, profiled
 from roundel.torch.sparse import start_sparse_allreduce
-from roundel.torch.staging import follow_side_streams, is_on_gpu, on_stream, side_stream
+from roundel.torch.staging import follow_side_streams, on_stream, side_stream_for
 from roundel.torch.uncompiled import uncompiled
 
 Item = TypeVar("Item")
@@ -93,7 +93,7 @@ def _runs_as(
         form = asynchronous if getattr(options, "asyncOp", True) else blocking
         arguments = self._group, form, inputs, None, op, 1.0, 1.0, 0, root, splits, into
         if form is asynchronous:
-            stream = _stream_for(inputs)
+            stream = side_stream_for(inputs)
             with nullcontext() if stream is None else on_stream(stream):
                 handle = call(*arguments)
             return self._pending.add(Work(self._pending, outputs, handle, deliver, stream))
@@ -122,14 +122,6 @@ def _runs_as(
         return start
 
     return decorate
-
-
-def _stream_for(inputs: Tensor | Tensors | None) -> Any:
-    """None unless they are all on one GPU."""
-    tensors = [inputs] if isinstance(inputs, Tensor) else inputs
-    if not tensors or not is_on_gpu(tensors[0]):
-        return None
-    return side_stream(tensors[0]) if len({each.device for each in tensors}) == 1 else None
 
 
 def _op_of(options: Any) -> tuple[int, Any]:
@@ -281,7 +273,9 @@ class Collectives(dist.ProcessGroup):  # type: ignore[misc]
         require_room([listed[self.rank()]], [], tensor.numel())
         if any(output.shape != outputs[0].shape for output in outputs):
             deliver = partial(fill_unequal, outputs, self._group.ranks)
-            return _Plan(opts, [flat(tensor), shape_row(tensor)], listed, deliver)
+            shape = shape_row(tensor)
+            into = direct_rooms([outputs, [shape.new_empty(len(outputs), shape.numel())]])
+            return _Plan(opts, [flat(tensor), shape], listed, deliver, into=into)
         # As one row, so that the engine compares the ranks' shapes.
         row = plain(tensor.detach())[None]
         deliver = partial(fill_each, [outputs])

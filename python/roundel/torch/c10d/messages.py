@@ -3,18 +3,21 @@
 import inspect
 import sys
 import time
+from contextlib import nullcontext
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from roundel._native import Group, transmit
+from roundel._native import Form, Group, transmit
 from roundel.errors import CollectiveError, PeerLostError, UsageError
 from roundel.torch import forms
 from roundel.torch.c10d.buffers import plain
 from roundel.torch.c10d.profiling import is_profiling
 from roundel.torch.c10d.work import PendingWork, Receipt, Work, profiled
+from roundel.torch.staging import on_stream, side_stream_for
 from roundel.torch.uncompiled import uncompiled
 
 _ANY_RANK = -1
@@ -55,14 +58,22 @@ class Messages:
             raise UsageError(f"a group of {len(self._ranks)} has no rank {peer}")
         return self._ranks[peer]
 
+    def _start(self, form: Form, tensor: Tensor, rank: int, tag: int) -> tuple[Any, Any]:
+        """Returns the handle, and on a GPU the side stream on which the operation runs."""
+        stream = side_stream_for(tensor)
+        with nullcontext() if stream is None else on_stream(stream):
+            return transmit(self._group, form, plain(tensor), rank, tag), stream
+
     @uncompiled
     def send(self, tensor: Tensor, peer: int, tag: int, blocking: bool = False) -> Work:
         rank = self._rank_of(peer, tag)
 
         def start() -> Work:
-            form = forms.SEND if blocking else forms.SEND_ASYNC
-            work = Work(self.sends, [tensor], transmit(self._group, form, plain(tensor), rank, tag))
-            return work if blocking else self.sends.add(work)
+            if blocking:
+                transmit(self._group, forms.SEND, plain(tensor), rank, tag)
+                return Work(self.sends, [tensor])
+            handle, stream = self._start(forms.SEND_ASYNC, tensor, rank, tag)
+            return self.sends.add(Work(self.sends, [tensor], handle, None, stream))
 
         return profiled("send", tensor, start) if is_profiling() else start()
 
@@ -72,12 +83,11 @@ class Messages:
         label, rank = ("recvAnySource", _ANY_RANK) if peer is None else ("recv", rank)
 
         def start() -> Work:
-            form = forms.RECEIVE if blocking else forms.RECEIVE_ASYNC
-            outcome = transmit(self._group, form, plain(tensor), rank, tag)
-            receipt = Receipt(self.receives, tensor, self._ranks)
             if blocking:
-                return receipt.came_from(outcome)
-            return self.receives.add(receipt.expect(outcome))
+                sender = transmit(self._group, forms.RECEIVE, plain(tensor), rank, tag)
+                return Receipt(self.receives, tensor, self._ranks, sender, None)
+            handle, stream = self._start(forms.RECEIVE_ASYNC, tensor, rank, tag)
+            return self.receives.add(Receipt(self.receives, tensor, self._ranks, handle, stream))
 
         return profiled(label, tensor, start) if is_profiling() else start()
 

@@ -195,20 +195,21 @@ class Work(dist.Work):  # type: ignore[misc]
 
 
 class Receipt(Work):
-    """The work of a receive, which learns its sender. `ranks` are the group's, in its order."""
+    """The work of a receive. `ranks` are the group's, in its order."""
 
-    def __init__(self, pending: "PendingWork", tensor: Tensor, ranks: list[int]) -> None:
-        super().__init__(pending, [tensor])
+    def __init__(
+        self,
+        pending: "PendingWork",
+        tensor: Tensor,
+        ranks: list[int],
+        sender: Handle | int,
+        stream: Any,
+    ) -> None:
+        senders = [sender] if isinstance(sender, int) else []
+        handle = None if isinstance(sender, int) else sender
+        super().__init__(pending, [tensor], handle, senders.append, stream)
         self._ranks = ranks
-        self._senders: list[int] = []
-
-    def expect(self, handle: Handle) -> "Receipt":
-        self._handle, self._deliver = handle, self._senders.append
-        return self
-
-    def came_from(self, rank: int) -> "Receipt":
-        self._senders.append(rank)
-        return self
+        self._senders = senders
 
     def source_rank(self) -> int:
         self.result()

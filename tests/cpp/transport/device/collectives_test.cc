@@ -59,14 +59,36 @@ TEST(Nccl, ReducesEveryTypeThatItHasAsOneGroup) {
   });
 }
 
-TEST(Gpus, SendAndReceiveInTheOrderOfTheirStreams) {
-  run_gpu_job(2, [](Runtime& runtime, int rank, GpuUser& user) {
-    const TensorView tensor = user.produce(kFloat, small_values(kFloat, 300, rank));
-    const MessageOptions options{.cuda = user.stream()};
-    if (rank == 0) runtime.world().send(tensor, 1, options);
-    if (rank == 1) runtime.world().receive(tensor, 0, options);
-    EXPECT_EQ(user.consume(tensor), small_values(kFloat, 300, 0));
-  });
+TEST(Nccl, CarriesSendsRoundARingInTheOrderOfTheirStreams) {
+  for (const std::vector<int>& hosts : {std::vector{0, 0, 0}, std::vector{0, 1, 1}}) {
+    const auto body = [](Runtime& runtime, int rank) {
+      const Group& world = runtime.world();
+      GpuUser user(rank);
+      const int before = (rank + 2) % 3;
+      std::vector<Pending> started;
+      std::vector<TensorView> rooms;
+      for (const int tag : {0, 1}) {
+        const TensorView sent = user.produce(kFloat, small_values(kFloat, 300, 2 * rank + tag));
+        started.push_back(world.send_async(sent, (rank + 1) % 3, {tag, user.stream()}));
+        rooms.push_back(user.produce(kFloat, Numbers(300, 9), {100, 3}));
+      }
+      for (const int tag : {1, 0}) {
+        EXPECT_EQ(world.receive(rooms[tag], kAnyRank, {tag, user.stream()}), before);
+        EXPECT_EQ(user.consume(rooms[tag]), small_values(kFloat, 300, 2 * before + tag));
+      }
+      for (Pending& each : started) each.wait();
+      EXPECT_EQ(user.groups(), 4);
+
+      std::vector<float> on_host(300);
+      const auto mix = [&] {
+        if (rank == 0) return world.send(rooms[0], 1, {.cuda = user.stream()});
+        world.receive(view(on_host), 0);
+      };
+      if (rank == 2) return;
+      EXPECT_THAT(error_of<MismatchError>(mix), testing::HasSubstr("float32 on a device, but"));
+    };
+    run_job(3, body, {.hosts = hosts});
+  }
 }
 
 TEST(Gpus, HaveBitwiseOpsThoughNcclHasNone) {

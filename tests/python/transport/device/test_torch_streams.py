@@ -128,6 +128,24 @@ def test_a_barrier_orders_the_stream_after_what_came_before(gpu, rank):
         gpu.check(torch.cat([tensor, late]), [rank_sum() + hvd.size()] * 2)
 
 
+@on_routes(*routes.EVERY_ROUTE, ranks=[2, 4])
+def test_sends_go_round_a_ring_in_the_order_of_their_streams(gpu, rank):
+    after, before = (rank + 1) % hvd.size(), (rank - 1) % hvd.size()
+    with back_end():
+        with gpu.new_stream():
+            room = gpu.send([-1] * 300)
+            works = [dist.irecv(room, before), dist.isend(gpu.send([rank] * 300), after)]
+        with gpu.new_stream():
+            for work in works:
+                work.wait()
+            gpu.check(room, [before] * 300)
+            if rank == 0:
+                dist.send(gpu.send([7] * 300), 1, tag=2)
+            if rank == 1:
+                assert dist.recv(room, tag=2) == 0
+                gpu.check(room, [7] * 300)
+
+
 @on_routes("double-ipc", ranks=[2])
 def test_a_future_raises_if_the_gpu_has_failed(gpu, rank):
     with back_end():
@@ -192,11 +210,13 @@ def test_ranks_use_process_sets_in_any_order(gpu, rank):
 def test_gathers_write_into_pytorchs_memory(gpu, rank):
     ranks = list(range(hvd.size()))
     count = gpu.fake.double.gpu_double_allocations if gpu.fake else int
-    before = count()
-    gpu.check(hvd.allgather(gpu.send([rank])), ranks)
-    gpu.check(hvd.alltoall(gpu.send([rank] * hvd.size())), ranks)
-    gpu.check(hvd.reducescatter(gpu.send(ranks)), [rank])
     with back_end():
+        connect(gpu)
+        dist.all_reduce(gpu.send([1]))  # The group has a communicator of its own.
+        before = count()
+        gpu.check(hvd.allgather(gpu.send([rank])), ranks)
+        gpu.check(hvd.alltoall(gpu.send([rank] * hvd.size())), ranks)
+        gpu.check(hvd.reducescatter(gpu.send(ranks)), [rank])
         whole = gpu.send([rank if each == rank else -1 for each in ranks])
         dist.all_gather_into_tensor(whole, whole[rank : rank + 1])  # As FSDP does.
         gpu.check(whole, ranks)

@@ -225,6 +225,7 @@ class IpcLoss : public Ipc, public testing::WithParamInterface<std::size_t> {};
 INSTANTIATE_TEST_SUITE_P(, IpcLoss, testing::Values(1, 20000), testing::PrintToStringParamName());
 
 TEST_P(IpcLoss, EndsTheWaitOfEveryStreamAndNamesTheRank) {
+  std::latch survivors_are_waiting(2);
   std::latch survivors_have_failed(2);
   testing::internal::CaptureStderr();
   run(
@@ -240,11 +241,15 @@ TEST_P(IpcLoss, EndsTheWaitOfEveryStreamAndNamesTheRank) {
         Pending doomed = world.allreduce_async({tensor}, {.name = "doomed", .cuda = user.stream()});
         while (ipc_launches() < before + 3) std::this_thread::yield();
         if (rank == 1) {
+          survivors_are_waiting.wait();
           runtime.fail("it has had enough");
           survivors_have_failed.wait();
           gpu_double_freeze(user.stream().handle, false);
         } else {
-          EXPECT_THAT(error_of<PeerLostError>([&] { world.barrier(); }),
+          // A later one would be refused at once, before the GPU's work has been given up.
+          Pending next = world.barrier_async();
+          survivors_are_waiting.count_down();
+          EXPECT_THAT(error_of<PeerLostError>([&] { next.wait(); }),
                       HasSubstr("it has had enough"));
         }
         EXPECT_THAT(error_of<Error>([&] { return doomed.wait(); }),
