@@ -285,7 +285,7 @@ def test_the_profiler_shows_operations_with_their_shapes(trio):
     def check(rank):
         with torch.profiler.profile(record_shapes=True) as profile:
             dist.all_reduce(torch.ones(7))
-            dist.isend(torch.ones(5), (rank + 1) % 3)
+            dist.isend(torch.ones(5), (rank + 1) % 3)  # It outlives the profiler.
             dist.recv(torch.ones(5), (rank - 1) % 3)
         shown = {event.name: event.input_shapes for event in profile.events()}
         assert [shown[f"roundel:{name}"] for name in ("all_reduce", "send", "recv")] == [

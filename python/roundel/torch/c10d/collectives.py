@@ -29,8 +29,8 @@ from roundel.torch.c10d.buffers import (
     require_room,
     shape_row,
 )
-from roundel.torch.c10d.profiling import is_profiling
-from roundel.torch.c10d.work import PendingWork, Work, profiled
+from roundel.torch.c10d.profiling import is_profiling, profiled
+from roundel.torch.c10d.work import PendingWork, Work
 from roundel.torch.sparse import start_sparse_allreduce
 from roundel.torch.staging import follow_side_streams, on_stream, side_stream_for
 from roundel.torch.uncompiled import uncompiled

@@ -15,8 +15,8 @@ from roundel._native import Form, Group, transmit
 from roundel.errors import CollectiveError, PeerLostError, UsageError
 from roundel.torch import forms
 from roundel.torch.c10d.buffers import plain
-from roundel.torch.c10d.profiling import is_profiling
-from roundel.torch.c10d.work import PendingWork, Receipt, Work, profiled
+from roundel.torch.c10d.profiling import is_profiling, profiled
+from roundel.torch.c10d.work import PendingWork, Receipt, Work
 from roundel.torch.staging import on_stream, side_stream_for
 from roundel.torch.uncompiled import uncompiled
 

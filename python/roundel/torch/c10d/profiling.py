@@ -1,12 +1,14 @@
 """Shows operations in `torch.profiler` as Gloo's appear: "roundel:all_reduce", and so on."""
 
 import threading
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.futures import Future
+
+Result = TypeVar("Result")
 
 _PREFIX = "roundel"
 
@@ -23,17 +25,19 @@ def _tensors_in(inputs: Any) -> Iterator[Tensor]:
             yield from _tensors_in(each)
 
 
-class Span:
-    """An event with the shapes of `inputs`, from now until `end`."""
+def profiled(label: str, inputs: Any, call: Callable[[], Result]) -> Result:
+    """Shows a call as an event, with the shapes of `inputs`.
 
-    def __init__(self, label: str, inputs: Any) -> None:
-        name = f"{_PREFIX}:{label}"
-        record = torch.autograd._record_function_with_args_enter(name, *_tensors_in(inputs))
-        self._ended = Future()
-        torch.ops.profiler._call_end_callbacks_on_jit_fut._RecordFunction(record, self._ended)
-
-    def end(self) -> None:
-        """Only an event that ends on another thread may overlap those of the one that began it."""
-        thread = threading.Thread(target=self._ended.set_result, args=[None], name="profiler")
+    No event may outlast its call: PyTorch crashes on one that ends after the profiler has stopped.
+    """
+    name = f"{_PREFIX}:{label}"
+    record = torch.autograd._record_function_with_args_enter(name, *_tensors_in(inputs))
+    ended = Future()
+    torch.ops.profiler._call_end_callbacks_on_jit_fut._RecordFunction(record, ended)
+    try:
+        return call()
+    finally:
+        # Tools tell communication from computing by its ending on another thread.
+        thread = threading.Thread(target=ended.set_result, args=[None], name="profiler")
         thread.start()
         thread.join()

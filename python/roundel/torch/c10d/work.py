@@ -20,7 +20,7 @@ from roundel._core import runtime
 from roundel._native import Handle
 from roundel.errors import CollectiveError
 from roundel.torch import _compat
-from roundel.torch.c10d.profiling import Span
+from roundel.torch.c10d.profiling import is_profiling, profiled
 from roundel.torch.staging import Delivery, is_on_gpu, on_stream
 from roundel.torch.uncompiled import uncompiled
 
@@ -40,7 +40,6 @@ class Work(dist.Work):  # type: ignore[misc]
     """
 
     _limit: timedelta | None = None
-    _span: Span | None = None
 
     def __init__(
         self,
@@ -79,7 +78,8 @@ class Work(dist.Work):  # type: ignore[misc]
                 return
             try:
                 with self._on_own_stream():
-                    result = self._handle.wait()
+                    wait = self._handle.wait
+                    result = profiled("wait", None, wait) if is_profiling() else wait()
                     if self._deliver:
                         self._deliver(result)
                     self.note_delivery()
@@ -88,8 +88,6 @@ class Work(dist.Work):  # type: ignore[misc]
                     raise  # It came from a signal handler, and the operation goes on.
                 self._error = error
             self._handle = self._deliver = None
-            if self._span:
-                self._span.end()
 
     def note_delivery(self) -> "Work":
         """The outputs are ready on the current stream. Every stream that waits will follow that."""
@@ -110,13 +108,6 @@ class Work(dist.Work):  # type: ignore[misc]
             finally:
                 self._lock.release()
         return self._handle is None
-
-    def shown_as(self, span: Span) -> None:
-        """Ends the profiler's event with the operation."""
-        if self._handle is None:
-            span.end()
-        else:
-            self._span = span
 
     def limit_to(self, timeout: timedelta) -> "Work":
         """For a `wait` that is given none."""
@@ -228,18 +219,6 @@ class CombinedWork(dist.Work):  # type: ignore[misc]
 
     def is_completed(self) -> bool:
         return all(work.is_completed() for work in self._works)
-
-
-def profiled(label: str, inputs: Any, start: Callable[[], Work]) -> Work:
-    """Starts an operation, and shows it to the profiler."""
-    span = Span(label, inputs)
-    try:
-        work = start()
-    except BaseException:
-        span.end()
-        raise
-    work.shown_as(span)
-    return work
 
 
 def _value_or_error(settled: Future) -> list[Tensor]:
