@@ -367,7 +367,9 @@ void Messenger::close(const ProcessSet& set, const std::optional<Departure>& lea
     if (peer.absence_from(set.id()) != nullptr) continue;
     peer.answers.push_back(
         {{.kind = Kind::kLeft, .set = set.id()}, leaving->encode(kMaxReasonBytes)});
-    write_packets(peer);
+    // Nothing else is written here, since that could open a set while the engine is closing one.
+    const std::span<std::byte> room = peer.pipe->room();
+    if (peer.answers.size() == 1 && !room.empty()) peer.pipe->send(write_answer(peer, room));
   }
   hand_back(finished);
 }
