@@ -45,7 +45,7 @@ export PYTHONPATH := $(CURDIR)/python
 PACKAGES := ca-certificates ccache cmake g++ git ninja-build python3-dev python3-venv \
 	libcli11-dev libdnnl-dev libfast-float-dev libfmt-dev libhwloc-dev libhwy-dev libisal-dev \
 	libprotozero-dev libyaml-cpp-dev nlohmann-json3-dev zlib1g-dev libgmock-dev libgtest-dev \
-	libthrust-dev
+	libthrust-dev libucx-dev
 # For the hosts that tests and benchmarks make out of network namespaces.
 CLUSTER_PACKAGES := iproute2 openmpi-bin openssh-client openssh-server
 CONFIGURE := cmake -S . -G Ninja --log-level=WARNING -DROUNDEL_BUILD_TESTS=ON -DROUNDEL_WERROR=$(WERROR)

@@ -11,6 +11,7 @@
 
 #include "core/launchers.h"
 #include "core/settings.h"
+#include "roundel/store.h"
 
 namespace roundel {
 namespace {
@@ -135,11 +136,7 @@ void validate_members(const Config& config) {
   }
 }
 
-}  // namespace
-
-Config parse_config(const Environment& environment) {
-  Config config;
-  read_launcher(environment, config);
+void read_settings(const Environment& environment, Config& config) {
   read_stall_settings(environment, config);
   read_diagnostic_settings(environment, config);
   read_idle_settings(environment, config);
@@ -171,6 +168,14 @@ Config parse_config(const Environment& environment) {
   if (const auto found = environment.setting("LOG_HIDE_TIME")) {
     config.log_time = !parse_switch(*found);
   }
+}
+
+}  // namespace
+
+Config parse_config(const Environment& environment) {
+  Config config;
+  read_launcher(environment, config);
+  read_settings(environment, config);
   return config;
 }
 
@@ -179,8 +184,11 @@ void validate(const Config& config) {
   if (placement.rank < 0 || placement.rank >= placement.size) {
     throw UsageError(fmt::format("rank {} is not in a job of {}", placement.rank, placement.size));
   }
-  if ((placement.size > 1 && config.job_id.empty() && !provides_mpi(config.launcher)) ||
-      config.job_id.size() > kMaxJobIdBytes) {
+  if (config.store && !config.members.empty()) {
+    throw UsageError("a job that meets through a store has all the store's ranks, and no members");
+  }
+  const bool can_meet = config.store || !config.job_id.empty() || provides_mpi(config.launcher);
+  if ((placement.size > 1 && !can_meet) || config.job_id.size() > kMaxJobIdBytes) {
     throw UsageError(fmt::format("a job of several ranks needs an id of 1 to {} bytes, not {}",
                                  kMaxJobIdBytes, config.job_id.size()));
   }
@@ -190,5 +198,16 @@ void validate(const Config& config) {
 }
 
 Config Config::from_environment() { return parse_config(Environment::of_this_process()); }
+
+Config Config::from_environment(std::shared_ptr<Store> store, int rank, int size) {
+  if (!store) throw UsageError("ranks cannot meet through a null store");
+  Config config;
+  config.placement = {.rank = rank, .size = size};
+  config.start_timeout = store->timeout().value_or(config.start_timeout);
+  config.store = std::move(store);
+  read_settings(Environment::of_this_process(), config);
+  config.report_socket.clear();  // Whoever listens there knows other ranks by these numbers.
+  return config;
+}
 
 }  // namespace roundel

@@ -91,8 +91,11 @@ class LauncherReader {
     } else if (!provides_mpi(config.launcher)) {
       throw UsageError(fmt::format(
           "{} is less than {}, but a job reaches several hosts only through MPI; start it with "
-          "`roundel run -H`, mpirun or srun",
-          variables_.local_size, variables_.size));
+          "`roundel run -H`, mpirun or srun{}",
+          variables_.local_size, variables_.size,
+          config.launcher == Launcher::kTorchrun
+              ? ", or import roundel.torch before init(), to use PyTorch's store instead"
+              : ""));
     }
   }
 

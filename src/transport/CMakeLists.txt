@@ -33,3 +33,7 @@ add_library(roundel_transport OBJECT
   shm/staged.cc
   shm/unix_socket.cc)
 target_link_libraries(roundel_transport PUBLIC roundel_settings ${CMAKE_DL_LIBS})
+
+# For ranks that meet through a store.
+target_sources(roundel_transport PRIVATE store_meeting.cc ucx/connect.cc ucx/interfaces.cc ucx/loader.cc)
+add_subdirectory(ucx)

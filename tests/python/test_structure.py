@@ -182,4 +182,6 @@ def test_no_library_links_what_a_framework_brings():
     for library in LIBRARIES:
         needed = re.findall(r"\(NEEDED\).*\[(.*)\]", output_of("readelf", "-d", library))
         assert needed
+        if library.name == "libroundel_ucx.so":  # Only a job that needs UCX opens it.
+            needed = [name for name in needed if not re.match(r"libuc[ps]\.so", name)]
         assert [name for name in needed if not re.match(allowed, name)] == []

@@ -79,7 +79,7 @@ def _leave_before_mpi4py_finalizes() -> None:
 
 
 def _is_blind() -> bool:
-    return not _native.mpi_launched() and _native.launcher_size() > 1
+    return not _native.mpi_launched() and (_native.known_launcher_size() or 1) > 1
 
 
 class _Preparer(importlib.abc.MetaPathFinder):

@@ -39,6 +39,10 @@ ASYNC_COLLECTIVES = Feature(
 )
 SPARSE = Feature("reducing sparse tensors", has={"torch:Tensor": "_indices _values"})
 BACK_END = Feature('the back end "roundel"', has={"torch._C": "_current_graph_task_id"})
+BACK_END_BESIDE_OTHERS = Feature(
+    'a group of "roundel" under a default group of another back end',
+    has={"torch.distributed.distributed_c10d": "_get_default_store"},
+)
 FSDP = Feature(
     "telling FSDP's shards from replicas",
     uses={"torch.distributed.fsdp._common_utils": "_fsdp_flattened"},

@@ -15,6 +15,7 @@ nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
   outputs.cc
   replicas.cc
   step.cc
+  store.cc
   table.cc
   torch.cc
   writer.cc

@@ -17,10 +17,12 @@
 #include "bindings/python/library.h"
 #include "bindings/python/replicas.h"
 #include "bindings/python/step.h"
+#include "bindings/python/store.h"
 #include "bindings/python/table.h"
 #include "bindings/python/torch.h"
 #include "bindings/python/writer.h"
 #include "bindings/python/yaml.h"
+#include "core/launchers.h"
 #include "roundel/roundel.h"
 
 namespace nb = nanobind;
@@ -42,6 +44,17 @@ void bind_diagnosis(nb::module_& module) {
       },
       "path"_a, "mark_cycles"_a);
   module.def("stop_timeline", [] { current_runtime()->stop_timeline(); }, WithoutGil());
+}
+
+/// Nothing if `init` would refuse the launcher. Its ranks can still meet through a store.
+std::optional<Config> read_known_launcher() {
+  try {
+    Config config;
+    read_launcher(Environment::of_this_process(), config);
+    return config;
+  } catch (const UsageError&) {
+    return std::nullopt;
+  }
 }
 
 void bind_runtime(nb::module_& module) {
@@ -67,7 +80,14 @@ void bind_runtime(nb::module_& module) {
       "ranks"_a.none(), WithoutGil());
   module.def("bucket_bytes", [] { return current_runtime()->config().bucket_bytes.value_or(-1); });
   module.def("launcher_size", [] { return Config::from_environment().placement.size; });
-  module.def("mpi_launched", [] { return provides_mpi(Config::from_environment().launcher); });
+  module.def("known_launcher_size", []() -> std::optional<int> {
+    const std::optional<Config> launched = read_known_launcher();
+    return launched ? std::optional(launched->placement.size) : std::nullopt;
+  });
+  module.def("mpi_launched", [] {
+    const std::optional<Config> launched = read_known_launcher();
+    return launched && provides_mpi(launched->launcher);
+  });
   module.def("mpi_threads_supported", [] { return mpi_threads_supported(); });
   module.def("load_mpi", [] { load_mpi(); });
   module.def("start_mpi", [] { start_mpi(); }, WithoutGil());
@@ -114,6 +134,7 @@ NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param): na
   roundel::python::bind_elastic(module);
   roundel::python::bind_diagnosis(module);
   roundel::python::bind_runtime(module);
+  roundel::python::bind_store(module);
   roundel::python::bind_replicas(module);
   roundel::python::bind_embedding(module);
   roundel::python::bind_yaml(module);

@@ -105,15 +105,10 @@ def test_a_job_on_one_host_listens_on_loopback_at_most(cluster):
     assert sorted(result.stdout.splitlines()) == sorted(expected * 2)
 
 
-def test_without_a_store_only_other_back_ends_fail(cluster):
-    script = f"""{TRAINING}
-assert os.environ["LOCAL_RANK"] == "0"
-def say_why():
-    try:
-        dist.new_group(backend="gloo")
-    except (RuntimeError, ValueError) as error:
-        os.write(1, f"{{error}}\\n".encode())
-say_why()
+def test_mpirun_needs_no_address_and_without_a_store_only_other_back_ends_fail(cluster):
+    script = f"""{TRAINING}{BESIDE_GLOO}
+assert os.environ["LOCAL_RANK"] == "0" and "MASTER_ADDR" not in os.environ
+assert "libroundel_ucx" not in open("/proc/self/maps").read()
 dist.destroy_process_group()
 
 import datetime, socket
@@ -123,11 +118,13 @@ if rank == 0:
 os.environ.update(MASTER_ADDR="b", MASTER_PORT="4567")
 dist.init_process_group("roundel")
 dist.barrier()
-say_why()
+try:
+    dist.new_group(backend="gloo")
+except (RuntimeError, ValueError) as error:
+    os.write(1, f"{{error}}\\n".encode())
 """
     result = run_under(cluster.mpirun("mpich", {"a": 1, "b": 1}), script, timeout=240)
     assert result.returncode == 0, result.stderr
-    assert result.stdout.count("set MASTER_ADDR and MASTER_PORT before") == 2
     assert result.stdout.count("a free port there (rank 0 could not open it: ") == 2
 
 

@@ -4,6 +4,7 @@ A back end has no say in how ranks meet, and is not told of a group on the ranks
 needs both, so these two public functions are diverted. For other back ends they work as before.
 """
 
+import functools
 import inspect
 import os
 from collections.abc import Iterator
@@ -16,18 +17,15 @@ from roundel._core import runtime
 from roundel._core.registration import add_process_set
 from roundel.errors import UsageError
 from roundel.process_sets import ProcessSet, find_group
-from roundel.torch.c10d import stores
+from roundel.torch.c10d import start, stores
 from roundel.torch.c10d.group import NAME, RoundelProcessGroup
+from roundel.torch.c10d.start import is_ours as _is_ours
+from roundel.torch.c10d.start import require_same_place as _require_same_place
 from roundel.torch.diversion import Function, divert
 
 #: PyTorch lets nobody replace the rendezvous of these schemes, so ours have a prefix.
 _SCHEMES = "env", "tcp"
 _PREFIX = f"{NAME}+"
-
-
-def _is_ours(backend: object) -> bool:
-    """It may be named for a device, as in "cpu:roundel"."""
-    return any(each.rpartition(":")[2] == NAME for each in str(backend).lower().split(","))
 
 
 def _choosing_our_rendezvous(init_process_group: Function) -> Function:
@@ -36,7 +34,7 @@ def _choosing_our_rendezvous(init_process_group: Function) -> Function:
     def diverted(*args: Any, **kwargs: Any) -> Any:
         bound = signature.bind(*args, **kwargs)
         given = bound.arguments
-        if _is_ours(given.get("backend")) and given.get("store") is None:
+        if start.is_ours(given.get("backend")) and given.get("store") is None:
             url = given.get("init_method")
             url = "env://" if url is None else url
             if isinstance(url, str) and urlparse(url).scheme in _SCHEMES:
@@ -46,25 +44,40 @@ def _choosing_our_rendezvous(init_process_group: Function) -> Function:
     return diverted
 
 
-def _rendezvous(url: str, **_: Any) -> Iterator[tuple[dist.Store, int, int]]:
-    """That of `env://` or `tcp://`, for which Roundel supplies what the script does not."""
-    runtime.init()
+def _rendezvous(url: str, **options: Any) -> Iterator[tuple[dist.Store, int, int]]:
+    """That of `env://` or `tcp://`, for which a launcher's job supplies what the script does not."""
     parts = urlparse(url.removeprefix(_PREFIX))
     query = dict(parse_qsl(parts.query))
-    given = os.environ if runtime.is_launchers_job() and parts.scheme == "env" else {}
-    rank = int(query.setdefault("rank", given.get("RANK") or str(runtime.rank())))
-    size = int(query.setdefault("world_size", given.get("WORLD_SIZE") or str(runtime.size())))
-    _require_same_place(rank, size)
+    if parts.scheme == "env" and (runtime.is_launchers_job() or not runtime.is_kept_by_script()):
+        for name in ("rank", "world_size"):
+            if os.environ.get(name.upper()):
+                query.setdefault(name, os.environ[name.upper()])
+
+    def pytorchs_store(**given: Any) -> dist.Store:
+        # Told of the others, rank 0 would wait for them, and could not say which is missing.
+        own = urlencode({**query, "world_size": 1})
+        return next(dist.rendezvous(f"{parts.scheme}://{parts.netloc}?{own}", **given))[0]
+
+    if not runtime.is_kept_by_script():
+        if "world_size" in query and not runtime.could_be_launchers_job(int(query["world_size"])):
+            store = pytorchs_store(**options)  # It refuses a missing rank.
+            return iter([(store, int(query["rank"]), int(query["world_size"]))])
+        start.join_launchers_job()
+
+    rank = int(query.setdefault("rank", str(runtime.rank())))
+    size = int(query.setdefault("world_size", str(runtime.size())))
+    if runtime.is_kept_by_script():
+        start.require_same_place(rank, size)
     if runtime.is_launchers_job():
         _complete_environment()
 
-    if runtime.local_size() == size:
+    if runtime.local_size() == runtime.size():
         store = stores.in_shared_memory()
-    elif parts.scheme == "env" and not os.environ.get("MASTER_ADDR"):
-        store = stores.absent("set MASTER_ADDR and MASTER_PORT before init_process_group")
+    elif parts.scheme == "tcp" or (os.environ.get("MASTER_ADDR") and os.environ.get("MASTER_PORT")):
+        query["rank"] = str(runtime.rank())  # The address is that of the launcher's rank 0.
+        store = stores.over_tcp(lambda timeout: pytorchs_store(timeout=timeout))
     else:
-        url = f"{parts.scheme}://{parts.netloc}?{urlencode(query)}"
-        store = stores.over_tcp(lambda timeout: next(dist.rendezvous(url, timeout=timeout))[0])
+        store = stores.at_a_free_port()
     return iter([(store, rank, size)])
 
 
@@ -81,13 +94,17 @@ def _complete_environment() -> None:
     runtime.default_to_loopback("GLOO", "NCCL")  # For groups of those back ends.
 
 
-def _require_same_place(rank: int, size: int) -> None:
-    if (rank, size) != (runtime.rank(), runtime.size()):
-        raise UsageError(
-            f"torch.distributed takes this process for rank {rank} of {size}, but to Roundel it is "
-            f"rank {runtime.rank()} of {runtime.size()}; start the job with `roundel run`, mpirun, "
-            "srun, or torchrun on one host"
-        )
+def _joining_first(new_group: Function) -> Function:
+    """The job has all ranks of the default group, also those outside the new one."""
+    signature = inspect.signature(new_group)
+
+    def diverted(*args: Any, **kwargs: Any) -> Any:
+        given = signature.bind(*args, **kwargs).arguments
+        if dist.is_initialized() and start.is_ours(given.get("backend")):
+            start.join_default_group(given.get("timeout"))
+        return new_group(*args, **kwargs)
+
+    return diverted
 
 
 def _adding_process_sets(new_group: Function) -> Function:
@@ -113,13 +130,8 @@ def _adding_process_sets(new_group: Function) -> Function:
 
 
 def _create(options: Any, _backend_options: object) -> RoundelProcessGroup:
-    runtime.init()
-    ranks = list(options.global_ranks_in_group)
-    if ranks:
-        _require_same_place(dist.get_rank(), dist.get_world_size())
-    else:
-        _require_same_place(options.group_rank, options.group_size)
-        ranks = list(range(options.group_size))
+    start.join(options)
+    ranks = list(options.global_ranks_in_group) or list(range(options.group_size))
     if ranks != sorted(ranks):
         raise UsageError(f"the ranks of a group must be in ascending order, unlike {ranks}")
     group = find_group(ranks)
@@ -130,9 +142,13 @@ def _create(options: Any, _backend_options: object) -> RoundelProcessGroup:
     return RoundelProcessGroup(group, options.group_id)
 
 
+@functools.cache
 def register() -> None:
+    """Also the entry point that PyTorch calls when it meets the name."""
     dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])
     for scheme in _SCHEMES:
         dist.register_rendezvous_handler(_PREFIX + scheme, _rendezvous)
+    runtime.store_finders.append(start.torchruns_store)
     divert(dist.init_process_group, _choosing_our_rendezvous)
     divert(dist.new_group, _adding_process_sets)
+    divert(dist.new_group, _joining_first)

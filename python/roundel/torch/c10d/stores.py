@@ -1,10 +1,12 @@
-"""The store that PyTorch demands of a job. Only other back ends use it, to find each other.
+"""The store that PyTorch demands of a job whose ranks have met without one.
 
-So a job that cannot have one still runs, until something needs it.
+Only other back ends use it, to find each other. So a job that cannot have one still runs, until something needs it.
 """
 
+import contextlib
 import ctypes
 import os
+import socket
 from collections.abc import Callable
 from datetime import timedelta
 from typing import NoReturn
@@ -20,6 +22,10 @@ _NAME = "torch.distributed.store"
 _MFD_CLOEXEC = 1
 # The ranks have just met, so none is late.
 _TIME_TO_CONNECT = timedelta(seconds=20)
+_NAME_A_PLACE = (
+    "set MASTER_ADDR to an address of rank 0 that all hosts reach, and MASTER_PORT to a free port "
+    "there"
+)
 
 
 class _NoStore(dist.Store):  # type: ignore[misc]
@@ -37,7 +43,7 @@ class _NoStore(dist.Store):  # type: ignore[misc]
 _NO_STORE = _NoStore()
 
 
-def absent(remedy: str) -> dist.Store:
+def _absent(remedy: str) -> dist.Store:
     _NO_STORE.remedy = remedy
     return _NO_STORE
 
@@ -68,11 +74,34 @@ def in_shared_memory() -> dist.Store:
 def over_tcp(connect: Callable[[timedelta], dist.Store]) -> dist.Store:
     """For a job on several hosts. `connect` opens PyTorch's own store within a time limit."""
     barrier()
-    return _on_all_or_none(
-        lambda: connect(_TIME_TO_CONNECT),
-        "set MASTER_ADDR to an address of rank 0 that all hosts reach, and MASTER_PORT to a free "
-        "port there",
-    )
+    return _on_all_or_none(lambda: connect(_TIME_TO_CONNECT), _NAME_A_PLACE)
+
+
+def at_a_free_port() -> dist.Store:
+    """For a job on several hosts that names no address."""
+    server, place = None, None
+    if runtime.rank() == 0:
+        with contextlib.suppress(RuntimeError):
+            server = dist.TCPStore("localhost", 0, is_master=True, timeout=_TIME_TO_CONNECT)
+            place = _own_address(), server.port
+    place = broadcast_object(place, root_rank=0, name=_NAME)
+
+    def open_store() -> dist.Store:
+        if place is None:
+            raise OSError("no port is free")
+        return server or dist.TCPStore(*place, timeout=_TIME_TO_CONNECT)
+
+    return _on_all_or_none(open_store, _NAME_A_PLACE)
+
+
+def _own_address() -> str:
+    """Other hosts may not know this one's name, and it may itself take that for loopback."""
+    name = socket.gethostname()
+    try:
+        address = socket.gethostbyname(name)
+    except OSError:
+        return name
+    return name if address.startswith("127.") else address
 
 
 def _on_all_or_none(open_store: Callable[[], dist.Store], remedy: str) -> dist.Store:
@@ -82,4 +111,4 @@ def _on_all_or_none(open_store: Callable[[], dist.Store], remedy: str) -> dist.S
     except (OSError, RuntimeError) as error:
         fault = f"rank {runtime.rank()} could not open it: {str(error).splitlines()[0]}"
     faults = [each for each in allgather_object(fault, name=_NAME) if each]
-    return absent(f"{remedy} ({faults[0]})") if faults else store
+    return _absent(f"{remedy} ({faults[0]})") if faults else store
