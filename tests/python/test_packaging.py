@@ -41,7 +41,7 @@ class Installation:
         return self.run(self.python, "-c", f"import {module}; print({expression})").strip()
 
 
-BUNDLED = ("libdnnl", "libfmt", "libhwy", "libhwloc", "libroundel", "libyaml")
+BUNDLED = ("libdnnl", "libfmt", "libhwy", "libhwloc", "libroundel", "libuc", "libyaml")
 
 
 def the_wheel():
@@ -64,6 +64,13 @@ def test_the_wheel_needs_no_library_of_the_build_machine(installed):
             assert "not found" not in line
             if line.strip().startswith(BUNDLED):
                 assert str(installed.folder) in line
+
+
+def test_the_wheel_offers_pytorch_a_back_end_for_several_hosts(installed):
+    entries = "m.entry_points(group='torch.distributed.backends')['roundel'].module"
+    assert installed.evaluate("importlib.metadata as m", entries).startswith("roundel.torch.")
+    package = Path(installed.evaluate("roundel", "roundel.cmake_prefix()"))
+    assert "libucp" in installed.run("ldd", package / "lib" / "libroundel_ucx.so")
 
 
 def test_horovods_names_work_with_and_without_the_launcher(installed):

@@ -2,10 +2,10 @@
 
 #include <dlfcn.h>
 
-#include <array>
-#include <csignal>
+#include <cstdlib>
 #include <filesystem>
 #include <future>
+#include <utility>
 
 #include <fmt/core.h>
 
@@ -17,25 +17,29 @@ namespace {
 
 constexpr const char* kModule = "libroundel_ucx.so";
 
-/// UCX takes over SIGHUP and the faults as it is loaded. This gives them back to the program.
-class KeptSignalHandlers {
+/// Sets variables for a scope. UCX offers no other way to change what it does as it is loaded.
+class ScopedVariables {
  public:
-  KeptSignalHandlers() {
-    for (std::size_t index = 0; index < kSignals.size(); ++index) {
-      sigaction(kSignals[index], nullptr, &kept_[index]);
-    }
+  ScopedVariables(Environment::Variables variables, const Environment& before)
+      : variables_(std::move(variables)), before_(before) {
+    for (const auto& [name, value] : variables_) set(name, value);
   }
-  KeptSignalHandlers(const KeptSignalHandlers&) = delete;
-  KeptSignalHandlers& operator=(const KeptSignalHandlers&) = delete;
-  ~KeptSignalHandlers() {
-    for (std::size_t index = 0; index < kSignals.size(); ++index) {
-      sigaction(kSignals[index], &kept_[index], nullptr);
+  ScopedVariables(const ScopedVariables&) = delete;
+  ScopedVariables& operator=(const ScopedVariables&) = delete;
+  ~ScopedVariables() {
+    for (const auto& [name, value] : variables_) {
+      set(name, before_.get(name).value_or(Environment::Setting{}).value);
     }
   }
 
  private:
-  static constexpr std::array kSignals{SIGHUP, SIGILL, SIGBUS, SIGFPE, SIGSEGV};
-  std::array<struct sigaction, kSignals.size()> kept_{};
+  static void set(const std::string& name, const std::string& value) {
+    // NOLINTNEXTLINE(concurrency-mt-unsafe): no less safe than a script's own changes.
+    value.empty() ? unsetenv(name.c_str()) : setenv(name.c_str(), value.c_str(), 1);
+  }
+
+  Environment::Variables variables_;
+  const Environment& before_;
 };
 
 decltype(&roundel_open_ucx) load_module() {
@@ -55,33 +59,34 @@ decltype(&roundel_open_ucx) load_module() {
                   dlerror()));  // NOLINT(concurrency-mt-unsafe): glibc's is for each thread.
 }
 
-Options choose_options(int rank, const std::string& interfaces, const Environment& environment) {
-  Options options{
-      .rank = rank, .settings = {}, .verbose = environment.get("UCX_LOG_LEVEL").has_value()};
-  // A send must not need its receive, or a rank that closes could not deliver it.
-  options.settings["RNDV_THRESH"] = "inf";
-  // Otherwise a connection to a host that is cut off would hold up the watchdog too. Versions of
-  // UCX differ in whether they want a transport's prefix here.
-  if (!environment.get("UCX_TCP_CONN_NB")) {
-    options.settings["CONN_NB"] = options.settings["TCP_CONN_NB"] = "y";
+Environment::Variables choose_variables(const std::string& interfaces, const Environment& user) {
+  Environment::Variables variables{
+      // It would take over the signals of faults, and SIGHUP.
+      {"UCX_HANDLE_ERRORS", "none"},
+      {"UCX_DEBUG_SIGNO", "0"},
+      // It would rewrite the code of mmap and its kin, under the program's running threads.
+      {"UCX_MEM_MMAP_HOOK_MODE", "none"},
+      // A connection to a host that is cut off would hold up the watchdog too.
+      {"UCX_TCP_CONN_NB", "y"},
+  };
+  if (!user.get("UCX_NET_DEVICES")) {
+    variables.insert({{"UCX_NET_DEVICES", interfaces}, {"UCX_TLS", "tcp"}});
   }
-  if (environment.get("UCX_NET_DEVICES")) return options;
-  if (!interfaces.empty()) options.settings["NET_DEVICES"] = interfaces;
-  if (!environment.get("UCX_TLS")) options.settings["TLS"] = "tcp";
-  return options;
+  std::erase_if(variables, [&](const auto& entry) { return user.get(entry.first).has_value(); });
+  // A send must not need its receive, or a rank that closes could not deliver it.
+  variables["UCX_RNDV_THRESH"] = "inf";
+  return variables;
 }
 
 }  // namespace
 
 std::shared_ptr<Network> open(int rank, const std::string& interfaces,
                               const Environment& environment) {
-  const Options options = choose_options(rank, interfaces, environment);
-  std::packaged_task<std::shared_ptr<Network>()> start([&] {
-    const KeptSignalHandlers handlers;
-    return std::shared_ptr<Network>(load_module()(options));
-  });
-  // UCX replaces the signal stack of the thread that loads it, and its own thread inherits the
-  // mask.
+  const ScopedVariables variables(choose_variables(interfaces, environment), environment);
+  const bool verbose = environment.get("UCX_LOG_LEVEL").has_value();
+  std::packaged_task<std::shared_ptr<Network>()> start(
+      [&] { return std::shared_ptr<Network>(load_module()(rank, verbose)); });
+  // UCX's own thread inherits this one's mask, and so takes none of the program's signals.
   start_background_thread("roundel-start", [&] { start(); }).join();
   return start.get_future().get();
 }

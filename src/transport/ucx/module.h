@@ -2,7 +2,6 @@
 
 // What libroundel.so sees of the module that links UCX.
 
-#include <map>
 #include <string>
 #include <vector>
 
@@ -10,14 +9,6 @@
 #include "transport/point_to_point.h"
 
 namespace roundel::ucx {
-
-struct Options {
-  int rank = 0;
-  /// UCX's settings, without their prefix. They override its variables.
-  std::map<std::string, std::string> settings;
-  /// Whether UCX may print, which it does on standard output.
-  bool verbose = false;
-};
 
 /// Its `close` waits, for a limited time, until the other ranks have what was sent to them.
 class Network : public PointToPoint {
@@ -29,6 +20,6 @@ class Network : public PointToPoint {
 
 }  // namespace roundel::ucx
 
-/// The caller owns the result. Throws Error.
-extern "C" ROUNDEL_API roundel::ucx::Network* roundel_open_ucx(
-    const roundel::ucx::Options& options);
+/// The caller owns the result. Only if `verbose` may UCX print, which it does on standard output.
+/// Throws Error.
+extern "C" ROUNDEL_API roundel::ucx::Network* roundel_open_ucx(int rank, bool verbose);

@@ -35,8 +35,7 @@ ucp_tag_t tag_from(int rank, ucp_tag_t tag) { return static_cast<ucp_tag_t>(rank
 
 class UcxNetwork final : public Network {
  public:
-  explicit UcxNetwork(const Options& options)
-      : rank_(options.rank), worker_(std::make_unique<Worker>(options)) {}
+  UcxNetwork(int rank, bool verbose) : rank_(rank), worker_(std::make_unique<Worker>(verbose)) {}
   UcxNetwork(const UcxNetwork&) = delete;
   UcxNetwork& operator=(const UcxNetwork&) = delete;
   ~UcxNetwork() override { close(/*all_well=*/false); }
@@ -279,6 +278,6 @@ class UcxNetwork final : public Network {
 }  // namespace
 }  // namespace roundel::ucx
 
-roundel::ucx::Network* roundel_open_ucx(const roundel::ucx::Options& options) {
-  return new roundel::ucx::UcxNetwork(options);
+roundel::ucx::Network* roundel_open_ucx(int rank, bool verbose) {
+  return new roundel::ucx::UcxNetwork(rank, verbose);
 }

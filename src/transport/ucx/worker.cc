@@ -58,19 +58,13 @@ class CaughtLog {
   std::string first_;
 };
 
-ucp_context_h make_context(const Options& options, const CaughtLog& log) {
-  ucp_config_t* config = nullptr;
-  log.check(ucp_config_read(nullptr, nullptr, &config));
-  const std::unique_ptr<ucp_config_t, void (*)(ucp_config_t*)> owner(config, ucp_config_release);
-  for (const auto& [name, value] : options.settings) {
-    log.check(ucp_config_modify(config, name.c_str(), value.c_str()));
-  }
+ucp_context_h make_context(const CaughtLog& log) {
   ucp_params_t parameters{};
   parameters.field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_TAG_SENDER_MASK;
   parameters.features = UCP_FEATURE_TAG;
   parameters.tag_sender_mask = Worker::kSenderBits;
   ucp_context_h context = nullptr;
-  log.check(ucp_init(&parameters, config, &context));
+  log.check(ucp_init(&parameters, nullptr, &context));
   return context;
 }
 
@@ -84,11 +78,11 @@ ucs_status_t Request::status() const {
   return handle_ ? ucp_request_check_status(handle_.get()) : immediate_;
 }
 
-Worker::Worker(const Options& options) : verbose_(options.verbose) {
+Worker::Worker(bool verbose) : verbose_(verbose) {
   CaughtLog::install();
   const CaughtLog log(verbose_);
   const SocketAddresses others = own_listeners();
-  context_.reset(make_context(options, log));
+  context_.reset(make_context(log));
 
   ucp_worker_params_t parameters{};
   parameters.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE;

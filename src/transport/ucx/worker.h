@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "transport/ucx/module.h"
+#include "transport/point_to_point.h"
 #include "transport/ucx/private_sockets.h"
 
 namespace roundel::ucx {
@@ -36,7 +36,7 @@ class Worker {
   static constexpr ucp_tag_t kSenderBits = ~ucp_tag_t{0} << 32U;
 
   /// Throws Error.
-  explicit Worker(const Options& options);
+  explicit Worker(bool verbose);
   Worker(const Worker&) = delete;
   Worker& operator=(const Worker&) = delete;
   ~Worker();

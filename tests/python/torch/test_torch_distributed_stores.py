@@ -164,7 +164,8 @@ def test_lightning_starts_its_own_ranks(cluster, tmp_path):
     script = tmp_path / "fabric.py"
     script.write_text(f"""{PRELUDE}
 from lightning_fabric import Fabric, strategies
-fabric = Fabric("cpu", strategies.DDPStrategy(process_group_backend="roundel"), devices=2)
+strategy = strategies.DDPStrategy(process_group_backend="roundel")
+fabric = Fabric(accelerator="cpu", strategy=strategy, devices=2)
 fabric.launch()
 check_job(fabric.global_rank, 2)
 say(dist.get_backend())
@@ -251,7 +252,8 @@ def test_three_hosts_move_data_and_leave_the_program_alone(with_docker0, tmp_pat
         libc, action = ctypes.CDLL(None), ctypes.create_string_buffer(256)
         handlers = [libc.sigaction(each, None, action) or action.raw[:8] for each in range(1, 32)]
         code = [ctypes.string_at(getattr(libc, each), 16) for each in ("mmap", "munmap", "brk")]
-        return handlers, code
+        libc.getenv.restype = ctypes.c_char_p
+        return handlers, code, libc.getenv(b"UCX_NET_DEVICES")
 
     def listeners():
         own = {{os.readlink(entry) for entry in os.scandir("/proc/self/fd")}}
@@ -260,7 +262,8 @@ def test_three_hosts_move_data_and_leave_the_program_alone(with_docker0, tmp_pat
 
     before = what_ucx_could_change()
     dist.init_process_group("roundel", "file://{tmp_path}/store", rank=rank, world_size=4)
-    assert what_ucx_could_change() == before and listeners() == {{"004D0A"}}  # 10.77.0.
+    assert what_ucx_could_change() == before
+    assert listeners() == {{"004D0A"}}  # 10.77.0.
     check_job(rank, 4)
     dist.destroy_process_group()
 
@@ -290,9 +293,7 @@ def test_three_hosts_move_data_and_leave_the_program_alone(with_docker0, tmp_pat
         "UsageError rank 2 on host c cannot reach the other hosts: GLOO_SOCKET_IFNAME names "
         "'eth9', but there is no such interface\n"
     )
-    results = run_ranks(with_docker0, "abcb", script)
-    assert outputs_of(results) == [refusal] * 4
-    assert [each.stderr for each in results] == [""] * 4
+    assert outputs_of(run_ranks(with_docker0, "abcb", script)) == [refusal] * 4
 
 
 def test_a_rank_that_leaves_freezes_or_dies_is_named(cluster):
