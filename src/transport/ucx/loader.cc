@@ -68,6 +68,8 @@ Environment::Variables choose_variables(const std::string& interfaces, const Env
       {"UCX_MEM_MMAP_HOOK_MODE", "none"},
       // A connection to a host that is cut off would hold up the watchdog too.
       {"UCX_TCP_CONN_NB", "y"},
+      // A block then takes one system call.
+      {"UCX_TCP_TX_SEG_SIZE", "64k"},
   };
   if (!user.get("UCX_NET_DEVICES")) {
     variables.insert({{"UCX_NET_DEVICES", interfaces}, {"UCX_TLS", "tcp"}});

@@ -45,7 +45,7 @@ def _choosing_our_rendezvous(init_process_group: Function) -> Function:
 
 
 def _rendezvous(url: str, **options: Any) -> Iterator[tuple[dist.Store, int, int]]:
-    """That of `env://` or `tcp://`, for which a launcher's job supplies what the script does not."""
+    """That of `env://` or `tcp://`. A launcher's job supplies what the script does not."""
     parts = urlparse(url.removeprefix(_PREFIX))
     query = dict(parse_qsl(parts.query))
     if parts.scheme == "env" and (runtime.is_launchers_job() or not runtime.is_kept_by_script()):

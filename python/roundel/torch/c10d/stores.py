@@ -1,6 +1,7 @@
 """The store that PyTorch demands of a job whose ranks have met without one.
 
-Only other back ends use it, to find each other. So a job that cannot have one still runs, until something needs it.
+Only other back ends use it, to find each other. So a job that cannot have one still runs,
+until something needs it.
 """
 
 import contextlib
