@@ -72,7 +72,9 @@ Environment::Variables choose_variables(const std::string& interfaces, const Env
       {"UCX_TCP_TX_SEG_SIZE", "64k"},
   };
   if (!user.get("UCX_NET_DEVICES")) {
-    variables.insert({{"UCX_NET_DEVICES", interfaces}, {"UCX_TLS", "tcp"}});
+    // TCP needs no module, and the wheel's UCX would load those of the system's.
+    variables.insert(
+        {{"UCX_NET_DEVICES", interfaces}, {"UCX_TLS", "tcp"}, {"UCX_MODULES", "none"}});
   }
   std::erase_if(variables, [&](const auto& entry) { return user.get(entry.first).has_value(); });
   // A send must not need its receive, or a rank that closes could not deliver it.

@@ -264,6 +264,7 @@ def test_three_hosts_move_data_and_leave_the_program_alone(with_docker0, tmp_pat
     dist.init_process_group("roundel", "file://{tmp_path}/store", rank=rank, world_size=4)
     assert what_ucx_could_change() == before
     assert listeners() == {{"004D0A"}}  # 10.77.0.
+    assert "libuct_" not in open("/proc/self/maps").read()
     check_job(rank, 4)
     dist.destroy_process_group()
 
