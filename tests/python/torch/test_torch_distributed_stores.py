@@ -27,9 +27,13 @@ import roundel
 def say(*words):
     os.write(1, (" ".join(map(str, words)) + "\\n").encode())
 
+# In PyTorch 2.1, destroying a Gloo group hangs if its thread has the last reference to a tensor.
+totals = []
+
 def check_job(rank, size, group=None):
     assert (dist.get_rank(), dist.get_world_size()) == (rank, size) == (hvd.rank(), hvd.size())
     dist.all_reduce(total := torch.eye(size)[rank] * (rank + 1), group=group)
+    totals.append(total)
     assert total.tolist() == list(range(1, size + 1))
 
 def failure_of(function, *args, **kwargs):
