@@ -45,6 +45,10 @@ BACK_END = Feature(
         "torch.autograd": "_profiler_enabled _record_function_with_args_enter",
     },
 )
+BACK_END_BESIDE_OTHERS = Feature(
+    'a group of "roundel" under a default group of another back end',
+    has={"torch.distributed.distributed_c10d": "_get_default_store"},
+)
 FSDP = Feature(
     "telling FSDP's shards from replicas",
     uses={"torch.distributed.fsdp._common_utils": "_fsdp_flattened"},
