@@ -281,6 +281,9 @@ def test_three_hosts_move_data_and_leave_the_program_alone(with_docker0, tmp_pat
         assert torch.equal(values, torch.arange(length) * 10)
         dist.all_to_all_single(got := torch.empty(4, length), torch.full([4, length], 1.0 * rank))
         assert [row.unique().tolist() for row in got] == [[0], [1], [2], [3]]
+        sent = dist.isend(values + rank, (rank + 1) % 4)
+        assert dist.recv(got := torch.empty_like(values)) == (rank - 1) % 4
+        assert torch.equal(got, values + (rank - 1) % 4) and sent.wait()
         mean = hvd.allreduce(torch.full([length], 2 * rank))
         assert mean.unique().tolist() == [3]
     dist.destroy_process_group()
