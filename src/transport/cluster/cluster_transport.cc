@@ -213,7 +213,7 @@ class ClusterTransport final : public Transport {
       first = std::max(first, static_cast<int>(each.free_tag));
     if (first > first_tag_of_pairs() - kTagsPerSet) {
       throw UsageError(
-          fmt::format("this MPI allows a job {} process sets that span hosts, removed "
+          fmt::format("this network allows a job {} process sets that span hosts, removed "
                       "ones included",
                       first / kTagsPerSet));
     }

@@ -21,3 +21,14 @@ def two_hosts(cluster):
 @pytest.fixture(scope="session")
 def job(one_host):
     return one_host
+
+
+@pytest.fixture(scope="module")
+def trio():
+    with Job(ranks=3, env=ENV, timeout=120, framework="torch") as started:
+        yield started
+
+
+@pytest.fixture(params=["trio", "two_hosts"])
+def anywhere(request):
+    return request.getfixturevalue(request.param)
