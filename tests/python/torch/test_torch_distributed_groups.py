@@ -111,9 +111,9 @@ def test_timeouts_and_aborts_end_one_group_and_say_why(anywhere):
 
         group = dist.new_group()
         work = dist.all_reduce(one, group=group, async_op=True) if rank == 0 else None
-        dist.barrier()
         if work:
             group.abort()
+        dist.barrier()
         with pytest.raises(RuntimeError, match="has left the group: it has aborted it"):
             work.wait() if work else dist.all_reduce(one, group=group)
 
