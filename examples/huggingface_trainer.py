@@ -76,6 +76,7 @@ def main() -> None:
             train_sampling_strategy="group_by_length",
             learning_rate=args.lr,
             warmup_steps=0.1,
+            average_tokens_across_devices=False,  # A classifier's loss is already a mean.
             ddp_find_unused_parameters=False,
             save_strategy="no",
         ),

@@ -51,10 +51,12 @@ ALLREDUCE_SIZES = {
     "100MiB": 100 * MIB,
 }
 MEMORY_SIZES = {"100MiB": 100 * MIB, "1GiB": GIB}
+MESSAGE_SIZES = {"8B": 8, "4MiB": 4 * MIB}
 EXCHANGES = ("alltoall", "allgather", "broadcast", "reducescatter")
 MODELS = ("conv", "wide", "deep")
 
 EVERYONE = (ROUNDEL, STAGING, OPEN_MPI, HOROVOD, GLOO)
+BACK_ENDS = (BACK_END, GLOO)
 DDP = replace(GLOO, name="DDP on Gloo")
 OUR_DDP = replace(BACK_END, name="DDP on Roundel")
 TRAINERS = {
@@ -98,6 +100,12 @@ def resnet50(session: Session) -> Samples:
 
 def exchange(session: Session, collective: str) -> Samples:
     return _collective(session, "exchange", 48, collective=collective, nbytes=4 * MIB)
+
+
+def ping_pong(session: Session, nbytes: int) -> Samples:
+    options = {"nbytes": nbytes}
+    entries = [Entry(each.name, each, "messages.ping_pong", options) for each in BACK_ENDS]
+    return _compare(session, [entries], rounds=48)
 
 
 def grid_cell(session: Session, collective: str, nbytes: int) -> Samples:
@@ -155,6 +163,25 @@ def training(session: Session, framework: str, model: str) -> Samples:
 
     samples = session.interleave(groups, rounds=30, block_seconds=0.08)
     for each in trainers:
+        session.check_replicas(each)
+    return samples
+
+
+def tool(session: Session, builder: str, rounds: int) -> Samples:
+    """A library's step on each back end of torch.distributed, and on the same ranks alone."""
+    jobs = session.jobs(BACK_ENDS)
+    groups = [
+        [
+            Entry(alone(each.name), each, builder, {"together": False}),
+            Entry(each.name, each, builder, {"together": True}),
+        ]
+        for each in jobs
+    ]
+    for group in groups:
+        for entry in group:
+            session.prepare(entry)
+    samples = session.interleave(groups, rounds, block_seconds=0.08)
+    for each in jobs:
         session.check_replicas(each)
     return samples
 
@@ -245,10 +272,18 @@ REPLICA_CASES = {
 SHARDED_CASES = {
     f"sharded:{each}": partial(sharded, model=each) for each in ("wide", "transformer")
 }
+PING_PONG_CASES = {
+    f"pingpong:{name}": partial(ping_pong, nbytes=n) for name, n in MESSAGE_SIZES.items()
+}
+TOOL_CASES = {
+    "tools:trainer": partial(tool, builder="trainer.step", rounds=24),
+    "tools:fsdp2": partial(tool, builder="torch_training.fsdp2_step", rounds=30),
+}
 CASES: dict[str, Callable[[Session], Samples]] = {
     **{f"allreduce:{name}": partial(allreduce, nbytes=n) for name, n in ALLREDUCE_SIZES.items()},
     "resnet50": resnet50,
     **{f"{name}:4MiB": partial(exchange, collective=name) for name in EXCHANGES},
+    **PING_PONG_CASES,
     **{case: partial(grid_cell, collective=c, nbytes=n) for case, (c, n) in grid.CELLS.items()},
     "idle:sleeping": partial(idle, waiting=False),
     "idle:waiting": partial(idle, waiting=True),
@@ -261,6 +296,7 @@ CASES: dict[str, Callable[[Session], Samples]] = {
     },
     **{f"timeline:{name}": partial(timeline, framework=name) for name in FRAMEWORKS},
     **SHARDED_CASES,
+    **TOOL_CASES,
     **REPLICA_CASES,
     **hosts.CASES,
     "recommender": recommender,
@@ -282,6 +318,8 @@ def select(words: Sequence[str]) -> list[str]:
             return {case, family, "hosts", kind}
         if family in ("timeline", "replicas", "sharded"):
             return {case, family, "training"}
+        if case in TOOL_CASES:
+            return {case, family, detail, "training"}
         if family in FRAMEWORKS:
             return {case, family, "training", *({detail} & set(MODELS))}
         return {case, family, detail or case, "collectives"}

@@ -3,8 +3,18 @@
 from collections.abc import Callable, Sequence
 
 from driver import grid, hosts
-from driver.cases import CASES, EVERYONE, MODELS, REPLICA_CASES, SHARDED_CASES, TRAINERS
-from driver.contenders import BACK_END, ROUNDEL, STAGING, Contender
+from driver.cases import (
+    BACK_ENDS,
+    CASES,
+    EVERYONE,
+    MODELS,
+    PING_PONG_CASES,
+    REPLICA_CASES,
+    SHARDED_CASES,
+    TOOL_CASES,
+    TRAINERS,
+)
+from driver.contenders import BACK_END, GLOO, ROUNDEL, STAGING, Contender
 from driver.hosts import FRAMEWORKS, MIB
 from driver.results import (
     BARE,
@@ -186,11 +196,35 @@ def _sharded(results: Results) -> str:
     return _table("Sharded optimizers", "AdamW, against its fused form alone.", header, rows)
 
 
+def _against_gloo(results: Results) -> list[str]:
+    ours, names = BACK_END.name, [each.name for each in BACK_ENDS]
+    steps = [label for name in names for label in (alone(name), name)]
+
+    def row(case: str, labels: Sequence[str], ratio: Estimate | None) -> list[str]:
+        times = (_median(results.value(case, label), "seconds") for label in labels)
+        return [case, *times, _with_spread(ratio, "times")]
+
+    return [
+        _table(
+            "Send and receive",
+            "A round trip, by `dist.send` and `dist.recv`.",
+            ["Case", *names, "Speed against Gloo"],
+            [row(case, names, results.ratio(case, GLOO.name, ours)) for case in PING_PONG_CASES],
+        ),
+        _table(
+            "Hugging Face's Trainer and FSDP2",
+            "A step. What it adds to one alone includes PyTorch's own copying, on either back end.",
+            ["Case", *steps, "Added time against that on Gloo"],
+            [row(case, steps, results.added_time(case, ours, GLOO.name)) for case in TOOL_CASES],
+        ),
+    ]
+
+
 def markdown(results: Results) -> str:
     idle = [case for case in CASES if case.startswith("idle:")]
     memory = [case for case in CASES if case.startswith("memory:")]
     others = [*idle, *memory, *TRAINING_CASES, *REPLICA_CASES, *hosts.CASES]
-    others += [*grid.CELLS, *SHARDED_CASES]
+    others += [*grid.CELLS, *SHARDED_CASES, *PING_PONG_CASES, *TOOL_CASES]
     calls = [case for case in CASES if case not in others]
     contenders = [each.name for each in EVERYONE]
     trainers = [each.name for each in TRAINERS["torch"]]
@@ -250,6 +284,7 @@ def markdown(results: Results) -> str:
             medians("seconds"),
         ),
         _sharded(results),
+        *_against_gloo(results),
         _grid(
             "The check of replicas",
             "Medians. An empty step reduces one number; the check is of the whole model.",

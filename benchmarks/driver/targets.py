@@ -6,7 +6,16 @@ from dataclasses import dataclass
 from typing import Literal
 
 from driver import grid
-from driver.cases import ALLREDUCE_SIZES, DDP, EXCHANGES, MEMORY_SIZES, OUR_DDP, REPLICA_CASES
+from driver.cases import (
+    ALLREDUCE_SIZES,
+    DDP,
+    EXCHANGES,
+    MEMORY_SIZES,
+    OUR_DDP,
+    PING_PONG_CASES,
+    REPLICA_CASES,
+    TOOL_CASES,
+)
 from driver.contenders import (
     BACK_END,
     GLOO,
@@ -111,6 +120,13 @@ def _cheap_to_check(case: str) -> Target:
     return Target(case, "The check of replicas, in a step", "under", 0.01, "share", measure)
 
 
+def _adds_little(case: str) -> Target:
+    def measure(results: Results) -> Estimate | None:
+        return results.added_time(case, BACK_END.name, GLOO.name)
+
+    return Target(case, "Added time against that on Gloo", "at most", 1 / 3, "times", measure)
+
+
 def _across_hosts(flavour: str) -> list[Target]:
     def wire(quantity: str, top: str, bottom: str, bound: float) -> Target:
         case = f"{flavour}:wire"
@@ -185,4 +201,6 @@ TARGETS = [
     *(_cheap_to_trace(f"timeline:{name}") for name in FRAMEWORKS),
     *map(_cheap_to_check, REPLICA_CASES),
     *(target for flavour in MPI_FLAVOURS for target in _across_hosts(flavour)),
+    *(_faster(case, GLOO, 3, BACK_END) for case in PING_PONG_CASES),
+    *map(_adds_little, TOOL_CASES),
 ]

@@ -1,4 +1,4 @@
-"""A PyTorch step: alone, with `DistributedOptimizer` or with DistributedDataParallel."""
+"""A PyTorch step: alone, with `DistributedOptimizer`, DistributedDataParallel or FSDP2."""
 
 from __future__ import annotations
 
@@ -132,3 +132,29 @@ def adamw_step(library: Library, model: str, way: str) -> Workload:
         fingerprint=lambda: training.fingerprint(each.detach().numpy() for each in parameters),
         state_bytes=sum(each.untyped_storage().nbytes() for each in kept),
     )
+
+
+def fsdp2_step(library: Library, together: bool) -> Workload:
+    """The transformer with fused AdamW. Together, each of its layers is sharded by itself."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    network, inputs, targets = _adamw_network("transformer", library.rank)
+    if together:
+        mesh = init_device_mesh("cpu", (library.size,))
+        for module in (*network, network):
+            fully_shard(module, mesh=mesh)
+    parameters = list(network.parameters())
+    optimizer = torch.optim.AdamW(parameters, lr=training.ADAMW_RATE, fused=True)
+
+    def call() -> None:
+        optimizer.zero_grad()
+        nn.functional.mse_loss(network(inputs), targets).backward()
+        optimizer.step()
+
+    def fingerprint() -> str:
+        whole = (each.full_tensor() if together else each for each in parameters)
+        return training.fingerprint(each.detach().numpy() for each in whole)
+
+    call()
+    return Workload(call, 4 * sum(each.numel() for each in parameters), fingerprint=fingerprint)

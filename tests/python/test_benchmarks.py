@@ -23,6 +23,7 @@ from workloads import collectives
 from workloads.resnet import gradient_shapes
 
 MIB = 2**20
+OURS = "Roundel in torch.distributed"
 
 
 def run(program, *arguments, cache, **variables):
@@ -62,6 +63,7 @@ def test_a_quick_run_measures_roundel_and_names_the_missing_peers(tmp_path):
         "Local a += b",
     }
     assert len(samples["alltoall:4MiB"]["Roundel"]) == 3
+    assert min(samples.pop("pingpong:4MiB")["Roundel in torch.distributed"]) > 0
     assert all(min(each["Roundel"]) > 0 for each in samples.values())
     text = (tmp_path / "results.md").read_text()
     assert all(f"install-peers {peer}" in text for peer in peers)
@@ -77,6 +79,15 @@ def test_a_quick_run_trains_every_model(tmp_path):
     for case in report.TRAINING_CASES:
         assert {"Roundel", "Roundel, alone"} <= set(samples[case])
     assert {"Bare allreduce", "DDP on Roundel", "DDP on Gloo"} <= set(samples["torch:wide"])
+    for case in cases.TOOL_CASES:
+        assert set(samples[case]) == {OURS, f"{OURS}, alone", "Gloo", "Gloo, alone"}
+
+
+def test_a_ping_pong_is_measured_beside_gloo(tmp_path):
+    done = benchmark(tmp_path, "--quick", "--only", "pingpong")
+    assert done.returncode == 0, done.stderr
+    labels = {case: set(series) for case, series in samples_in(tmp_path).items()}
+    assert labels == {"pingpong:8B": {OURS, "Gloo"}, "pingpong:4MiB": {OURS, "Gloo"}}
 
 
 def test_two_hosts_are_measured_beside_raw_mpi(tmp_path, cluster):
@@ -142,6 +153,7 @@ def test_filters():
     assert cases.select(["4B", "mpich:4MiB"]) == ["allreduce:4B", "mpich:4MiB"]
     assert cases.select(["wire"]) == ["openmpi:wire", "mpich:wire"]
     assert len(cases.select(["overlap"])) == 4
+    assert cases.select(["fsdp2", "8B"]) == ["pingpong:8B", "tools:fsdp2"]
     assert "recommender" not in cases.select(["collectives", "training", "hosts"])
     assert {target.case for target in TARGETS} <= set(cases.CASES)
 
@@ -202,6 +214,31 @@ def test_the_report_judges_made_up_timings():
     ]
     assert "3.00 µs" in text
     assert "1.20 ms" in text
+
+
+def test_the_report_compares_the_back_ends():
+    alone = {f"{OURS}, alone": [0.1], "Gloo, alone": [0.2]}
+    samples = {
+        "pingpong:8B": {OURS: [1e-5], "Gloo": [4e-5]},
+        "pingpong:4MiB": {OURS: [1e-3], "Gloo": [2e-3]},
+        "tools:trainer": {OURS: [0.11], "Gloo": [0.24], **alone},
+        "tools:fsdp2": {OURS: [0.12], "Gloo": [0.24], **alone},
+    }
+    text = report.markdown(Results(samples=samples)).replace("\N{MULTIPLICATION SIGN}", "x")
+    lines = [line for line in text.splitlines() if line.startswith(("| pingpong", "| tools"))]
+    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines]
+    assert [row[2:] for row in rows[:4]] == [
+        ["at least 3.00x", "4.00x", "met"],
+        ["at least 3.00x", "2.00x", "missed"],
+        ["at most 0.33x", "0.25x", "met"],
+        ["at most 0.33x", "0.50x", "missed"],
+    ]
+    assert rows[4:] == [
+        ["pingpong:8B", "10.0 µs", "40.0 µs", "4.00x"],
+        ["pingpong:4MiB", "1.00 ms", "2.00 ms", "2.00x"],
+        ["tools:trainer", "100 ms", "110 ms", "200 ms", "240 ms", "0.25x"],
+        ["tools:fsdp2", "100 ms", "120 ms", "200 ms", "240 ms", "0.50x"],
+    ]
 
 
 def test_resnet50_has_its_published_size():
