@@ -1,6 +1,7 @@
-"""The examples for the Trainer, Lightning and FSDP2. They run on a test host, for Gloo's ports."""
+"""The examples and the code of docs/torch-tools.md. They run on a test host, for Gloo's ports."""
 
 import contextlib
+import copy
 import io
 import itertools
 import os
@@ -14,6 +15,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, DistributedSampler
 
@@ -33,10 +35,10 @@ def needs(module):
     return pytest.mark.skipif(not find_spec(module), reason=f"needs {module}")
 
 
-needs_fsdp2 = pytest.mark.skipif(torch.__version__ < "2.6", reason="it has no fully_shard")
+needs_new_torch = pytest.mark.skipif(torch.__version__ < "2.7", reason="needs PyTorch 2.7")
 RESUMING = [
     pytest.param("lightning_resume.py", marks=needs("lightning")),
-    pytest.param("fsdp2_resume.py", marks=needs_fsdp2),
+    pytest.param("fsdp2_resume.py", marks=needs_new_torch),
 ]
 
 
@@ -229,3 +231,42 @@ def test_two_ranks_resume_what_three_began_under_torchrun(
         output = torchrun(cluster, ranks, example, tmp_path, "--text", text, "--epochs", epoch)
         losses.append(only_loss_in(output, epoch, ranks, "roundel"))
     assert_same_training((losses, weights_after(2, tmp_path)), one_process)
+
+
+@pytest.mark.parametrize(
+    "heading",
+    [
+        "DistributedDataParallel",
+        pytest.param("Accelerate", marks=needs("accelerate")),
+        pytest.param("Pipelining", marks=needs_new_torch),
+    ],
+)
+def test_the_pages_code_takes_the_step_of_one_process(heading, pair):
+    page = (ROOT / "docs" / "torch-tools.md").read_text()
+    imports, code = (
+        re.search(r"```python\n(.*?)```", each, re.DOTALL)[1]
+        for each in (page, page.partition(f"\n## {heading}\n")[2])
+    )
+
+    def check():
+        rank, loss_of = int(os.environ["RANK"]), torch.nn.functional.mse_loss
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Linear(3, 3))
+        inputs, targets = torch.randn(2, 8, 3)
+        loss_of((reference := copy.deepcopy(model))(inputs), targets).backward()
+        torch.optim.SGD(reference.parameters(), 0.1).step()
+
+        rows = list(zip(inputs, targets, strict=True))
+        loader = {
+            "DistributedDataParallel": DataLoader(rows[rank::2], 4),
+            "Accelerate": DataLoader(rows, 4),
+            "Pipelining": DataLoader(rows, 8),
+        }[heading]
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        given = {"model": model, "optimizer": optimizer, "loader": loader, "loss_of": loss_of}
+        exec(imports + code, given)
+        assert dist.get_backend() == "roundel"
+        dist.destroy_process_group()
+        assert_close(model[rank].state_dict(), reference[rank].state_dict())
+
+    pair.run(check)
