@@ -23,7 +23,7 @@ bool holds_name(const Operation& operation) {
 /// Notes the point in its CUDA stream after which an operation may run.
 void mark_submission(Operation& operation) {
   const Request& request = operation.request;
-  if (!request.cuda) return;
+  if (!request.cuda || operation.inputs_ready) return;
   try {
     operation.inputs_ready = std::make_shared<cuda::Event>(*request.cuda);
   } catch (const Error& error) {
@@ -345,7 +345,7 @@ void ProcessSet::expire_if_late(const Request& request, std::chrono::nanoseconds
     }
   }
   std::string reason =
-      fmt::format("{} timed out after {} s in {}", name_rank(*config_, rank_),
+      fmt::format("{} reached the group's timeout of {} s in {}", name_rank(*config_, rank_),
                   std::chrono::duration<double>(timeout).count(), describe(request));
   if (!missing.empty()) reason += fmt::format(". Missing ranks: {}", watch::list_ranks(missing));
   expiry_ = {rank_, std::move(reason), Departure::Cause::kLeftSet};

@@ -42,9 +42,12 @@ BACK_END = Feature(
     'the back end "roundel"',
     has={
         "torch._C": "_current_graph_task_id",
-        "torch.autograd": "_profiler_enabled _record_function_with_args_enter "
-        "_record_function_with_args_exit",
+        "torch.autograd": "_profiler_enabled _record_function_with_args_enter",
     },
+)
+BACK_END_BESIDE_OTHERS = Feature(
+    'a group of "roundel" under a default group of another back end',
+    has={"torch.distributed.distributed_c10d": "_get_default_store"},
 )
 FSDP = Feature(
     "telling FSDP's shards from replicas",
@@ -73,5 +76,6 @@ UNCHECKED = (
     "_reduce_scatter_base _set_default_timeout _set_group_desc "
     "_source_rank _start_coalescing _timeout",
     "torch.distributed._tensor",  # The earlier name of a module that is public now.
+    "_call_end_callbacks_on_jit_fut _RecordFunction",  # They end a profiler's event.
     "torch._dynamo",  # Tells that the compiler is loaded.
 )

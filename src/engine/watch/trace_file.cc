@@ -19,8 +19,9 @@ namespace roundel::watch {
 namespace {
 
 constexpr std::size_t kMostQueuedBytes = std::size_t{64} << 20;
-/// Batches that are queued together share a write, up to about this size.
-constexpr std::size_t kWriteBytes = std::size_t{1} << 20;
+/// Batches that are queued together share a write, up to about this size. A write that fails is
+/// lost whole.
+constexpr std::size_t kWriteBytes = std::size_t{256} << 10;
 /// Further names of a rank, as when they hold a step's number, share the row of their collective.
 constexpr std::size_t kMostLabels = 1024;
 

@@ -32,7 +32,7 @@ from roundel.torch.c10d.buffers import (
 from roundel.torch.c10d.profiling import is_profiling, profiled
 from roundel.torch.c10d.work import PendingWork, Work
 from roundel.torch.sparse import start_sparse_allreduce
-from roundel.torch.staging import follow_side_streams, is_on_gpu, on_stream, side_stream
+from roundel.torch.staging import follow_side_streams, on_stream, side_stream_for
 from roundel.torch.uncompiled import uncompiled
 
 Item = TypeVar("Item")
@@ -93,7 +93,7 @@ def _runs_as(
         form = asynchronous if getattr(options, "asyncOp", True) else blocking
         arguments = self._group, form, inputs, None, op, 1.0, 1.0, 0, root, splits, into
         if form is asynchronous:
-            stream = _stream_for(inputs)
+            stream = side_stream_for(inputs)
             with nullcontext() if stream is None else on_stream(stream):
                 handle = call(*arguments)
             return self._pending.add(Work(self._pending, outputs, handle, deliver, stream))
@@ -113,20 +113,15 @@ def _runs_as(
                 raise
             if not is_profiling():
                 return run(self, plan)
-            with profiled(label, plan.inputs):
-                return run(self, plan)
+            # The inputs follow the outputs, where those are apart.
+            tensors = [
+                each for each in (*args, *kwargs.values())[:2] if isinstance(each, Tensor | list)
+            ]
+            return profiled(label, tensors[-1:], partial(run, self, plan))
 
         return start
 
     return decorate
-
-
-def _stream_for(inputs: Tensor | Tensors | None) -> Any:
-    """None unless they are all on one GPU."""
-    tensors = [inputs] if isinstance(inputs, Tensor) else inputs
-    if not tensors or not is_on_gpu(tensors[0]):
-        return None
-    return side_stream(tensors[0]) if len({each.device for each in tensors}) == 1 else None
 
 
 def _op_of(options: Any) -> tuple[int, Any]:
@@ -228,7 +223,7 @@ class Collectives(dist.ProcessGroup):  # type: ignore[misc]
         only(tensors)
         return self._plan_allreduce(tensors, opts)
 
-    @_runs_as(Collective.ALLREDUCE, "allreduce_coalesced")
+    @_runs_as(Collective.ALLREDUCE, "all_reduce")
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> _Plan:
         return self._plan_allreduce(tensors, opts)
 
@@ -247,10 +242,14 @@ class Collectives(dist.ProcessGroup):  # type: ignore[misc]
         except UsageError as error:
             self._group.decline(Collective.ALLGATHER, "", str(error))
             raise
-        with profiled("sparse_all_reduce", None), torch.no_grad():
+
+        def run() -> Work:
             (total,) = start_sparse_allreduce([own], self._group, op, None)()
-            tensor.copy_(total.coalesce())
-        return self._pending.add(Work(self._pending, [tensor]).note_delivery())
+            with torch.no_grad():
+                tensor.copy_(total.coalesce())
+            return self._pending.add(Work(self._pending, [tensor]).note_delivery())
+
+        return profiled("sparse_all_reduce", tensor, run) if is_profiling() else run()
 
     @_runs_as(Collective.BROADCAST, "broadcast")
     def broadcast(self, tensors: Tensor | Tensors, opts: Any = None) -> _Plan:
@@ -274,7 +273,9 @@ class Collectives(dist.ProcessGroup):  # type: ignore[misc]
         require_room([listed[self.rank()]], [], tensor.numel())
         if any(output.shape != outputs[0].shape for output in outputs):
             deliver = partial(fill_unequal, outputs, self._group.ranks)
-            return _Plan(opts, [flat(tensor), shape_row(tensor)], listed, deliver)
+            shape = shape_row(tensor)
+            into = direct_rooms([outputs, [shape.new_empty(len(outputs), shape.numel())]])
+            return _Plan(opts, [flat(tensor), shape], listed, deliver, into=into)
         # As one row, so that the engine compares the ranks' shapes.
         row = plain(tensor.detach())[None]
         deliver = partial(fill_each, [outputs])

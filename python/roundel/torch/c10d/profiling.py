@@ -1,22 +1,43 @@
-"""Shows operations in `torch.profiler`, under names like Gloo's: "roundel:all_reduce"."""
+"""Shows operations in `torch.profiler` as Gloo's appear: "roundel:all_reduce", and so on."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.futures import Future
+
+Result = TypeVar("Result")
+
+_PREFIX = "roundel"
 
 
 def is_profiling() -> bool:
     return bool(torch.autograd._profiler_enabled())
 
 
-@contextmanager
-def profiled(label: str, inputs: Tensor | list[Tensor] | None) -> Iterator[None]:
-    """Unlike `record_function`, this gives the profiler the inputs' shapes."""
-    tensors = [inputs] if isinstance(inputs, Tensor) else inputs or []
-    span = torch.autograd._record_function_with_args_enter(f"roundel:{label}", *tensors)
+def _tensors_in(inputs: Any) -> Iterator[Tensor]:
+    if isinstance(inputs, Tensor):
+        yield inputs
+    elif isinstance(inputs, list):
+        for each in inputs:
+            yield from _tensors_in(each)
+
+
+def profiled(label: str, inputs: Any, call: Callable[[], Result]) -> Result:
+    """Shows a call as an event, with the shapes of `inputs`.
+
+    No event may outlast its call: PyTorch crashes on one that ends after the profiler has stopped.
+    """
+    name = f"{_PREFIX}:{label}"
+    record = torch.autograd._record_function_with_args_enter(name, *_tensors_in(inputs))
+    ended = Future()
+    torch.ops.profiler._call_end_callbacks_on_jit_fut._RecordFunction(record, ended)
     try:
-        yield
+        return call()
     finally:
-        torch.autograd._record_function_with_args_exit(span)
+        # Tools tell communication from computing by its ending on another thread.
+        thread = threading.Thread(target=ended.set_result, args=[None], name="profiler")
+        thread.start()
+        thread.join()

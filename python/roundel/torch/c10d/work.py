@@ -78,7 +78,8 @@ class Work(dist.Work):  # type: ignore[misc]
                 return
             try:
                 with self._on_own_stream():
-                    result = self._handle.wait()
+                    wait = self._handle.wait
+                    result = profiled("wait", None, wait) if is_profiling() else wait()
                     if self._deliver:
                         self._deliver(result)
                     self.note_delivery()
@@ -134,9 +135,6 @@ class Work(dist.Work):  # type: ignore[misc]
         if limit and not self.ends_within(limit.total_seconds()):
             self._pending.claim(self, linger=True)  # So that the group's end does not wait for it.
             raise CollectiveError(f"the operation timed out: it has not ended after {limit}")
-        if self._handle is not None and is_profiling():
-            with profiled("wait", None):
-                self.settle()
         self.result()
         # C++ always passes a timeout, and may ask for the result next.
         self._pending.claim(self, linger=timeout is not None)
@@ -188,20 +186,21 @@ class Work(dist.Work):  # type: ignore[misc]
 
 
 class Receipt(Work):
-    """The work of a receive, which learns its sender. `ranks` are the group's, in its order."""
+    """The work of a receive. `ranks` are the group's, in its order."""
 
-    def __init__(self, pending: "PendingWork", tensor: Tensor, ranks: list[int]) -> None:
-        super().__init__(pending, [tensor])
+    def __init__(
+        self,
+        pending: "PendingWork",
+        tensor: Tensor,
+        ranks: list[int],
+        sender: Handle | int,
+        stream: Any,
+    ) -> None:
+        senders = [sender] if isinstance(sender, int) else []
+        handle = None if isinstance(sender, int) else sender
+        super().__init__(pending, [tensor], handle, senders.append, stream)
         self._ranks = ranks
-        self._senders: list[int] = []
-
-    def expect(self, handle: Handle) -> "Receipt":
-        self._handle, self._deliver = handle, self._senders.append
-        return self
-
-    def came_from(self, rank: int) -> "Receipt":
-        self._senders.append(rank)
-        return self
+        self._senders = senders
 
     def source_rank(self) -> int:
         self.result()
