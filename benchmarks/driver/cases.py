@@ -276,7 +276,7 @@ PING_PONG_CASES = {
     f"pingpong:{name}": partial(ping_pong, nbytes=n) for name, n in MESSAGE_SIZES.items()
 }
 TOOL_CASES = {
-    "tools:trainer": partial(tool, builder="trainer.step", rounds=24),
+    "tools:trainer": partial(tool, builder="trainer.step", rounds=20),
     "tools:fsdp2": partial(tool, builder="torch_training.fsdp2_step", rounds=30),
 }
 CASES: dict[str, Callable[[Session], Samples]] = {
