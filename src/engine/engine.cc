@@ -11,8 +11,8 @@
 #include "core/spin.h"
 #include "engine/eager.h"
 #include "engine/gpu_executor.h"
-#include "engine/group_making.h"
 #include "engine/operands.h"
+#include "engine/set_ids.h"
 #include "engine/validation.h"
 #include "roundel/errors.h"
 #include "transport/device/backends.h"
@@ -128,8 +128,11 @@ std::shared_ptr<ProcessSet> Engine::open_set(int id, std::vector<int> ranks,
 std::shared_ptr<ProcessSet> Engine::open_pair(int peer) {
   const std::scoped_lock lock(sets_mutex_);
   const auto [low, high] = std::minmax(config_.placement.rank, peer);
-  const int id = id_of_pair(low, high, config_.placement.size);
-  return add_set(id, {low, high}, transport_->open_pair_channel(peer));
+  const std::int64_t id = id_of_pair(low, high, config_.placement.size);
+  if (!std::in_range<int>(id)) {
+    throw UsageError("tensors on devices can be sent only in a job of at most 32,767 ranks");
+  }
+  return add_set(static_cast<int>(id), {low, high}, transport_->open_pair_channel(peer));
 }
 
 std::shared_ptr<ProcessSet> Engine::add_set(int id, std::vector<int> ranks,

@@ -9,6 +9,7 @@
 #include <fmt/ranges.h>
 
 #include "core/hash.h"
+#include "engine/set_ids.h"
 #include "engine/watch/stall_detector.h"
 #include "roundel/errors.h"
 
@@ -25,9 +26,6 @@ template <typename Value>
 TensorView bytes_of(std::span<Value> values) {
   return {values.data(), DType::kUint8, {static_cast<std::int64_t>(values.size_bytes())}};
 }
-
-/// Unique to `number` and `rank`. Even numbers are for groups, and odd ones for pairs.
-std::int64_t id_for(std::int64_t number, int rank, int size) { return -1 - number * size - rank; }
 
 /// By rank.
 std::vector<Proposal> gather_from_all(const Group& world, Proposal own, std::string name) {
@@ -84,12 +82,6 @@ void require_valid_ranks(const std::vector<int>& ranks, int size) {
   }
 }
 
-int id_of_pair(int low, int high, int size) {
-  const std::int64_t id = id_for(2 * std::int64_t{high} + 1, low, size);
-  if (id >= std::numeric_limits<int>::min()) return static_cast<int>(id);
-  throw UsageError("tensors on devices can be sent only in a job of at most 32,767 ranks");
-}
-
 std::shared_ptr<ProcessSet> open_set_with_all(Engine& engine, const Group& world,
                                               std::vector<int> ranks) {
   SetIds& ids = engine.set_ids();
@@ -111,7 +103,7 @@ std::shared_ptr<ProcessSet> open_set_among_members(Engine& engine, const Group& 
   SetIds& ids = engine.set_ids();
   const std::scoped_lock lock(ids.opening);
   const Proposal own{engine.reserve(ranks),
-                     id_for(2 * ids.among_members++, world.rank(), world.size())};
+                     id_of_group(ids.among_members++, world.rank(), world.size())};
   const std::string name = fmt::format("a new group of the ranks {}", watch::list_ranks(ranks));
   const std::vector<Proposal> proposals = std::ssize(ranks) == world.size()
                                               ? gather_from_all(world, own, name)

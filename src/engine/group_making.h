@@ -13,9 +13,6 @@ namespace roundel {
 /// Throws UsageError unless the sorted `ranks` can form a set in a job of that size.
 void require_valid_ranks(const std::vector<int>& ranks, int size);
 
-/// For the set through which two ranks send each other tensors on devices.
-int id_of_pair(int low, int high, int size);
-
 /// All ranks call it. The set gets the next of the positive ids.
 std::shared_ptr<ProcessSet> open_set_with_all(Engine& engine, const Group& world,
                                               std::vector<int> ranks);

@@ -402,7 +402,7 @@ void Messenger::inspect(Operation::Time now, watch::Snapshot& snapshot) {
     // A receive may be posted long before it is needed, so only a thread's wait counts.
     if (operation.sleeper == 0 || operation.transferring) return;
     if (!transfer.awaited_since) transfer.awaited_since = now;
-    transfer.set->expire_if_late(operation.request, now - *transfer.awaited_since);
+    transfer.set->expire_if_late(operation.request, now - *transfer.awaited_since, snapshot);
   });
   for (const auto& [rank, peer] : peers_) {
     if (peer.matches == 0 && !by_peer.contains(rank)) continue;

@@ -331,13 +331,18 @@ void ProcessSet::inspect(Operation::Time now, watch::Snapshot& snapshot) {
   watch::add_backlog(std::move(backlog), unfinished_, now, snapshot);
   for (const std::shared_ptr<Operation>& operation : unfinished_) {
     if (operation->declined || operation->transferring || operation->gpu_work) continue;
-    expire_if_late(operation->request, now - operation->waiting_since.value_or(now));
+    expire_if_late(operation->request, now - operation->waiting_since.value_or(now), snapshot);
   }
 }
 
-void ProcessSet::expire_if_late(const Request& request, std::chrono::nanoseconds waited) {
+void ProcessSet::expire_if_late(const Request& request, std::chrono::nanoseconds waited,
+                                watch::Snapshot& snapshot) {
+  // A longer one is a last resort, such as PyTorch's default, and no part of the program's plan.
+  constexpr std::chrono::minutes kLongestPlanned(5);
   const std::chrono::milliseconds timeout = timeout_;
-  if (expiry_ || !connection_ || timeout.count() == 0 || waited < timeout) return;
+  if (!connection_ || timeout.count() == 0) return;
+  snapshot.times_out = snapshot.times_out || timeout <= kLongestPlanned;
+  if (expiry_ || waited < timeout) return;
   std::vector<int> missing;
   if (!is_send_or_receive(request.collective)) {
     for (const std::size_t member : connection_->channel->absentees()) {

@@ -81,7 +81,8 @@ class ProcessSet : public std::enable_shared_from_this<ProcessSet> {
   /// Does all that can be done without waiting. Returns whether that was anything.
   bool advance(Operations& finished);
   /// Makes the next `advance` throw a Departure from the set, if `waited` has reached the timeout.
-  void expire_if_late(const Request& request, std::chrono::nanoseconds waited);
+  void expire_if_late(const Request& request, std::chrono::nanoseconds waited,
+                      watch::Snapshot& snapshot);
   /// Tells the other members. `close` must follow.
   void leave(const Departure& departure);
   /// Fails everything that is unfinished, or is submitted later, with `reason`.

@@ -79,6 +79,8 @@ Status ActivityProbe::examine(Snapshot snapshot, Clock::time_point now) {
   if (answer_) status.place = printable(answer_->place.substr(0, kMaxTextBytes));
   if (snapshot.in_graph) {
     status.hope = "a running graph";
+  } else if (snapshot.times_out) {
+    status.hope = "the code that follows a group's timeout";
   } else if (!answer_) {
     status.hope = "another thread";
   } else if (!answer_->other_threads.empty()) {

@@ -6,12 +6,16 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include "engine/set_ids.h"
+
 namespace roundel::watch {
 namespace {
 
 using namespace std::chrono_literals;
 
 constexpr std::size_t kMostListed = 8;
+constexpr std::string_view kAdviceOnGroups =
+    "Give a group's ranks the same operations in the same order, and each send its receive";
 constexpr std::string_view kAdvice =
     "If ranks run different numbers of steps, call join() after the last; otherwise give them the "
     "same operations and names";
@@ -119,7 +123,9 @@ std::vector<std::string> StallDetector::describe_waits(const std::vector<int>& k
     if (backlog.keys.size() > 1) wait += fmt::format(" (with {} more)", backlog.keys.size() - 1);
     if (backlog.set > 0) wait += fmt::format(" in process set {}", backlog.set);
     if (!backlog.ranks.empty()) {
-      wait += fmt::format(" in a group of the ranks {}", list_ranks(backlog.ranks));
+      wait += fmt::format(" in group {} of the ranks {}",
+                          number_of_group(backlog.set, config_.placement.size),
+                          list_ranks(backlog.ranks));
     }
     if (!status.place.empty()) wait += fmt::format(" at {}", status.place);
     const auto same = std::ranges::find(waits, wait, [](const auto& each) { return each.first; });
@@ -163,17 +169,23 @@ void StallDetector::review_deadlock(Clock::time_point now, Findings& findings) {
   if (now - knot_since_ < (undecided ? period_ * 4 : period_ * 3 / 2)) return;
 
   const std::vector<std::string> waits = describe_waits(knot);
+  const bool is_about_groups = std::ranges::any_of(knot, [this](int rank) {
+    return std::ranges::any_of(heard_.at(rank).status.backlogs, [](const Backlog& each) {
+      return !each.keys.empty() && (each.set < 0 || each.peer != Backlog::kNoPeer);
+    });
+  });
+  const std::string_view advice = is_about_groups ? kAdviceOnGroups : kAdvice;
   if (const std::vector<int> certain = find_knot(Activity::kStuck); !certain.empty()) {
     findings.verdict = {
         .culprit = certain.front(),
-        .reason = fmt::format("the ranks are deadlocked: {}. {}", fmt::join(waits, "; "), kAdvice)};
+        .reason = fmt::format("the ranks are deadlocked: {}. {}", fmt::join(waits, "; "), advice)};
   } else if (!std::exchange(knot_reported_, true)) {
     const int hopeful = *std::ranges::find(
         knot, Activity::kIdle, [this](int rank) { return heard_.at(rank).status.activity; });
     findings.warnings.push_back(fmt::format(
         "the ranks seem to be deadlocked:\n  {}\n{}. The job goes on, because {} on rank {} could "
         "still submit what is missing; ROUNDEL_STALL_SHUTDOWN_TIME_SECONDS sets a limit",
-        fmt::join(waits, "\n  "), kAdvice, heard_.at(hopeful).status.hope, hopeful));
+        fmt::join(waits, "\n  "), advice, heard_.at(hopeful).status.hope, hopeful));
   }
 }
 

@@ -45,6 +45,8 @@ struct Snapshot {
   /// The kernel's ids of the threads that sleep in the engine.
   std::vector<int> waiters{};
   bool in_graph = false;
+  /// A timeout will soon end one of the waits, and the program may go on from that.
+  bool times_out = false;
   /// The oldest operation that keeps a thread from returning to the interpreter, if there is one.
   std::string uninterruptible{};
   std::chrono::steady_clock::time_point uninterruptible_since{};

@@ -195,6 +195,45 @@ def test_works_and_futures(trio):
     run(trio, check)
 
 
+def test_work_that_nobody_waits_for_is_delivered_or_raises(trio):
+    def check(rank):
+        def mismatched(group=None):
+            return dist.all_reduce(torch.ones(2 + rank), group=group, async_op=True)
+
+        for later in (dist.all_reduce, lambda x: dist.all_reduce(x, async_op=True).wait()):
+            dist.all_gather(list(outputs := torch.zeros(3, 2)), torch.ones(2), async_op=True)
+            later(torch.ones(1))
+            equal(outputs, torch.ones(3, 2))
+
+        def poll(work):
+            while not work.is_completed():
+                time.sleep(0.001)
+
+        with pytest.raises(MismatchError, match="shape"):
+            poll(mismatched())
+        mismatched()
+        with pytest.raises(MismatchError, match="shape"):
+            dist.barrier()
+        dist.barrier()  # Each error is raised once.
+        if not IS_OLD:
+            mismatched(group := dist.new_group())
+            with pytest.raises(MismatchError, match="shape"):
+                group.shutdown()
+
+    run(trio, check)
+
+
+def test_axes_of_length_1_need_not_agree(trio):
+    def check(rank):
+        tensor = torch.full([(), (1,), (1, 1)][rank], 1.0 + rank)
+        dist.all_reduce(tensor)
+        assert tensor.item() == 6
+        dist.broadcast(tensor.fill_(rank), 2)
+        assert tensor.item() == 2
+
+    run(trio, check)
+
+
 def test_errors_name_their_cause_and_leave_the_job_usable(trio):
     def check(rank):
         one, three = torch.ones(1), torch.ones(3)
@@ -335,12 +374,12 @@ def test_a_failed_bucket_raises_from_the_backward_pass(anywhere):
     run(anywhere, check)
 
 
-def test_a_future_from_a_backward_pass_is_left_pending_between_hosts(two_hosts):
+def test_a_scripts_future_from_a_backward_pass_is_left_pending(anywhere):
     def check(rank):
         side, futures = dist.new_group(), []
 
         def hook(gradient):
-            if rank == 1:
+            if rank > 0:
                 dist.barrier(side)
             futures.append(dist.all_reduce(gradient.clone(), async_op=True).get_future())
             if rank == 0:
@@ -350,9 +389,9 @@ def test_a_future_from_a_backward_pass_is_left_pending_between_hosts(two_hosts):
         weight = torch.ones(1, requires_grad=True)
         weight.register_hook(hook)
         (3 * weight).backward()
-        assert futures[0].wait()[0] == 6
+        assert futures[0].wait()[0] == 3 * dist.get_world_size()
 
-    run(two_hosts, check)
+    run(anywhere, check)
 
 
 @pytest.mark.skipif(IS_OLD, reason="it has no fully_shard")

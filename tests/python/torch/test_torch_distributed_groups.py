@@ -130,6 +130,30 @@ def test_timeouts_and_aborts_end_one_group_and_say_why(anywhere):
     run(anywhere, check)
 
 
+@pytest.mark.skipif(IS_OLD, reason="it tells no group of its end")
+def test_a_rank_that_raises_leaves_its_group_without_waiting(trio):
+    def check(rank):
+        group = dist.new_group()
+
+        def fail():
+            try:
+                dist.isend(torch.ones(1), 1, group)
+                dist.barrier(group, async_op=True)
+                raise KeyError("label")
+            finally:
+                dist.destroy_process_group(group)
+
+        if rank == 0:
+            with pytest.raises(KeyError):
+                fail()
+        dist.barrier()
+        if rank > 0:
+            with pytest.raises(RuntimeError, match="destroy_process_group after KeyError: 'label'"):
+                [dist.barrier(group) for _ in range(2)]
+
+    run(trio, check)
+
+
 def test_send_and_receive(anywhere):
     def check(rank):
         size = dist.get_world_size()

@@ -38,6 +38,11 @@ def plain(tensor: Tensor, op: int | None = None) -> Tensor:
     return tensor.view(torch.uint8) if op is None and tensor.dtype in _FLOAT8 else tensor
 
 
+def compared(tensor: Tensor, op: int | None = None) -> Tensor:
+    """As `plain`, for the engine to compare with other ranks'. Axes of length 1 do not count."""
+    return plain(tensor.detach().squeeze() if 1 in tensor.shape else tensor, op)
+
+
 def flat(tensor: Tensor, op: int | None = None) -> Tensor:
     return plain(tensor.detach(), op).reshape(-1)
 

@@ -16,6 +16,7 @@ from roundel.options import Average, Max, Min, Product, Sum
 from roundel.torch import forms
 from roundel.torch.c10d.buffers import (
     Tensors,
+    compared,
     direct_rooms,
     equal_parts,
     fill_each,
@@ -88,6 +89,7 @@ def _runs_as(
     blocking, asynchronous = _FORMS[collective]
 
     def run(self: "Collectives", plan: _Plan) -> Work:
+        self._started += 1
         options, inputs, outputs, deliver, op, root, splits, into = plan
         # Older versions of PyTorch do not say whether the caller is about to wait.
         form = asynchronous if getattr(options, "asyncOp", True) else blocking
@@ -100,6 +102,7 @@ def _runs_as(
         result = call(*arguments)
         if deliver:
             deliver(result)
+        self._pending.check_earlier()
         return Work(self._pending, outputs)
 
     def decorate(make_plan: Callable[..., _Plan]) -> Callable[..., Work]:
@@ -165,6 +168,10 @@ class Collectives(dist.ProcessGroup):  # type: ignore[misc]
         #: By member: its number in PyTorch's group. None where those are the same.
         self._order = None if ranks == group.ranks else [ranks.index(r) for r in group.ranks]
         self._pending = PendingWork(on_one_host=group.hosts == 1)
+        self._started = 0
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self._started
 
     def _by_member(self, items: list[Item]) -> list[Item]:
         """Takes one for each rank of PyTorch's group."""
@@ -230,8 +237,8 @@ class Collectives(dist.ProcessGroup):  # type: ignore[misc]
     def _plan_allreduce(self, tensors: Tensors, opts: Any) -> _Plan:
         op, factor = _op_of(opts)
         if factor is None:
-            return _Plan(opts, [plain(tensor, op) for tensor in tensors], tensors, None, op)
-        scaled = [plain(_times(tensor, factor).contiguous(), op) for tensor in tensors]
+            return _Plan(opts, [compared(tensor, op) for tensor in tensors], tensors, None, op)
+        scaled = [compared(_times(tensor, factor).contiguous(), op) for tensor in tensors]
         return _Plan(opts, scaled, tensors, partial(fill_each, [[each] for each in tensors]), op)
 
     @uncompiled
@@ -254,14 +261,14 @@ class Collectives(dist.ProcessGroup):  # type: ignore[misc]
     @_runs_as(Collective.BROADCAST, "broadcast")
     def broadcast(self, tensors: Tensor | Tensors, opts: Any = None) -> _Plan:
         tensor = only(tensors)
-        return _Plan(opts, plain(tensor), [tensor], root=self._ranks[self._root(opts)])
+        return _Plan(opts, compared(tensor), [tensor], root=self._ranks[self._root(opts)])
 
     @_runs_as(Collective.REDUCESCATTER, "reduce")
     def reduce(self, tensors: Tensor | Tensors, opts: Any = None) -> _Plan:
         """The tensor is one row, which the root keeps."""
         tensor, (op, factor), root = only(tensors), _op_of(opts), self._root(opts)
         deliver = partial(fill_each, [[tensor] if root == self.rank() else []])
-        row = plain(_times(tensor.detach(), factor), op)[None]
+        row = compared(_times(tensor.detach(), factor), op)[None]
         return _Plan(opts, [row], [tensor], deliver, op, splits=[self._only_for(root, 1)])
 
     @_runs_as(Collective.ALLGATHER, "all_gather")
@@ -277,7 +284,7 @@ class Collectives(dist.ProcessGroup):  # type: ignore[misc]
             into = direct_rooms([outputs, [shape.new_empty(len(outputs), shape.numel())]])
             return _Plan(opts, [flat(tensor), shape], listed, deliver, into=into)
         # As one row, so that the engine compares the ranks' shapes.
-        row = plain(tensor.detach())[None]
+        row = compared(tensor.detach())[None]
         deliver = partial(fill_each, [outputs])
         return _Plan(opts, [row], listed, deliver, into=direct_rooms([outputs]))
 

@@ -1,5 +1,7 @@
 """A process group from its making to its end, and what PyTorch asks of it beside collectives."""
 
+import sys
+import time
 import weakref
 from datetime import timedelta
 from types import SimpleNamespace
@@ -16,15 +18,31 @@ from roundel.torch.c10d.work import CombinedWork, PendingWork, Work
 
 NAME = "roundel"
 
+#: A send that takes longer than this may well have no receive.
+_SECONDS_FOR_SENDS = 1.0
 
-def _finish_and_leave(group: Group, *owed: PendingWork) -> None:
-    """Other ranks may be waiting for an operation whose work this one has dropped."""
+
+def _finish_and_leave(group: Group, collectives: PendingWork, sends: PendingWork) -> None:
+    """Other ranks may be waiting for an operation whose work this one has dropped.
+
+    A rank that is handling an exception waits for nothing, so that nothing hides that.
+    """
+    if (error := sys.exc_info()[1]) is not None and not _is_clean_exit(error):
+        group.leave(f"it has called destroy_process_group after {type(error).__name__}: {error}")
+        return
     try:
-        for pending in owed:
-            for work in pending.outstanding():
-                work.settle()
+        deadline = time.monotonic() + _SECONDS_FOR_SENDS
+        for send in sends.outstanding():
+            send.ends_within(deadline - time.monotonic())
+        for work in collectives.outstanding():
+            work.settle()
+        collectives.check_earlier()
     finally:
         group.leave("it has called destroy_process_group")
+
+
+def _is_clean_exit(error: BaseException) -> bool:
+    return isinstance(error, SystemExit) and not error.code
 
 
 class _Backend:
@@ -33,9 +51,13 @@ class _Backend:
     supports_splitting = True
     supports_coalescing = False
 
-    def __init__(self, group: Group) -> None:
+    def __init__(self, owner: Collectives, group: Group) -> None:
+        self._owner = weakref.proxy(owner)
         self._group = group
         self.options = SimpleNamespace()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._owner, name)
 
     def name(self) -> str:
         return NAME
@@ -58,7 +80,7 @@ class RoundelProcessGroup(Collectives):
         self._store = store
         self._messages = Messages(self._group, ranks)
         self._before_coalescing: set[Work] = set()
-        self._backend = _Backend(self._group)
+        self._backend = _Backend(self, self._group)
         self.set_timeout(timeout)
         # Older versions of PyTorch destroy a group by dropping it.
         self._close = weakref.finalize(
@@ -109,6 +131,7 @@ class RoundelProcessGroup(Collectives):
     ) -> None:
         limit = self._timeout if timeout is None else timeout
         self._messages.monitored_barrier(limit, wait_all_ranks)
+        self._pending.check_earlier()
 
     def send(self, tensors: Tensors, dstRank: int, tag: int = 0) -> Work:
         return self._messages.send(only(tensors), dstRank, tag, is_blocking_call())

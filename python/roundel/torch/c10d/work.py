@@ -1,6 +1,7 @@
 """Operations in flight, as `torch.distributed` and DistributedDataParallel expect them."""
 
 import atexit
+import enum
 import sys
 import threading
 import time
@@ -18,7 +19,7 @@ from torch.futures import Future
 
 from roundel._core import runtime
 from roundel._native import Handle
-from roundel.errors import CollectiveError
+from roundel.errors import CollectiveError, MismatchError
 from roundel.torch import _compat
 from roundel.torch.c10d.profiling import is_profiling, profiled
 from roundel.torch.staging import Delivery, is_on_gpu, on_stream
@@ -40,6 +41,8 @@ class Work(dist.Work):  # type: ignore[misc]
     """
 
     _limit: timedelta | None = None
+    #: The program has been given its error, or has a future that will have it.
+    _is_reported = False
 
     def __init__(
         self,
@@ -96,7 +99,7 @@ class Work(dist.Work):  # type: ignore[misc]
             self._delivery = Delivery(outputs)
         return self
 
-    def _order_current_stream(self) -> None:
+    def order_current_stream(self) -> None:
         if self._delivery:
             self._delivery.order_current_stream()
 
@@ -124,36 +127,47 @@ class Work(dist.Work):  # type: ignore[misc]
         return True
 
     def is_completed(self) -> bool:
+        """Raises if it has failed, since the caller is about to use the outputs."""
         if completed := self.poll():
             self._pending.claim(self)
-            self._order_current_stream()
+            self.result()
         return completed
+
+    def has_unreported_error(self) -> bool:
+        """Other errors end the group, and so come from every later operation."""
+        return isinstance(self._error, MismatchError) and not self._is_reported
 
     @uncompiled
     def wait(self, timeout: timedelta | None = None) -> bool:
         limit = timeout or self._limit
         if limit and not self.ends_within(limit.total_seconds()):
+            self._is_reported = True
             self._pending.claim(self, linger=True)  # So that the group's end does not wait for it.
             raise CollectiveError(f"the operation timed out: it has not ended after {limit}")
         self.result()
         # C++ always passes a timeout, and may ask for the result next.
         self._pending.claim(self, linger=timeout is not None)
+        self._pending.check_earlier()
         return True
 
     def is_success(self) -> bool:
-        return self.poll() and self._error is None
+        return self.poll() and self.exception() is None
 
     def exception(self) -> Exception | None:
-        return self._error if self.poll() else None
+        if not self.poll():
+            return None
+        self._is_reported = True
+        return self._error
 
     def synchronize(self) -> None:
         self.result()
 
     def result(self) -> list[Tensor]:
         self.settle()
+        self._is_reported = True
         if self._error:
             raise self._error
-        self._order_current_stream()
+        self.order_current_stream()
         return self._outputs
 
     @uncompiled
@@ -164,6 +178,7 @@ class Work(dist.Work):  # type: ignore[misc]
             # Given its GPUs, a future orders the stream of whoever waits for it.
             settled = Future(devices=list({each.device for each in self._outputs if each.is_cuda}))
             self._future = settled.then(_value_or_error)
+            self._is_reported = True
             self._pending.claim(self)
             if self.poll() or self._pending.should_wait_here(self._outputs, self._stream):
                 self.complete(settled)
@@ -175,7 +190,7 @@ class Work(dist.Work):  # type: ignore[misc]
         self.settle()
         with self._on_own_stream():
             try:
-                self._order_current_stream()
+                self.order_current_stream()
                 if self._stream is not None:
                     self._stream.record_event()
             except Exception as error:
@@ -229,8 +244,16 @@ def _value_or_error(settled: Future) -> list[Tensor]:
     return outputs
 
 
-def _is_in_custom_hook() -> bool:
-    """Whether DistributedDataParallel has passed a bucket to a caller of unknown habits."""
+class _Caller(enum.Enum):
+    #: PyTorch itself, also through one of its default hooks for DistributedDataParallel.
+    PYTORCH = enum.auto()
+    #: Code of unknown habits, to which DistributedDataParallel has passed a bucket.
+    CUSTOM_HOOK = enum.auto()
+    SCRIPT = enum.auto()
+
+
+def _find_caller() -> _Caller:
+    caller = _Caller.PYTORCH
     for frame, _ in traceback.walk_stack(sys._getframe()):
         module = frame.f_globals.get("__name__", "")
         if module.startswith(("torch.autograd", "torch.nn.parallel")):
@@ -238,8 +261,10 @@ def _is_in_custom_hook() -> bool:
         if module != _DEFAULT_HOOKS and any(
             type(value) is dist.GradBucket for value in list(frame.f_locals.values())
         ):
-            return True
-    return False
+            return _Caller.CUSTOM_HOOK
+        if not module.startswith(("torch.", "roundel.")):
+            caller = _Caller.SCRIPT
+    return caller
 
 
 class PendingWork:
@@ -255,16 +280,42 @@ class PendingWork:
         self._lock = threading.Lock()
         self._unclaimed: dict[Work, None] = {}
         self._lingering: Work | None = None
+        # In call order: those whose end has not been seen here, and those that have failed.
+        self._running: deque[Work] = deque()
+        self._failed: deque[Work] = deque()
         self._promised: deque[tuple[Work, Future]] = deque()
         self._thread: threading.Thread | None = None
 
     def add(self, work: Work) -> Work:
         with self._lock:
             self._unclaimed[work] = None
+            self._running.append(work)
             oldest = next(iter(self._unclaimed))
-        if len(self._unclaimed) > _MAX_UNCLAIMED:
-            oldest.is_completed()
+        if len(self._unclaimed) > _MAX_UNCLAIMED and oldest.poll():
+            self.claim(oldest)
+            oldest.order_current_stream()
+        self.deliver_ended()
         return work
+
+    def deliver_ended(self) -> None:
+        """Gloo fills outputs as operations end, so scripts use those that they never waited for."""
+        while self._running:
+            with self._lock:
+                oldest = self._running[0] if self._running else None
+            if oldest is None or not oldest.poll():
+                return
+            with self._lock:
+                if self._running and self._running[0] is oldest:
+                    self._running.popleft()
+                    if oldest.has_unreported_error():
+                        self._failed.append(oldest)
+
+    def check_earlier(self) -> None:
+        """After an operation that follows the others. Raises an error that nobody has asked for."""
+        self.deliver_ended()
+        while self._failed:
+            if (work := self._failed.popleft()).has_unreported_error():
+                work.result()
 
     def claim(self, work: Work, linger: bool = False) -> None:
         with self._lock:
@@ -279,16 +330,18 @@ class PendingWork:
     def should_wait_here(self, outputs: list[Tensor], stream: Any) -> bool:
         """Whether a future is better completed by the thread that asks for it."""
         on_host = all(output.is_cpu for output in outputs)
+        caller = _find_caller()
+        is_bucket = caller is _Caller.PYTORCH and torch._C._current_graph_task_id() >= 0
         return (
             # A callback that waits for another future would wait for its own thread.
             threading.current_thread() is self._thread
             # Results that come through the host must be ordered with this thread's stream.
             or (not on_host and stream is None)
             # The cores that would move the gradients are those that compute them.
-            or (on_host and self._on_one_host and torch._C._current_graph_task_id() >= 0)
+            or (on_host and self._on_one_host and is_bucket)
             # A collective that its callback starts, as PowerSGD's do, must precede the next
             # bucket's on every rank.
-            or _is_in_custom_hook()
+            or caller is _Caller.CUSTOM_HOOK
         )
 
     def complete_later(self, work: Work, settled: Future) -> None:

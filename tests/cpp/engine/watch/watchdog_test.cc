@@ -123,9 +123,23 @@ TEST(Deadlock, OfSendsAndReceivesNamesTheUnmatchedOnes) {
         error_of<PeerLostError>([&] { rank == 2 ? side.barrier() : pass(3); }),
         AllOf(HasSubstr("deadlocked: rank 0 waits for send to rank 1 with tag 3 at train.py"),
               HasSubstr("rank 1 waits for receive from any rank with tag 4 at"),
-              HasSubstr("rank 2 waits for barrier in a group of the ranks 1, 2 at")));
+              HasSubstr("rank 2 waits for barrier in group 0 of the ranks 1, 2 at")));
   };
   run_job(3, body, watched_by(std::make_shared<ScriptedInterpreter>()));
+}
+
+TEST(Deadlock, ThatAShortTimeoutWillEndIsOnlyReported) {
+  testing::internal::CaptureStderr();
+  const auto body = [](Runtime& runtime, int rank) {
+    const Group group = runtime.make_group({0, 1});
+    group.set_timeout(2500ms);
+    if (rank == 0) {
+      EXPECT_THAT(error_of<PeerLostError>([&] { group.barrier(); }), HasSubstr("timeout of 2.5 s"));
+    }
+    EXPECT_EQ(sum_over(runtime.world(), 1), 2);
+  };
+  run_job(2, body, watched_by(std::make_shared<ScriptedInterpreter>()));
+  EXPECT_THAT(testing::internal::GetCapturedStderr(), HasSubstr("follows a group's timeout"));
 }
 
 TEST(Deadlock, IsNotSeenInAChainOfReceivesBehindASlowRank) {
