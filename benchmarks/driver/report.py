@@ -89,7 +89,7 @@ def _grid(
 def _targets(results: Results) -> str:
     rows = [
         [
-            target.case,
+            target.title or target.case,
             target.quantity,
             f"{target.relation} {UNITS[target.unit](target.bound)}",
             _with_spread(target.measure(results), target.unit),

@@ -45,6 +45,8 @@ class Target:
     bound: float
     unit: Unit
     measure: Callable[[Results], Estimate | None]
+    #: Its name in the report, if it sums up several cases, of which `case` runs last.
+    title: str | None = None
 
     def verdict(self, results: Results) -> str:
         measured = self.measure(results)
@@ -94,7 +96,7 @@ def _over_the_grid(quantity: str, index: int, bound: float) -> Target:
         summary = grid.summary(results)
         return Estimate.of([summary[index]]) if summary else None
 
-    return Target(list(grid.CELLS)[-1], quantity, "at least", bound, "times", measure)
+    return Target(list(grid.CELLS)[-1], quantity, "at least", bound, "times", measure, "grid")
 
 
 def _cheap_to_trace(case: str) -> Target:

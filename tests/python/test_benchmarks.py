@@ -15,7 +15,7 @@ from harness import ROOT
 
 sys.path.append(str(ROOT / "benchmarks"))
 
-from driver import cases, report
+from driver import cases, grid, report
 from driver.results import Estimate, Results
 from driver.session import turn_order
 from driver.targets import TARGETS
@@ -163,6 +163,15 @@ def test_added_times_are_compared_within_each_round():
     results = Results(samples={"case": series})
     assert results.added_time("case", "a", "b") == Estimate(0.5, 0.375, 0.625)
     assert results.added_time("case", "a", "absent") is None
+
+
+def test_the_summary_of_the_grid_is_filed_under_no_cell():
+    samples = {case: {"Roundel": [1.0], "Open MPI": [2.0]} for case in grid.CELLS}
+    targets = (
+        report.markdown(Results(samples=samples)).partition("## Targets")[2].partition("##")[0]
+    )
+    rows = [line.split("|") for line in targets.splitlines() if line.startswith("| ")]
+    assert [(row[1].strip(), row[5].strip()) for row in rows[1:]] == [("grid", "met")] * 2
 
 
 def test_the_report_judges_made_up_timings():
