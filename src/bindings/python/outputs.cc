@@ -1,8 +1,10 @@
 #include "bindings/python/outputs.h"
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <optional>
+#include <string>
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -76,47 +78,58 @@ void reserve_on_host(const Library& library, const Group& group, LentArray& inpu
   };
 }
 
-}  // namespace
-
-std::vector<nb::object> offer_outputs(Library& library, const Group& group, const nb::list& outputs,
-                                      Request& request) {
-  if (outputs.size() != request.operands.size()) return {};
+/// Has the engine write to `outputs`, one for each operand. Otherwise returns why it cannot, as
+/// the rest of a sentence about an output.
+std::optional<std::string> write_into(Library& library, const Group& group,
+                                      std::span<const nb::object> outputs, Request& request) {
   Request offered;
   Lending lending{.request = offered, .in_place = true};
-  std::vector<nb::object> arrays;
-  for (const nb::handle output : outputs) {
-    const Operand& input = request.operands[arrays.size()];
-    const LentArray lent = library.lend(output, lending);
+  for (std::size_t index = 0; index < outputs.size(); ++index) {
+    const Operand& input = request.operands[index];
+    const LentArray lent = library.lend(outputs[index], lending);
     const Operand& room = offered.operands.back();
     const auto is_in_the_way = [&](const Operand& each) {
       if (&each == &input && gathers_in_place(request, input, room, group)) return false;
       return overlap(room, each);
     };
-    if (!lent.array.is(lent.original) || room.memory != input.memory || room.dtype != input.dtype ||
-        room.output == nullptr || std::ranges::any_of(request.operands, is_in_the_way)) {
-      return {};
+    if (room.dtype != input.dtype) {
+      return fmt::format("holds {}, and the input {}", to_string(room.dtype),
+                         to_string(input.dtype));
     }
-    arrays.push_back(lent.array);
+    if (room.memory != input.memory ||
+        (offered.cuda && request.cuda && offered.cuda->device != request.cuda->device)) {
+      return "is not on the input's device";
+    }
+    if (!lent.array.is(lent.original)) return "must be row-major";
+    if (room.output == nullptr) return "has no memory";
+    if (std::ranges::any_of(request.operands, is_in_the_way)) return "shares memory with the input";
   }
-  if (offered.cuda && request.cuda && offered.cuda->device != request.cuda->device) return {};
   request.allocate = [rooms = std::move(offered.operands)](std::size_t index, const Shape& shape) {
     const Operand& room = rooms[index];
     if (element_count(shape) == element_count(room.shape)) return room.output;
     throw MismatchError(fmt::format("{} elements arrived for outputs that hold {}",
                                     element_count(shape), element_count(room.shape)));
   };
+  return std::nullopt;
+}
+
+}  // namespace
+
+std::vector<nb::object> offer_outputs(Library& library, const Group& group, const nb::list& outputs,
+                                      Request& request) {
+  if (outputs.size() != request.operands.size()) return {};
+  std::vector<nb::object> arrays;
+  for (const nb::handle output : outputs) arrays.push_back(nb::borrow(output));
+  if (write_into(library, group, arrays, request)) return {};
   return arrays;
 }
 
 nb::object demand_output(Library& library, const Group& group, nb::handle out, Request& request) {
-  nb::list outputs;
-  outputs.append(out);
-  const std::vector<nb::object> taken = offer_outputs(library, group, outputs, request);
+  if (request.operands.size() != 1) throw UsageError("out is for operations on one array");
+  const std::array outputs{nb::borrow(out)};
+  const std::optional<std::string> obstacle = write_into(library, group, outputs, request);
   auto wanted = nb::cast<Shape>(out.attr("shape"));
-  if (taken.empty() && element_count(wanted) > 0) {
-    throw UsageError(
-        "out must be row-major, have the input's type and device, and share no memory with it");
-  }
+  if (obstacle && element_count(wanted) > 0) throw UsageError("out " + *obstacle);
   // The library may have made an output for a GPU already.
   request.operands.front().output = nullptr;
   request.allocate = [wanted = std::move(wanted), provide = std::move(request.allocate)](

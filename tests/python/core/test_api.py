@@ -304,8 +304,12 @@ def test_results_go_to_out(rank):
 @on_both_ranks
 def test_an_out_that_does_not_fit_is_left_alone(rank):
     values = np.ones(4)
-    for out in np.zeros(4, np.float32), np.zeros(8)[::2], values:
-        with pytest.raises(roundel.UsageError, match="out must be row-major"):
+    for out, fault in [
+        (np.zeros(4, np.float32), "out holds float32, and the input float64$"),
+        (np.zeros(8)[::2], "out must be row-major$"),
+        (values, "out shares memory with the input$"),
+    ]:
+        with pytest.raises(roundel.UsageError, match=fault):
             roundel.allreduce(values, op=roundel.Sum, out=out)
     with pytest.raises(roundel.UsageError, match="only a NumPy array"):
         roundel.allreduce(values, out=[0.0] * 4)
