@@ -4,7 +4,7 @@
 
 namespace roundel::python {
 
-/// NumPy arrays through the buffer protocol, so that one build serves every version of NumPy.
+/// NumPy arrays, in such a way that one build serves every version of NumPy.
 /// Unless the operation is in place, it also takes anything that NumPy can make an array of.
 Library* load_numpy();
 

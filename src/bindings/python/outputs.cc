@@ -39,43 +39,48 @@ bool gathers_in_place(const Request& request, const Operand& input, const Operan
          begin_of(input) == begin_of(room) + group.rank() * bytes_of(input);
 }
 
-/// Nothing if the operand is one that the engine is about to refuse.
-std::optional<Shape> likely_shape(Collective collective, const Operand& input, const Group& group) {
-  if (collective == Collective::kAllreduce || collective == Collective::kBroadcast) {
-    return input.shape;
-  }
-  if (input.shape.empty()) return std::nullopt;
-  Shape shape = input.shape;
+/// Returns false if the operand is one that the engine is about to refuse.
+bool find_likely_shape(Collective collective, const Operand& input, const Group& group,
+                       Shape& shape) {
+  shape = input.shape;
+  if (collective == Collective::kAllreduce || collective == Collective::kBroadcast) return true;
+  if (shape.empty()) return false;
   const std::int64_t rows = shape[0];
   if (collective == Collective::kAllgather) {
     shape[0] = rows * group.size();
   } else if (!input.splits.empty()) {
-    if (std::ssize(input.splits) != group.size()) return std::nullopt;
+    if (std::ssize(input.splits) != group.size()) return false;
     const std::int64_t own = input.splits[group.rank()];
-    if (own < 0 || own > rows) return std::nullopt;
+    if (own < 0 || own > rows) return false;
     shape[0] = collective == Collective::kAlltoall ? own * group.size() : own;
   } else if (collective == Collective::kReducescatter) {
     shape[0] = static_cast<std::int64_t>(share_begin(rows, group.size(), group.rank() + 1) -
                                          share_begin(rows, group.size(), group.rank()));
   }
-  return shape;
+  return true;
 }
+
+std::int64_t rows_of(const Shape& shape) { return shape.empty() ? 0 : shape.front(); }
 
 void reserve_on_host(const Library& library, const Group& group, LentArray& input,
                      Request& request) {
   Operand& operand = request.operands.front();
-  const std::optional<Shape> shape = likely_shape(request.collective, operand, group);
-  if (!shape) return;
-  void* data =
-      library.reserve_output(input, *shape, element_count(*shape) * size_of(operand.dtype));
-  if (data == nullptr) return;
-  if (request.collective != Collective::kAllgather && request.collective != Collective::kAlltoall) {
-    operand.output = data;
-    return;
+  // Its memory serves one call after another. It is moved, since allocating can run Python.
+  static auto* const spare = new Shape;
+  Shape shape = std::move(*spare);
+  void* data = nullptr;
+  if (find_likely_shape(request.collective, operand, group, shape)) {
+    data = library.reserve_output(input, shape, element_count(shape) * size_of(operand.dtype));
   }
-  request.allocate = [data, rows = shape->front()](std::size_t /*operand*/, const Shape& actual) {
-    return actual.front() == rows ? data : nullptr;
-  };
+  if (data != nullptr && request.collective == Collective::kReducescatter) {
+    operand.output = data;
+  } else if (data != nullptr) {
+    // Unlike an operand's output, this is not checked for overlap, which a new array cannot have.
+    request.allocate = [data, rows = rows_of(shape)](std::size_t /*operand*/, const Shape& actual) {
+      return rows_of(actual) == rows ? data : nullptr;
+    };
+  }
+  *spare = std::move(shape);
 }
 
 /// Has the engine write to `outputs`, one for each operand. Otherwise returns why it cannot, as
@@ -154,10 +159,10 @@ void reserve_likely_outputs(const Library& library, const Group& group, std::spa
   }
   std::vector<TensorView> reserved(inputs.size());
   for (std::size_t index = 0; index < inputs.size(); ++index) {
-    if (auto shape = likely_shape(collective, request.operands[index], group)) {
+    if (Shape shape; find_likely_shape(collective, request.operands[index], group, shape)) {
       reserved[index].data = library.reserve_output(
-          inputs[index], *shape, element_count(*shape) * size_of(request.operands[index].dtype));
-      reserved[index].shape = std::move(*shape);
+          inputs[index], shape, element_count(shape) * size_of(request.operands[index].dtype));
+      reserved[index].shape = std::move(shape);
     }
   }
   request.allocate = [reserved = std::move(reserved)](std::size_t index, const Shape& shape) {

@@ -286,6 +286,33 @@ def test_init_may_follow_shutdown(rank):
 
 
 @on_both_ranks
+def test_outputs_are_ordinary_arrays_whatever_the_kind_of_input(rank):
+    class Tagged(np.ndarray):
+        pass
+
+    for shape in (), (0, 3), (2, 3), (300, 200):
+        values = np.full(shape, rank + 1, np.int16)
+        for given in values, values.view(Tagged), values.T, np.broadcast_to(values, shape):
+            total = roundel.allreduce(given, op=roundel.Sum)
+            assert (type(total), total.dtype, total.shape) == (np.ndarray, np.int16, given.shape)
+            assert total.flags.carray  # Row-major, aligned and writable.
+            view = total[...]
+            del total
+            roundel.allreduce(np.zeros_like(values))  # It would take memory that was freed.
+            assert (view == 3).all()
+
+
+@on_both_ranks
+def test_a_large_allreduce_reaches_an_output_at_any_offset(rank):
+    # Beyond a rank's share of most caches, so that the output is written around it.
+    values = np.arange(24_000_003, dtype=np.int32)
+    padded = np.full(len(values) + 2, -1, np.int32)
+    roundel.allreduce(values + rank, op=roundel.Sum, out=padded[1:-1])
+    assert np.array_equal(padded[1:-1], 2 * values + 1)
+    assert padded[0] == padded[-1] == -1
+
+
+@on_both_ranks
 def test_results_go_to_out(rank):
     for columns in 1, 50_000:
         inputs = [np.arange(2.0 * columns).reshape(2, columns) + 7 * each for each in (0, 1)]
