@@ -1,4 +1,4 @@
-// Plain loops in a fixed order, which the compiler vectorises, so that equal weights have equal
+// Sums are taken in a fixed order, whatever the width of a vector, so that equal weights have equal
 // sketches on every processor.
 
 #include "kernels/sketch.h"
@@ -12,39 +12,54 @@
 #include "kernels/float_mode.h"
 #include "kernels/kernels.h"
 
-namespace roundel::kernels {
+// clang-format off
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/sketch.cc"
+#include <hwy/foreach_target.h>  // NOLINT(misc-header-include-cycle): how Highway dispatches.
+#include "kernels/codecs-inl.h"
+// clang-format on
+
+HWY_BEFORE_NAMESPACE();
+namespace roundel::kernels::HWY_NAMESPACE {
 namespace {
 
+constexpr std::size_t kPartialSums = 16;
+
+using Floats = hn::CappedTag<float, kPartialSums>;
 using Row = std::array<float, kSketchColumns>;
+
+HWY_INLINE void add_to(float* sums, hn::Vec<Floats> terms) {
+  hn::StoreU(hn::Add(hn::LoadU(Floats(), sums), terms), Floats(), sums);
+}
 
 struct Columns {
   Row sums{};
   Row squares{};
 
   void add(const std::byte* row, float coefficient) {
-    for (std::size_t column = 0; column < kSketchColumns; ++column) {
-      float value = 0;
-      std::memcpy(&value, row + column * sizeof value, sizeof value);
-      sums[column] += coefficient * value;
-      squares[column] += value * value;
+    const Floats d;
+    for (std::size_t column = 0; column < kSketchColumns; column += hn::Lanes(d)) {
+      request_ahead(row + column * sizeof(float));
+      const auto values = load_as<float>(d, row + column * sizeof(float));
+      add_to(&sums[column], hn::Mul(hn::Set(d, coefficient), values));
+      add_to(&squares[column], hn::Mul(values, values));
     }
   }
 };
 
-template <typename Term>
-float sum_over_columns(const Term& term) {
-  std::array<float, 16> sums{};
-  for (std::size_t first = 0; first < kSketchColumns; first += sums.size()) {
-    for (std::size_t lane = 0; lane < sums.size(); ++lane) sums[lane] += term(first + lane);
+/// The sum of `terms(column)`, which gives a vector of them, by way of kPartialSums partial ones.
+template <typename Terms>
+HWY_INLINE float sum_over_columns(const Terms& terms) {
+  std::array<float, kPartialSums> sums{};
+  for (std::size_t column = 0; column < kSketchColumns; column += hn::Lanes(Floats())) {
+    add_to(&sums[column % kPartialSums], terms(column));
   }
   return std::accumulate(sums.begin(), sums.end(), 0.0F);
 }
 
-}  // namespace
-
-void sketch(DType dtype, const std::byte* source, std::size_t count,
-            std::span<const float> coefficients, std::span<float, kSketchValues> result) {
-  const FloatMode mode;
+void sketch_values(DType dtype, const std::byte* source, std::size_t count,
+                   std::span<const float> coefficients, std::span<float, kSketchValues> result) {
+  const Floats d;
   Columns columns;
   const float* of_row = &coefficients[kSketchProjections * kSketchColumns];
   for (std::size_t begin = 0; begin < count; begin += kSketchColumns, ++of_row) {
@@ -66,11 +81,28 @@ void sketch(DType dtype, const std::byte* source, std::size_t count,
 
   for (std::size_t projection = 0; projection < kSketchProjections; ++projection) {
     const float* of_column = &coefficients[projection * kSketchColumns];
-    result[projection] = sum_over_columns(
-        [&](std::size_t column) { return of_column[column] * columns.sums[column]; });
+    result[projection] = sum_over_columns([&](std::size_t column) HWY_ATTR {
+      return hn::Mul(hn::LoadU(d, of_column + column), hn::LoadU(d, &columns.sums[column]));
+    });
   }
-  result.back() =
-      std::sqrt(sum_over_columns([&](std::size_t column) { return columns.squares[column]; }));
+  result.back() = std::sqrt(sum_over_columns(
+      [&](std::size_t column) HWY_ATTR { return hn::LoadU(d, &columns.squares[column]); }));
+}
+
+}  // namespace
+}  // namespace roundel::kernels::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace roundel::kernels {
+
+HWY_EXPORT(sketch_values);
+
+void sketch(DType dtype, const std::byte* source, std::size_t count,
+            std::span<const float> coefficients, std::span<float, kSketchValues> result) {
+  const FloatMode mode;
+  HWY_DYNAMIC_DISPATCH(sketch_values)(dtype, source, count, coefficients, result);
 }
 
 }  // namespace roundel::kernels
+#endif
