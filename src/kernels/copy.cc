@@ -37,19 +37,35 @@ void copy_lines(const std::byte* source, std::byte* destination, std::size_t byt
   }
 }
 
-void relay_lines(const std::byte* input, std::byte* block, std::byte* output, std::size_t bytes) {
+template <bool kAroundCache>
+HWY_INLINE void relay_lines(const std::byte* input, std::byte* block, std::byte* output,
+                            std::size_t bytes) {
   const WithinLine d;
   for (std::size_t line = 0; line < bytes; line += kCacheLine) {
     request_ahead(input + line);
     request_ahead(block + line);
-    request_ahead(output + line);
+    if constexpr (!kAroundCache) request_ahead(output + line);
     for (std::size_t in_line = 0; in_line < kCacheLine; in_line += hn::Lanes(d) * sizeof(Word)) {
       const std::size_t at = line + in_line;
       const auto leaving = load_as<Word>(d, block + at);
       store_as<Word>(d, load_as<Word>(d, input + at), block + at);
-      store_as<Word>(d, leaving, output + at);
+      if constexpr (kAroundCache) {
+        hn::Stream(leaving, d, reinterpret_cast<Word*>(output + at));
+      } else {
+        store_as<Word>(d, leaving, output + at);
+      }
     }
   }
+}
+
+void relay_cached(const std::byte* input, std::byte* block, std::byte* output, std::size_t bytes) {
+  relay_lines<false>(input, block, output, bytes);
+}
+
+void relay_streamed(const std::byte* input, std::byte* block, std::byte* output,
+                    std::size_t bytes) {
+  relay_lines<true>(input, block, output, bytes);
+  hwy::FlushStream();
 }
 
 }  // namespace
@@ -59,6 +75,15 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace roundel::kernels {
 namespace {
+
+/// Asking for lines ahead beats `memcpy` on a Xeon, and loses to it by a tenth on Zen.
+bool prefers_memcpy() {
+#ifdef __x86_64__
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
 
 /// The whole cache lines among so many bytes from an address on, as offsets.
 struct WholeLines {
@@ -74,10 +99,15 @@ struct WholeLines {
 
 HWY_EXPORT(stream_lines);
 HWY_EXPORT(copy_lines);
-HWY_EXPORT(relay_lines);
+HWY_EXPORT(relay_cached);
+HWY_EXPORT(relay_streamed);
 
 void copy_out(const std::byte* source, std::byte* destination, std::size_t bytes,
               bool around_cache) {
+  if (!around_cache && prefers_memcpy()) {
+    std::memcpy(destination, source, bytes);
+    return;
+  }
   const auto [begin, end] = WholeLines(destination, bytes);
   std::memcpy(destination, source, begin);
   const auto lines =
@@ -86,14 +116,17 @@ void copy_out(const std::byte* source, std::byte* destination, std::size_t bytes
   std::memcpy(destination + end, source + end, bytes - end);
 }
 
-void relay(const std::byte* input, std::byte* block, std::byte* output, std::size_t bytes) {
+void relay(const std::byte* input, std::byte* block, std::byte* output, std::size_t bytes,
+           bool around_cache) {
   const auto in_two_passes = [&](std::size_t from, std::size_t to) {
     std::memcpy(output + from, block + from, to - from);
     std::memcpy(block + from, input + from, to - from);
   };
-  const auto [begin, end] = WholeLines(block, bytes);
+  const auto [begin, end] = WholeLines(around_cache ? output : block, bytes);
   in_two_passes(0, begin);
-  HWY_DYNAMIC_DISPATCH(relay_lines)(input + begin, block + begin, output + begin, end - begin);
+  const auto lines =
+      around_cache ? HWY_DYNAMIC_DISPATCH(relay_streamed) : HWY_DYNAMIC_DISPATCH(relay_cached);
+  lines(input + begin, block + begin, output + begin, end - begin);
   in_two_passes(end, bytes);
 }
 

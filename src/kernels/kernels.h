@@ -43,7 +43,8 @@ void copy_out(const std::byte* source, std::byte* destination, std::size_t bytes
 
 /// Copies `block` to `output` and refills it from `input`, in one pass, so that the wait for the
 /// block from another core's cache overlaps the wait for the input from memory.
-void relay(const std::byte* input, std::byte* block, std::byte* output, std::size_t bytes);
+void relay(const std::byte* input, std::byte* block, std::byte* output, std::size_t bytes,
+           bool around_cache);
 
 /// Adds the dot product of sources i and j to `gram[i * sources.size() + j]`, for j <= i.
 void accumulate_gram(DType dtype, Sources sources, std::size_t count, std::span<double> gram);

@@ -171,7 +171,7 @@ void Payload::unpack(Window window, const std::byte* block, Stores stores) const
                 [&](const Piece& part, std::size_t at) { unpack_part(part, block + at, stores); });
 }
 
-void Payload::relay(Window leaving, Window arriving, std::byte* block) const {
+void Payload::relay(Window leaving, Window arriving, std::byte* block, Stores stores) const {
   if (!plain_) {
     unpack(leaving, block);
     pack(arriving, block);
@@ -182,7 +182,9 @@ void Payload::relay(Window leaving, Window arriving, std::byte* block) const {
   for (std::size_t left = leaving.bytes; left > 0;) {
     const std::size_t bytes = std::min({left, out.run(), in.run()});
     if (out.in_piece() && in.in_piece()) {
-      kernels::relay(in.input(), block, out.output(), bytes);
+      const bool around_cache =
+          stores == Stores::kAroundCache && bytes >= kMinKernelBytes && out.output() != out.input();
+      kernels::relay(in.input(), block, out.output(), bytes, around_cache);
     } else if (out.in_piece()) {
       std::memcpy(out.output(), block, bytes);
     } else if (in.in_piece()) {

@@ -89,8 +89,8 @@ class Payload {
   /// Writes `block` to the window's outputs.
   void unpack(Window window, const std::byte* block, Stores stores = Stores::kCached) const;
   /// As `unpack(leaving, block)` and then `pack(arriving, block)`, for windows of one size that do
-  /// not overlap.
-  void relay(Window leaving, Window arriving, std::byte* block) const;
+  /// not overlap. `stores` spares an output that is its own input, and so in the cache already.
+  void relay(Window leaving, Window arriving, std::byte* block, Stores stores) const;
   /// Copies the window's inputs to its outputs, where they are different memory.
   void copy_through(Window window, Stores stores) const;
 

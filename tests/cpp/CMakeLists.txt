@@ -60,6 +60,7 @@ roundel_test(engine_tests
     engine/watch/watchdog_test.cc
     kernels/kernels_test.cc
     transport/cluster/cluster_test.cc
+    transport/shm/direct_test.cc
   LINK ${engine} nlohmann_json::nlohmann_json)
 
 roundel_test(device_tests

@@ -130,4 +130,23 @@ Task DirectDelivery::deliver(std::span<const Payload> outgoing, std::span<const 
                   arena_.host().job_ranks()[arena_.ranks()[failure - inbox_.begin()]], *failure));
 }
 
+void Race::record(std::chrono::nanoseconds time, std::size_t bytes) {
+  if (heats_ == kHeats) return;
+  double& best = best_[heats_++ % 2];
+  best = std::min(best, static_cast<double>(time.count()) / static_cast<double>(bytes));
+}
+
+std::string Race::report() const { return {reinterpret_cast<const char*>(&best_), sizeof best_}; }
+
+void Race::decide(std::span<const std::string> reports) {
+  Times slowest{};
+  for (const std::string& report : reports) {
+    Times times{};
+    report.copy(reinterpret_cast<char*>(&times), sizeof times);
+    slowest = {std::max(slowest[0], times[0]), std::max(slowest[1], times[1])};
+  }
+  direct_has_won_ = slowest[0] < slowest[1];
+  is_decided_ = true;
+}
+
 }  // namespace roundel::shm

@@ -1,5 +1,9 @@
 #pragma once
 
+#include <array>
+#include <chrono>
+#include <cstddef>
+#include <limits>
 #include <span>
 #include <string>
 #include <vector>
@@ -32,6 +36,38 @@ class DirectDelivery {
   bool works_ = true;
   std::string message_;
   std::vector<std::string> inbox_;
+};
+
+/// Finds out whether deliveries of one kind and size are faster read directly or staged. That
+/// differs twofold either way between machines, by what pinning a page costs and by whether the
+/// cores share a cache. So the first few take turns, and the members then compare their times.
+class Race {
+ public:
+  static constexpr int kHeats = 8;
+
+  /// These two are the same on every member.
+  [[nodiscard]] bool reads_directly() const {
+    return heats_ < kHeats ? heats_ % 2 == 0 : direct_has_won_;
+  }
+  [[nodiscard]] bool awaits_verdict() const { return heats_ == kHeats && !is_decided_; }
+
+  /// Counts a delivery that took the way that `reads_directly` gave.
+  void record(std::chrono::nanoseconds time, std::size_t bytes);
+  /// What this member tells the others for the verdict.
+  [[nodiscard]] std::string report() const;
+  /// Takes every member's report.
+  void decide(std::span<const std::string> reports);
+
+ private:
+  /// For a byte: read directly, and staged.
+  using Times = std::array<double, 2>;
+  static constexpr double kUntimed = std::numeric_limits<double>::infinity();
+
+  /// The least, since a page fault or a late peer only ever adds time.
+  Times best_{kUntimed, kUntimed};
+  int heats_ = 0;
+  bool is_decided_ = false;
+  bool direct_has_won_ = false;
 };
 
 }  // namespace roundel::shm

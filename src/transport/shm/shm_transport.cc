@@ -1,8 +1,11 @@
 #include "transport/shm/shm_transport.h"
 
 #include <algorithm>
+#include <bit>
+#include <chrono>
 #include <cstdint>
 #include <fstream>
+#include <map>
 
 #include "transport/shm/arena.h"
 #include "transport/shm/direct.h"
@@ -14,7 +17,7 @@ namespace {
 // A direct read costs two more exchanges, a system call, and the pinning of each piece's pages.
 // Trays are at their best when both sides fill them and the data stays in cache, so two-way traffic
 // has to be larger before a single copy wins. An allgather's trays are filled from lines that its
-// local copy reads anyway, so there it never does.
+// local copy reads anyway, so there it never does. Within these bounds, a Race decides.
 constexpr std::size_t kMinDirectBytesOneWay = std::size_t{64} << 10;
 // Beyond the caches, it pays that sender and receiver each do half of the waiting for memory.
 constexpr std::size_t kMaxDirectBytesOneWay = std::size_t{16} << 20;
@@ -39,7 +42,7 @@ class ShmChannel final : public Channel {
       : policy_(config.direct_read),
         cache_bytes_(cache_share(host->size())),
         arena_(std::move(host), std::move(ranks), layout, offset),
-        staged_(arena_),
+        staged_(arena_, cache_bytes_),
         direct_(arena_, Log(config)) {}
 
   Task exchange(std::string_view message, std::span<std::string> inbox) override {
@@ -74,7 +77,7 @@ class ShmChannel final : public Channel {
   }
 
  private:
-  [[nodiscard]] bool prefers_direct(Traffic traffic, std::size_t min_direct_bytes) const {
+  [[nodiscard]] bool may_read_directly(Traffic traffic, std::size_t min_direct_bytes) const {
     if (policy_ == DirectRead::kNever || !traffic.verbatim || !direct_.works()) return false;
     return policy_ == DirectRead::kAlways ||
            traffic.longest >= std::max(min_direct_bytes, traffic.pieces * kMinDirectBytesPerPiece);
@@ -87,11 +90,25 @@ class ShmChannel final : public Channel {
     for (const Payload& payload : incoming) touched += payload.bytes();
     const Stores stores = touched > cache_bytes_ ? Stores::kAroundCache : Stores::kCached;
 
-    if (prefers_direct(traffic, min_direct_bytes)) {
-      co_await direct_.deliver(outgoing, incoming, stores);
-      if (direct_.works()) co_return;
+    bool reads_directly = may_read_directly(traffic, min_direct_bytes);
+    Race* race = nullptr;
+    if (reads_directly && policy_ == DirectRead::kAuto) {
+      race = &races_[{outgoing.size() == 1, std::bit_width(traffic.longest)}];
+      if (race->awaits_verdict()) {
+        const std::string report = race->report();
+        std::vector<std::string> reports(arena_.size());
+        co_await arena_.exchange(report, reports);
+        race->decide(reports);
+      }
+      reads_directly = race->reads_directly();
     }
-    co_await staged_.deliver(outgoing, incoming, traffic.longest, stores);
+
+    const auto start = std::chrono::steady_clock::now();
+    if (reads_directly) co_await direct_.deliver(outgoing, incoming, stores);
+    if (!reads_directly || !direct_.works()) {
+      co_await staged_.deliver(outgoing, incoming, traffic.longest, stores);
+    }
+    if (race != nullptr) race->record(std::chrono::steady_clock::now() - start, traffic.longest);
   }
 
   DirectRead policy_;
@@ -99,6 +116,8 @@ class ShmChannel final : public Channel {
   Arena arena_;
   StagedCollectives staged_;
   DirectDelivery direct_;
+  /// By whether they are for broadcasts, and by the bits of their size.
+  std::map<std::pair<bool, std::size_t>, Race> races_;
 };
 
 class ShmTransport final : public Transport {

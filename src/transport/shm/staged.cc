@@ -6,8 +6,11 @@
 
 namespace roundel::shm {
 
-StagedCollectives::StagedCollectives(Arena& arena)
-    : arena_(arena), scratch_(arena.lane_bytes()), blocks_(arena.size(), scratch_.data()) {}
+StagedCollectives::StagedCollectives(Arena& arena, std::size_t cache_bytes)
+    : arena_(arena),
+      cache_bytes_(cache_bytes),
+      scratch_(arena.lane_bytes()),
+      blocks_(arena.size(), scratch_.data()) {}
 
 void StagedCollectives::reduce_trays(const Payload& payload, Window window, std::size_t lane,
                                      bool share) {
@@ -34,13 +37,17 @@ Task StagedCollectives::reduce_and_spread(std::span<const Payload> payloads, std
   const auto window = [=, members = arena_.size()](std::size_t chunk, std::size_t owner) {
     return Window{(shared ? chunk * members + owner : chunk) * block, block};
   };
+  // Of the inputs, and as many again of the outputs.
+  std::size_t bytes = 0;
+  for (const Payload& each : payloads) bytes += each.bytes();
+  const Stores stores = 2 * bytes > cache_bytes_ ? Stores::kAroundCache : Stores::kCached;
 
   for (std::size_t step = 0;; ++step) {
     for (const std::size_t peer : arena_.peers()) {
       std::byte* const tray = arena_.tray(peer, step % 2);
       // A window past the last chunk is empty.
       if (step >= 2) {
-        payload(peer).relay(window(step - 2, peer), window(step, peer), tray);
+        payload(peer).relay(window(step - 2, peer), window(step, peer), tray, stores);
       } else {
         payload(peer).pack(window(step, peer), tray);
       }

@@ -13,7 +13,8 @@ namespace roundel::shm {
 /// what each computes, and Arena for steps, trays and boards.
 class StagedCollectives {
  public:
-  explicit StagedCollectives(Arena& arena);
+  /// `cache_bytes` is the part of the last-level cache that this member can count on.
+  StagedCollectives(Arena& arena, std::size_t cache_bytes);
 
   Task allreduce(const Payload& payload);
   Task reducescatter(std::span<const Payload> shares);
@@ -27,6 +28,7 @@ class StagedCollectives {
   void reduce_trays(const Payload& payload, Window window, std::size_t lane, bool share);
 
   Arena& arena_;
+  std::size_t cache_bytes_;
   std::vector<std::byte> scratch_;
   std::vector<std::byte*> blocks_;
 };

@@ -187,5 +187,27 @@ TEST_P(Kernels, StreamCopyTouchesExactlyItsRange) {
   }
 }
 
+TEST_P(Kernels, RelayTouchesExactlyItsRanges) {
+  std::mt19937 random(3);
+  const Bytes input = encode(DType::kUint8, random_values(DType::kUint8, 400, random));
+  const Bytes filled = encode(DType::kUint8, random_values(DType::kUint8, 500, random));
+  for (std::size_t offset = 0; offset < 70; ++offset) {
+    const std::size_t length = random() % input.size();
+    const std::size_t in_block = random() % 70;
+    const Bytes blank(500, std::byte{0xFF});
+    Bytes expected_output = blank;
+    Bytes expected_block = filled;
+    std::copy_n(&filled[in_block], length, &expected_output[offset]);
+    std::copy_n(input.data(), length, &expected_block[in_block]);
+    for (const bool around_cache : {false, true}) {
+      Bytes output = blank;
+      Bytes block = filled;
+      kernels::relay(input.data(), &block[in_block], &output[offset], length, around_cache);
+      ASSERT_EQ(output, expected_output);
+      ASSERT_EQ(block, expected_block);
+    }
+  }
+}
+
 }  // namespace
 }  // namespace roundel::test
