@@ -13,19 +13,29 @@ import torch
 from torch import Tensor
 
 from roundel._core.runtime import rank
-from roundel._native import call
+from roundel._native import SKETCH_PROJECTIONS, call, load_torch, sketch
 from roundel.errors import MismatchError
 from roundel.process_sets import ProcessSet
-from roundel.torch import forms
+from roundel.torch import forms, staging
 
+_LIBRARY = load_torch(staging)
 PROBE_BYTES = 4
 NO_PROBE = bytes(PROBE_BYTES)
 _PROBED_GRADIENTS = 2
+_MEASURED_BLOCK = 1 << 16
 # Unlike processors differ by less in a norm, and so in the factor of a clip.
 _TOLERANCE = 1e-4
 
 # What has become of a reduced gradient.
 ABSENT, IN_PLACE, REPLACED = range(3)
+
+
+def _measure(gradient: Tensor) -> float:
+    """A norm. With caches as cold as a step leaves them, PyTorch's takes as long as a vote."""
+    if not (gradient.is_cpu and gradient.dtype is torch.float32):
+        return float(torch.linalg.vector_norm(gradient).item())
+    sketches = memoryview(sketch(gradient, _MEASURED_BLOCK, _LIBRARY)).cast("f")
+    return math.hypot(*sketches[SKETCH_PROJECTIONS :: SKETCH_PROJECTIONS + 1])
 
 
 def probe_of(gradients: Iterable[Tensor | None]) -> bytes:
@@ -34,7 +44,7 @@ def probe_of(gradients: Iterable[Tensor | None]) -> bytes:
     for gradient in gradients:
         if gradient is None or gradient.is_sparse:
             continue
-        if norm := torch.linalg.vector_norm(gradient).item():
+        if norm := _measure(gradient):
             norms.append(norm)
             if len(norms) == _PROBED_GRADIENTS:
                 break

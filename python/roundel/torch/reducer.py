@@ -496,8 +496,9 @@ class Reducer:
             self._is_spoilt = self.passes.value > 1 and (
                 self._is_spoilt or any(self._reduced.known[each] is not None for each in reached)
             )
+        known = self._reduced.known
         for position in reached:
-            self._reduced.known[position] = None
+            known[position] = None
 
 
 def reducers_in(process_set: ProcessSet) -> list[Reducer]:

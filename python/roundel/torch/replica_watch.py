@@ -59,9 +59,7 @@ class ReplicaWatch:
 
     def __init__(self, process_set: ProcessSet) -> None:
         self._process_set = process_set
-        # Held, so that no other tensor can get one of their ids.
         self._parameters: list[Tensor] = []
-        self._ids: list[int] = []
         self._model = 0
         self._unsent: deque[_Report] = deque()
 
@@ -99,9 +97,8 @@ class ReplicaWatch:
         compare_in_full(self._process_set, report)
 
     def _follow(self, parameters: Sequence[Tensor]) -> None:
-        ids = list(map(id, parameters))
-        if ids != self._ids:
-            self._parameters, self._ids = list(parameters), ids
+        if not _native.are_same_objects(parameters, self._parameters):
+            self._parameters = list(parameters)
             self._model = model_number(each.numel() * _has_values(each) for each in parameters)
 
     def _sketch(self, check: ReplicaCheck, ticket: int, names: Mapping[int, str]) -> _Report:

@@ -4,6 +4,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any, NoReturn
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from roundel._core.gradient_plan import check_passes
 from roundel._core.objects import broadcast_object
+from roundel._native import are_same_objects
 from roundel.errors import UsageError
 from roundel.options import Max
 from roundel.torch import _compat, clipping, missed_steps
@@ -147,16 +149,17 @@ class ReducingWrapper(Wrapper):
         super()._roundel_start(reduction, names, passes_per_step)
         self._roundel_reducer = Reducer(reduction, passes_per_step, names)
         self._roundel_skipping = False
-        self._roundel_listed: list[int] = []
+        self._roundel_listed: list[list[Tensor]] = []
         self._roundel_follow()
 
     def _roundel_follow(self) -> None:
         """Keeps up with parameters that were added to the groups, or replaced, after wrapping."""
-        listed: list[int] = []
-        for group in self.param_groups:
-            listed += map(id, group["params"])
-        if listed != self._roundel_listed and not self._roundel_alone:
-            self._roundel_listed = listed
+        listed, known = [group["params"] for group in self.param_groups], self._roundel_listed
+        if len(listed) == len(known) and all(map(are_same_objects, listed, known)):
+            return
+        self._roundel_listed = list(map(list, listed))
+        # Parameters may only have been regrouped.
+        if not (self._roundel_alone or are_same_objects(chain(*listed), chain(*known))):
             self._roundel_reducer.follow(self._roundel_parameters())
 
     @uncompiled

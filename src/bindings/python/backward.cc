@@ -88,9 +88,26 @@ struct Hook {
   }
 };
 
+nb::list as_list(nb::handle values) {
+  return nb::isinstance<nb::list>(values) ? nb::borrow<nb::list>(values) : nb::list(values);
+}
+
+/// Python would touch each object, and a model's parameters are seldom in the cache.
+bool are_same_objects(nb::handle left_values, nb::handle right_values) {
+  const nb::list left = as_list(left_values);
+  const nb::list right = as_list(right_values);
+  if (left.size() != right.size()) return false;
+  for (Py_ssize_t index = 0; std::cmp_less(index, left.size()); ++index) {
+    if (PyList_GetItem(left.ptr(), index) != PyList_GetItem(right.ptr(), index)) return false;
+  }
+  return true;
+}
+
 }  // namespace
 
 void bind_backward(nb::module_& module) {
+  module.def("are_same_objects", &are_same_objects);
+
   nb::class_<Hook>(module, "Hook").def("__call__", &Hook::operator());
 
   nb::class_<Arrivals>(module, "Arrivals")
