@@ -76,20 +76,31 @@ std::size_t RowGroups::collect(std::span<const Contribution> contributions, cons
   return count;
 }
 
-// A radix sort, from the least significant digit.
+// A radix sort, from the least significant digit. Each pass counts the digits of the next.
 void RowGroups::sort(std::size_t count, std::size_t rows) {
   const std::size_t bits = std::bit_width(rows - 1);
   if (bits == 0) return;
   const std::size_t digit_bits = divide_up(bits, divide_up(bits, kMaxDigitBits));
   const std::uint32_t mask = (1U << digit_bits) - 1;
-  std::array<std::uint32_t, std::size_t{1} << kMaxDigitBits> storage;
-  const std::span<std::uint32_t> next(storage.data(), mask + 1);
+  std::array<std::array<std::uint32_t, std::size_t{1} << kMaxDigitBits>, 2> storage;
+  std::span<std::uint32_t> next(storage[0].data(), mask + 1);
+  std::span<std::uint32_t> following(storage[1].data(), mask + 1);
+  std::ranges::fill(next, 0);
+  for (const Use use : std::span(uses_.data(), count)) ++next[use.row & mask];
   for (std::size_t shift = 0; shift < bits; shift += digit_bits) {
     const std::span<const Use> uses(uses_.data(), count);
-    std::ranges::fill(next, 0);
-    for (const Use use : uses) ++next[(use.row >> shift) & mask];
     std::exclusive_scan(next.begin(), next.end(), next.begin(), 0U);
-    for (const Use use : uses) spare_[next[(use.row >> shift) & mask]++] = use;
+    Use* const sorted = spare_.data();
+    if (shift + digit_bits < bits) {
+      std::ranges::fill(following, 0);
+      for (const Use use : uses) {
+        sorted[next[(use.row >> shift) & mask]++] = use;
+        ++following[(use.row >> (shift + digit_bits)) & mask];
+      }
+    } else {
+      for (const Use use : uses) sorted[next[(use.row >> shift) & mask]++] = use;
+    }
+    std::swap(next, following);
     uses_.swap(spare_);
   }
 }
