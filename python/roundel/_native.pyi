@@ -95,6 +95,7 @@ class StepRule:
         epsilon: float = 0,
     ) -> None: ...
 
+def count_step(form: Form, count: object, /) -> float | None: ...
 def optimizer_step(
     group: Group,
     form: Form,

@@ -62,8 +62,7 @@ class _EarlyBucket(Observer):
         # A call that fails has declined, which counts as a start. The step reports the fault.
         with suppress(CollectiveError, UsageError):
             self.handle = send(gradients)
-        for gradient in gradients:
-            self.observe(gradient)
+        self.observe(gradients)
 
     def notice(self, use: Use) -> bool:
         self._was_used = True

@@ -6,7 +6,7 @@ go through Python, and so neither shows nor slows down.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +15,7 @@ from torch import Tensor
 from roundel.torch import _compat
 from roundel.torch.uncompiled import uncompiled
 
+_OBSERVER = "_roundel_observer"
 _ALIASES = frozenset({"data", "T", "mT", "H", "mH", "real", "imag"})
 _QUERIES = frozenset(
     {
@@ -46,17 +47,19 @@ class Observer:
         self.is_active = True
         self._tensors: list[Tensor] = []
 
-    def observe(self, tensor: Tensor) -> None:
+    def observe(self, tensors: Iterable[Tensor | None]) -> None:
         """A tensor has one observer, the latest."""
-        self._tensors.append(tensor)
-        _attach(tensor, self)
+        for tensor in tensors:
+            if tensor is not None:
+                self._tensors.append(tensor)
+                _attach(tensor, self)
 
     def end(self) -> None:
         """Views and other results get their class back when they are next used."""
         self.is_active = False
-        while self._tensors:
-            tensor = self._tensors.pop()
-            if _observer_of(tensor) is self:
+        tensors, self._tensors = self._tensors, []
+        for tensor in tensors:
+            if tensor.__dict__.get(_OBSERVER) is self:
                 release(tensor)
 
     def notice(self, use: Use) -> bool:
@@ -65,7 +68,7 @@ class Observer:
 
 
 def release(tensor: Tensor) -> None:
-    if vars(tensor).pop("_roundel_observer", None) is not None:
+    if tensor.__dict__.pop(_OBSERVER, None) is not None:
         tensor.__class__ = type(tensor).__base__
 
 
@@ -85,15 +88,16 @@ def has_aliases(tensor: Tensor) -> bool:
 
 
 def _observer_of(tensor: Tensor) -> Observer | None:
-    observer: Observer | None = vars(tensor).get("_roundel_observer")
+    observer: Observer | None = tensor.__dict__.get(_OBSERVER)
     return observer
 
 
 def _attach(tensor: Tensor, observer: Observer) -> None:
-    if _observer_of(tensor) is None:
+    attributes = tensor.__dict__
+    if _OBSERVER not in attributes:
         kind: type = type(tensor)
         tensor.__class__ = _observed_kind(kind)
-    vars(tensor)["_roundel_observer"] = observer
+    attributes[_OBSERVER] = observer
 
 
 @functools.cache

@@ -53,9 +53,7 @@ class LocalGradients(Observer):
         self._averages = averages
         self._gradients = [each.grad for each in parameters]
         self._were_overwritten = False
-        for gradient in self._gradients:
-            if gradient is not None:
-                self.observe(gradient)
+        self.observe(self._gradients)
 
     def end(self) -> None:
         super().end()
@@ -126,9 +124,7 @@ class SpentGradients(Observer):
     def __init__(self, parameters: list[Tensor]) -> None:
         super().__init__()
         self._zeroed: set[int] = set()
-        for parameter in parameters:
-            if parameter.grad is not None:
-                self.observe(parameter.grad)
+        self.observe([each.grad for each in parameters])
 
     def notice(self, use: Use) -> bool:
         with unobserved():

@@ -1,5 +1,8 @@
 #include "bindings/python/step.h"
 
+#include <optional>
+
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -88,6 +91,23 @@ void optimizer_step(const Group& group, const Form& form, const nb::list& entrie
   submit(group, form, false, std::move(request), std::move(loan));
 }
 
+/// Adds 1 to a count of steps and returns the sum, unless it is not one float32 in host memory.
+std::optional<double> count_step(const Form& form, nb::handle count) {
+  Request request;
+  Lending lending{.request = request, .in_place = true};
+  const LentArray lent = form.library->lend(count, lending);
+  const Operand& operand = request.operands.front();
+  if (operand.memory != Memory::kHost || !lent.array.is(lent.original) ||
+      operand.dtype != DType::kFloat32 || element_count(operand.shape) != 1 ||
+      operand.output == nullptr) {
+    return std::nullopt;
+  }
+  float& stored = *static_cast<float*>(operand.output);
+  const double step = double{stored} + 1;
+  stored = static_cast<float>(step);
+  return step;
+}
+
 }  // namespace
 
 void bind_step(nb::module_& module) {
@@ -113,6 +133,7 @@ void bind_step(nb::module_& module) {
           nb::kw_only(), "adam"_a = false, "maximize"_a = false, "nesterov"_a = false, "rate"_a,
           "weight_decay"_a = 0, "decoupled_decay"_a = 0, "beta1"_a = 0, "dampening"_a = 0,
           "beta2"_a = 0, "root_scale"_a = 1, "epsilon"_a = 0);
+  module.def("count_step", &count_step);
   module.def("optimizer_step", &optimizer_step);
 }
 

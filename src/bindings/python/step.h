@@ -4,7 +4,7 @@
 
 namespace roundel::python {
 
-/// Adds `StepRule` and `optimizer_step`.
+/// Adds `StepRule`, `count_step` and `optimizer_step`.
 void bind_step(nanobind::module_& module);
 
 }  // namespace roundel::python

@@ -428,6 +428,27 @@ def test_state_moves_to_and_from_the_plain_optimizer(kind, saver, loader):
     assert_same_training((resumed, loading), started(kind, plain, 6))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int64])
+@on_ranks
+def test_steps_are_counted_in_the_type_that_the_state_has(dtype):
+    model, optimizer = started("AdamW", shard)
+    for state in optimizer.state.values():
+        state["step"] = state["step"].to(dtype)
+    take_steps(model, optimizer, [hvd.rank()], range(3, 6))
+    counts = {(each["step"].dtype, each["step"].item()) for each in optimizer.state.values()}
+    assert counts == {(dtype, 6)}
+    assert_close(model.state_dict(), started("AdamW", plain, 6)[0].state_dict())
+
+
+@on_ranks
+def test_autograd_learns_that_a_step_has_changed_the_weights():
+    model, optimizer = started("AdamW", shard)
+    stale = model(torch.ones(1, 4)).sum()
+    take_steps(model, optimizer, [hvd.rank()], [3])
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        stale.backward()
+
+
 @pytest.mark.parametrize("broadcasts", [True, False])
 @on_ranks
 def test_a_state_that_one_rank_loads_must_be_broadcast(broadcasts):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import SGD, Adam, AdamW
 
-from roundel._native import StepRule, optimizer_step
+from roundel._native import StepRule, count_step, optimizer_step
 from roundel.torch import forms
 from roundel.torch.gradient_allreduce import GradientAllreduce
 from roundel.torch.sharded_optimizer.partition import Cut
@@ -80,8 +80,10 @@ class _Rules:
         if self._is_adam:
             if "step" not in state:
                 state["step"] = torch.zeros((), dtype=torch.float32, device="cpu")
-            step = state["step"].item() + 1
-            state["step"].fill_(step)
+            step = count_step(forms.OPTIMIZER_STEP, state["step"])
+            if step is None:
+                step = state["step"].item() + 1
+                state["step"].fill_(step)
             first, second = _floats(state, "exp_avg", cut), _floats(state, "exp_avg_sq", cut)
         else:
             step = 1 if state.get("momentum_buffer") is None else 2
@@ -108,9 +110,10 @@ def step(
         if id(group) not in rules:
             rules[id(group)] = _Rules(kind, group)
         state = states.get(parameter, {})
+        was_empty = not state
         rule, first, second = rules[id(group)].advance(state, cut)
         master = _floats(state, MASTER, cut) if parameter.dtype is torch.bfloat16 else None
-        if state:
+        if was_empty and state:
             states[parameter] = state
         entries.append(
             (cut.weights_of(parameter), gradient, cut.splits, rule, first, second, master)

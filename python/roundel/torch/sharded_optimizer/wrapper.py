@@ -58,6 +58,15 @@ def _options_of(groups: list[State]) -> list[tuple[str, Any]]:
     ]
 
 
+def _note_writes(parameters: list[Tensor]) -> None:
+    """Tells autograd, which does not see the engine's."""
+    try:
+        torch.autograd.graph.increment_version(parameters)
+    except (TypeError, RuntimeError):  # Older versions take one tensor at a time.
+        for parameter in parameters:
+            torch.autograd.graph.increment_version(parameter)
+
+
 class ShardedWrapper(ReducingWrapper):
     """Leaves the gradients unreduced until the step, unless the script uses them before that."""
 
@@ -127,8 +136,7 @@ class ShardedWrapper(ReducingWrapper):
                 are_reduced = True
             for is_fused, work in self._roundel_plan(used).items():
                 self._roundel_update(work, is_fused, are_reduced)
-            for parameter in used:
-                torch.autograd.graph.increment_version(parameter)
+            _note_writes(used)
         self._roundel_after_step()
         if not are_reduced:
             reducer.guard_spent()
