@@ -31,10 +31,10 @@ bool overlap(const Operand& left, const Operand& right) {
          begin_of(right) < begin_of(left) + bytes_of(left);
 }
 
-/// As FSDP gathers: the input is already this member's part of the output. A GPU can do that.
+/// As FSDP gathers: the input is already this member's part of the output.
 bool gathers_in_place(const Request& request, const Operand& input, const Operand& room,
                       const Group& group) {
-  return request.collective == Collective::kAllgather && input.memory == Memory::kCuda &&
+  return request.collective == Collective::kAllgather &&
          bytes_of(room) == group.size() * bytes_of(input) &&
          begin_of(input) == begin_of(room) + group.rank() * bytes_of(input);
 }
@@ -84,9 +84,11 @@ void reserve_on_host(const Library& library, const Group& group, LentArray& inpu
 }
 
 /// Has the engine write to `outputs`, one for each operand. Otherwise returns why it cannot, as
-/// the rest of a sentence about an output.
+/// the rest of a sentence about an output. `rows_are_even`: the caller knows that all members
+/// gather as many rows.
 std::optional<std::string> write_into(Library& library, const Group& group,
-                                      std::span<const nb::object> outputs, Request& request) {
+                                      std::span<const nb::object> outputs, bool rows_are_even,
+                                      Request& request) {
   Request offered;
   Lending lending{.request = offered, .in_place = true};
   for (std::size_t index = 0; index < outputs.size(); ++index) {
@@ -94,7 +96,8 @@ std::optional<std::string> write_into(Library& library, const Group& group,
     const LentArray lent = library.lend(outputs[index], lending);
     const Operand& room = offered.operands.back();
     const auto is_in_the_way = [&](const Operand& each) {
-      if (&each == &input && gathers_in_place(request, input, room, group)) return false;
+      if (rows_are_even && &each == &input && gathers_in_place(request, input, room, group))
+        return false;
       return overlap(room, each);
     };
     if (room.dtype != input.dtype) {
@@ -125,14 +128,15 @@ std::vector<nb::object> offer_outputs(Library& library, const Group& group, cons
   if (outputs.size() != request.operands.size()) return {};
   std::vector<nb::object> arrays;
   for (const nb::handle output : outputs) arrays.push_back(nb::borrow(output));
-  if (write_into(library, group, arrays, request)) return {};
+  if (write_into(library, group, arrays, /*rows_are_even=*/true, request)) return {};
   return arrays;
 }
 
 nb::object demand_output(Library& library, const Group& group, nb::handle out, Request& request) {
   if (request.operands.size() != 1) throw UsageError("out is for operations on one array");
   const std::array outputs{nb::borrow(out)};
-  const std::optional<std::string> obstacle = write_into(library, group, outputs, request);
+  const std::optional<std::string> obstacle =
+      write_into(library, group, outputs, /*rows_are_even=*/false, request);
   auto wanted = nb::cast<Shape>(out.attr("shape"));
   if (obstacle && element_count(wanted) > 0) throw UsageError("out " + *obstacle);
   // The library may have made an output for a GPU already.

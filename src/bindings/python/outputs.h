@@ -13,7 +13,8 @@
 namespace roundel::python {
 
 /// Lets the engine write straight into the caller's arrays, whatever their shapes, and returns
-/// them. Returns none if one is out of its reach or shares memory with an input.
+/// them. Returns none if one is out of its reach or shares memory with an input. Only if all
+/// members gather as many rows may an input be its own part of the output.
 std::vector<nanobind::object> offer_outputs(Library& library, const Group& group,
                                             const nanobind::list& outputs, Request& request);
 

@@ -60,6 +60,9 @@ def collectives(rank, async_op, group=None):
             equal(output, every)
             do(dist.all_gather_into_tensor, output := torch.ones_like(every), every[rank])
             equal(output, every)
+            output = torch.ones_like(every)  # As FSDP gathers: the input lies in the output.
+            do(dist.all_gather_into_tensor, output, output[rank].copy_(every[rank]))
+            equal(output, every)
             output = torch.ones_like(every)
             do(dist.gather, every[rank], list(output) if rank == last else None, root)
             equal(output, every if rank == last else torch.ones_like(every))

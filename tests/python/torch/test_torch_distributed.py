@@ -122,10 +122,6 @@ def test_ops_layouts_and_uneven_sizes(trio):
         equal(tensor, every.sum(0))
         dist.all_gather_into_tensor(output := torch.empty(6, 12).T, every[rank])
         equal(output, every.view(12, 6))
-        # As sharded training does it: the input lies within the output.
-        output = torch.zeros_like(every)
-        dist.all_gather_into_tensor(output, output[rank].copy_(every[rank]))
-        equal(output, every)
         table = everyones(3, 70_001)
         tensor = table[rank].clone()
         dist.reduce_scatter_tensor(tensor[2 - rank], tensor)
