@@ -1,6 +1,7 @@
 """Making and leaving groups of torch.distributed, and sending within them."""
 
 import copy
+import weakref
 from datetime import timedelta
 
 import pytest
@@ -173,6 +174,13 @@ def test_send_and_receive(anywhere):
         works = [dist.irecv(rooms[tag], before, tag=tag) for tag in range(2)]
         dist.barrier()
         assert not any(work.is_completed() for work in works)
+        # Nor do they keep later ones in memory.
+        room = torch.zeros(1)
+        later, is_held = dist.irecv(room, before, tag=9), weakref.ref(room)
+        dist.send(torch.ones(1), after, tag=9)
+        later.wait()
+        del later, room
+        assert is_held() is None
         dist.barrier()
         for tag in (1, 0):
             dist.send(torch.tensor(tag + 1j), after, tag=tag)

@@ -12,8 +12,9 @@ import torch.distributed as dist
 
 from roundel._native import Group, make_group
 from roundel.torch.c10d.buffers import Tensors, only
+from roundel.torch.c10d.callers import is_blocking_call
 from roundel.torch.c10d.collectives import Collectives
-from roundel.torch.c10d.messages import Messages, is_blocking_call
+from roundel.torch.c10d.messages import Messages
 from roundel.torch.c10d.work import CombinedWork, PendingWork, Work
 
 NAME = "roundel"

@@ -1,14 +1,11 @@
 """Sends and receives, and the barrier that is built from them to name a late rank."""
 
-import inspect
-import sys
 import time
 from contextlib import nullcontext
 from datetime import timedelta
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from roundel._native import Form, Group, transmit
@@ -23,23 +20,6 @@ from roundel.torch.uncompiled import uncompiled
 _ANY_RANK = -1
 #: Above PyTorch's tags, which are C ints.
 _BARRIER_TAG = 2**31
-_WAITING_CALLERS = tuple(
-    getattr(inspect.unwrap(function), "__code__", None) for function in (dist.send, dist.recv)
-)
-
-
-def is_blocking_call() -> bool:
-    """For a group's method: whether its caller is `dist.send` or `dist.recv`, which wait at once.
-
-    PyTorch does not say. It spares waking the progress thread, and changes nothing else.
-    """
-    caller = sys._getframe(1).f_back
-    if caller is None:
-        return False
-    above = caller.f_back
-    return caller.f_code in _WAITING_CALLERS or (
-        above is not None and above.f_code in _WAITING_CALLERS
-    )
 
 
 class Messages:

@@ -1,11 +1,10 @@
 """Operations in flight, as `torch.distributed` and DistributedDataParallel expect them."""
 
 import atexit
-import enum
 import sys
 import threading
 import time
-import traceback
+import weakref
 from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -21,16 +20,16 @@ from roundel._core import runtime
 from roundel._native import Handle
 from roundel.errors import CollectiveError, MismatchError
 from roundel.torch import _compat
+from roundel.torch.c10d.callers import Caller, find_caller
 from roundel.torch.c10d.profiling import is_profiling, profiled
 from roundel.torch.staging import Delivery, is_on_gpu, on_stream
 from roundel.torch.uncompiled import uncompiled
 
 _MAX_UNCLAIMED = 64
 _POLL_SECONDS = 0.001
-# Their callbacks start no collective.
-_DEFAULT_HOOKS = "torch.distributed.algorithms.ddp_comm_hooks.default_hooks"
 
 _completing: set[threading.Thread] = set()
+_every_pending: "weakref.WeakSet[PendingWork]" = weakref.WeakSet()
 
 
 class Work(dist.Work):  # type: ignore[misc]
@@ -244,29 +243,6 @@ def _value_or_error(settled: Future) -> list[Tensor]:
     return outputs
 
 
-class _Caller(enum.Enum):
-    #: PyTorch itself, also through one of its default hooks for DistributedDataParallel.
-    PYTORCH = enum.auto()
-    #: Code of unknown habits, to which DistributedDataParallel has passed a bucket.
-    CUSTOM_HOOK = enum.auto()
-    SCRIPT = enum.auto()
-
-
-def _find_caller() -> _Caller:
-    caller = _Caller.PYTORCH
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        module = frame.f_globals.get("__name__", "")
-        if module.startswith(("torch.autograd", "torch.nn.parallel")):
-            break
-        if module != _DEFAULT_HOOKS and any(
-            type(value) is dist.GradBucket for value in list(frame.f_locals.values())
-        ):
-            return _Caller.CUSTOM_HOOK
-        if not module.startswith(("torch.", "roundel.")):
-            caller = _Caller.SCRIPT
-    return caller
-
-
 class PendingWork:
     """One group's asynchronous operations.
 
@@ -280,35 +256,34 @@ class PendingWork:
         self._lock = threading.Lock()
         self._unclaimed: dict[Work, None] = {}
         self._lingering: Work | None = None
-        # In call order: those whose end has not been seen here, and those that have failed.
-        self._running: deque[Work] = deque()
+        # Of those, in call order: the ones whose end has not been seen here, and the failures.
+        self._running: dict[Work, None] = {}
         self._failed: deque[Work] = deque()
         self._promised: deque[tuple[Work, Future]] = deque()
         self._thread: threading.Thread | None = None
+        _every_pending.add(self)
 
     def add(self, work: Work) -> Work:
+        self.deliver_ended()
         with self._lock:
-            self._unclaimed[work] = None
-            self._running.append(work)
+            self._unclaimed[work] = self._running[work] = None
             oldest = next(iter(self._unclaimed))
-        if len(self._unclaimed) > _MAX_UNCLAIMED and oldest.poll():
+        if len(self._unclaimed) > _MAX_UNCLAIMED and oldest not in self._running:
             self.claim(oldest)
             oldest.order_current_stream()
-        self.deliver_ended()
         return work
 
     def deliver_ended(self) -> None:
         """Gloo fills outputs as operations end, so scripts use those that they never waited for."""
         while self._running:
             with self._lock:
-                oldest = self._running[0] if self._running else None
+                oldest = next(iter(self._running), None)
             if oldest is None or not oldest.poll():
                 return
             with self._lock:
-                if self._running and self._running[0] is oldest:
-                    self._running.popleft()
-                    if oldest.has_unreported_error():
-                        self._failed.append(oldest)
+                self._running.pop(oldest, None)
+            if oldest.has_unreported_error():
+                self._failed.append(oldest)
 
     def check_earlier(self) -> None:
         """After an operation that follows the others. Raises an error that nobody has asked for."""
@@ -320,6 +295,7 @@ class PendingWork:
     def claim(self, work: Work, linger: bool = False) -> None:
         with self._lock:
             self._unclaimed.pop(work, None)
+            self._running.pop(work, None)
         if linger:
             self._lingering = work
 
@@ -330,8 +306,8 @@ class PendingWork:
     def should_wait_here(self, outputs: list[Tensor], stream: Any) -> bool:
         """Whether a future is better completed by the thread that asks for it."""
         on_host = all(output.is_cpu for output in outputs)
-        caller = _find_caller()
-        is_bucket = caller is _Caller.PYTORCH and torch._C._current_graph_task_id() >= 0
+        caller = find_caller()
+        is_bucket = caller is Caller.PYTORCH and torch._C._current_graph_task_id() >= 0
         return (
             # A callback that waits for another future would wait for its own thread.
             threading.current_thread() is self._thread
@@ -341,7 +317,7 @@ class PendingWork:
             or (on_host and self._on_one_host and is_bucket)
             # A collective that its callback starts, as PowerSGD's do, must precede the next
             # bucket's on every rank.
-            or caller is _Caller.CUSTOM_HOOK
+            or caller is Caller.CUSTOM_HOOK
         )
 
     def complete_later(self, work: Work, settled: Future) -> None:
@@ -363,6 +339,15 @@ class PendingWork:
                     self._thread = None
                     break
         _completing.discard(threading.current_thread())
+
+
+@atexit.register
+def _print_unreported_errors() -> None:
+    for pending in list(_every_pending) if runtime.has_joined() else []:
+        try:
+            pending.check_earlier()
+        except MismatchError as error:
+            print(f"roundel: nothing waited for an operation that failed: {error}", file=sys.stderr)
 
 
 @atexit.register
