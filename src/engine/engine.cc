@@ -214,7 +214,8 @@ void Engine::provide_outputs(ProcessSet& set, Request& request, Result& result) 
               : allocate_output(request, result, index, operand.shape);
     }
   } catch (...) {
-    decline(set, request.collective, request.name, "its output could not be allocated");
+    decline(set, request.collective, request.name,
+            fmt::format("it has no room for its output: {}", message_of(std::current_exception())));
     throw;
   }
 }

@@ -126,7 +126,7 @@ class Messenger {
   void read(Peer& peer, const Heading& heading, std::span<const std::byte> body);
   void read_answer(Peer& peer, const Heading& heading);
   void meet(Peer& peer, Transfer receive, const Heading& offer, std::span<const std::byte> data);
-  void take_data(Peer& peer, std::uint64_t serial, std::span<const std::byte> data);
+  static void take_data(Peer& peer, std::uint64_t serial, std::span<const std::byte> data);
   void broadcast_in_pair(Peer& peer, Transfer& transfer, std::uint64_t serial);
   bool write_packets(Peer& peer);
   /// Each of these fills `room`, and returns how much of it; 0 if it has nothing to send.

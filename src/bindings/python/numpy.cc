@@ -96,6 +96,10 @@ class NumPy final : public Library {
       throw UsageError(fmt::format("only a NumPy array can be overwritten in place, not a {}",
                                    nb::inst_name(value).c_str()));
     }
+    if (is_array && api_.view(value) == nullptr && nb::hasattr(value, "mask") &&
+        nb::cast<bool>(module_.attr("ma").attr("is_masked")(value))) {
+      throw UsageError("the array's mask would be lost; pass array.filled(...) instead");
+    }
     LentArray lent{.original = nb::borrow(value), .array = nb::borrow(value)};
     if (!is_array || !describe(value, in_place, operand)) {
       lent.array = module_.attr("asarray")(value, nb::none(), "C");

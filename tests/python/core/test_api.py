@@ -151,6 +151,7 @@ def test_a_bad_argument_on_one_rank_fails_on_both_and_keeps_them_in_step(rank):
         "list or tuple of arrays": lambda: roundel.grouped_allreduce(np.ones((2, 2))),
         "share memory": lambda: roundel.grouped_allreduce_([shared, shared]),
         "op must be": lambda: roundel.allreduce(np.ones(2), op="sum"),
+        "mask would be lost": lambda: roundel.allreduce(np.ma.array([1.0, 2.0], mask=[0, 1])),
         "9 is not a reduce op": lambda: roundel.allreduce(np.ones(2), op=9),
         "compression must be": lambda: roundel.allreduce(np.ones(2), compression="fp16"),
         "name must be": lambda: roundel.allreduce(np.ones(2), name=3),

@@ -508,6 +508,44 @@ def test_a_state_dict_on_one_rank_is_an_error(tmp_path, epochs):
     assert "state_dict() of a sharded optimizer, which every rank must call" in result.stderr
 
 
+@one_of_each
+@on_ranks
+def test_the_wrapped_optimizer_saves_the_whole_state_too(kind):
+    model = nn.Linear(64, 64)
+    inner = getattr(torch.optim, kind)(model.parameters())
+    optimizer = shard(inner, model)
+    hvd.broadcast_parameters(model.state_dict(), root_rank=0)
+    model(torch.ones(64)).sum().backward()
+    optimizer.step()
+    saved = inner.state_dict()["state"]
+    assert saved[0]["exp_avg"].shape == (64, 64)
+    assert_equal(saved, optimizer.state_dict()["state"])
+
+
+@one_of_each
+@pytest.mark.parametrize("mistake", ["share memory", "cleared", "numbers of parameters"])
+@on_ranks
+def test_what_would_train_the_shards_differently_is_refused(kind, mistake):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 16))
+    optimizer = shard(getattr(torch.optim, kind)(model.parameters()), model)
+    model(torch.ones(16)).sum().backward()
+    if mistake == "share memory":
+        model[1].weight.data = model[0].weight.data
+        with pytest.raises(UsageError, match=r"'0\.weight' and '1\.weight' share memory"):
+            optimizer.step()
+        return
+    optimizer.step()
+    optimizer.zero_grad()
+    model(torch.ones(16)).sum().backward()
+    if hvd.rank() == 0 and mistake == "cleared":
+        optimizer.state.clear()
+    elif hvd.rank() == 0:
+        optimizer.add_param_group({"params": [nn.Parameter(torch.ones(1))]})
+    with pytest.raises(MismatchError, match=mistake):
+        optimizer.step()
+
+
 @on_ranks
 def test_different_learning_rates_are_refused():
     model, optimizer = started("AdamW", shard)

@@ -1,5 +1,6 @@
 """Decides which member owns which elements of each parameter."""
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -47,6 +48,22 @@ def axes_of(parameter: Tensor) -> tuple[int, ...] | None:
     if parameter.is_contiguous():
         return None
     return tuple(sorted(range(parameter.dim()), key=lambda axis: -parameter.stride(axis)))
+
+
+def require_apart(parameters: Sequence[Tensor], names: dict[int, str]) -> None:
+    """Parameters that share memory may be cut differently, and two owners would then update it."""
+    placed = sorted(
+        (each for each in parameters if each.numel() > 0),
+        key=lambda each: (str(each.device), each.data_ptr()),
+    )
+    for first, second in itertools.pairwise(placed):
+        end = first.data_ptr() + first.numel() * first.element_size()
+        if first.device == second.device and second.data_ptr() < end:
+            pair = " and ".join(repr(names.get(id(each), "unnamed")) for each in (first, second))
+            raise UsageError(
+                f"the parameters {pair} share memory, which a sharded optimizer cannot divide; tie "
+                "them by giving both modules the same Parameter"
+            )
 
 
 def _with_own(splits: list[int], member: int, axes: tuple[int, ...] | None) -> Cut:

@@ -22,7 +22,7 @@ from roundel.torch.interception import unobserved
 from roundel.torch.optimizer_state import copy_state
 from roundel.torch.reducer import receive_handovers
 from roundel.torch.sharded_optimizer import fused, trial, unfused
-from roundel.torch.sharded_optimizer.partition import Cut, Partition, axes_of
+from roundel.torch.sharded_optimizer.partition import Cut, Partition, axes_of, require_apart
 from roundel.torch.sharded_optimizer.state import ShardedState, State, States
 from roundel.torch.uncompiled import uncompiled
 from roundel.torch.wrappers import Closure, ReducingWrapper
@@ -91,14 +91,22 @@ class ShardedWrapper(ReducingWrapper):
         #: The members that have not joined.
         self._roundel_owners = list(range(len(reduction.process_set.ranks)))
         self._roundel_serial = handover.register_owner(self, reduction.process_set)
-        # The hook also runs for the optimizer that was wrapped, whose tables these are.
+        # The hooks also run for the optimizer that was wrapped, whose tables these are.
         reference = weakref.ref(self)
 
         def loaded(_: Optimizer) -> None:
             if (optimizer := reference()) is not None:
                 optimizer._roundel_state.partition = None
 
+        def saved(caller: Optimizer, _: State) -> State | None:
+            optimizer = reference()
+            if optimizer is None or optimizer is caller or not optimizer._roundel_state.partition:
+                return None
+            whole: State = optimizer.state_dict()
+            return whole
+
         self.register_load_state_dict_post_hook(loaded)
+        self.register_state_dict_post_hook(saved)
 
     def add_param_group(self, param_group: State) -> None:
         super().add_param_group(param_group)
@@ -157,7 +165,11 @@ class ShardedWrapper(ReducingWrapper):
         cuts = sharded.partition.cuts if sharded.partition else {}
         options = _options_of(self.param_groups)
         layouts = [axes_of(each) for each in parameters if id(each) not in cuts]
-        summary = b"" if sharded.partition else sharded.summarize(self.state, parameters)
+        summary = (
+            sum(map(bool, self.state.values()))
+            if sharded.partition
+            else sharded.summarize(self.state, parameters)
+        )
         digests = [
             hashlib.blake2b(repr(each).encode(), digest_size=_DIGEST_BYTES).digest()
             for each in (options, summary, layouts)
@@ -165,12 +177,18 @@ class ShardedWrapper(ReducingWrapper):
         # With their complements, a maximum changes them on every rank if they differ on any.
         own = b"".join(each + bytes(255 - byte for byte in each) for each in digests)
         votes = bytearray(own + bytes(each.grad is not None for each in parameters))
-        collectives.allreduce_(
-            np.frombuffer(votes, np.uint8),
-            name="roundel.sharded.used",
-            op=Max,
-            process_set=sharded.process_set,
-        )
+        try:
+            collectives.allreduce_(
+                np.frombuffer(votes, np.uint8),
+                name="roundel.sharded.used",
+                op=Max,
+                process_set=sharded.process_set,
+            )
+        except MismatchError as error:
+            raise MismatchError(
+                "the ranks' sharded optimizers have different numbers of parameters, of which this "
+                f"rank has {len(parameters)}; change the parameter groups on every rank"
+            ) from error
         if not votes.startswith(own[: 2 * _DIGEST_BYTES]):
             raise MismatchError(
                 "the ranks' sharded optimizers differ in an option, such as the learning rate, of "
@@ -179,8 +197,9 @@ class ShardedWrapper(ReducingWrapper):
             )
         if not votes.startswith(own[: 4 * _DIGEST_BYTES]):
             raise MismatchError(
-                "the ranks' sharded optimizers have loaded different states; load the same on all, "
-                "or call broadcast_optimizer_state after loading on one"
+                "the ranks' sharded optimizers have loaded different states, or only some have "
+                "cleared theirs; do the same on all, or call broadcast_optimizer_state after "
+                "loading on one"
             )
         if not votes.startswith(own):
             raise MismatchError(
@@ -209,6 +228,8 @@ class ShardedWrapper(ReducingWrapper):
         return plan
 
     def _roundel_update(self, work: Work, is_fused: bool, are_reduced: bool) -> None:
+        if not is_fused or self._roundel_steps == 1:  # The engine refuses it too, with no names.
+            require_apart([parameter for _, parameter, _ in work], self._roundel_names)
         reduction = self._roundel_allreduce
         wire = wire_of(reduction.compression)
         stays_whole = is_fused and not are_reduced and wire == UNCOMPRESSED

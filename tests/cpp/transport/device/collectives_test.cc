@@ -94,7 +94,7 @@ TEST(Nccl, CarriesSendsRoundARingInTheOrderOfTheirStreams) {
 TEST(Gpus, HaveBitwiseOpsThoughNcclHasNone) {
   run_gpu_job(2, [](Runtime& runtime, int rank, GpuUser& user) {
     const Group group = runtime.make_group({0, 1});
-    const TensorView tensor = user.produce(DType::kInt32, {rank == 0 ? Number(6) : Number(3)});
+    const TensorView tensor = user.produce(DType::kInt32, {static_cast<Number>(6 - 3 * rank)});
     group.allreduce({tensor}, {.op = ReduceOp::kBitwiseXor, .cuda = user.stream()});
     EXPECT_THAT(user.consume(tensor), ElementsAre(5));
     EXPECT_EQ(sum_on_gpus(group, user, 2), 4);

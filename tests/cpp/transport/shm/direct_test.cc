@@ -16,7 +16,8 @@ Race after_heats(std::chrono::nanoseconds direct, std::chrono::nanoseconds stage
   Race race;
   for (int heat = 0; heat < Race::kHeats; ++heat) {
     EXPECT_FALSE(race.awaits_verdict());
-    race.record(heat < 2 ? 1s : race.reads_directly() ? direct : staged, 1000);
+    const std::chrono::nanoseconds usual = race.reads_directly() ? direct : staged;
+    race.record(heat < 2 ? 1s : usual, 1000);
   }
   EXPECT_TRUE(race.awaits_verdict());
   return race;
