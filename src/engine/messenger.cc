@@ -195,7 +195,7 @@ void Messenger::read_answer(Peer& peer, const Heading& heading) {
 }
 
 void Messenger::meet(Peer& peer, Transfer receive, const Heading& offer,
-                     std::span<const std::byte> data) {
+                     std::span<const std::byte> data) const {
   ++peer.matches;
   Operation& operation = *receive.operation;
   operation.result.source = peer.rank;

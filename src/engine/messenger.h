@@ -125,7 +125,8 @@ class Messenger {
   bool read_packets(Peer& peer);
   void read(Peer& peer, const Heading& heading, std::span<const std::byte> body);
   void read_answer(Peer& peer, const Heading& heading);
-  void meet(Peer& peer, Transfer receive, const Heading& offer, std::span<const std::byte> data);
+  void meet(Peer& peer, Transfer receive, const Heading& offer,
+            std::span<const std::byte> data) const;
   static void take_data(Peer& peer, std::uint64_t serial, std::span<const std::byte> data);
   void broadcast_in_pair(Peer& peer, Transfer& transfer, std::uint64_t serial);
   bool write_packets(Peer& peer);
