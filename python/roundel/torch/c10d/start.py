@@ -14,7 +14,7 @@ from roundel._core import runtime
 from roundel._core.objects import allgather_object
 from roundel.errors import UsageError
 from roundel.torch import _compat
-from roundel.torch.c10d.group import NAME
+from roundel.torch.c10d.group import NAME, RoundelProcessGroup
 
 _TIMEOUT_UNDER_TORCHRUN = timedelta(seconds=120)
 
@@ -54,7 +54,7 @@ def join(options: Any) -> None:
 def join_default_group(timeout: timedelta | None) -> None:
     """Under a default group of another back end, the job starts when a group of ours needs it."""
     world = dist.group.WORLD
-    if runtime.has_joined() and (world in _worlds or is_ours(dist.get_backend())):
+    if runtime.has_joined() and (world in _worlds or isinstance(world, RoundelProcessGroup)):
         require_same_place(dist.get_rank(), dist.get_world_size())
         return
     _compat.BACK_END_BESIDE_OTHERS.require()
