@@ -21,6 +21,8 @@ def kit_device(pytestconfig):
 def pytest_generate_tests(metafunc):
     # All tests get the same list, so that pytest runs those of one setup together.
     every_setup = routes.setups(metafunc.config.getoption("--device", None))
+    if metafunc.config.getoption("--across-hosts", None):  # CUDA IPC stays within a host.
+        every_setup = [each for each in every_setup if routes.DIRECT.get(each.route) != "ipc"]
     if "setup" in metafunc.fixturenames:
         metafunc.parametrize("setup", every_setup, ids=str, scope="session")
     if "timed_setup" in metafunc.fixturenames:
