@@ -9,6 +9,7 @@ Casanueva, Temčinas, Gerz, Henderson and Vulić (PolyAI, 2020), under CC BY 4.0
 import argparse
 import csv
 import random
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -37,8 +38,18 @@ def parse_arguments() -> argparse.Namespace:
 
 def read_rows(path: Path) -> list[dict[str, str]]:
     """Shuffled alike on every rank, since the files are sorted by category."""
-    with path.open(newline="", encoding="utf-8") as stream:
-        rows = list(csv.DictReader(stream))
+    with path.open(newline="", encoding="utf-8-sig") as stream:
+        reader = csv.reader(stream, skipinitialspace=True)
+        names = [name.strip().lower() for name in next(reader, [])]
+        if not {"text", "category"} <= set(names):
+            sys.exit(f"{path}: the first line must be `text,category`, with a comma, not {names}")
+        rows = []
+        for cells in reader:
+            row = dict(zip(names, map(str.strip, cells), strict=False))
+            if len(cells) == len(names) and row["text"] and row["category"]:
+                rows.append(row)
+            elif "".join(cells).strip():
+                sys.exit(f"{path}, line {reader.line_num}: {cells} is not a text and a category")
     random.Random(0).shuffle(rows)
     return rows
 

@@ -138,6 +138,21 @@ def test_the_trainer_fine_tunes_to_the_same_bits_as_on_gloo(pair, banking77, pre
     assert not torch.equal(weights["roundel"][f"bert.{name}"], before)
 
 
+@needs("transformers")
+def test_the_trainer_reads_a_spreadsheets_file_or_names_the_line(pair, tmp_path):
+    saved, unquoted = tmp_path / "saved.csv", tmp_path / "unquoted.csv"
+    saved.write_bytes(b'\xef\xbb\xbfText, Category\r\n"Hi, you", greeting \r\n,\r\n  \r\n')
+    unquoted.write_text("text,category\nHello,greeting\nHi, you,greeting\n")
+
+    def read():
+        read_rows = runpy.run_path(str(EXAMPLES / "huggingface_trainer.py"))["read_rows"]
+        assert read_rows(saved) == [{"text": "Hi, you", "category": "greeting"}]
+        with pytest.raises(SystemExit, match=r"unquoted\.csv, line 3"):
+            read_rows(unquoted)
+
+    pair.run(read)
+
+
 @pytest.mark.long
 @needs("transformers")
 def test_the_trainer_reaches_its_accuracy(cluster, banking77, pretrained, tmp_path):
