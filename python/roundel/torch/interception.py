@@ -1,4 +1,4 @@
-"""Lets an observer see what a script does with a gradient.
+"""Lets an observer see what a script does with a tensor, such as a gradient.
 
 A tensor's version misses writes through `.data`, and tells of others only once it is too late. So
 an observed tensor takes a subclass of its class for a while. Autograd's own accumulation does not
@@ -21,7 +21,7 @@ _QUERIES = frozenset(
     {
         *("dim", "ndimension", "size", "numel", "nelement", "stride", "element_size", "sparse_dim"),
         *("get_device", "is_complex", "is_conj", "is_contiguous", "is_floating_point", "__len__"),
-        *("detach_", "requires_grad_", "__hash__"),
+        *("detach_", "requires_grad_", "__hash__", "empty_like", "zeros_like", "ones_like"),
     }
 )
 _AUGMENTED = frozenset({"iadd", "isub", "imul", "idiv", "itruediv", "ipow", "setitem"})
@@ -40,6 +40,8 @@ class Use(NamedTuple):
     operands: list[Tensor]
     #: The tensors that it overwrites, observed or not.
     targets: list[Tensor]
+    #: All the tensors that it is given.
+    arguments: list[Tensor]
 
 
 class Observer:
@@ -52,7 +54,7 @@ class Observer:
         for tensor in tensors:
             if tensor is not None:
                 self._tensors.append(tensor)
-                _attach(tensor, self)
+                attach(tensor, self)
 
     def end(self) -> None:
         """Views and other results get their class back when they are next used."""
@@ -65,6 +67,9 @@ class Observer:
     def notice(self, use: Use) -> bool:
         """Runs before the operation. Returns whether to observe its results too."""
         raise NotImplementedError
+
+    def inherit(self, result: Tensor) -> None:
+        attach(result, self)
 
 
 def release(tensor: Tensor) -> None:
@@ -92,7 +97,8 @@ def _observer_of(tensor: Tensor) -> Observer | None:
     return observer
 
 
-def _attach(tensor: Tensor, observer: Observer) -> None:
+def attach(tensor: Tensor, observer: Observer) -> None:
+    """Unlike `Observer.observe`, it does not keep the tensor alive."""
     attributes = tensor.__dict__
     if _OBSERVER not in attributes:
         kind: type = type(tensor)
@@ -142,15 +148,15 @@ def _run(name: str, function: Callable[..., Any], args: Any, kwargs: dict[str, A
         heirs = [
             observer
             for observer, own in operands.items()
-            if observer.is_active and observer.notice(Use(operation, own, targets))
+            if observer.is_active and observer.notice(Use(operation, own, targets, given))
         ]
         result = function(*args, **kwargs)
     finally:
         for observer, own in operands.items():
             for tensor in own if observer.is_active else ():
-                _attach(tensor, observer)
+                attach(tensor, observer)
     if heirs:
         for tensor in _tensors_in(result):
             if not any(tensor is each for each in given):
-                _attach(tensor, heirs[0])
+                heirs[0].inherit(tensor)
     return result

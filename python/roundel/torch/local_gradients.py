@@ -12,7 +12,14 @@ import torch
 from torch import Tensor
 
 from roundel.errors import UsageError
-from roundel.torch.interception import Observer, Use, is_observed_by, memory_of, unobserved
+from roundel.torch.interception import (
+    Observer,
+    Use,
+    attach,
+    is_observed_by,
+    memory_of,
+    unobserved,
+)
 
 _VIEWS = frozenset(
     {
@@ -30,6 +37,7 @@ _LINEAR = _VIEWS | {
 _ADDITIONS = frozenset({"add", "radd", "iadd", "sub", "isub"})
 # What `Module.to` and its like do to a gradient.
 _CONVERSIONS = frozenset({"cpu", "cuda", "half", "bfloat16", "has_compatible_shallow_copy_type"})
+_AFTER_THE_STEP = _LINEAR | _CONVERSIONS | {"setitem"}
 _TESTS = frozenset({"isfinite", "isinf", "isnan"})
 
 
@@ -104,7 +112,51 @@ class LocalGradients(Observer):
         return True
 
 
-class DueGradients(LocalGradients):
+class _ClearedGradients(Observer):
+    """What a script keeps of unreduced gradients once they are cleared. Nothing will reduce it."""
+
+    def notice(self, use: Use) -> bool:
+        raise UsageError(
+            "a sharded optimizer's gradient was kept after its parameter had lost it, as in "
+            "zero_grad(), so it is this rank's own and not the reduced one; keep `.grad.clone()` "
+            "instead, taken before the step"
+        )
+
+
+_CLEARED = _ClearedGradients()
+
+
+class _DeferredGradients(Observer):
+    """Knows every tensor with values that a plain optimizer would have reduced."""
+
+    _parameters: list[Tensor]
+
+    def __init__(self) -> None:
+        super().__init__()
+        #: The memories that have been filled with a number since.
+        self._zeroed: set[int] = set()
+
+    def inherit(self, result: Tensor) -> None:
+        self.observe([result])
+
+    def _memories_in_use(self) -> set[int]:
+        gradients = (each.grad for each in self._parameters)
+        with unobserved():
+            return {memory_of(each) for each in gradients if each is not None}
+
+    def end(self) -> None:
+        current = {id(each.grad) for each in self._parameters}
+        lost = [each for each in self._tensors if id(each) not in current]
+        if lost and (spared := self._memories_in_use() | self._zeroed):
+            with unobserved():
+                lost = [each for each in lost if memory_of(each) not in spared]
+        for tensor in lost:
+            if is_observed_by(tensor, self):
+                attach(tensor, _CLEARED)
+        super().end()
+
+
+class DueGradients(LocalGradients, _DeferredGradients):
     """For gradients that would have been reduced by now, if their optimizer were not sharded."""
 
     def notice(self, use: Use) -> bool:
@@ -113,17 +165,21 @@ class DueGradients(LocalGradients):
         # A view of a sparse gradient would not follow its reduction.
         if use.operation in _ALIASING and not use.targets and not use.operands[0].is_sparse:
             return True
+        with unobserved():
+            memories = set(map(memory_of, use.operands))
+        if not memories <= self._memories_in_use():
+            return _CLEARED.notice(use)
         if before_use := self._before_write():
             before_use()
         return False
 
 
-class SpentGradients(Observer):
+class SpentGradients(_DeferredGradients):
     """Keeps a script from taking this rank's own gradients for the reduced ones, after a step."""
 
     def __init__(self, parameters: list[Tensor]) -> None:
         super().__init__()
-        self._zeroed: set[int] = set()
+        self._parameters = parameters
         self.observe([each.grad for each in parameters])
 
     def notice(self, use: Use) -> bool:
@@ -133,7 +189,8 @@ class SpentGradients(Observer):
             self._zeroed |= memories
         if torch._C._current_graph_task_id() != -1 or self._zeroed >= memories:
             return False
-        if use.operation in _LINEAR or use.operation in _CONVERSIONS:
+        stays_observed = set(map(id, use.targets)) <= set(map(id, use.operands))
+        if use.operation in _AFTER_THE_STEP and stays_observed:
             return not use.targets
         raise UsageError(
             "after the step of a sharded optimizer, a gradient is this rank's own and not the "

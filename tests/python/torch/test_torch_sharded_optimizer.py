@@ -320,9 +320,117 @@ def test_a_read_after_the_step_is_refused():
     model, optimizer = started("AdamW", shard)
     with pytest.raises(UsageError, match="read it before the step"):
         model[0].weight.grad.norm()
+    with pytest.raises(UsageError, match="read it before the step"):
+        torch.zeros(70, 4).copy_(model[0].weight.grad)
     assert model[0].bias.grad.fill_(0).norm() == 0
+    model[2].bias.grad[:] = torch.zeros_like(model[2].bias.grad)
     optimizer.zero_grad(set_to_none=False)
     assert model[0].weight.grad.norm() == 0
+
+
+KEPT = {"itself": lambda g: g, "data": lambda g: g.data, "view": lambda g: g.view(-1)}
+
+
+@pytest.mark.parametrize("kept", KEPT)
+@pytest.mark.parametrize("clearer", ["model", "optimizer"])
+@on_ranks
+def test_a_gradient_that_is_kept_past_its_clearing_is_refused(clearer, kept):
+    model, optimizer = started("AdamW", shard)
+    clear = (model if clearer == "model" else optimizer).zero_grad
+    after_step = model[2].weight.grad.clone()
+    clear()
+    loss_of(model, 0, [hvd.rank()]).backward()
+    gradient = KEPT[kept](model[2].weight.grad)
+    clear()
+    with pytest.raises(UsageError, match=r"keep `\.grad\.clone\(\)` instead"):
+        gradient.norm()
+    take_steps(model, optimizer, [hvd.rank()], [3])
+    for each in gradient, after_step:
+        with pytest.raises(UsageError, match=r"keep `\.grad\.clone\(\)` instead"):
+            each.norm()
+
+
+@pytest.mark.parametrize("way", ["copies", "put back"])
+@on_ranks
+def test_gradients_may_be_set_aside_for_another_pass(way):
+    def train(ranks, wrap):
+        model = network()
+        optimizer = wrap(make("AdamW", model.parameters()), model)
+        for step in range(3):
+            tasks = []
+            for task in range(2):
+                loss_of(model, (step, task), ranks).backward()
+                gradients = (each.grad for each in model.parameters())
+                tasks.append([each.clone() if way == "copies" else each for each in gradients])
+                optimizer.zero_grad()
+            for parameter, a, b in zip(model.parameters(), *tasks, strict=True):
+                parameter.grad = a / a.norm() + b / b.norm() if way == "copies" else a
+            optimizer.step()
+            optimizer.zero_grad()
+        return model, optimizer
+
+    assert_trains_like_one_process(train)
+
+
+@one_of_each
+@on_ranks
+def test_the_state_is_not_taken_for_whole(kind):
+    (model, optimizer), expected = started(kind, shard), started(kind, plain)
+    weight = model[2].weight
+    for _ in "as a step makes it", "as a load leaves it":
+        state = optimizer.state[weight]
+        for misuse in (
+            lambda values: values.__setitem__([1, 5], 0),
+            lambda values: values.sqrt().mean(),
+            lambda values: weight.data.lerp_(values, 0.5),
+        ):
+            with pytest.raises(UsageError, match="holds only this rank's part"):
+                misuse(state["exp_avg_sq"])
+        state["exp_avg"].mul_(0.5)
+        expected[1].state[expected[0][2].weight]["exp_avg"].mul_(0.5)
+        optimizer.load_state_dict(optimizer.state_dict())
+        take_steps(model, optimizer, [hvd.rank()], [3])
+        take_steps(*expected, everybody(), [3])
+    assert_same_training((model, optimizer), expected)
+    assert list(optimizer.state_dict()["state"]) == list(range(6))
+
+    optimizer.state[weight]["exp_avg"] = torch.zeros_like(weight)
+    for use in optimizer.state_dict, lambda: take_steps(model, optimizer, [hvd.rank()]):
+        with pytest.raises(UsageError, match=r"'exp_avg' has the shape \[61, 70\]"):
+            use()
+
+
+@one_of_each
+@pytest.mark.parametrize("mistake", ["no broadcast", "one row", "through data", "thawed"])
+@on_ranks
+def test_unequal_replicas_are_not_spliced_into_one(kind, mistake):
+    model = network(seed=hvd.rank() if mistake == "no broadcast" else 0)
+    weight = model[2].weight
+    optimizer = shard(make(kind, model.parameters()), model)
+    if mistake == "thawed":
+        weight.requires_grad_(False).add_(hvd.rank())
+    if mistake != "no broadcast":
+        take_steps(model, optimizer, [hvd.rank()], range(5))  # The next has no routine check.
+    if mistake == "one row" and hvd.rank() == 1:
+        weight.detach()[30] = 0
+    elif mistake == "through data":
+        weight.data.normal_(generator=torch.Generator().manual_seed(hvd.rank()))
+    weight.requires_grad_(True)
+    with pytest.raises(MismatchError, match="the replicas differ"):
+        take_steps(model, optimizer, [hvd.rank()], [5])
+
+
+@on_ranks
+def test_weights_may_be_changed_alike_on_all_ranks():
+    def train(ranks, wrap):
+        model = network()
+        optimizer = wrap(make("AdamW", model.parameters()), model)
+        for step in range(4):
+            take_steps(model, optimizer, ranks, [step])
+            model[2].weight.detach().clamp_(-0.1, 0.1)
+        return model, optimizer
+
+    assert_trains_like_one_process(train)
 
 
 @on_ranks

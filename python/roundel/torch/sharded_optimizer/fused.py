@@ -12,6 +12,7 @@ from roundel._native import StepRule, count_step, optimizer_step
 from roundel.torch import forms
 from roundel.torch.gradient_allreduce import GradientAllreduce
 from roundel.torch.sharded_optimizer.partition import Cut
+from roundel.torch.sharded_optimizer.parts import as_part
 from roundel.torch.sharded_optimizer.state import State, States
 
 #: In the state of a bfloat16 parameter, its weights in float32.
@@ -31,11 +32,10 @@ def can_hold(parameter: Tensor) -> bool:
 def _floats(state: State, key: str, cut: Cut) -> Tensor:
     values = state.get(key)
     if values is None:
-        values = state[key] = torch.zeros(
-            cut.own.stop - cut.own.start, dtype=torch.float32, device="cpu"
-        )
-    elif values.dtype is not torch.float32:
-        values = state[key] = values.float()
+        values = torch.zeros(cut.own.stop - cut.own.start, dtype=torch.float32, device="cpu")
+    elif values.dtype is torch.float32:
+        return values
+    values = state[key] = as_part(values.float())
     return values
 
 

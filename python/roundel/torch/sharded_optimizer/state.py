@@ -17,7 +17,9 @@ from roundel._native import Handle, call
 from roundel.errors import UsageError
 from roundel.process_sets import ProcessSet
 from roundel.torch import forms
+from roundel.torch.interception import unobserved
 from roundel.torch.sharded_optimizer.partition import Cut, Partition
+from roundel.torch.sharded_optimizer.parts import ONLY_PARTS, as_part
 
 State = dict[str, Any]
 #: An optimizer's `state`.
@@ -58,7 +60,15 @@ class ShardedState:
                 f"the optimizer's state {key!r} has the shape {list(values.shape)}, but its "
                 f"parameter {list(parameter.shape)}"
             )
-        return cut.flatten(values)[cut.own].to(parameter.device, copy=True)
+        return as_part(cut.flatten(values)[cut.own].to(parameter.device, copy=True))
+
+    def require_parts(self, states: States, parameters: list[Tensor]) -> None:
+        """Names an entry that the script has set as if the state were whole."""
+        assert self.partition is not None
+        for parameter, key in self._entries(states, parameters):
+            own, shape = self.partition.cut_of(parameter).own, states[parameter][key].shape
+            if shape != (own.stop - own.start,):
+                raise UsageError(f"the state {key!r} has the shape {list(shape)}, but {ONLY_PARTS}")
 
     def summarize(self, states: States, parameters: list[Tensor]) -> bytes:
         """Of a whole state, enough to tell that another rank has loaded a different one."""
@@ -83,12 +93,14 @@ class ShardedState:
 
     def _gather(self, parts: list[Tensor], parameter: Tensor, cut: Cut) -> list[Tensor]:
         form = forms.GROUPED_ALLGATHER_FROM_ACTIVE
-        gathered = call(self.process_set.group, form, parts, _NAME)
+        with unobserved():
+            gathered = call(self.process_set.group, form, parts, _NAME)
         return [cut.unflatten(each, parameter.shape) for each in gathered]
 
-    def gather(self, states: States, parameters: list[Tensor]) -> States:
-        """The whole state, in host memory, beside the sharded one. Every owner calls it."""
+    def gather(self, states: States, parameters: list[Tensor], order: list[Tensor]) -> States:
+        """The whole state, in host memory, listed in this rank's `order`. Every owner calls it."""
         assert self.partition is not None
+        self.require_parts(states, parameters)
         whole: States = {}
         for parameter in filter(states.get, parameters):
             state = states[parameter]
@@ -102,13 +114,14 @@ class ShardedState:
                 cut = self.partition.cut_of(parameter)
                 gathered = self._gather([state[key] for key in keys], parameter, cut)
                 whole[parameter].update(zip(keys, map(Tensor.cpu, gathered), strict=True))
-        return whole
+        return {each: whole[each] for each in order if each in whole}
 
     # A rank in `join` can take no step, so the others take over its parts.
 
     def _start_handover(self, parts: list[Tensor], serial: int, member: int) -> Handle:
         form, name = forms.GROUPED_ALLGATHER_FROM_ACTIVE_ASYNC, f"{_NAME}.{serial}.{member}"
-        handle: Handle = call(self.process_set.group, form, parts, name)
+        with unobserved():
+            handle: Handle = call(self.process_set.group, form, parts, name)
         return handle
 
     def offer(self, states: States, parameters: list[Tensor], serial: int) -> Handle:
@@ -124,12 +137,13 @@ class ShardedState:
         partition = self.partition
         assert partition is not None
         entries = list(self._entries(states, parameters))
-        nothing = [states[each][key][:0] for each, key in entries]
-        received = self._start_handover(nothing, serial, member).wait()
-        if heir == partition.member:
-            for (parameter, key), theirs in zip(entries, received, strict=True):
-                pair = [states[parameter][key], theirs]
-                states[parameter][key] = torch.cat(pair[:: 1 if member > heir else -1])
+        with unobserved():
+            nothing = [states[each][key][:0] for each, key in entries]
+            received = self._start_handover(nothing, serial, member).wait()
+            if heir == partition.member:
+                for (parameter, key), theirs in zip(entries, received, strict=True):
+                    pair = [states[parameter][key], theirs][:: 1 if member > heir else -1]
+                    states[parameter][key] = as_part(torch.cat(pair))
         partition.remove(member, heir)
 
     def spread_again(self, states: States, parameters: list[Tensor], root: int) -> None:

@@ -11,6 +11,7 @@ from roundel.process_sets import ProcessSet
 from roundel.torch import forms
 from roundel.torch.sharded_optimizer.fused import MASTER
 from roundel.torch.sharded_optimizer.partition import Cut
+from roundel.torch.sharded_optimizer.parts import as_part
 from roundel.torch.sharded_optimizer.state import State
 from roundel.torch.sharded_optimizer.trial import guard_for, unhooked_step
 
@@ -75,6 +76,10 @@ def step(
         with guard_for(kind):
             unhooked_step(kind)(optimizer)
         own = [each.detach().clone() for each in parameters]
+    for parameter, part in zip(parameters, parts, strict=True):
+        for key, value in optimizer.state.get(parameter, {}).items():
+            if isinstance(value, Tensor) and key not in scalar_keys and value.shape == part.shape:
+                as_part(value)
 
     form = forms.GROUPED_ALLGATHER_FROM_ACTIVE
     gathered = call(process_set.group, form, own, "roundel.sharded.weights", into=weights)

@@ -3,7 +3,9 @@
 import copy
 import hashlib
 import weakref
+import zlib
 from collections import defaultdict
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -22,6 +24,7 @@ from roundel.torch.interception import unobserved
 from roundel.torch.optimizer_state import copy_state
 from roundel.torch.reducer import receive_handovers
 from roundel.torch.sharded_optimizer import fused, trial, unfused
+from roundel.torch.sharded_optimizer.outside_writes import OutsideWrites
 from roundel.torch.sharded_optimizer.partition import Cut, Partition, axes_of, require_apart
 from roundel.torch.sharded_optimizer.state import ShardedState, State, States
 from roundel.torch.uncompiled import uncompiled
@@ -88,6 +91,7 @@ class ShardedWrapper(ReducingWrapper):
         self._roundel_reducer.defers = True
         self._roundel_kind: type = type(self).__bases__[-1]
         self._roundel_state = ShardedState(reduction.process_set)
+        self._roundel_writes = OutsideWrites()
         #: The members that have not joined.
         self._roundel_owners = list(range(len(reduction.process_set.ranks)))
         self._roundel_serial = handover.register_owner(self, reduction.process_set)
@@ -138,16 +142,30 @@ class ShardedWrapper(ReducingWrapper):
         self._roundel_count_step(reducer.parameters)
         are_reduced = not reducer.is_deferred
         with torch.no_grad(), unobserved():
-            used = self._roundel_agree(reducer.parameters)
+            used, may_differ = self._roundel_agree(reducer.parameters)
+            if may_differ:
+                self._roundel_watch.compare(reducer.parameters, self._roundel_names)
             if not are_reduced and not self._roundel_can_scatter():
                 reducer.reduce_deferred()
                 are_reduced = True
             for is_fused, work in self._roundel_plan(used).items():
-                self._roundel_update(work, is_fused, are_reduced)
+                try:
+                    self._roundel_update(work, is_fused, are_reduced)
+                except (UsageError, MismatchError, RuntimeError):
+                    self._roundel_state.require_parts(self.state, used)
+                    raise
             _note_writes(used)
+            self._roundel_writes.note_step(used)
         self._roundel_after_step()
         if not are_reduced:
             reducer.guard_spent()
+
+    @uncompiled
+    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
+        """The reducer comes second, to see which gradients the parameters have lost."""
+        with unobserved():
+            super(ReducingWrapper, self).zero_grad(*args, **kwargs)
+        self._roundel_reducer.reset()
 
     def _roundel_can_scatter(self) -> bool:
         """Only an allreduce serves a rank that has joined, or a user's compressor."""
@@ -155,13 +173,13 @@ class ShardedWrapper(ReducingWrapper):
         all_are_here = len(self._roundel_owners) == len(reduction.process_set.ranks)
         return all_are_here and wire_of(reduction.compression) is not None
 
-    def _roundel_agree(self, parameters: list[Tensor]) -> list[Tensor]:
-        """Returns the parameters for which any rank has a gradient.
+    def _roundel_agree(self, parameters: list[Tensor]) -> tuple[list[Tensor], bool]:
+        """Returns the parameters for which any rank has a gradient, and whether weights may differ.
 
         Ranks with different options or states would each train their own parts in their own way,
         and since the replicas would stay equal, nothing else could tell.
         """
-        sharded = self._roundel_state
+        sharded, writes = self._roundel_state, self._roundel_writes
         cuts = sharded.partition.cuts if sharded.partition else {}
         options = _options_of(self.param_groups)
         layouts = [axes_of(each) for each in parameters if id(each) not in cuts]
@@ -172,11 +190,12 @@ class ShardedWrapper(ReducingWrapper):
         )
         digests = [
             hashlib.blake2b(repr(each).encode(), digest_size=_DIGEST_BYTES).digest()
-            for each in (options, summary, layouts)
+            for each in (options, summary, layouts, zlib.crc32(writes.sample()))
         ]
         # With their complements, a maximum changes them on every rank if they differ on any.
         own = b"".join(each + bytes(255 - byte for byte in each) for each in digests)
-        votes = bytearray(own + bytes(each.grad is not None for each in parameters))
+        has_gradients = bytes(each.grad is not None for each in parameters)
+        votes = bytearray(own + bytes([writes.were_made()]) + has_gradients)
         try:
             collectives.allreduce_(
                 np.frombuffer(votes, np.uint8),
@@ -201,13 +220,12 @@ class ShardedWrapper(ReducingWrapper):
                 "cleared theirs; do the same on all, or call broadcast_optimizer_state after "
                 "loading on one"
             )
-        if not votes.startswith(own):
+        if not votes.startswith(own[: 6 * _DIGEST_BYTES]):
             raise MismatchError(
                 "a sharded optimizer needs each parameter in the same memory format on all ranks"
             )
-        return [
-            each for each, is_used in zip(parameters, votes[len(own) :], strict=True) if is_used
-        ]
+        used = list(compress(parameters, votes[len(own) + 1 :]))
+        return used, not (votes.startswith(own + bytes(1)) and writes.has_seen(used))
 
     def _roundel_partition(self) -> Partition:
         sharded, parameters = self._roundel_state, self._roundel_reducer.parameters
@@ -270,7 +288,8 @@ class ShardedWrapper(ReducingWrapper):
             return super().state_dict()
         self._roundel_follow()
         self._roundel_meet_owners()
-        self.state = defaultdict(dict, sharded.gather(own, self._roundel_reducer.parameters))
+        order = [each for group in self.param_groups for each in group["params"]]
+        self.state = defaultdict(dict, sharded.gather(own, self._roundel_reducer.parameters, order))
         try:
             return super().state_dict()
         finally:
@@ -345,6 +364,7 @@ class ShardedWrapper(ReducingWrapper):
 
     def _roundel_rejoin(self, root: int | None) -> None:
         sharded = self._roundel_state
+        self._roundel_writes.forget()
         if root is not None:
             sharded.spread_again(self.state, self._roundel_reducer.parameters, root)
         self._roundel_owners = list(range(len(sharded.process_set.ranks)))
