@@ -14,6 +14,7 @@ from roundel.recipes.data.feeds import Feed, ImageFeed
 from roundel.recipes.data.samples import Input
 from roundel.recipes.files import read_json
 from roundel.recipes.models.catalog import Source
+from roundel.recipes.models.dinov2 import resize_positions_as_pytorch_does
 from roundel.recipes.models.network import ModelOptions, Network
 from roundel.recipes.models.pretrained import RANDOM, first_line, loading, read_config
 from roundel.recipes.ranks import RecipeError
@@ -89,6 +90,8 @@ def from_preset(folder: Path, options: ModelOptions, classes: int) -> ImageNetwo
         backbone = keras_hub.models.Backbone.from_preset(
             str(folder.resolve()), load_weights=options.weights != RANDOM, **overrides
         )
+        if kind == "dinov2":  # The kind with registers antialiases, as Keras does.
+            resize_positions_as_pytorch_does(backbone)
     entry = keras.tree.flatten(backbone.input)[0]
     if entry.shape[1] not in (None, size):
         raise UsageError(f"this model takes only --image-size {entry.shape[1]}")

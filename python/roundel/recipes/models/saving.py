@@ -7,9 +7,17 @@ from typing import Any
 from roundel.recipes.files import atomically, unused_name
 
 
+def save_exactly(model: Any, path: Path) -> None:
+    """`model.save`, but what loads from the file always computes what the model does."""
+    from roundel.recipes.models.dinov2 import saving_the_positions_in_use
+
+    with saving_the_positions_in_use(model):
+        model.save(path)
+
+
 def write_keras_file(model: Any, path: Path) -> None:
     with atomically(path, ".keras") as partial:  # Keras tells the format by the name.
-        model.save(partial)
+        save_exactly(model, partial)
 
 
 def is_free_for_saved_model(path: Path) -> bool:

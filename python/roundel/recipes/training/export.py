@@ -10,6 +10,7 @@ import roundel
 from roundel._native import rename_durably, sync_tree
 from roundel.recipes.files import read_json, write_json, writing
 from roundel.recipes.models.description import MODEL_FILE, Description, versions_in
+from roundel.recipes.models.saving import save_exactly
 from roundel.recipes.ranks import RecipeError, say
 from roundel.recipes.starting import is_restart, launch_id
 from roundel.recipes.training.checkpoints import RunFolder
@@ -61,7 +62,7 @@ def export(
         with writing(versions):
             partial.mkdir(parents=True)
             description.write(partial)
-            model.save(partial / MODEL_FILE)
+            save_exactly(model, partial / MODEL_FILE)
             write_json(partial / _METRICS_FILE, metrics)
             draw_curves(outcome.position.history, partial / "curves.png")
             names = description.class_names
