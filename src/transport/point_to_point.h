@@ -7,6 +7,9 @@
 #include <string>
 #include <vector>
 
+#include <fmt/core.h>
+
+#include "transport/departure.h"
 #include "transport/notes.h"
 
 namespace roundel {
@@ -44,6 +47,10 @@ class PointToPoint : public NoteCarrier {
   struct Failure {
     int rank;
     std::string reason;
+
+    [[nodiscard]] Departure departure() const {
+      return {rank, fmt::format("the connection to rank {} failed: {}", rank, reason)};
+    }
   };
 
   [[nodiscard]] virtual int max_tag() const = 0;

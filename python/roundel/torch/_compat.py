@@ -73,9 +73,8 @@ UNCHECKED = (
     "_opt_called _step_count _with_counter",  # They spare a scheduler a warning.
     # A process group's methods. If PyTorch calls one by another name, it raises by itself.
     "_allgather_base _device_types _end_coalescing _get_backend _get_sequence_number_for_group "
-    " "
-    "_reduce_scatter_base _set_default_timeout _set_group_desc "
-    "_source_rank _start_coalescing _timeout",
+    "_reduce_scatter_base _set_default_timeout _set_group_desc _source_rank _start_coalescing "
+    "_timeout",
     "torch.distributed._tensor",  # The earlier name of a module that is public now.
     "_call_end_callbacks_on_jit_fut _RecordFunction",  # They end a profiler's event.
     "torch._dynamo",  # Tells that the compiler is loaded.

@@ -5,7 +5,8 @@ from functools import partial
 from roundel._native import Collective, Form, load_torch
 from roundel.torch import staging
 
-_form = partial(Form, library=load_torch(staging))
+LIBRARY = load_torch(staging)
+_form = partial(Form, library=LIBRARY)
 
 _allreduce = partial(_form, Collective.ALLREDUCE)
 ALLREDUCE_IN_PLACE = _allreduce(in_place=True)

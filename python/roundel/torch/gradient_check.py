@@ -13,12 +13,11 @@ import torch
 from torch import Tensor
 
 from roundel._core.runtime import rank
-from roundel._native import SKETCH_PROJECTIONS, call, load_torch, sketch
+from roundel._native import SKETCH_PROJECTIONS, call, sketch
 from roundel.errors import MismatchError
 from roundel.process_sets import ProcessSet
-from roundel.torch import forms, staging
+from roundel.torch import forms
 
-_LIBRARY = load_torch(staging)
 PROBE_BYTES = 4
 NO_PROBE = bytes(PROBE_BYTES)
 _PROBED_GRADIENTS = 2
@@ -34,7 +33,7 @@ def _measure(gradient: Tensor) -> float:
     """A norm. With caches as cold as a step leaves them, PyTorch's takes as long as a vote."""
     if not (gradient.is_cpu and gradient.dtype is torch.float32):
         return float(torch.linalg.vector_norm(gradient).item())
-    sketches = memoryview(sketch(gradient, _MEASURED_BLOCK, _LIBRARY)).cast("f")
+    sketches = memoryview(sketch(gradient, _MEASURED_BLOCK, forms.LIBRARY)).cast("f")
     return math.hypot(*sketches[SKETCH_PROJECTIONS :: SKETCH_PROJECTIONS + 1])
 
 

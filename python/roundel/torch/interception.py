@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from roundel.torch import _compat
+from roundel.torch.nested import tensors_in
 from roundel.torch.uncompiled import uncompiled
 
 _OBSERVER = "_roundel_observer"
@@ -123,21 +124,11 @@ def _observed_kind(kind: type) -> type:
     return type(kind.__name__, (kind,), members)
 
 
-def _tensors_in(*values: object) -> list[Tensor]:
-    found = []
-    for value in values:
-        if isinstance(value, Tensor):
-            found.append(value)
-        elif isinstance(value, list | tuple):
-            found += _tensors_in(*value)
-    return found
-
-
 def _run(name: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     operation = name.removeprefix(_compat.FOREACH).strip("_")
     in_place = operation in _AUGMENTED if name.endswith("__") else name.endswith("_")
-    targets = _tensors_in(args[:1] if in_place else kwargs.get("out"))
-    given = _tensors_in(args, *kwargs.values())
+    targets = tensors_in(args[:1] if in_place else kwargs.get("out"))
+    given = tensors_in(args, *kwargs.values())
     operands: dict[Observer, list[Tensor]] = {}
     for tensor in given:
         if observer := _observer_of(tensor):
@@ -156,7 +147,7 @@ def _run(name: str, function: Callable[..., Any], args: Any, kwargs: dict[str, A
             for tensor in own if observer.is_active else ():
                 attach(tensor, observer)
     if heirs:
-        for tensor in _tensors_in(result):
+        for tensor in tensors_in(result):
             if not any(tensor is each for each in given):
                 heirs[0].inherit(tensor)
     return result

@@ -21,10 +21,8 @@ from roundel._core.sketches import (
 )
 from roundel._native import ReplicaCheck
 from roundel.process_sets import ProcessSet
-from roundel.torch import staging
+from roundel.torch import forms
 from roundel.torch.uncompiled import uncompiled
-
-_LIBRARY = _native.load_torch(staging)
 
 
 class _Download(NamedTuple):
@@ -119,7 +117,7 @@ class ReplicaWatch:
         parts: list[bytes | _Download] = []
         for device, run in itertools.groupby(weights, lambda weight: weight.device):
             if device.type == "cpu":
-                parts += [_native.sketch(weight, manifest.block, _LIBRARY) for weight in run]
+                parts += [_native.sketch(weight, manifest.block, forms.LIBRARY) for weight in run]
             else:
                 parts.append(_download(_sketch_on(device, list(run), manifest)))
         return _Report(check, self._model, ticket, manifest, parts)

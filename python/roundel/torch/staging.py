@@ -11,6 +11,7 @@ from torch import Tensor
 from roundel._core import gpus
 from roundel._native import cuda_available
 from roundel.errors import UsageError
+from roundel.torch.nested import tensors_in
 from roundel.torch.uncompiled import uncompiled
 
 # The type of device whose memory and streams are the CUDA driver's.
@@ -135,17 +136,9 @@ def follow(stream: Any, results: Any = ()) -> None:
         _keep_for(current, results)
 
 
-def _tensors_in(results: Any) -> Iterator[Tensor]:
-    if isinstance(results, Tensor):
-        yield results
-    elif isinstance(results, list | tuple):
-        for each in results:
-            yield from _tensors_in(each)
-
-
 def _keep_for(stream: Any, results: Any) -> None:
     """Keeps the allocator from reusing the tensors' memory while `stream` may be using it."""
-    for tensor in _tensors_in(results):
+    for tensor in tensors_in(results):
         if tensor.device == stream.device and tensor.layout is torch.strided:
             tensor.record_stream(stream)
 
@@ -175,8 +168,13 @@ def follow_side_streams() -> None:
         follow(stream)
 
 
+def on_stream(stream: Any) -> contextlib.AbstractContextManager[None]:
+    """Does nothing for None, which `side_stream_for` gives off the GPU."""
+    return contextlib.nullcontext() if stream is None else _on_gpu_stream(stream)
+
+
 @contextlib.contextmanager
-def on_stream(stream: Any) -> Iterator[None]:
+def _on_gpu_stream(stream: Any) -> Iterator[None]:
     """Also chooses its GPU, or else a new thread would start a context on GPU 0 as it leaves."""
     module = getattr(torch, _CUDA)
     with module.device(stream.device), module.stream(stream):

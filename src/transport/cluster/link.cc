@@ -99,10 +99,10 @@ bool Link::doomed() {
     }
     await_farewell();  // Last, since the next may overwrite this one at once.
   }
-  for (const auto& [rank, reason] : network_->failures()) {
-    if (possible_ <= completed_ || !std::ranges::binary_search(ranks_, rank)) continue;
+  for (const PointToPoint::Failure& failure : network_->failures()) {
+    if (possible_ <= completed_ || !std::ranges::binary_search(ranks_, failure.rank)) continue;
     possible_ = completed_;
-    loss_ = {rank, fmt::format("the connection to rank {} failed: {}", rank, reason)};
+    loss_ = failure.departure();
   }
   return possible_ <= completed_;
 }

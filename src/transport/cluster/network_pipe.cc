@@ -3,8 +3,6 @@
 #include <array>
 #include <cstring>
 
-#include <fmt/core.h>
-
 namespace roundel::cluster {
 namespace {
 
@@ -63,10 +61,8 @@ class NetworkPipe final : public Pipe {
   }
 
   void require_connection() const {
-    for (const auto& [rank, reason] : network_->failures()) {
-      if (rank != peer_) continue;
-      throw DepartureError(
-          {rank, fmt::format("the connection to rank {} failed: {}", rank, reason)});
+    for (const PointToPoint::Failure& failure : network_->failures()) {
+      if (failure.rank == peer_) throw DepartureError(failure.departure());
     }
   }
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from functools import partial, wraps
 from typing import Any, NamedTuple, TypeVar
 
@@ -96,7 +95,7 @@ def _runs_as(
         arguments = self._group, form, inputs, None, op, 1.0, 1.0, 0, root, splits, into
         if form is asynchronous:
             stream = side_stream_for(inputs)
-            with nullcontext() if stream is None else on_stream(stream):
+            with on_stream(stream):
                 handle = call(*arguments)
             return self._pending.add(Work(self._pending, outputs, handle, deliver, stream))
         result = call(*arguments)

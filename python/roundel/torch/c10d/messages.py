@@ -1,7 +1,6 @@
 """Sends and receives, and the barrier that is built from them to name a late rank."""
 
 import time
-from contextlib import nullcontext
 from datetime import timedelta
 from typing import Any
 
@@ -41,7 +40,7 @@ class Messages:
     def _start(self, form: Form, tensor: Tensor, rank: int, tag: int) -> tuple[Any, Any]:
         """Returns the handle, and on a GPU the side stream on which the operation runs."""
         stream = side_stream_for(tensor)
-        with nullcontext() if stream is None else on_stream(stream):
+        with on_stream(stream):
             return transmit(self._group, form, plain(tensor), rank, tag), stream
 
     @uncompiled

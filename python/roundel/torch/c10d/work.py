@@ -7,7 +7,6 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from typing import Any
 
@@ -62,13 +61,10 @@ class Work(dist.Work):  # type: ignore[misc]
         self._delivery: Delivery | None = None
         self._lock = threading.RLock()
 
-    def _on_own_stream(self) -> AbstractContextManager[None]:
-        return nullcontext() if self._stream is None else on_stream(self._stream)
-
     def _has_ended(self, handle: Handle) -> bool:
         """One that has makes the current stream wait. If the GPU refuses, `settle` will say so."""
         try:
-            with self._on_own_stream():
+            with on_stream(self._stream):
                 return handle.done()
         except RuntimeError:
             return True
@@ -79,7 +75,7 @@ class Work(dist.Work):  # type: ignore[misc]
             if self._handle is None:
                 return
             try:
-                with self._on_own_stream():
+                with on_stream(self._stream):
                     wait = self._handle.wait
                     result = profiled("wait", None, wait) if is_profiling() else wait()
                     if self._deliver:
@@ -187,7 +183,7 @@ class Work(dist.Work):  # type: ignore[misc]
 
     def complete(self, settled: Future) -> None:
         self.settle()
-        with self._on_own_stream():
+        with on_stream(self._stream):
             try:
                 self.order_current_stream()
                 if self._stream is not None:
